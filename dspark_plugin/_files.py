@@ -1,0 +1,77 @@
+"""Reading and writing the small JSON files that users keep: profiles and calibrations."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dspark_plugin._errors import InputError, describe
+
+MAX_BYTES = 16 * 2**20
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Read one JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large to be the right file")
+    try:
+        content = json.loads(raw, object_pairs_hook=_fold_keys)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be the right file") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold one JSON object, not a {type(content).__name__}")
+    return content
+
+
+def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    folded: dict[str, Any] = {}
+    for key, value in pairs:
+        if folded.setdefault(key.strip().lower(), value) is not value:
+            raise ValueError(f"the key {key!r} appears twice")
+    return folded
+
+
+def validate(model: type[Model], content: Mapping[str, Any], path: Path) -> Model:
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe(error, model.model_fields)}") from None
+
+
+def without_header(content: Mapping[str, Any], path: Path, *, format: str, version: int) -> dict[str, Any]:
+    """Check the `format` and `version` that start each of our own files, and return the rest."""
+    body = dict(content)
+    if (found := body.pop("format", None)) != format:
+        raise InputError(f"{path} is a {found!r} file, where a {format!r} file is needed")
+    if (found := body.pop("version", None)) != version:
+        raise InputError(
+            f"{path} has version {found!r}, and this release reads version {version}. "
+            "If a newer release wrote it, upgrade dspark-plugin"
+        )
+    return body
+
+
+def write_object(path: Path, content: Mapping[str, Any]) -> None:
+    """Write JSON so that a reader sees the old file or the new one, never a part."""
+    lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write("{\n" + ",\n".join(lines) + "\n}\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

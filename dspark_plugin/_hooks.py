@@ -1,0 +1,89 @@
+"""Declaring, checking and applying an adapter's hooks into an engine."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One thing in the engine that an adapter relies on."""
+
+    target: str
+    """`module:name` or `module:Class.name`."""
+    needs: str = ""
+    """Space-separated: for a function, its leading parameters after `self`; for a class, its attributes."""
+    wrapper: str | None = None
+    """`module:function`, called with the original and then the original's arguments."""
+
+    def mismatch(self) -> str | None:
+        """How the installed engine differs from what is declared here, if it does."""
+        try:
+            found = pkgutil.resolve_name(self.target)
+            if self.wrapper:
+                pkgutil.resolve_name(self.wrapper)
+        except Exception as error:
+            return f"{self.target} cannot be used ({type(error).__name__}: {error})"
+        needs = self.needs.split()
+        if inspect.isclass(found):
+            missing = sorted(set(needs) - _attributes(found))
+            return f"{self.target} has no {', '.join(missing)}" if missing else None
+        if not callable(found):
+            return f"{self.target} is not a function"
+        parameters = [name for name in inspect.signature(found).parameters if name != "self"]
+        if parameters[: len(needs)] != needs:
+            return f"{self.target} takes ({', '.join(parameters)}), not ({', '.join(needs)}, ...)"
+        return None
+
+    def apply(self) -> None:
+        if self.wrapper is None:
+            return
+        module, _, path = self.target.partition(":")
+        owner_path, _, name = path.rpartition(".")
+        owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+        setattr(owner, name, _wrap(getattr(owner, name), pkgutil.resolve_name(self.wrapper)))
+
+
+def install(hooks: Sequence[Hook]) -> list[str]:
+    """Apply every hook, or none. Returns the mismatches that prevented it."""
+    mismatches = [mismatch for hook in hooks if (mismatch := hook.mismatch())]
+    if not mismatches:
+        for hook in hooks:
+            hook.apply()
+    return mismatches
+
+
+@contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an existing attribute another value for the length of one call into the engine."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    for name in ("cache_clear", "cache_info"):  # `wraps` drops these from a cached function
+        if hasattr(original, name):
+            setattr(hooked, name, getattr(original, name))
+    return hooked
+
+
+def _attributes(cls: type) -> set[str]:
+    """Class attributes, declared fields, and the names that a constructor mentions."""
+    names = set(dir(cls))
+    for base in cls.__mro__:
+        names.update(inspect.get_annotations(base))
+        if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
+            names.update(code.co_names)
+    return names

@@ -1,0 +1,57 @@
+"""The plugin's options, defined once. Each engine's spelling derives from this object."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from dspark_plugin._errors import InputError, describe
+
+Policy = Literal["auto", "fixed", "cap-accept"]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    policy: Policy = "auto"
+    """How the verify budget is chosen."""
+    budget_fraction: float = Field(default=1.0, gt=0, le=1, allow_inf_nan=False)
+    """Under `fixed`, the share of all drafts that is verified."""
+    profile: Path | None = None
+    """A cost profile to use in place of measuring one at start."""
+    calibration: Path | None = None
+    """A calibration of the confidence head."""
+
+    @classmethod
+    def parse(cls, values: object) -> Self:
+        """Validate what the user typed. A `budget_fraction` with no policy selects `fixed`."""
+        if not isinstance(values, Mapping):
+            raise InputError(f'expected an object such as {{"policy": "auto"}}, got {values!r}')
+        if "budget_fraction" in values:
+            values = {"policy": "fixed", **values}
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(describe(error, cls.model_fields)) from None
+
+    @property
+    def may_trim(self) -> bool:
+        """Whether some step may send less than the whole block through the target."""
+        return self.policy == "auto" or self.budget_fraction < 1
+
+    @field_validator("budget_fraction", mode="before")
+    @classmethod
+    def _not_a_boolean(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("Input should be a number above 0 and at most 1")
+        return value
+
+    @model_validator(mode="after")
+    def _fraction_needs_fixed(self) -> Self:
+        if "budget_fraction" in self.model_fields_set and self.policy != "fixed":
+            raise ValueError(
+                f"'budget_fraction' has no effect under policy {self.policy!r}: "
+                "set 'policy' to 'fixed', or leave the fraction out"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Calibration of the confidence head. Private."""

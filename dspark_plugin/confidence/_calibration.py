@@ -1,0 +1,64 @@
+"""A scale and a bias for each position of the block, and the files that hold them."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._files import read_object, validate, without_header
+
+Positive = Annotated[FiniteFloat, Field(gt=0)]
+
+
+class Calibration(BaseModel):
+    """confidence_k = σ(scale_k · logit_k + bias_k).
+
+    Slot k reads its own logit alone. That keeps calibration causal, which exactness needs.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    scale: tuple[Positive, ...] = Field(min_length=1)
+    bias: tuple[FiniteFloat, ...]
+
+    @model_validator(mode="after")
+    def _same_length(self) -> Self:
+        if len(self.scale) != len(self.bias):
+            raise ValueError(f"'scale' has {len(self.scale)} values and 'bias' {len(self.bias)}; they must match")
+        return self
+
+    @classmethod
+    def identity(cls, block_size: int) -> Self:
+        return cls(scale=(1.0,) * block_size, bias=(0.0,) * block_size)
+
+    def confidences(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
+        """[rows, block_size] raw logits to confidences in [0, 1]. A NaN logit gives 0."""
+        with np.errstate(over="ignore"):
+            confidences = 1 / (1 + np.exp(-(logits * np.array(self.scale) + np.array(self.bias))))
+        return np.where(np.isnan(confidences), 0.0, confidences)
+
+
+class _SglangTemperatures(BaseModel):
+    temperatures: tuple[Annotated[FiniteFloat, Field(ge=1e-6)], ...] = Field(min_length=1)
+
+
+def load_calibration(path: Path, block_size: int) -> Calibration:
+    """Read our format or SGLang's STS file. Positions past `block_size` are dropped."""
+    content = read_object(path)
+    if "format" in content:
+        body = without_header(content, path, format="dspark-calibration", version=1)
+        found = validate(Calibration, body, path)
+    elif "temperatures" in content:
+        temperatures = validate(_SglangTemperatures, content, path).temperatures
+        found = Calibration(scale=tuple(1 / t for t in temperatures), bias=(0.0,) * len(temperatures))
+    else:
+        raise InputError(f"{path} is not a calibration: it has neither our 'format' key nor SGLang's 'temperatures'")
+    if len(found.scale) < block_size:
+        raise InputError(
+            f"{path} calibrates {len(found.scale)} positions, but blocks have {block_size}. "
+            f"Use a calibration made for this drafter, or draft at most {len(found.scale)} tokens"
+        )
+    return Calibration(scale=found.scale[:block_size], bias=found.bias[:block_size])

@@ -1,0 +1,1 @@
+"""The step-time model, its fit, and profile files. Private."""
