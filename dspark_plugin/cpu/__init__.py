@@ -1,0 +1,1 @@
+"""Torch kernels that the CPU back ends share. Private."""

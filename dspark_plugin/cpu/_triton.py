@@ -1,0 +1,50 @@
+"""Running an engine's Triton kernels in Triton's interpreter."""
+
+import functools
+import os
+from typing import Any
+
+
+def select_interpreter() -> None:
+    """Call before the engine defines its kernels."""
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@functools.cache
+def prepare_interpreter() -> None:
+    """Close the gaps between the interpreter and what the engines' kernels use."""
+    import numpy as np
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime import interpreter
+    from triton.runtime.jit import JITFunction
+
+    def log1p(x: Any) -> Any:
+        return tl.tensor(interpreter.TensorHandle(np.log1p(x.handle.data), x.handle.dtype), x.type)
+
+    libdevice.log1p = log1p  # in the interpreter it is a stub that returns None
+
+    # A nested call patches the language again, which takes longer than most kernels. A module needs
+    # it once for each launch.
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched_modules: set[str] = set()
+
+    def launch_afresh(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        patched_modules.clear()
+        with np.errstate(all="ignore"):  # masked lanes compute on infinities
+            return launch(executor, *args, **kwargs)
+
+    def call_nested(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function.fn.__module__ not in patched_modules:
+            patched_modules.add(function.fn.__module__)
+            patch_language(function.fn)
+        return interpreted(function.fn)(*args, **kwargs)
+
+    @functools.cache
+    def interpreted(fn: Any) -> Any:
+        return interpreter.InterpretedFunction(fn).rewrite()
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call_nested
+    # If the user's program imported Triton first, its own helpers (`tl.max`, ...) are compiled functions.
+    JITFunction.__call__ = call_nested

@@ -1,0 +1,1 @@
+"""The vLLM adapter. It has no public Python names: vLLM finds it through entry points."""

@@ -1,0 +1,54 @@
+"""vLLM's CPU worker, on interpreted Triton, torch twins and packed weights."""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest is imported)
+
+import os
+from typing import Any
+
+import torch
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker import cpu_worker
+
+from dspark_plugin._environment import cpu_interprets_all_kernels
+from dspark_plugin._hooks import swapped
+from dspark_plugin.cpu._triton import prepare_interpreter
+from vllm_ext.cpu import _twins
+from vllm_ext.cpu._layers import speed_up
+
+_DEFAULT_KV_BYTES = 2 * 2**30
+
+
+class TorchCpuWorker(cpu_worker.CPUWorker):
+    def init_device(self) -> None:
+        prepare_interpreter()
+        # Its Triton kernel does not run in the interpreter; vLLM has a torch path of its own.
+        topk_topp_sampler.HAS_TRITON = False
+        _twins.use_twins(not cpu_interprets_all_kernels())
+        if self.parallel_config.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.parallel_config.world_size))
+        # The stock worker asks for preloaded libraries that only vLLM's own CPU kernels use.
+        with swapped(cpu_worker.logger, "disabled", True):
+            super().init_device()
+        # vLLM drops to one thread once it serves, as suits a GPU's host. The stock worker also refuses
+        # that, but with a warning each time.
+        torch.set_num_threads = lambda threads: None  # type: ignore[assignment]
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        models = filter(None, (self.model_runner.get_model(), self.model_runner.get_draft_model()))
+        for layer in torch.nn.ModuleList(models).modules():  # each once, though the two share an LM head
+            speed_up(layer)
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+            # The stock default takes nine tenths of the machine.
+            one_request = self._kv_bytes_per_token() * (self.model_config.max_model_len + 4 * cache.block_size)
+            all_requests = one_request * self.scheduler_config.max_num_seqs
+            return int(1.25 * max(one_request, min(all_requests, _DEFAULT_KV_BYTES / 1.25)))
+        return super().determine_available_memory()
+
+    def _kv_bytes_per_token(self) -> int:
+        layers = self.compilation_config.static_forward_context.values()
+        numbers = sum(2 * getattr(layer, "num_kv_heads", 0) * getattr(layer, "head_size", 0) for layer in layers)
+        return numbers * self.model_config.dtype.itemsize
