@@ -1,0 +1,89 @@
+"""The `vllm.general_plugins` entry point.
+
+Every vLLM process loads it, whatever it serves. So it hooks only the three doors by which a DSpark
+configuration enters a process, and the rest of the table is checked and applied when one does.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from dspark_plugin._environment import plugin_enabled
+from dspark_plugin._hooks import install
+from vllm_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+
+logger = logging.getLogger("vllm.dspark_plugin")
+
+
+@functools.cache
+def register() -> None:
+    if plugin_enabled() and (mismatches := install(DOORS)):
+        logger.warning("%s DSpark runs as in stock vLLM.", _explain(mismatches))
+
+
+@functools.cache
+def activate() -> str | None:
+    """Apply the hooks, once. If the engine does not match them, apply none and return why."""
+    if mismatches := install(HOOKS):
+        return _explain(mismatches)
+    from vllm_ext._metrics import expect_counters
+
+    expect_counters()
+    return None
+
+
+def _explain(mismatches: list[str]) -> str:
+    import vllm
+
+    return (
+        f"dspark-plugin works with vLLM {SUPPORTED_VERSIONS}, and does not fit this vLLM {vllm.__version__}: "
+        f"{'; '.join(mismatches[:3])}."
+    )
+
+
+def create_speculative_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
+    """The front end's door: the one place that sees what the user typed, apart from vLLM's defaults."""
+    typed = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
+    if not plugin_enabled() or not (typed or args.spec_model or args.spec_method):
+        return original(args, *rest, **kwargs)
+    if (typed.get("method") or args.spec_method) not in (None, "dspark"):
+        return original(args, *rest, **kwargs)
+
+    from vllm_ext import _launch
+
+    spec = _launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
+    if spec is None or spec.method != "dspark":
+        return spec
+    if not (mismatch := activate()):
+        _launch.attach(spec, typed)
+    elif typed.get("speculator_options"):
+        raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")
+    else:
+        logger.warning("%s DSpark runs as in stock vLLM.", mismatch)
+    return spec
+
+
+def start_worker(original: Callable[..., None], worker: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
+    """A worker's door."""
+    _activate_for(vllm_config)
+    original(worker, vllm_config, *rest, **kwargs)
+
+
+def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
+    """The engine core's door. Once this returns the workers are warm, and the scheduler is yet to be made."""
+    if not _activate_for(vllm_config):
+        return original(core, vllm_config)
+    from vllm_ext._scheduling import prepare
+
+    kv_cache_config = original(core, vllm_config)
+    prepare(core, vllm_config)
+    return kv_cache_config
+
+
+def _activate_for(vllm_config: Any) -> bool:
+    if not hasattr(vllm_config.speculative_config, "dspark_launch"):
+        return False
+    if mismatch := activate():
+        raise RuntimeError(f"{mismatch} Install the same vLLM on every node.")
+    return True

@@ -1,0 +1,111 @@
+"""Everything in vLLM that the adapter relies on. To follow a new release, start here."""
+
+from dspark_plugin._hooks import Hook
+
+SUPPORTED_VERSIONS = "0.34 and 0.35"
+
+DOORS = (
+    Hook("vllm.engine.arg_utils:EngineArgs", "speculative_config spec_method spec_model"),
+    Hook(
+        "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+        wrapper="vllm_ext._entry:create_speculative_config",
+    ),
+    Hook("vllm.v1.worker.worker_base:WorkerBase.__init__", "vllm_config", "vllm_ext._entry:start_worker"),
+    Hook(
+        "vllm.v1.engine.core:EngineCore._initialize_kv_caches",
+        "vllm_config",
+        "vllm_ext._entry:initialize_kv_caches",
+    ),
+)
+
+_CONFIG = "vllm.config.vllm:VllmConfig"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_GPU = "vllm.v1.worker.gpu"
+_RUNNER = f"{_GPU}.model_runner:GPUModelRunner"
+_ADAPTIVE = f"{_GPU}.spec_decode.adaptive_verification"
+_MANAGER = f"{_ADAPTIVE}:AdaptiveVerificationManager"
+_SPECULATOR = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
+_LOGGER = "vllm.v1.metrics.loggers:PrometheusStatLogger"
+
+HOOKS = (
+    # The mode: ragged wherever vLLM allows it, or only lacks graphs.
+    Hook(
+        "vllm.config.speculative:SpeculativeConfig",
+        "enable_adaptive_verification speculator_options use_local_argmax_reduction",
+    ),
+    Hook(f"{_CONFIG}._validate_adaptive_verification", wrapper="vllm_ext._modes:validate_without_graphs"),
+    Hook(f"{_CONFIG}._verify_sampling_replay_config", wrapper="vllm_ext._modes:validate"),
+    Hook(f"{_CONFIG}._verify_aux_output_compatibility", wrapper="vllm_ext._modes:validate"),
+    Hook(f"{_CONFIG}.get_decode_cudagraph_query_lens", "decode_query_len", "vllm_ext._modes:graph_query_lens"),
+    Hook("vllm.v1.attention.selector:AttentionSelectorConfig", "use_adaptive_verification"),
+    Hook(
+        "vllm.v1.attention.selector:_cached_get_attn_backend",
+        "backend attn_selector_config",
+        "vllm_ext._modes:select_attention",
+    ),
+    Hook(f"{_GPU}.attn_utils:get_query_lens_mismatch_unsupported_backend", "attn_groups checked_layer_names"),
+    Hook(
+        f"{_GPU}.model_runner:maybe_create_adaptive_verification_manager",
+        "enable_adaptive_verification attn_groups req_states query_start_loc num_bonus_tokens "
+        "max_total_logits vllm_config target_layer_names additional_attn_cg_support",
+        "vllm_ext._modes:create_manager",
+    ),
+    Hook(f"{_GPU}.model_runner:resolve_adaptive_cudagraph_mode", "mode", "vllm_ext._modes:resolve_graph_mode"),
+    # The scheduler's process: plan before a step, observe after it.
+    Hook("vllm.v1.engine.core:EngineCore.collective_rpc", "method"),
+    Hook("vllm.v1.request:Request", "num_computed_tokens num_output_tokens is_finished"),
+    Hook(
+        "vllm.v1.core.sched.output:SchedulerOutput",
+        "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule",
+    ),
+    Hook("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
+    Hook(f"{_SCHEDULER}.__init__", "vllm_config", "vllm_ext._scheduling:create"),
+    Hook(f"{_SCHEDULER}._update_after_schedule", "scheduler_output", "vllm_ext._scheduling:plan"),
+    Hook(
+        f"{_SCHEDULER}.update_from_output",
+        "scheduler_output model_runner_output",
+        "vllm_ext._scheduling:observe",
+    ),
+    # The workers: carry out the plan, and report.
+    Hook(
+        _RUNNER,
+        "adaptive_verification speculator rejection_sampler cudagraph_manager main_stream output_copy_stream "
+        "kv_connector eplb max_num_reqs max_num_tokens max_model_len vocab_size",
+    ),
+    Hook(f"{_RUNNER}.gather_batch_req_state", "scheduler_output", "vllm_ext._worker:begin_step"),
+    Hook(f"{_RUNNER}.sample", "hidden_states input_batch", "vllm_ext._worker:sample"),
+    Hook(f"{_RUNNER}.sample_tokens", "grammar_output", "vllm_ext._worker:sample_tokens"),
+    Hook(f"{_GPU}.input_batch:InputBatch", "num_reqs idx_mapping cu_num_logits num_draft_tokens"),
+    Hook(f"{_GPU}.async_utils:AsyncOutput", "model_runner_output copy_event"),
+    Hook(f"{_GPU}.async_utils:stream", "to_stream from_stream"),
+    Hook(f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler", "enable_adaptive_verification"),
+    Hook(_SPECULATOR, "enable_adaptive_verification use_acceptance_estimator draft_token_confidence_probs"),
+    Hook(f"{_SPECULATOR}.load_model", "target_model", "vllm_ext._worker:load_drafter"),
+    Hook(_MANAGER, "_batch_budget _confidence_probs _draft_survival _max_total_logits num_bonus_tokens"),
+    Hook(f"{_MANAGER}.get_num_tokens", "num_tokens_per_req draft_tokens"),
+    Hook(f"{_MANAGER}.record_confidences", "confidence_probs input_batch"),
+    Hook(f"{_MANAGER}.add_request", "req_idx"),
+    Hook(f"{_MANAGER}.batches_to_profile", "capture_sizes"),
+    Hook(f"{_MANAGER}.set_initial_cost_curves", "samples"),
+    Hook(
+        f"{_ADAPTIVE}:assign_draft_token_budget",
+        "confidence_probs idx_mapping capacities draft_budget survival",
+    ),
+    # Timing steps at start.
+    Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
+    Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
+    Hook(f"{_GPU}.cudagraph_utils:CudaGraphManager.captured_token_counts"),
+    # Metrics.
+    Hook("vllm.v1.engine:EngineCoreOutputs", "scheduler_stats"),
+    Hook(
+        "vllm.v1.spec_decode.metrics:SpecDecodingStats",
+        "new num_drafts num_draft_tokens num_draft_tokens_per_pos",
+    ),
+    Hook(_LOGGER, "per_engine_labelvalues vllm_config"),
+    Hook(f"{_LOGGER}.__init__", "vllm_config", "vllm_ext._metrics:create_logger"),
+    Hook(
+        f"{_LOGGER}.record",
+        "scheduler_stats iteration_stats mm_cache_stats engine_idx",
+        "vllm_ext._metrics:record",
+    ),
+)

@@ -1,0 +1,121 @@
+"""What the user asked for, read once in the front end and carried to every process on vLLM's config."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._calibration import Calibration, load_calibration
+from dspark_plugin.cost._model import CostModel
+from dspark_plugin.cost._profile import load_profile
+
+# Packages under `vllm.models` whose own kernels refuse adaptive verification, or are switched off by it.
+# DeepSeek-V4 is among them everywhere but on CUDA.
+SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
+
+
+class Mode(enum.Enum):
+    RAGGED = "ragged verification"
+    UNIFORM = "one verify length for the whole batch"
+    WHOLE = "whole blocks, as in stock vLLM"
+
+
+@dataclass(kw_only=True)
+class Launch:
+    options: Options
+    calibration: Calibration
+    profile: CostModel | None
+    asked_for_ragged: bool
+    """The user set `enable_adaptive_verification`; without the plugin it would be off."""
+    mode: Mode = Mode.RAGGED
+    reason: str = "the attention back end and every feature in use allow it"
+
+    def settle(self, spec: Any, mode: Mode, reason: str) -> None:
+        self.mode, self.reason = mode, reason
+        spec.enable_adaptive_verification = mode is Mode.RAGGED
+
+    def give_up_ragged(self, spec: Any, reason: str) -> None:
+        if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:
+            # Such ranks step together, and share a decode graph only if their lengths agree.
+            self.settle(spec, Mode.WHOLE, f"{reason}, and data-parallel MoE ranks need equal lengths")
+        else:
+            self.settle(spec, Mode.UNIFORM, reason)
+
+
+def launch_of(vllm_config: Any) -> Launch | None:
+    """None unless this is DSpark under the plugin. Every hook is inert without it."""
+    return getattr(getattr(vllm_config, "speculative_config", None), "dspark_launch", None)
+
+
+def build_stock_config(build: Callable[[], Any], args: Any, typed: dict[str, Any]) -> Any:
+    """Let vLLM build its own config, without our options, which it would refuse."""
+    if misplaced := sorted(typed.keys() & Options.model_fields.keys()):
+        raise InputError(f'{misplaced[0]!r} is an option of dspark-plugin: put it under "speculator_options"')
+    if typed.get("speculator_options") is None:
+        return build()
+    as_given = args.speculative_config
+    args.speculative_config = {key: value for key, value in typed.items() if key != "speculator_options"}
+    try:
+        spec = build()
+    finally:
+        args.speculative_config = as_given
+    # The method may have been left to the checkpoint. If it is another, its refusal is vLLM's to give.
+    return spec if spec.method == "dspark" else build()
+
+
+def attach(spec: Any, typed: dict[str, Any]) -> None:
+    """Read the options and their files, and choose the mode as far as it can be known now."""
+    given = typed.get("speculator_options")
+    block_size = spec.num_speculative_tokens
+    try:
+        options = Options.parse({} if given is None else given)
+        launch = Launch(
+            options=options,
+            calibration=load_calibration(options.calibration, block_size)
+            if options.calibration
+            else Calibration.identity(block_size),
+            profile=load_profile(options.profile) if options.profile else None,
+            asked_for_ragged=spec.enable_adaptive_verification,
+        )
+    except InputError as error:
+        raise InputError(f"speculator_options: {error}") from None
+    turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
+    if turned_off and given and not getattr(spec, "prefill_context_kv_only", False):
+        raise InputError(
+            "speculator_options have no effect with enable_adaptive_verification set to false: remove one of the two"
+        )
+    spec.dspark_launch = launch
+
+    parallel = spec.target_parallel_config
+    insisted = launch.asked_for_ragged or bool(given)
+    if getattr(spec, "prefill_context_kv_only", False):  # vLLM 0.35 and later
+        launch.settle(spec, Mode.WHOLE, "prefill_context_kv_only drafts nothing")
+    elif turned_off:
+        launch.settle(spec, Mode.WHOLE, "enable_adaptive_verification is false")
+    elif spec.use_local_argmax_reduction and not getattr(
+        spec.draft_model_config.hf_config, "enable_confidence_head", False
+    ):
+        launch.settle(spec, Mode.WHOLE, "with use_local_argmax_reduction, this drafter gives no confidences")
+    elif not insisted and (family := _special_family(spec)):
+        launch.settle(
+            spec,
+            Mode.WHOLE,
+            f"vLLM's {family} kernels expect them; set enable_adaptive_verification to true to schedule anyway",
+        )
+    elif not launch.asked_for_ragged and (parallel.use_ubatching or parallel.prefill_context_parallel_size > 1):
+        launch.give_up_ragged(spec, "micro-batching and prefill context parallelism split a batch by its lengths")
+    else:
+        spec.enable_adaptive_verification = True
+
+
+def _special_family(spec: Any) -> str | None:
+    from vllm.platforms import current_platform
+
+    special = SPECIAL_MODELS - {"deepseek_v4"} if current_platform.is_cuda() else SPECIAL_MODELS
+    for model in (spec.target_model_config, spec.draft_model_config):
+        module = getattr(model.registry.models.get(model.architecture), "module_name", "")
+        if (family := module.removeprefix("vllm.models.").partition(".")[0]) in special:
+            return family
+    return None

@@ -1,0 +1,55 @@
+"""vLLM's adaptive verification, with the budget taken from the plan.
+
+Ranking slots and laying out the ragged batch stay vLLM's, on the device.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu.spec_decode import adaptive_verification
+
+
+class BudgetManager(adaptive_verification.AdaptiveVerificationManager):
+    budget: int | None = None
+    """For the step being prepared. None verifies every draft."""
+
+    @property
+    def confidences(self) -> torch.Tensor:
+        """[max_requests, block_size] on the device: what slots are ranked by."""
+        return self._confidence_probs
+
+    @property
+    def max_logits(self) -> int:
+        """The most anchors and drafts that vLLM can verify in one ragged step."""
+        return self._max_total_logits
+
+    def get_num_tokens(self, num_tokens_per_req: dict[str, int], draft_tokens: dict[str, list[int]]) -> int:
+        drafts = {request: len(draft_tokens.get(request, ())) for request in num_tokens_per_req}
+        others = {request: tokens - drafts[request] for request, tokens in num_tokens_per_req.items()}
+        most = min(sum(drafts.values()), max(0, self.max_logits - len(drafts) * self.num_bonus_tokens))
+        budget = most if self.budget is None else min(self.budget, most)
+        self._batch_budget = (drafts, others, budget)
+        return sum(others.values()) + budget
+
+    def keep_best(self, lengths: torch.Tensor, idx_mapping: torch.Tensor, budget: int) -> None:
+        """Cut [requests] `lengths` in place to the `budget` best slots, which must be fewer than all."""
+        adaptive_verification.assign_draft_token_budget(
+            self.confidences, idx_mapping, lengths, budget, self._draft_survival
+        )
+
+    def add_request(self, req_idx: int) -> None:
+        # Before its first draft a request can hold only padding, which deserves no budget.
+        self.confidences[req_idx].zero_()
+
+    # The stock manager copies confidences to the host, waits for them, and profiles its own costs.
+    # The worker's side and the controller do all three.
+
+    def record_confidences(self, confidence_probs: torch.Tensor, input_batch: Any) -> None:
+        return
+
+    def batches_to_profile(self, capture_sizes: list[int]) -> Iterator[dict[str, int]]:
+        return iter(())
+
+    def set_initial_cost_curves(self, samples: list[Any]) -> None:
+        return
