@@ -1,0 +1,33 @@
+"""The `dspark` command: argument parsing and printing. Subcommands import their logic only when they run."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from dspark_plugin import __version__
+from dspark_plugin.cli import _demo
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 fine, 1 a fault was found, 2 unusable input."""
+    parser = argparse.ArgumentParser(prog="dspark", description="Confidence-scheduled DSpark speculative decoding.")
+    parser.add_argument("--version", action="version", version=f"dspark-plugin {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    _demo.add_to(commands)
+    args = parser.parse_args(argv)
+
+    from dspark_plugin._errors import InputError
+    from dspark_plugin.tools._server import EngineError
+
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no engine is left running
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        return args.run(args)
+    except (InputError, EngineError) as error:
+        print(f"dspark {args.command}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The logic behind the `dspark` subcommands. Private."""
