@@ -1,0 +1,150 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._calibration import Calibration
+from dspark_plugin.cost._model import CostModel, Curve
+from dspark_plugin.scheduler._controller import Controller, GuardedController
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
+
+BLOCK = 5
+LINEAR = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.05)))
+
+
+def controller(cost=LINEAR, *, ragged=True, calibration=None, **options):
+    calibration = calibration or Calibration.identity(BLOCK)
+    return Controller(options=Options.parse(options), calibration=calibration, cost=cost, ragged=ragged)
+
+
+def shape(requests, **more):
+    return StepShape(requests=requests, anchors=requests, blocks=requests, max_drafts=requests * BLOCK, **more)
+
+
+def outcome(confidences):
+    confidences = np.asarray(confidences, dtype=float)
+    full = np.full(len(confidences), BLOCK)
+    return Outcome(
+        proposed=full, verify_lens=full, accepted=full * 0, confidence_logits=np.log(confidences / (1 - confidences))
+    )
+
+
+def taught(confidence, requests=1, **kwargs):
+    learner = controller(**kwargs)
+    learner.observe(outcome(np.full((requests, BLOCK), confidence)))
+    return learner
+
+
+def test_before_any_round_it_verifies_everything():
+    assert controller().plan(shape(4)).budget == 20
+
+
+def test_easy_text_gets_more_budget_than_hard_text():
+    assert (
+        taught(0.9).plan(shape(1)).budget > taught(0.3).plan(shape(1)).budget > taught(0.01).plan(shape(1)).budget == 0
+    )
+
+
+def test_the_verified_share_falls_with_load():
+    shares = [taught(0.6, requests).plan(shape(requests)).budget / requests for requests in (1, 8, 64)]
+    assert shares[0] > shares[1] > shares[2]
+
+
+def test_where_cost_is_flat_whole_blocks_are_verified():
+    assert taught(0.1, 8, cost=CostModel(fixed_seconds=1.0)).plan(shape(8)).budget == 8 * BLOCK
+
+
+def test_a_long_context_makes_drafts_cheaper():
+    learner = taught(0.5, 16, cost=dataclasses.replace(LINEAR, kv_seconds_per_token=1e-4))
+    assert learner.plan(shape(16, context_tokens=200_000)).budget > learner.plan(shape(16)).budget
+
+
+def test_a_prefill_does_not_make_drafts_look_cheap():
+    learner = taught(0.5, 16)
+    assert learner.plan(shape(16, prefill_tokens=2000)).budget == learner.plan(shape(16)).budget < 16 * BLOCK
+
+
+def test_the_search_crosses_a_step_in_the_cost_curve():
+    cost = CostModel(fixed_seconds=1.0, verify=Curve((1, 2, 6), (0.0, 1.0, 1.0)))
+    assert taught(0.9, cost=cost).plan(shape(1)).budget == BLOCK
+
+
+@pytest.mark.parametrize("confidence", [0.2, 0.5, 0.8])
+def test_a_graph_bucket_is_filled(confidence):
+    cost = dataclasses.replace(LINEAR, buckets=(8, 16, 24, 32, 40, 48))
+    assert 7 + taught(confidence, 7, cost=cost).plan(shape(7)).budget in (8, 16, 24, 32, 40, 42)
+
+
+def test_it_follows_a_change_of_text_within_a_few_dozen_rounds():
+    learner, hard = controller(), taught(0.2).plan(shape(1)).budget
+    for confidence, rounds in ((0.95, 200), (0.2, 40)):
+        for _ in range(rounds):
+            learner.observe(outcome(np.full((1, BLOCK), confidence)))
+    assert learner.plan(shape(1)).budget == hard
+
+
+def test_a_mixed_batch_gains_from_being_ragged():
+    mixed = outcome([[0.99] * BLOCK] * 8 + [[0.01] * BLOCK] * 8)
+    ragged = controller()
+    ragged.observe(mixed)
+    assert ragged.plan(shape(16)).budget == 8 * BLOCK
+
+
+def test_calibration_moves_the_budget():
+    doubting = Calibration(scale=(1.0,) * BLOCK, bias=(-3.0,) * BLOCK)
+    assert taught(0.7, calibration=doubting).plan(shape(1)).budget < taught(0.7).plan(shape(1)).budget
+
+
+def test_plain_rounds_teach_nothing():
+    learner = taught(0.9)
+    before = learner.plan(shape(1))
+    learner.observe(dataclasses.replace(outcome(np.full((50, BLOCK), 0.01)), proposed=np.zeros(50, int)))
+    assert learner.plan(shape(1)) == before
+
+
+def test_fixed_takes_its_share():
+    assert controller(None, budget_fraction=0.4).plan(shape(3)) == Plan(budget=6)
+    assert controller(None, budget_fraction=0.4, ragged=False).plan(shape(3)) == Plan(budget=6, length=2)
+    assert controller(None, policy="fixed").plan(shape(3)) == Plan(budget=15)
+
+
+def test_cap_accept_caps_at_the_budget_of_auto():
+    auto = taught(0.5, 8).plan(shape(8))
+    assert taught(0.5, 8, policy="cap-accept").plan(shape(8)) == dataclasses.replace(auto, cap_only=True)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_traffic_gives_a_plan_that_fits(seed):
+    rng = np.random.default_rng(seed)
+    verify = Curve((0, 10, 100), tuple(np.cumsum(rng.random(3))))
+    ragged, policy = bool(seed % 2), ["auto", "cap-accept", "fixed"][seed % 3]
+    learner = controller(CostModel(fixed_seconds=0.1, verify=verify), ragged=ragged, policy=policy)
+    for _ in range(20):
+        blocks = int(rng.integers(0, 40))
+        step = StepShape(
+            requests=blocks + 2,
+            anchors=blocks + 1,
+            blocks=blocks,
+            max_drafts=int(rng.integers(0, blocks * BLOCK + 1)),
+            prefill_tokens=int(rng.choice([0, 500])),
+        )
+        plan = learner.plan(step)
+        assert 0 <= plan.budget <= step.max_drafts
+        assert plan.length is None if ragged else plan.budget == min(plan.length * blocks, step.max_drafts)
+        logits = rng.choice([-np.inf, -3, 0, 2, 1e30, np.inf, np.nan], size=(blocks, BLOCK))
+        learner.observe(dataclasses.replace(outcome(np.full((blocks, BLOCK), 0.5)), confidence_logits=logits))
+
+
+def test_errors_are_counted_and_logged_once(caplog):
+    guard = GuardedController(controller(cost=None))
+    assert [guard.plan(shape(2)) for _ in range(3)] == [None] * 3
+    guard.observe(outcome([[0.5] * (BLOCK + 1)]))
+    assert guard.errors == 4
+    assert len(caplog.records) == 1
+
+
+def test_a_plan_that_does_not_fit_is_an_error(monkeypatch):
+    monkeypatch.setattr(Controller, "plan", lambda self, shape: Plan(budget=-1))
+    guard = GuardedController(controller())
+    assert (guard.plan(shape(2)), guard.errors) == (None, 1)

@@ -1,0 +1,156 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.cost._fit import StepSample, fit_cost_model
+from dspark_plugin.cost._model import CostModel, Curve
+from dspark_plugin.cost._profile import load_profile, save_profile
+from tests.support import ROOT, SHARED, write_json
+
+# A made-up GPU: free tokens up to a knee, then a slope; requests and context cost on top.
+TRUE = CostModel(
+    fixed_seconds=0.006,
+    requests=Curve((0, 1), (0.0, 2e-5)),
+    verify=Curve((1, 128, 1024), (0.0, 0.0005, 0.02)),
+    draft=Curve((1, 256), (0.002, 0.008)),
+    kv_seconds_per_token=5e-8,
+    draft_kv_seconds_per_token=1e-8,
+)
+
+
+def timed(rng, noise):
+    """The shapes that the vLLM adapter times."""
+    shapes = [(2**power, 64, length, True) for power in range(9) for length in (7, 3, 1, 0)]
+    shapes += [(2**power, 64, 0, False) for power in range(9)] + [(32, 4096, 0, True), (32, 4096, 0, False)]
+    samples = []
+    for requests, context, length, drafted in shapes:
+        shape = {"requests": requests, "tokens": requests * (length + 1), "context_tokens": requests * context}
+        seconds = float(TRUE.seconds(**shape, drafts=drafted)) * rng.lognormal(0, noise)
+        samples.append(StepSample(**shape, drafted=drafted, seconds=seconds))
+    return samples
+
+
+def test_a_curve_is_flat_before_its_start_and_keeps_its_last_slope():
+    assert Curve((2, 4, 8), (1.0, 1.0, 3.0))([0, 3, 6, 16]).tolist() == [1, 1, 2, 7]
+
+
+def test_tokens_are_padded_to_a_bucket_up_to_the_last():
+    assert CostModel(buckets=(4, 8)).padded([1, 4, 5, 8, 9]).tolist() == [4, 4, 8, 8, 9]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_fit_predicts_shapes_that_it_has_not_seen(seed):
+    rng = np.random.default_rng(seed)
+    fitted = fit_cost_model(timed(rng, 0.02))
+    for requests in (3, 24, 100, 200):
+        shape = {"requests": requests, "tokens": requests * np.arange(1, 9), "context_tokens": requests * 1500}
+        assert fitted.seconds(**shape) == pytest.approx(TRUE.seconds(**shape), rel=0.1)
+
+
+def test_the_fit_prices_a_draft_below_a_request():
+    fitted = fit_cost_model(timed(np.random.default_rng(0), 0.01))
+    base = fitted.seconds(requests=16, tokens=16, context_tokens=16 * 4096)
+    as_drafts = fitted.seconds(requests=16, tokens=64, context_tokens=16 * 4096)
+    as_requests = fitted.seconds(requests=64, tokens=64, context_tokens=64 * 4096)
+    assert as_drafts - base < 0.1 * (as_requests - base)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_fit_is_monotone_and_positive_whatever_the_noise(seed):
+    rng = np.random.default_rng(seed)
+    samples = timed(rng, 1.0)[: int(rng.integers(1, 48))]
+    fitted = fit_cost_model(samples, buckets=(8, 16, 64) if seed % 2 else ())
+    grid = np.array(
+        [
+            [fitted.seconds(requests=r, tokens=np.arange(1, 3000, 7), context_tokens=c) for c in (0, 10**3, 10**6)]
+            for r in (1, 9, 900)
+        ]
+    )
+    assert grid.min() > 0
+    assert all((np.diff(grid, axis=axis) >= -1e-12).all() for axis in range(3))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_saved_profile_reads_back_the_same(tmp_path, seed):
+    model = fit_cost_model(timed(np.random.default_rng(seed), 0.1), buckets=(8, 16))
+    save_profile(tmp_path / "p.json", model, origin='simulated, with "quotes"')
+    assert load_profile(tmp_path / "p.json") == dataclasses.replace(model, buckets=())
+    assert [path.name for path in tmp_path.iterdir()] == ["p.json"]
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path):
+    path = write_json(tmp_path / "p.json", {"old": True})
+    with pytest.raises(TypeError):
+        save_profile(path, TRUE, origin=object())
+    assert json.loads(path.read_text()) == {"old": True}
+
+
+def test_sglangs_token_table(tmp_path):
+    table = {"sample_batch_tokens": [16, 8], "sample_steps_per_sec": [50, 100], "max_batch_tokens": 16}
+    model = load_profile(write_json(tmp_path / "t.json", table))
+    assert model.seconds(requests=1, tokens=[1, 8, 12, 32], context_tokens=0) == pytest.approx(
+        [0.01, 0.01, 0.015, 0.04]
+    )
+
+
+def test_sglangs_additive_table(tmp_path):
+    table = {
+        "bias_seconds": 0.02,
+        "bs_probes": [1, 9],
+        "alpha_seconds": [0, 0.008],
+        "m_probes": [0, 64],
+        "theta_seconds": [-0.001, 0.063],
+    }
+    model = load_profile(write_json(tmp_path / "t.json", table))
+    assert model.seconds(requests=5, tokens=20, context_tokens=0) == pytest.approx(0.02 + 0.004 + 0.019)
+
+
+def test_a_table_whose_cost_falls_is_read_as_flat_with_a_warning(tmp_path, caplog):
+    model = load_profile(
+        write_json(tmp_path / "t.json", {"sample_batch_tokens": [1, 8], "sample_steps_per_sec": [10, 20]})
+    )
+    assert model.seconds(requests=1, tokens=[1, 99], context_tokens=0) == pytest.approx([0.1, 0.1])
+    assert "cost falls" in caplog.text
+
+
+OURS = {"format": "dspark-profile", "version": 1, "verify": {"at": [1, 2], "seconds": [1, 2]}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (OURS | {"version": 2}, "upgrade dspark-plugin"),
+        (OURS | {"format": "dspark-calibration"}, "'dspark-profile' file is needed"),
+        (OURS | {"fixed_second": 1}, "did you mean 'fixed_seconds'"),
+        (OURS | {"fixed_seconds": -1}, "'fixed_seconds' must be finite and not negative"),
+        (OURS | {"verify": {"at": [1, 2], "seconds": [2, 1]}}, "'verify'.*fall"),
+        (OURS | {"verify": {"at": [2, 1], "seconds": [1, 2]}}, "'at' must rise"),
+        (OURS | {"verify": {"at": [1], "seconds": [0]}}, "no time at all"),
+        ({"sample_batch_tokens": [1, 2], "sample_steps_per_sec": [1]}, "2 probes but 1 values"),
+        ({"sample_batch_tokens": [1], "sample_steps_per_sec": [0]}, "'sample_steps_per_sec.0' is 0"),
+        ({"sample_batch_tokens": [1, 1], "sample_steps_per_sec": [1, 2]}, "repeats a probe"),
+        ({"bias_seconds": 1}, "'bs_probes' is missing"),
+        ({"temperatures": [1]}, "not a cost profile"),
+    ],
+)
+def test_a_bad_profile_names_the_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        load_profile(write_json(tmp_path / "p.json", content))
+
+
+def test_every_shipped_profile_loads_and_states_its_origin():
+    paths = list((ROOT / "sps_profiles").glob("*.json"))
+    assert paths
+    for path in paths:
+        assert json.loads(path.read_text())["origin"].startswith(("Measured", "Modelled"))
+        assert load_profile(path).seconds(requests=1, tokens=1, context_tokens=0) > 0
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
+def test_operators_tables_load():
+    paths = list((SHARED / "field/sps").glob("*.json"))
+    assert paths
+    assert all(0.01 < load_profile(path).seconds(requests=4, tokens=24, context_tokens=0) < 1 for path in paths)

@@ -1,0 +1,237 @@
+"""Speculative decoding over two tokens, enumerated in rational numbers, under this project's scheduler.
+
+Every draft, every acceptance and every resampling is summed over, round after round, with the controller
+learning in between. The result is the exact joint law of what the requests emit.
+"""
+
+import copy
+import itertools
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._calibration import Calibration
+from dspark_plugin.cost._model import CostModel, Curve
+from dspark_plugin.scheduler import allocate, early_stop, survival
+from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._step import Outcome, StepShape
+
+TOKENS = (0, 1)
+
+
+def sequences(length):
+    return list(itertools.product(TOKENS, repeat=length))
+
+
+@dataclass
+class Pair:
+    """Each maps the text so far: to the target's law, the drafter's, and the confidence in the next draft."""
+
+    target: dict
+    drafter: dict
+    confidence: dict
+
+    @classmethod
+    def random(cls, rng, depth):
+        texts = [text for length in range(depth) for text in sequences(length)]
+
+        def laws():
+            chances = {text: Fraction(rng.randint(1, 9), 10) for text in texts}
+            return {text: (chance, 1 - chance) for text, chance in chances.items()}
+
+        return cls(laws(), laws(), {text: Fraction(rng.choice([1, 4, 4, 7, 7]), 8) for text in texts})
+
+
+def chance_of(laws, text, more):
+    return math.prod(laws[text + more[:k]][token] for k, token in enumerate(more))
+
+
+def verified(pair, text, drafts):
+    """The law of what one round emits."""
+    law, reached = defaultdict(Fraction), Fraction(1)
+    for k, draft in enumerate(drafts):
+        target, drafter = pair.target[text + drafts[:k]], pair.drafter[text + drafts[:k]]
+        accepted = min(1, target[draft] / drafter[draft])
+        law[(*drafts[:k], 1 - draft)] += reached * (1 - accepted)  # the residual has one token left
+        reached *= accepted
+    for token in TOKENS:
+        law[(*drafts, token)] += reached * pair.target[text + drafts][token]
+    return {emitted: chance for emitted, chance in law.items() if chance}
+
+
+def joint_law(pairs, scheduler, *, block_size, rounds, horizon):
+    """The first `horizon` tokens of each request: `rounds` speculative rounds, then plain decoding."""
+    states = [(((),) * len(pairs), scheduler, Fraction(1))]
+    for _ in range(rounds):
+        states = [after for state in states for after in one_round(pairs, *state, block_size)]
+    cut = defaultdict(Fraction)
+    for texts, _, chance in states:
+        cut[tuple(text[:horizon] for text in texts)] += chance
+    law = defaultdict(Fraction)
+    for texts, chance in cut.items():
+        for ends in itertools.product(*(sequences(horizon - len(text)) for text in texts)):
+            rest = math.prod(chance_of(p.target, text, end) for p, text, end in zip(pairs, texts, ends, strict=True))
+            law[tuple(text + end for text, end in zip(texts, ends, strict=True))] += chance * rest
+    return law
+
+
+def one_round(pairs, texts, scheduler, chance, block_size):
+    for blocks in itertools.product(sequences(block_size), repeat=len(pairs)):
+        requests = list(zip(pairs, texts, blocks, strict=True))
+        drafted = chance * math.prod(chance_of(pair.drafter, text, block) for pair, text, block in requests)
+        confidences = np.array(
+            [[p.confidence[text + block[:k]] for k in range(block_size)] for p, text, block in requests]
+        )
+        lengths, caps = scheduler.cut(confidences)
+        laws = [verified(p, text, block[:n]).items() for (p, text, block), n in zip(requests, lengths, strict=True)]
+        for results in itertools.product(*laws):
+            emitted = [tokens[: cap + 1] for (tokens, _), cap in zip(results, caps, strict=True)]
+            yield (
+                tuple(text + tokens for text, tokens in zip(texts, emitted, strict=True)),
+                scheduler.after(confidences, lengths, [len(tokens) - 1 for tokens in emitted]),
+                drafted * math.prod(part for _, part in results),
+            )
+
+
+def bias(pairs, scheduler, *, block_size, rounds=1, horizon=4):
+    """Total variation from the target's law."""
+    law = joint_law(pairs, scheduler, block_size=block_size, rounds=rounds, horizon=horizon)
+    assert sum(law.values()) == 1
+    return (
+        sum(
+            abs(law[texts] - math.prod(chance_of(p.target, (), text) for p, text in zip(pairs, texts, strict=True)))
+            for texts in itertools.product(sequences(horizon), repeat=len(pairs))
+        )
+        / 2
+    )
+
+
+@dataclass
+class Controlled:
+    """The controller, driven as an adapter drives it. `seen` collects the plans of all branches."""
+
+    controller: Controller
+    seen: set
+
+    def cut(self, confidences):
+        requests, block_size = confidences.shape
+        plan = self.controller.plan(
+            StepShape(requests=requests, anchors=requests, blocks=requests, max_drafts=confidences.size)
+        )
+        self.seen.add(plan.budget)
+        calibrated = self.controller.calibration.confidences(logits(confidences))
+        lengths = allocate(survival(calibrated), plan.budget) if plan.length is None else [plan.length] * requests
+        return [block_size] * requests if plan.cap_only else lengths, lengths
+
+    def after(self, confidences, lengths, accepted):
+        controller = copy.copy(self.controller)
+        controller._forecast = copy.deepcopy(controller._forecast)
+        proposed = np.full(len(accepted), confidences.shape[1])
+        controller.observe(
+            Outcome(
+                proposed=proposed,
+                verify_lens=np.array(lengths),
+                accepted=np.array(accepted),
+                confidence_logits=logits(confidences),
+            )
+        )
+        return Controlled(controller, self.seen)
+
+
+def logits(confidences):
+    return np.log((confidences / (1 - confidences)).astype(float))
+
+
+@dataclass
+class Pure:
+    rule: object
+    rates: dict
+
+    def cut(self, confidences):
+        lengths = self.rule(survival(confidences), self.rates.__getitem__)
+        return lengths, lengths
+
+    def after(self, confidences, lengths, accepted):
+        return self
+
+
+def look_ahead(survivals, steps_per_second):
+    """What the controller must never do: search for the budget over the current block's confidences."""
+    anchors, gains = len(survivals), np.cumsum([0, *sorted(survivals.flat, reverse=True)])
+    budget = max(range(len(gains)), key=lambda k: (anchors + gains[k]) * steps_per_second(anchors + k))
+    return allocate(survivals, budget)
+
+
+def controlled(options, block_size, ragged):
+    calibration = Calibration(scale=(1.3, 0.7, 1.0)[:block_size], bias=(0.2, -0.1, 0.3)[:block_size])
+    cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.6)))
+    return Controlled(
+        Controller(options=Options.parse(options), calibration=calibration, cost=cost, ragged=ragged), set()
+    )
+
+
+POLICIES = [{"policy": "auto"}, {"policy": "cap-accept"}, {"policy": "fixed", "budget_fraction": 0.5}]
+
+
+@pytest.mark.parametrize("ragged", [True, False])
+@pytest.mark.parametrize("options", POLICIES, ids=lambda options: options["policy"])
+def test_the_controller_has_no_bias_as_it_learns(options, ragged):
+    scheduler = controlled(options, 3, ragged)
+    for seed in range(3):
+        assert bias([Pair.random(random.Random(seed), 9)], scheduler, block_size=3, rounds=2, horizon=6) == 0
+    assert options["policy"] == "fixed" or len(scheduler.seen) > 2, "the budget should have moved between rounds"
+
+
+@pytest.mark.parametrize("options", POLICIES, ids=lambda options: options["policy"])
+def test_requests_that_share_a_budget_stay_exact_and_independent(options):
+    for seed in range(3):
+        rng = random.Random(seed)
+        pairs = [Pair.random(rng, 5), Pair.random(rng, 5)]
+        scheduler = controlled(options, 3, ragged=True)
+        scheduler = scheduler.after(np.full((2, 3), Fraction(3, 4)), [3, 3], [1, 1])
+        assert bias(pairs, scheduler, block_size=3) == 0
+        assert 0 < min(scheduler.seen) < 6, "the budget should bind"
+
+
+def jagged_rates(rng, requests):
+    seconds = itertools.accumulate(
+        rng.choice([0, 0, Fraction(1, 10), Fraction(1, 2), 1]) for _ in range(3 * requests + 1)
+    )
+    return {requests + k: 1 / (1 + Fraction(extra)) for k, extra in enumerate(seconds)}
+
+
+@pytest.mark.parametrize("requests", [1, 2])
+def test_algorithm_1_has_no_bias_where_looking_ahead_has(requests):
+    biases = {early_stop: [], look_ahead: []}
+    for seed in range(60 // requests**3):
+        rng = random.Random(seed)
+        pairs, rates = [Pair.random(rng, 5) for _ in range(requests)], jagged_rates(rng, requests)
+        for rule, found in biases.items():
+            found.append(bias(pairs, Pure(rule, rates), block_size=3))
+    assert max(biases[early_stop]) == 0
+    assert max(biases[look_ahead]) > Fraction(1, 100)
+
+
+def test_the_papers_counterexample():
+    """After draft 0 the second slot looks good, which pulls in the first; after draft 1 nothing is verified."""
+    texts = [text for length in range(3) for text in sequences(length)]
+    pair = Pair(
+        target=dict.fromkeys(texts, (Fraction(7, 10), Fraction(3, 10))),
+        drafter=dict.fromkeys(texts, (Fraction(1, 2), Fraction(1, 2))),
+        confidence={(): Fraction(8, 10), (0,): Fraction(9, 10), (1,): Fraction(1, 1000)},
+    )
+    rates = {1: 1, 2: Fraction(1, 2), 3: Fraction(45, 100)}
+
+    def first_token_is_0(scheduler):
+        return joint_law([pair], scheduler, block_size=2, rounds=1, horizon=1)[((0,),)]
+
+    assert first_token_is_0(Pure(look_ahead, rates)) == Fraction(85, 100)
+    assert first_token_is_0(Pure(early_stop, rates)) == Fraction(70, 100)
+    for options in POLICIES:
+        assert first_token_is_0(controlled(options, 2, ragged=True)) == Fraction(70, 100)

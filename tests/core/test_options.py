@@ -1,0 +1,33 @@
+import pytest
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._options import Options
+
+
+def test_defaults():
+    assert (Options.parse({}).policy, Options.parse({"policy": "fixed"}).budget_fraction) == ("auto", 1)
+
+
+def test_a_fraction_alone_selects_fixed():
+    assert Options.parse({"budget_fraction": 0.4}).policy == "fixed"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"polcy": "auto"}, "unknown key 'polcy'.*id you mean 'policy'"),
+        ({"budget-fraction": 0.5}, "id you mean 'budget_fraction'"),
+        ({"zzz": 1}, "budget_fraction, calibration, policy, profile"),
+        ({"policy": "cap_accept"}, "'auto', 'fixed' or 'cap-accept'"),
+        ({"budget_fraction": 1.5}, "'budget_fraction' is 1.5.*less than or equal to 1"),
+        ({"budget_fraction": 0}, "greater than 0"),
+        ({"budget_fraction": float("nan")}, "finite"),
+        ({"budget_fraction": True}, "a number"),
+        ({"policy": "auto", "budget_fraction": 0.5}, "set 'policy' to 'fixed'"),
+        ({"profile": 3}, "'profile' is 3"),
+        ("fixed", "expected an object"),
+    ],
+)
+def test_a_bad_option_names_the_right_one(given, message):
+    with pytest.raises(InputError, match=message):
+        Options.parse(given)

@@ -1,0 +1,77 @@
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from dspark_plugin import __version__
+from dspark_plugin._counters import COUNTERS
+from dspark_plugin._options import Options
+from tests.support import CLEAN_ENV, ROOT
+
+
+def python(*arguments, **env):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=CLEAN_ENV | env, cwd=ROOT)
+
+
+def test_help_and_the_scheduler_load_neither_torch_nor_an_engine():
+    program = """
+import contextlib, sys
+import dspark_plugin.scheduler._controller, vllm_ext._entry, vllm_ext.cpu._entry
+from dspark_plugin.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+print([name for name in ("torch", "vllm", "sglang", "triton") if name in sys.modules])
+"""
+    printed = python("-c", program).stdout
+    assert "demo" in printed
+    assert printed.endswith("[]\n")
+
+
+def test_the_core_imports_no_engine_and_no_adapter():
+    pattern = re.compile(r"^\s*(from|import) (vllm|sglang)", re.MULTILINE)
+    assert [path for path in (ROOT / "dspark_plugin").rglob("*.py") if pattern.search(path.read_text())] == []
+
+
+def test_version():
+    assert python("-m", "dspark_plugin", "--version").stdout == f"dspark-plugin {__version__}\n"
+
+
+@pytest.mark.parametrize("arguments", [[], ["dmeo"], ["demo", "--engine", "other"]])
+def test_a_bad_command_line_exits_2(arguments):
+    assert python("-m", "dspark_plugin", *arguments).returncode == 2
+
+
+def test_the_demo_without_an_engine_says_what_to_install():
+    program = (
+        "import sys; sys.modules['vllm'] = None; from dspark_plugin.cli import main; sys.exit(main(['demo', '--json']))"
+    )
+    result = python("-c", program)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "[vllm]" in result.stderr
+
+
+@pytest.mark.parametrize("value", [None, "0", ""])
+def test_the_cpu_back_end_is_inert_unless_selected(value):
+    program = """
+import os
+from vllm_ext.cpu._entry import select_platform
+before = dict(os.environ)
+print(select_platform(), dict(os.environ) == before)
+"""
+    assert python("-c", program, **({} if value is None else {"DSPARK_CPU": value})).stdout == "None True\n"
+
+
+def test_the_reference_lists_every_option_and_counter():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in (*Options.model_fields, *COUNTERS) if f"`{name}`" not in reference] == []
+
+
+def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):
+    assert python("-m", "hatchling", "build", "--target", "wheel", "--directory", str(tmp_path)).returncode == 0
+    [wheel] = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert wheel.stat().st_size <= 25_000_000
+    assert {"dspark_plugin/drafter/smollm2/model.safetensors", "vllm_ext/cpu/_twins/_noise.py"} <= set(names)
+    assert any(name.startswith("sps_profiles/") and name.endswith(".json") for name in names)

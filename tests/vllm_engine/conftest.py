@@ -1,0 +1,41 @@
+"""These tests run the real vLLM on the CPU back end, many engines in this one process."""
+
+import importlib.util
+import logging
+import os
+
+import pytest
+
+from tests.support import PRIVATE_ENV, linear_profile
+
+if importlib.util.find_spec("vllm") is None:
+    collect_ignore_glob = ["*"]
+else:
+    os.environ.update(PRIVATE_ENV, DSPARK_CPU="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.pop("DSPARK_PLUGIN", None)
+    # As at any launch, the platform and the plugins load before the rest of vLLM.
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
+    current_platform.pre_register_and_update()
+    load_general_plugins()
+
+
+@pytest.fixture(scope="session")
+def steep(tmp_path_factory):
+    """A cost profile under which `auto` trims at any concurrency."""
+    return str(linear_profile(tmp_path_factory.mktemp("profile") / "steep.json", fixed=0.004, per_token=0.002))
+
+
+@pytest.fixture
+def plugin_log():
+    """The messages that the plugin logs during a test."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    loggers = [logging.getLogger("vllm.dspark_plugin"), logging.getLogger("dspark_plugin")]
+    for logger in loggers:
+        logger.addHandler(handler)
+    yield messages
+    for logger in loggers:
+        logger.removeHandler(handler)

@@ -1,0 +1,154 @@
+"""Options, the switch, and the check of vLLM's hooks."""
+
+import subprocess
+import sys
+
+import pytest
+
+from dspark_plugin._hooks import Hook
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
+from tests.vllm_engine.engines import configure, counted, engine, speculation
+from vllm_ext import _profiling, _worker
+from vllm_ext._hooks import DOORS, HOOKS
+from vllm_ext._launch import launch_of
+
+ROWS = expected()
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+
+
+def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
+    samples = []
+    monkeypatch.setattr(_worker, "time_steps", lambda worker: samples.extend(_profiling.time_steps(worker)) or samples)
+    with engine(speculation()) as vllm, counted() as count:
+        assert vllm.runner.req_states.req_id_to_index == {}, "the made-up requests should be gone"
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    [line] = plugin_log
+    assert "ragged verification, because attention runs eagerly" in line
+    assert "Policy auto, costs timed in" in line
+    assert "confidence head" in line
+    assert count["rounds"] > 0
+    # The same token count as few requests with drafts, and as many without.
+    assert {(1, 4), (2, 4), (4, 4), (1, 8), (4, 32)} <= {(sample.requests, sample.tokens) for sample in samples}
+    assert {sample.drafted for sample in samples} == {True, False}
+
+
+def test_if_steps_cannot_be_timed_the_engine_still_serves(plugin_log, monkeypatch):
+    monkeypatch.setattr(_profiling._Batch, "time", lambda *args, **kwargs: 1 / 0)
+    with engine(speculation()) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert "whole blocks, as in stock vLLM, because steps could not be timed" in plugin_log[-1]
+    assert count["verified_tokens"] == count["proposed_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_model_len": 32}, {"max_model_len": 64, "num_gpu_blocks_override": 8}, {"max_num_seqs": 1}]
+)
+def test_a_tiny_engine_starts(limits):
+    with engine(speculation(), **limits) as vllm:
+        [output] = vllm.generate(PROMPTS[:1])
+    assert len(output) >= 20
+    assert output == OUTPUTS[0][: len(output)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (speculation(options={"budget_fracton": 0.5}), "speculator_options: unknown key.*'budget_fraction'"),
+        (speculation(options={"policy": "fixed", "budget_fraction": 2}), "less than or equal to 1"),
+        (speculation(options={"policy": "fast"}), "'auto', 'fixed' or 'cap-accept'"),
+        (speculation(options={"profile": "absent.json"}), "cannot read absent.json"),
+        (speculation(options="auto"), "expected an object"),
+        (speculation(policy="fixed"), 'put it under "speculator_options"'),
+        (speculation(options={"policy": "auto"}, enable_adaptive_verification=False), "remove one of the two"),
+    ],
+)
+def test_a_bad_option_stops_the_launch(spec, message):
+    with pytest.raises(ValueError, match=message):
+        configure(spec)
+
+
+def test_every_way_to_ask_for_dspark_is_ours():
+    drafter = str(PAIRS / "qwen3/drafter-markov")
+    detected = configure({"model": drafter, "speculator-options": {"budget_fraction": 0.5}})
+    assert launch_of(detected).options.budget_fraction == 0.5
+    assert launch_of(configure(None, spec_method="dspark", spec_model=drafter, spec_tokens=7))
+
+
+def test_turned_off_by_vllms_own_flag_it_only_counts(plugin_log):
+    with engine(speculation(enable_adaptive_verification=False)) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS) == OUTPUTS
+        assert vllm.runner.adaptive_verification is None
+        assert not vllm.runner.speculator.use_confidence_head
+    assert "because enable_adaptive_verification is false" in plugin_log[0]
+    assert count["verified_tokens"] == count["proposed_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("spec", "env"),
+    [
+        (None, {}),
+        ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}, {}),
+        ({"model": str(PAIRS / "qwen3/target"), "num_speculative_tokens": 2}, {}),
+        (speculation(), {"DSPARK_PLUGIN": "off"}),
+    ],
+    ids=["plain", "ngram", "draft-model", "off"],
+)
+def test_everything_else_is_untouched(spec, env, plugin_log):
+    configure(speculation())  # so that the hooks are in place
+    with engine(spec, env=env) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS[:2]) == OUTPUTS[:2]
+        assert vllm.runner.adaptive_verification is None
+        assert not hasattr(vllm.runner, "dspark")
+    assert (plugin_log, count["rounds"]) == ([], 0)
+
+
+def test_stock_refusals_stand_where_the_plugin_is_not_in_charge(monkeypatch):
+    with pytest.raises(ValueError, match="speculator_options is not supported"):
+        configure({"model": str(PAIRS / "qwen3/target"), "num_speculative_tokens": 2, "speculator_options": {"a": 1}})
+    monkeypatch.setenv("DSPARK_PLUGIN", "off")
+    with pytest.raises(ValueError, match="requires full CUDA graphs"):
+        configure(speculation(enable_adaptive_verification=True))
+
+
+def test_every_hook_fits_this_vllm():
+    assert [mismatch for hook in (*DOORS, *HOOKS) if (mismatch := hook.mismatch())] == []
+
+
+@pytest.mark.parametrize(
+    ("hook", "message"),
+    [
+        (Hook("vllm.v1.no_such_module:f"), "cannot be used"),
+        (Hook("vllm.v1.request:Request.no_such_method"), "cannot be used"),
+        (Hook("vllm.v1.request:Request", "num_computed_tokens no_such_field"), "has no no_such_field"),
+        (Hook("vllm.v1.core.sched.scheduler:Scheduler.update_from_output", "output"), "takes (scheduler_output"),
+    ],
+)
+def test_each_kind_of_mismatch_is_found(hook, message):
+    assert message in hook.mismatch()
+
+
+def test_on_a_mismatch_nothing_is_patched_and_options_fail():
+    program = """
+import tests.vllm_engine.conftest
+import pkgutil, pytest
+from tests.support import expected
+from tests.vllm_engine.engines import configure, engine, speculation
+from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
+from vllm_ext._hooks import HOOKS
+
+AdaptiveVerificationManager.get_num_tokens = lambda self, renamed: 0  # as a later release might
+wrapped = [hook for hook in HOOKS if hook.wrapper]
+before = [pkgutil.resolve_name(hook.target) for hook in wrapped]
+with engine(speculation()) as vllm:
+    assert vllm.generate([expected()[0]["prompt_ids"]]) == [expected()[0]["output_ids"]]
+assert before == [pkgutil.resolve_name(hook.target) for hook in wrapped]
+with pytest.raises(ValueError, match="works with vLLM 0.34 and 0.35.*remove speculator_options"):
+    configure(speculation(options={"policy": "fixed"}))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV | PRIVATE_ENV, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    [warning] = [line for line in (result.stdout + result.stderr).splitlines() if "dspark-plugin works" in line]
+    assert "vLLM 0.34 and 0.35" in warning
+    assert "get_num_tokens takes (renamed)" in warning

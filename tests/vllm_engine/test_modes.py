@@ -1,0 +1,163 @@
+"""Which mode runs, decided against vLLM's real checks."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import vllm as vllm_package
+from safetensors.torch import save_file
+from vllm import SamplingParams
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.v1.attention import selector
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu import model_runner
+
+from tests.support import expected
+from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
+from vllm_ext import _launch
+from vllm_ext._launch import SPECIAL_MODELS, Mode, launch_of
+from vllm_ext.cpu._attention import TorchAttentionBackend, TorchMetadataBuilder
+
+ROWS = expected()
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+SAMPLING_MASK = {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}
+
+
+@pytest.mark.parametrize("asked", [{}, {"enable_adaptive_verification": True}], ids=["default", "asked"])
+@pytest.mark.parametrize(
+    ("feature", "reason"),
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        (SAMPLING_MASK, "sampling distribution replay"),
+    ],
+    ids=["lora", "pipeline", "sampling-mask"],
+)
+def test_a_feature_that_refuses_ragged_batches_gets_one_length(feature, reason, asked):
+    config = configure(speculation(**asked), **feature)
+    assert launch_of(config).mode is Mode.UNIFORM
+    assert reason in launch_of(config).reason
+    assert not config.speculative_config.enable_adaptive_verification
+
+
+def test_returned_routed_experts_get_one_length(monkeypatch):
+    monkeypatch.setattr("vllm.config.ModelConfig.is_moe", True)
+    config = configure(speculation())
+    config.aux_output_config.enable_return_routed_experts = True
+    config._verify_aux_output_compatibility()
+    assert launch_of(config).mode is Mode.UNIFORM
+    assert "routed-experts" in launch_of(config).reason
+
+
+def test_an_unrelated_refusal_is_still_raised():
+    with pytest.raises(ValueError, match="processed_logprobs"):
+        configure(speculation(), return_sampling_mask=True)
+
+
+def test_data_parallel_moe_keeps_whole_blocks_where_it_cannot_be_ragged(monkeypatch):
+    monkeypatch.setattr("vllm.config.ModelConfig.is_moe", True)
+    assert launch_of(configure(speculation(), data_parallel_size=2)).mode is Mode.RAGGED
+    assert launch_of(configure(speculation(), data_parallel_size=2, **UNIFORM)).mode is Mode.WHOLE
+
+
+def test_a_real_lora_adapter_gives_what_it_gives_with_no_speculation(tmp_path, steep, plugin_log):
+    generator = torch.Generator().manual_seed(0)
+    layer = "base_model.model.model.layers.1.self_attn.o_proj"
+    weights = {
+        f"{layer}.lora_{part}.weight": 0.12 * torch.randn(shape, generator=generator)
+        for part, shape in (("A", (8, 128)), ("B", (128, 8)))
+    }
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 16, "target_modules": ["o_proj"]}))
+    adapters = [LoRARequest("noise", 1, str(tmp_path)), None] * 6
+    outputs = []
+    for spec in (None, speculation(options={"profile": steep})):
+        with engine(spec, enable_lora=True) as vllm, counted() as count:
+            results = vllm.llm.generate([{"prompt_token_ids": ids} for ids in PROMPTS], GREEDY, lora_request=adapters)
+        outputs.append([list(result.outputs[0].token_ids) for result in results])
+    assert outputs[0] == outputs[1] != OUTPUTS
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    [line] = plugin_log
+    assert "one verify length for the whole batch, because" in line
+    assert "LoRA" in line
+
+
+def test_sampling_masks_come_back_for_every_token(steep):
+    with engine(speculation(options={"profile": steep}), **SAMPLING_MASK) as vllm, counted() as count:
+        outputs = vllm.outputs(PROMPTS, SamplingParams(top_k=3, max_tokens=24, seed=1))
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    for output in outputs:
+        assert all(token in mask for token, mask in zip(output.token_ids, output.sampling_mask.token_ids, strict=True))
+
+
+@pytest.mark.parametrize("asked", [{}, {"enable_adaptive_verification": True}], ids=["default", "asked"])
+def test_a_back_end_that_plans_on_the_host_gets_one_length(asked, steep, plugin_log, monkeypatch):
+    """As FlashInfer does on most GPUs. vLLM's selector would refuse it, and so would its manager."""
+
+    def select_as_on_a_gpu(selected_backend, attn_selector_config, num_heads=None):
+        if attn_selector_config.use_adaptive_verification:
+            raise ValueError("device-cpu query lens mismatch not supported")
+        return "vllm_ext.cpu._attention.TorchAttentionBackend"
+
+    selector._cached_get_attn_backend.cache_clear()
+    monkeypatch.setattr(current_platform, "get_attn_backend_cls", select_as_on_a_gpu)
+    monkeypatch.setattr(TorchAttentionBackend, "supports_device_cpu_query_lens_mismatch", lambda: False)
+    with engine(speculation(options={"profile": steep}, **asked)) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert "one verify length for the whole batch, because TorchAttentionBackend needs" in plugin_log[0]
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("support", "graphs", "mode"),
+    [
+        (AttentionCGSupport.UNIFORM_BATCH, CUDAGraphMode.FULL_AND_PIECEWISE, Mode.UNIFORM),  # FlashAttention 2
+        (AttentionCGSupport.UNIFORM_BATCH, CUDAGraphMode.PIECEWISE, Mode.RAGGED),
+        (AttentionCGSupport.ALWAYS, CUDAGraphMode.FULL_AND_PIECEWISE, Mode.RAGGED),  # FlashAttention 3
+    ],
+)
+def test_what_a_back_end_can_replay_in_graphs_decides(support, graphs, mode, steep, monkeypatch):
+    create = model_runner.maybe_create_adaptive_verification_manager
+
+    def create_as_if_graphs_were_on(**kwargs):
+        with monkeypatch.context() as patch, set_current_vllm_config(kwargs["vllm_config"]):
+            patch.setattr(kwargs["vllm_config"].compilation_config, "cudagraph_mode", graphs)
+            return create(**kwargs)
+
+    monkeypatch.setattr(TorchMetadataBuilder, "_cudagraph_support", support)
+    monkeypatch.setattr(model_runner, "maybe_create_adaptive_verification_manager", create_as_if_graphs_were_on)
+    with engine(speculation(options={"profile": steep})) as vllm, counted() as count:
+        assert vllm.launch.mode is mode
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+
+
+def test_one_length_for_the_batch_asks_for_a_graph_of_each_length():
+    assert configure(speculation(), **UNIFORM).get_decode_cudagraph_query_lens(8) == dict.fromkeys(range(1, 9), 8)
+    assert configure(speculation()).get_decode_cudagraph_query_lens(8) == {8: 8}
+    assert configure(speculation(options={"policy": "fixed"}), **UNIFORM).get_decode_cudagraph_query_lens(8) == {8: 8}
+
+
+def test_every_model_whose_kernels_read_the_flag_is_listed():
+    models = Path(vllm_package.__file__).parent / "models"
+    readers = {
+        path.relative_to(models).parts[0]
+        for path in models.rglob("*.py")
+        if "enable_adaptive_verification" in path.read_text()
+    }
+    assert readers
+    assert readers <= SPECIAL_MODELS
+
+
+def test_such_a_model_is_scheduled_only_on_request(monkeypatch):
+    spec = configure(speculation()).speculative_config
+    assert _launch._special_family(spec) is None
+    monkeypatch.setattr(spec.target_model_config, "_architecture", "DeepseekV4ForCausalLM")
+    assert _launch._special_family(spec) == "deepseek_v4"
+
+    monkeypatch.setattr(_launch, "_special_family", lambda spec: "minimax_m3")
+    assert launch_of(configure(speculation())).mode is Mode.WHOLE
+    assert launch_of(configure(speculation(enable_adaptive_verification=True))).mode is Mode.RAGGED
