@@ -82,7 +82,7 @@ def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: A
 
 
 def _activate_for(vllm_config: Any) -> bool:
-    if not hasattr(vllm_config.speculative_config, "dspark_launch"):
+    if not hasattr(getattr(vllm_config, "speculative_config", None), "dspark_launch"):
         return False
     if mismatch := activate():
         raise RuntimeError(f"{mismatch} Install the same vLLM on every node.")

@@ -34,7 +34,7 @@ class _Profile(BaseModel):
 
 class _SglangTokenTable(BaseModel):
     sample_batch_tokens: Numbers
-    sample_steps_per_sec: list[Annotated[FiniteFloat, Field(gt=0)]]
+    sample_steps_per_sec: list[Annotated[FiniteFloat, Field(gt=1e-9)]]
 
 
 class _SglangAdditiveTable(BaseModel):
