@@ -68,7 +68,9 @@ def _doublings(most: int) -> list[int]:
 def _blocks_per_group(runner: Any, context: int, lengths: list[int]) -> list[int]:
     tokens = context + (_TIMED_STEPS + 1) * (sum(lengths) + len(lengths) + 1)
     count = warmup._warmup_block_counter(runner)
-    return [count(tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
+    # vLLM 0.34 counts by a group's spec, and 0.35 by the group.
+    groups = runner.kv_cache_config.kv_cache_groups
+    return [count(tokens, group if hasattr(group, "block_size") else group.kv_cache_spec) for group in groups]
 
 
 def _most_requests(runner: Any, context: int, lengths: list[int]) -> int:

@@ -18,6 +18,7 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for r
 
 def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
     samples = []
+    monkeypatch.setattr(_profiling, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
     monkeypatch.setattr(_worker, "time_steps", lambda worker: samples.extend(_profiling.time_steps(worker)) or samples)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.runner.req_states.req_id_to_index == {}, "the made-up requests should be gone"

@@ -93,7 +93,8 @@ from vllm import LLM, SamplingParams
 from tests.support import PAIRS, expected
 row = expected()[0]
 llm = LLM(str(PAIRS / "qwen3/target"), max_model_len=128)
-[result] = llm.generate({"prompt_token_ids": row["prompt_ids"]}, SamplingParams(temperature=0, max_tokens=4, logprobs=1))
+params = SamplingParams(temperature=0, max_tokens=4, logprobs=1)
+[result] = llm.generate({"prompt_token_ids": row["prompt_ids"]}, params)
 assert list(result.outputs[0].token_ids) == row["output_ids"][:4]
 """
     env = CPU | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

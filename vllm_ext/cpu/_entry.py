@@ -13,6 +13,8 @@ def select_platform() -> str | None:
     select_interpreter()
     # vLLM turns Triton off when it finds no GPU, unless the GPUs are hidden on purpose.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # The stock binding wants a NUMA node for each worker.
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     # All workers share this machine, so their traffic has no reason to leave it.
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     if sys.platform == "linux":
