@@ -1,4 +1,4 @@
-"""Reading and writing the small JSON files that users keep: profiles and calibrations."""
+"""Reading and writing the files that users keep."""
 
 import json
 import os
@@ -15,15 +15,20 @@ MAX_BYTES = 16 * 2**20
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """Read one JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            too_large = os.fstat(file.fileno()).st_size > limit or len(raw := file.read(limit + 1)) > limit
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large to be the right file")
+    if too_large:
+        raise InputError(f"{path} is over {limit // 2**20} MiB, too large to be the right file")
+    return raw
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Read one JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    raw = read_bytes(path, MAX_BYTES)
     try:
         content = json.loads(raw, object_pairs_hook=_fold_keys)
     except RecursionError:

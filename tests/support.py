@@ -49,3 +49,61 @@ def chi_square(texts, law):
     result = chisquare([*observed, total - observed.sum()], [*wanted, total - wanted.sum()]).pvalue
     print(f"p = {result:.2g}: {observed} against {wanted.round()}")
     return result
+
+
+REFERENCE_DRAFTERS = [
+    *(("qwen3", name) for name in ("markov", "gated", "rnn", "parallel", "weak")),
+    ("gemma4", "markov"),
+]
+SPECULATORS = ROOT / "tests/data/speculators"
+SPECULATORS_DRAFTERS = ["anchor-predicts", "masks-predict", "reduced-vocabulary"]
+
+
+def speculators_blocks(name):
+    """What the `speculators` package drafts after `ids`, whose last is the anchor."""
+    return [json.loads(line) for line in (SPECULATORS / f"{name}.jsonl").read_text().splitlines()]
+
+
+def in_dialect(dialect, source, folder):
+    """A DeepSpec checkpoint with the same weights, as another trainer would write its config."""
+    flat = json.loads((source / "config.json").read_text())
+    heads = [
+        "mask_token_id",
+        "markov_rank",
+        "markov_head_type",
+        "enable_confidence_head",
+        "confidence_head_with_markov",
+    ]
+    ours = {key: flat.pop(key) for key in heads if key in flat}
+    taps = flat.pop("target_layer_ids")
+    if dialect == "specforge":
+        nested = ours | {"target_layer_ids": taps, "projector_type": "dspark"}
+        config = flat | {"architectures": ["DSparkDraftModel"], "dflash_config": nested}
+    elif dialect == "dflash":
+        nested = {"mask_token_id": ours["mask_token_id"], "target_layer_ids": taps, "sample_from_anchor": True}
+        config = flat | {"architectures": ["DFlashDraftModel"], "dflash_config": nested}
+    else:
+        proposal = {"proposal_type": "greedy", "speculative_tokens": flat["block_size"]}
+        config = ours | {
+            "architectures": ["DSparkDraftModel"],
+            "speculators_model_type": "dspark",
+            "speculators_config": {"proposal_methods": [proposal], "verifier": {"name_or_path": "target"}},
+            "aux_hidden_state_layer_ids": [tap + 1 for tap in taps],
+            "block_size": flat.pop("block_size"),
+            "transformer_layer_config": {key: value for key, value in flat.items() if key != "architectures"},
+        }
+    shutil.copytree(source, folder)
+    write_json(folder / "config.json", config)
+    if dialect == "dflash":
+        with_tensors(folder, drop=["confidence_head.proj.weight", "confidence_head.proj.bias"])
+    return str(folder)
+
+
+def with_tensors(folder, drop=(), **changes):
+    """Rewrite the weights in a folder."""
+    from safetensors.torch import load, save_file
+
+    path = Path(folder) / "model.safetensors"
+    tensors = {name: tensor for name, tensor in load(path.read_bytes()).items() if name not in drop}
+    save_file(tensors | changes, path)
+    return str(folder)

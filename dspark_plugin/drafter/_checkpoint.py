@@ -1,0 +1,102 @@
+"""Finding a drafter's config and tensors, in a folder or on the hub. Only safetensors are read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._files import read_object
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._dialects import describe_config
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """A folder, a config file in one, or a hub id."""
+    revision: str | None = None
+
+    def description(self) -> Description:
+        """It reads the config alone, so it is quick even for DeepSeek-V4."""
+        path = self._local if self._local.is_file() else self._require("config.json")
+        return describe_config(read_object(path), path)
+
+    def tensors(self) -> dict[str, Any]:
+        from safetensors.torch import load_file
+
+        tensors: dict[str, Any] = {}
+        for path in self._weight_files():
+            with _naming(path):
+                shard = load_file(path)
+            if twice := sorted(shard.keys() & tensors.keys()):
+                raise InputError(f"{path} repeats the tensor {twice[0]} of another shard. Save the checkpoint again")
+            tensors |= shard
+        return tensors
+
+    @property
+    def _local(self) -> Path:
+        return Path(self.name).expanduser()
+
+    def _weight_files(self) -> list[Path]:
+        if whole := self._find(_WEIGHTS):
+            return [whole]
+        if not (index := self._find(_INDEX)):
+            raise InputError(
+                f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Pickled weights (.bin, .pt) are not read; "
+                "convert them to safetensors"
+            )
+        shards = read_object(index).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+        if not names or any(Path(name).name != name for name in names):
+            raise InputError(f"{index} needs a 'weight_map' from tensors to files in the same folder")
+        return [self._require(name) for name in sorted(names)]
+
+    def _require(self, filename: str) -> Path:
+        if not (path := self._find(filename)):
+            raise InputError(f"{self.name} has no {filename}. Is the checkpoint complete?")
+        return path
+
+    def _find(self, filename: str) -> Path | None:
+        if not self._local.exists():
+            return self._download(filename)
+        if self.revision is not None:
+            raise InputError(f"{self.name} is on this machine, so it has no revision {self.revision!r}; leave that out")
+        path = (self._local.parent if self._local.is_file() else self._local) / filename
+        return path if path.is_file() else None
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except (OSError, ValueError, EntryNotFoundError) as error:
+            # Offline, a file that is absent cannot be told from one that was never fetched.
+            offline = isinstance(error, LocalEntryNotFoundError)
+            if isinstance(error, EntryNotFoundError) and not (offline and filename == "config.json"):
+                return None
+            at = f" at revision {self.revision}" if self.revision else ""
+            raise InputError(
+                f"{self.name} is not a folder, and could not be fetched from the hub{at}: {str(error).splitlines()[0]}"
+            ) from None
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        with path.open("rb") as file:
+            pointer = file.read(24).startswith(b"version https://git-lfs")
+        cause = (
+            "is a Git LFS pointer. Run `git lfs pull`"
+            if pointer
+            else f"is truncated or damaged ({error}). Fetch it again"
+        )
+        raise InputError(f"{path} {cause}") from None

@@ -1,0 +1,106 @@
+"""Checking a checkpoint's tensors against its description, and building the drafter from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._model import Drafter
+
+_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+# What speculators keeps for training: the inverse of `d2t`, and copies of the target's last layers.
+_TRAINING_ONLY = {"t2d", "verifier_lm_head.weight", "verifier_norm.weight"}
+_PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def empty_drafter(description: Description, source: object) -> Drafter:
+    """A drafter whose tensors have shapes and no memory."""
+    if description.backbone is None:
+        raise InputError(
+            f"{source} holds DeepSeek-V4's MoE drafter, which runs only in the engines. Serve it with vLLM"
+        )
+    try:
+        with torch.device("meta"):
+            return Drafter(description)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{source}: Transformers does not know its 'hidden_act' or 'rope_parameters' ({error!r})"
+        ) from None
+
+
+def check_tensors(description: Description, tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
+    """The tensors that the drafter uses. Anything missing, left over, misshapen or packed is an error."""
+    wanted = empty_drafter(description, source).state_dict()
+    given = {name: tensor for name, tensor in tensors.items() if name not in _TRAINING_ONLY}
+    if "d2t" not in wanted and "d2t" in given and not given["d2t"].any():
+        del given["d2t"]  # a full vocabulary, mapped to itself
+    if packed := [f"{name} ({t.dtype})" for name, t in given.items() if name != "d2t" and t.dtype not in _PLAIN_FLOATS]:
+        raise InputError(f"{source} holds packed or quantised weights: {_some(packed)}. Use the unquantised checkpoint")
+    problems = {
+        "missing": sorted(wanted.keys() - given.keys() - {_EMBEDDING, _LM_HEAD}),
+        "not used by this config": sorted(given.keys() - wanted.keys()),
+        "of the wrong shape": [
+            f"{name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
+            for name, tensor in given.items()
+            if name in wanted and tensor.shape != wanted[name].shape
+        ],
+    }
+    if found := [f"Tensors {kind}: {_some(names)}." for kind, names in problems.items() if names]:
+        raise InputError(
+            f"{source} does not match its config. {' '.join(found)} Correct config.json, or fetch the weights again"
+        )
+    if (offsets := given.get("d2t")) is not None:
+        ids = offsets + torch.arange(len(offsets), device=offsets.device)
+        if (
+            ids.is_floating_point()
+            or ids.min() < 0
+            or ids.max() >= description.vocab_size
+            or len(ids.unique()) < len(ids)
+        ):
+            raise InputError(f"{source}: d2t must hold whole offsets that map each draft id to its own target id")
+    return given
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:6]) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def load_drafter(checkpoint: Checkpoint, target: Any) -> Drafter:
+    """The drafter on the device and in the type of a Transformers `target`, which lends what it lacks."""
+    description = checkpoint.description()
+    drafter = empty_drafter(description, checkpoint.name)
+    _check_fit(description, target.config.get_text_config(), checkpoint.name)
+    tensors = check_tensors(description, checkpoint.tensors(), checkpoint.name)
+    tensors = {name: t.to(target.device, torch.long if name == "d2t" else target.dtype) for name, t in tensors.items()}
+
+    lent = {_EMBEDDING: target.get_input_embeddings().weight, _LM_HEAD: target.get_output_embeddings().weight}
+    for name in lent.keys() - tensors.keys():
+        if description.hidden_size != description.target_hidden_size:
+            raise InputError(f"{checkpoint.name} has no {name}, and is not as wide as the target that would lend it")
+        tensors[name] = lent[name].detach()
+        if name == _LM_HEAD and (offsets := tensors.get("d2t")) is not None:
+            tensors[name] = tensors[name][offsets + torch.arange(len(offsets), device=offsets.device)]
+    drafter.load_state_dict(tensors, assign=True)
+    return drafter.to(target.device).requires_grad_(False).eval()
+
+
+def _check_fit(description: Description, target: Any, source: str) -> None:
+    for what, ours, theirs in (
+        ("hidden size", description.target_hidden_size, target.hidden_size),
+        ("vocabulary size", description.vocab_size, target.vocab_size),
+    ):
+        if ours != theirs:
+            raise InputError(
+                f"{source} is for a target with a {what} of {ours}; this one's is {theirs}. "
+                "Use the target that it was trained for"
+            )
+    if max(description.target_layer_ids) >= target.num_hidden_layers:
+        raise InputError(
+            f"{source} taps layers {list(description.target_layer_ids)}, "
+            f"but the target has {target.num_hidden_layers}. "
+            "Use the target that it was trained for"
+        )
