@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from dspark_plugin._errors import InputError, describe
 
 Policy = Literal["auto", "fixed", "cap-accept"]
+# The last two read the current block's confidences, which the engines never have on the host in time.
+REFERENCE_POLICIES = (*get_args(Policy), "threshold", "early-stop")
 
 
 class Options(BaseModel):

@@ -73,9 +73,7 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
         options = Options.parse({} if given is None else given)
         launch = Launch(
             options=options,
-            calibration=load_calibration(options.calibration, block_size)
-            if options.calibration
-            else Calibration.identity(block_size),
+            calibration=load_calibration(options.calibration, block_size),
             profile=load_profile(options.profile) if options.profile else None,
             asked_for_ragged=spec.enable_adaptive_verification,
         )

@@ -45,8 +45,10 @@ class _SglangTemperatures(BaseModel):
     temperatures: tuple[Annotated[FiniteFloat, Field(ge=1e-6)], ...] = Field(min_length=1)
 
 
-def load_calibration(path: Path, block_size: int) -> Calibration:
-    """Read our format or SGLang's STS file. Positions past `block_size` are dropped."""
+def load_calibration(path: Path | None, block_size: int) -> Calibration:
+    """Read our format or SGLang's STS file, dropping positions past `block_size`. No file changes nothing."""
+    if path is None:
+        return Calibration.identity(block_size)
     content = read_object(path)
     if "format" in content:
         body = without_header(content, path, format="dspark-calibration", version=1)

@@ -1,5 +1,5 @@
-"""Choosing which drafts to verify. The three functions here are public."""
+"""Choosing which drafts to verify. The functions here are public."""
 
-from dspark_plugin.scheduler._allocation import allocate, early_stop, survival
+from dspark_plugin.scheduler._allocation import allocate, early_stop, survival, threshold
 
-__all__ = ["allocate", "early_stop", "survival"]
+__all__ = ["allocate", "early_stop", "survival", "threshold"]

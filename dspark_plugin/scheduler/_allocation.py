@@ -49,10 +49,15 @@ def early_stop(
     return np.bincount(requests[:admitted], minlength=len(survivals))
 
 
+def threshold(confidences: ArrayLike, at_least: Any) -> NDArray[np.intp]:
+    """[requests] verify lengths that end each block before its first confidence below `at_least`."""
+    return np.logical_and.accumulate(_as_blocks(confidences) >= at_least, axis=1).sum(axis=1)
+
+
 def _as_blocks(survivals: ArrayLike) -> NDArray[Any]:
     blocks = np.asarray(survivals)
     if blocks.ndim != 2:
-        raise ValueError(f"survivals must have the shape [requests, block_size], got {blocks.shape}")
+        raise ValueError(f"expected the shape [requests, block_size], got {blocks.shape}")
     return blocks
 
 

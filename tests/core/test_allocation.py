@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from dspark_plugin.scheduler import allocate, early_stop, survival
+from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
 
 
 def test_survival_is_the_running_product():
@@ -51,3 +51,7 @@ def test_bad_arguments_are_named():
         allocate([[0.5]], -1)
     with pytest.raises(ValueError, match="shape"):
         allocate([0.5], 1)
+
+
+def test_threshold_ends_a_block_at_its_first_doubt():
+    assert threshold([[0.9, 0.4, 0.9], [0.5, 0.6, 0.7], [0.1, 0.9, 0.9]], 0.5).tolist() == [1, 3, 0]

@@ -18,7 +18,7 @@ import pytest
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration
 from dspark_plugin.cost._model import CostModel, Curve
-from dspark_plugin.scheduler import allocate, early_stop, survival
+from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Outcome, StepShape
 
@@ -216,6 +216,14 @@ def test_algorithm_1_has_no_bias_where_looking_ahead_has(requests):
             found.append(bias(pairs, Pure(rule, rates), block_size=3))
     assert max(biases[early_stop]) == 0
     assert max(biases[look_ahead]) > Fraction(1, 100)
+
+
+def test_a_threshold_has_no_bias():
+    class Threshold(Pure):
+        def cut(self, confidences):
+            return threshold(confidences, Fraction(1, 2)), [3]
+
+    assert {bias([Pair.random(random.Random(seed), 5)], Threshold(None, {}), block_size=3) for seed in range(10)} == {0}
 
 
 def test_the_papers_counterexample():

@@ -1,0 +1,87 @@
+"""`dspark generate`."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "sample_drafts",
+)
+_LOADING = ("dtype", "device", "target_revision", "drafter_revision")
+_DECODING = ("max_new_tokens", "seed", "batch_size", "policy", "budget_fraction", "threshold", "profile", "calibration")
+_JSON = ("text", "output_ids", "accepted_drafts_per_round", "verified_drafts_per_round")
+
+
+def add_to(commands: Any) -> None:
+    summary = "decode with the reference decoder, on Transformers"
+    # An option that is not given is left out, so that the Python interface's defaults are the only ones.
+    parser = commands.add_parser("generate", help=summary, description=summary, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--target", required=True, help="a hub id or a folder")
+    parser.add_argument("--drafter", required=True, help="a hub id or a folder")
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompt", action="append", help="text, put through the chat template; may be repeated")
+    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, CSV, or lines of text")
+    parser.add_argument("--max-new-tokens", type=int, help="default 256")
+    parser.add_argument("--json", action="store_true", default=False, help="print one JSON object for each prompt")
+
+    group = parser.add_argument_group("scheduling")
+    group.add_argument("--policy", help="auto (default), fixed, cap-accept, threshold or early-stop")
+    group.add_argument("--budget-fraction", type=float, help="under fixed, the share of drafts to verify; default 1")
+    group.add_argument("--threshold", type=float, help="under threshold, the least confidence to verify; default 0.5")
+    group.add_argument("--profile", metavar="FILE", help="costs; by default a few rounds are timed first")
+    group.add_argument("--calibration", metavar="FILE")
+    group.add_argument("--batch-size", type=int, help="default 8")
+
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temperature", type=float, help="default 0, which is greedy")
+    group.add_argument("--top-k", type=int)
+    for flag in ("--top-p", "--repetition-penalty", "--presence-penalty", "--frequency-penalty"):
+        group.add_argument(flag, type=float)
+    group.add_argument("--sample-drafts", action="store_true", help="draw drafts at the temperature, not greedily")
+    group.add_argument("--seed", type=int, help="prompt i draws from this plus i, counting from 0")
+
+    group = parser.add_argument_group("loading")
+    group.add_argument("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto is float32 on a CPU")
+    group.add_argument("--device", help="cpu, cuda or cuda:N; by default CUDA if there is one")
+    group.add_argument("--target-revision")
+    group.add_argument("--drafter-revision")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin._errors import InputError
+    from dspark_plugin.tools._prompts import read_prompts
+
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: value for name, value in vars(args).items() if name in names}
+
+    prompts = read_prompts(args.prompts) if "prompts" in args else args.prompt
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise InputError(
+            'this needs torch and Transformers. An engine brings both; or, in a clone: pip install ".[train]"'
+        )
+    from dspark_plugin.decoding import Decoder, Sampling
+
+    sampling = Sampling(**given(_SAMPLING))
+    decoder = Decoder(args.target, args.drafter, **given(_LOADING))
+    for number, generation in enumerate(decoder.generate(prompts, sampling, **given(_DECODING)), 1):
+        if args.json:
+            print(json.dumps({name: getattr(generation, name) for name in _JSON}), flush=True)
+            continue
+        print(generation.text, flush=True)
+        rounds = generation.accepted_drafts_per_round
+        print(
+            f"[{number}/{len(prompts)}] {len(generation.output_ids)} tokens in {len(rounds)} rounds, "
+            f"accepted length {1 + sum(rounds) / max(len(rounds), 1):.2f}",
+            file=sys.stderr,
+        )
+    return 0

@@ -1,0 +1,123 @@
+"""Speculative decoding of one batch. `Batch.round` is the whole method."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.decoding._caches import Caches
+from dspark_plugin.decoding._policies import Policy
+from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
+from dspark_plugin.drafter._model import Drafter
+from dspark_plugin.scheduler._step import Outcome, StepShape
+
+
+@dataclass
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    stop_tokens: Collection[int]
+    generator: torch.Generator
+    """Its own, so that what it draws does not depend on its neighbours."""
+    output: list[int] = field(default_factory=list)
+    verified: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+    confidence_logits: list[list[float]] = field(default_factory=list)
+
+    @property
+    def done(self) -> bool:
+        return len(self.output) >= self.max_new_tokens or self.output[-1] in self.stop_tokens
+
+    def emit(self, tokens: list[int]) -> int:
+        """Append tokens up to the first stop token or the length limit, and return how many fitted."""
+        for count, token in enumerate(tokens, 1):
+            self.output.append(token)
+            if self.done:
+                return count
+        return len(tokens)
+
+    def commit(self, tokens: list[int], verified: int, confidence_logits: list[float]) -> None:
+        self.accepted.append(min(len(tokens) - 1, self.emit(tokens)))
+        self.verified.append(verified)
+        self.confidence_logits.append(confidence_logits)
+
+
+class Batch:
+    """The caches hold every token of each live request but its last: the anchor of the next round."""
+
+    def __init__(self, target: Any, drafter: Drafter, requests: list[Request], sampling: Sampling) -> None:
+        self.live, self._drafter, self._sampling = requests, drafter, sampling
+        self._caches = Caches(target, drafter, len(requests))
+        logits = self._caches.extend([request.prompt for request in requests], last_logits_only=True)
+        for request, last in zip(requests, logits, strict=True):
+            request.emit([draw(self._law(request, last, [])[0], request.generator)])
+        self._roll_back()
+
+    def round(self, policy: Policy) -> None:
+        requests, block_size = len(self.live), self._drafter.description.block_size
+        shape = StepShape(
+            requests=requests,
+            anchors=requests,
+            blocks=requests,
+            max_drafts=requests * block_size,
+            context_tokens=int(self._caches.lengths.sum()),
+        )
+        blocks, draft_probs, confidence_logits = self._draft()
+        verify_lens, caps = policy.cut(shape, confidence_logits)
+        drafts = [block[:length] for block, length in zip(blocks, verify_lens, strict=True)]
+        logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
+
+        accepted = np.zeros(requests, dtype=np.intp)
+        for row, request in enumerate(self.live):
+            target_probs = self._law(request, logits[row], drafts[row])
+            tokens = verify(target_probs, draft_probs[row], drafts[row], request.generator)[: caps[row] + 1]
+            request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist())
+            accepted[row] = len(tokens) - 1
+        self._roll_back()
+
+        proposed = np.full(requests, block_size)
+        policy.observe(
+            Outcome(proposed=proposed, verify_lens=verify_lens, accepted=accepted, confidence_logits=confidence_logits)
+        )
+
+    def _draft(self) -> tuple[list[list[int]], Tensor, NDArray[np.float64]]:
+        """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""
+        drafter, caches, laws = self._drafter, self._caches, []
+        temperature = self._sampling.temperature if self._sampling.sample_drafts else 0.0
+
+        def choose(logits: Tensor) -> Tensor:
+            laws.append(
+                probabilities(logits.nan_to_num(0.0), temperature)
+            )  # a drafter that overflows only drafts badly
+            chosen = [draw(law, request.generator) for law, request in zip(laws[-1], self.live, strict=True)]
+            return torch.tensor(chosen, device=logits.device)
+
+        anchors = torch.tensor([request.output[-1] for request in self.live], device=caches.positions.device)
+        block = drafter.draft(drafter(anchors, caches.lengths, caches.context, caches.positions), anchors, choose)
+        probs = torch.stack(laws, dim=1)
+        if drafter.d2t is not None:
+            target_ids = drafter.target_ids(torch.arange(probs.shape[-1], device=probs.device))
+            probs = probs.new_zeros((*probs.shape[:2], drafter.description.vocab_size)).index_copy_(
+                2, target_ids, probs
+            )
+        confidence_logits = block.confidence_logits
+        if confidence_logits is None:
+            # The drafter's belief in its best token. Like a head, it does not read the slot's own token.
+            confidence_logits = block.logits.float().softmax(-1).amax(-1).logit(1e-6)
+        return block.tokens.tolist(), probs, confidence_logits.double().cpu().numpy()
+
+    def _law(self, request: Request, logits: Tensor, drafts: list[int]) -> Tensor:
+        if logits.isnan().any():
+            raise InputError(f"the target's logits are NaN in {logits.dtype}. Use a wider dtype")
+        return target_law(logits, self._sampling, request.prompt, request.output, drafts)
+
+    def _roll_back(self) -> None:
+        """Drop finished requests, and the cache entries of rejected drafts."""
+        rows = [row for row, request in enumerate(self.live) if not request.done]
+        self.live = [self.live[row] for row in rows]
+        self._caches.roll_back(rows, [len(request.prompt) + len(request.output) - 1 for request in self.live])

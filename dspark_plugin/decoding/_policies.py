@@ -1,0 +1,64 @@
+"""How much of each block the reference decoder verifies."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.confidence._calibration import Calibration
+from dspark_plugin.cost._model import CostModel
+from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._step import Outcome, StepShape
+
+Lengths = NDArray[np.intp]  # [requests]
+
+
+class Policy(Protocol):
+    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
+        """For each request: the drafts to verify, and the most that may be accepted."""
+
+    def observe(self, outcome: Outcome) -> None:
+        """Take in the verified round."""
+        return None
+
+
+@dataclass(frozen=True)
+class Controlled(Policy):
+    """The engines' policies, through the engines' controller."""
+
+    controller: Controller
+
+    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
+        plan = self.controller.plan(shape)
+        lengths = allocate(survival(self.controller.calibration.confidences(confidence_logits)), plan.budget)
+        return np.full_like(lengths, confidence_logits.shape[1]) if plan.cap_only else lengths, lengths
+
+    def observe(self, outcome: Outcome) -> None:
+        self.controller.observe(outcome)
+
+
+@dataclass(frozen=True)
+class Threshold(Policy):
+    calibration: Calibration
+    at_least: float
+
+    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
+        lengths = threshold(self.calibration.confidences(confidence_logits), self.at_least)
+        return lengths, lengths
+
+
+@dataclass(frozen=True)
+class EarlyStop(Policy):
+    calibration: Calibration
+    cost: CostModel
+
+    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
+        def steps_per_second(tokens: int) -> float:
+            return 1 / float(
+                self.cost.seconds(requests=shape.requests, tokens=tokens, context_tokens=shape.context_tokens)
+            )
+
+        lengths = early_stop(survival(self.calibration.confidences(confidence_logits)), steps_per_second)
+        return lengths, lengths
