@@ -28,8 +28,10 @@ def activate() -> str | None:
     if mismatches := install(HOOKS):
         return _explain(mismatches)
     from vllm_ext._metrics import expect_counters
+    from vllm_ext._models import register_models
 
     expect_counters()
+    register_models()
     return None
 
 
@@ -52,10 +54,11 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
 
     from vllm_ext import _launch
 
+    mismatch = activate()  # first, because a hook reads the drafter's config
     spec = _launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
     if spec is None or spec.method != "dspark":
         return spec
-    if not (mismatch := activate()):
+    if not mismatch:
         _launch.attach(spec, typed)
     elif typed.get("speculator_options"):
         raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")

@@ -25,9 +25,25 @@ _RUNNER = f"{_GPU}.model_runner:GPUModelRunner"
 _ADAPTIVE = f"{_GPU}.spec_decode.adaptive_verification"
 _MANAGER = f"{_ADAPTIVE}:AdaptiveVerificationManager"
 _SPECULATOR = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
+_DRAFTER = "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkForCausalLM"
 _LOGGER = "vllm.v1.metrics.loggers:PrometheusStatLogger"
 
 HOOKS = (
+    # Checkpoints: every dialect and every head.
+    Hook(
+        f"{_GPU}.spec_decode.speculator_config:_resolve_checkpoint_config_class",
+        "spec_config configured_cls",
+        "vllm_ext._checkpoints:resolve_checkpoint",
+    ),
+    Hook("vllm.config.speculative:SpeculativeConfig", "update_arch_ custom_method revision"),
+    Hook("vllm.transformers_utils.repo_utils:get_hf_file_to_dict", "file_name model revision"),
+    Hook(f"{_SPECULATOR}._markov_step", "prev draft_hidden state"),
+    Hook(f"{_DRAFTER}.markov_embed", "token_ids"),
+    Hook(f"{_DRAFTER}.markov_bias", "markov_embed"),
+    Hook(f"{_DRAFTER}.apply_markov_bias_gathered", "markov_embed logits values index"),
+    Hook(f"{_DRAFTER}.compute_confidence", "head_hidden markov_embed"),
+    Hook("vllm.model_executor.models.qwen3_dspark:DSparkMarkovHead.bias", "markov_embed logits_processor"),
+    Hook("vllm_ext._models:Gemma4Drafter.__init__", "vllm_config prefix"),  # that its bases can be imported
     # The mode: ragged wherever vLLM allows it, or only lacks graphs.
     Hook(
         "vllm.config.speculative:SpeculativeConfig",

@@ -3,7 +3,6 @@
 Only sampled drafts can leak: a greedy draft says nothing that the target's own draw depends on.
 """
 
-
 import numpy as np
 import pytest
 import torch

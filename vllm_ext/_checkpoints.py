@@ -1,0 +1,65 @@
+"""Putting a drafter's config, in any dialect, into the keys that vLLM's DSpark classes read."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from dspark_plugin._environment import plugin_enabled
+from dspark_plugin._errors import InputError
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._dialects import describe_config, dialect_of
+
+logger = logging.getLogger("vllm.dspark_plugin")
+
+_SAME_KEYS = (
+    "sample_from_anchor",
+    "mask_token_id",
+    "markov_rank",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+)
+
+
+def resolve_checkpoint(original: Callable[..., Any], spec_config: Any, configured_cls: Any) -> Any:
+    """vLLM has just read the drafter's config, and is about to choose a speculator for it."""
+    if plugin_enabled() and spec_config.custom_method is None and (description := _describe(spec_config)):
+        _rewrite(spec_config, description)
+    return original(spec_config, configured_cls)
+
+
+def _describe(spec: Any) -> Description | None:
+    """None for what is left to vLLM: other methods, DeepSeek-V4, and drafters of its own that we do not know."""
+    if spec.method not in (None, "dspark"):
+        return None
+    config = get_hf_file_to_dict("config.json", spec.draft_model_config.model, spec.revision) or {}
+    if dialect_of(config) in (None, "deepseek-v4"):
+        return None
+    # Unless DSpark is asked for by name, a DFlash checkpoint stays with vLLM's `dflash` method.
+    declared = spec.draft_model_config.speculator_config_class or ""
+    if spec.method is None and not declared.endswith("DSparkSpeculatorConfig"):
+        return None
+    try:
+        return describe_config(config, spec.model)
+    except InputError as error:
+        logger.warning("%s. vLLM reads this drafter as it would without dspark-plugin.", error)
+        return None
+
+
+def _rewrite(spec: Any, description: Description) -> None:
+    backbone, hf_config = description.backbone, spec.draft_model_config.hf_config
+    assert backbone is not None
+    hf_config.update({key: getattr(description, key) for key in _SAME_KEYS})
+    hf_config.target_layer_ids = list(description.target_layer_ids)
+    if any(backbone.windows) and not any(backbone.causal):  # by default vLLM makes a sliding layer causal
+        hf_config.is_causal = False
+    if backbone.family == "gemma4":
+        hf_config.architectures = ["PluginGemma4Drafter", "Gemma4DSparkModel"]
+    else:
+        # vLLM takes the first name that it knows, and checks its options against them all.
+        hf_config.architectures = ["PluginQwen3Drafter"] * (description.head != "vanilla") + ["Qwen3DSparkModel"]
+    spec.update_arch_()
+    spec.dspark_description = description
+    if spec.num_speculative_tokens is None:
+        spec.num_speculative_tokens = description.block_size

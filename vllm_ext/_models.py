@@ -1,0 +1,94 @@
+"""vLLM's drafter classes with the heads that they lack. The backbones, tables and kernels stay vLLM's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import ModelRegistry
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
+from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
+
+from dspark_plugin.drafter._heads import sequential_head
+from dspark_plugin.drafter._loading import check_tensors
+
+_HEAD = "markov_head."
+
+
+class _AnyHead(Qwen3DSparkForCausalLM):
+    """The speculator passes one tensor from `markov_step` to both the bias and the confidence head.
+
+    The first needs the head's mixed features and the second the raw embedding, so the tensor holds the
+    two side by side.
+    """
+
+    has_recurrent_markov_head = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._description = description = vllm_config.speculative_config.dspark_description
+        self._rows_per_block = vllm_config.speculative_config.speculator_config.num_query_tokens
+        self._rank = description.markov_rank
+        self.sequential_head = sequential_head(description, tables=False)
+        # Gemma 4's soft cap is for the base logits alone.
+        self._bias_processor = LogitsProcessor(self.logits_processor.org_vocab_size, scale=self.logits_processor.scale)
+        if self.sequential_head is None:
+            self.model.markov_head = None
+            self.register_buffer("_no_bias", torch.zeros(1, self.logits_processor.org_vocab_size), persistent=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        hidden = super().forward(*args, **kwargs)
+        if self._description.head_reads_anchor:
+            # The speculator drops these rows. A graph captures this pass and the head together, so a view serves.
+            self._anchor_rows = hidden[:: self._rows_per_block]
+        return hidden
+
+    def markov_step(self, prev: Tensor, hidden: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.sequential_head is None:
+            return hidden[:, :1], None  # only its length is read
+        embedding = self.markov_embed(prev)
+        if state is None and self._description.head_reads_anchor:
+            _, state = self.sequential_head.mix(embedding, self._anchor_rows[: len(prev)], None)
+        mixed, state = self.sequential_head.mix(embedding, hidden, state)
+        return torch.cat([embedding, mixed], dim=-1), state
+
+    def markov_bias(self, markov_embed: Tensor) -> Tensor:
+        if self.sequential_head is None:
+            return self._no_bias.expand(len(markov_embed), -1)
+        return self.model.markov_head.bias(markov_embed[:, self._rank :].contiguous(), self._bias_processor)
+
+    def apply_markov_bias_gathered(self, markov_embed: Tensor, logits: Tensor, values: Tensor, index: Tensor) -> Tensor:
+        if self.sequential_head is None:
+            return logits.scatter_(1, index, values)
+        return super().apply_markov_bias_gathered(markov_embed[:, self._rank :].contiguous(), logits, values, index)
+
+    def compute_confidence(self, head_hidden: Tensor, markov_embed: Tensor) -> Tensor:
+        return super().compute_confidence(head_hidden, markov_embed[:, : self._rank])
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        tensors = dict(weights)
+        # vLLM has its own word on what it could already serve, and on quantised weights.
+        if self._description.head != "vanilla" and self.draft_model_config.quantization is None:
+            check_tensors(self._description, tensors, self.draft_model_config.model)
+        if self.sequential_head is not None:
+            # Taken out first, or vLLM would rename the head's `gate_proj` as if it were an MLP's.
+            own = {name: tensors.pop(_HEAD + name) for name in self.sequential_head.state_dict()}
+            self.sequential_head.load_state_dict(own)
+        super().load_weights(tensors.items())
+
+
+class Qwen3Drafter(_AnyHead):
+    pass
+
+
+class Gemma4Drafter(_AnyHead, Gemma4DSparkForCausalLM):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        # vLLM gives its layers the very names that a text-only Gemma 4 target has taken.
+        taken = any(name.startswith("model.layers.") for name in vllm_config.compilation_config.static_forward_context)
+        super().__init__(vllm_config=vllm_config, prefix=prefix or ("drafter" if taken else ""))
+
+
+def register_models() -> None:
+    ModelRegistry.register_model("PluginQwen3Drafter", Qwen3Drafter)
+    ModelRegistry.register_model("PluginGemma4Drafter", Gemma4Drafter)
