@@ -31,11 +31,15 @@ def steep(tmp_path_factory):
 def plugin_log():
     """The messages that the plugin logs during a test."""
     messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    loggers = [logging.getLogger("vllm.dspark_plugin"), logging.getLogger("dspark_plugin")]
-    for logger in loggers:
-        logger.addHandler(handler)
+    make_record = logging.getLogRecordFactory()
+
+    # A handler would not last: the first engine in a process sets up logging afresh.
+    def note(*args, **kwargs):
+        record = make_record(*args, **kwargs)
+        if (record.name or "").startswith(("vllm.dspark_plugin", "dspark_plugin")):
+            messages.append(record.getMessage())
+        return record
+
+    logging.setLogRecordFactory(note)
     yield messages
-    for logger in loggers:
-        logger.removeHandler(handler)
+    logging.setLogRecordFactory(make_record)
