@@ -100,7 +100,7 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
         launch.settle(
             spec,
             Mode.WHOLE,
-            f"vLLM's {family} kernels expect them; set enable_adaptive_verification to true to schedule anyway",
+            f"the kernels of {family} may expect them; set enable_adaptive_verification to true to schedule anyway",
         )
     elif not launch.asked_for_ragged and (parallel.use_ubatching or parallel.prefill_context_parallel_size > 1):
         launch.give_up_ragged(spec, "micro-batching and prefill context parallelism split a batch by its lengths")
@@ -111,6 +111,8 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
 def _special_family(spec: Any) -> str | None:
     from vllm.platforms import current_platform
 
+    if current_platform.is_out_of_tree() or current_platform.is_tpu():  # these bring a model runner of their own
+        return current_platform.device_name
     special = SPECIAL_MODELS - {"deepseek_v4"} if current_platform.is_cuda() else SPECIAL_MODELS
     for model in (spec.target_model_config, spec.draft_model_config):
         module = getattr(model.registry.models.get(model.architecture), "module_name", "")

@@ -92,11 +92,12 @@ def prepare(core: Any, vllm_config: Any) -> None:
     """Ready the workers, make the controller, and say in one line what will run."""
     launch = launch_of(vllm_config)
     assert launch is not None
-    ready = next(filter(None, core.collective_rpc(get_ready)))
-    launch.settle(vllm_config.speculative_config, ready.mode, ready.reason)
-    controller, costs = None, None
-    line = f"{ready.mode.value}, because {ready.reason}"
-    if ready.mode is not Mode.WHOLE:
+    controller, ready = None, None
+    if launch.mode is not Mode.WHOLE:
+        ready = next(filter(None, core.collective_rpc(get_ready)))
+        launch.settle(vllm_config.speculative_config, ready.mode, ready.reason)
+    line = f"{launch.mode.value}, because {launch.reason}"
+    if ready is not None and ready.mode is not Mode.WHOLE:
         cost, costs = _cost_model(launch, ready)
         if cost is None and launch.options.policy != "fixed":
             line = f"{Mode.WHOLE.value}, because steps could not be timed; name a 'profile' in speculator_options"
@@ -112,7 +113,7 @@ def prepare(core: Any, vllm_config: Any) -> None:
             line += f". Policy {policy}; confidences from {source}"
             line += f", calibrated by {options.calibration}" if options.calibration else ""
     logger.info("dspark-plugin %s: %s.", __version__, line)
-    vllm_config.dspark_scheduler_side = SchedulerSide(controller, ready.max_logits)
+    vllm_config.dspark_scheduler_side = SchedulerSide(controller, ready.max_logits if ready else None)
 
 
 def _cost_model(launch: Launch, ready: Readiness) -> tuple[CostModel | None, str]:
