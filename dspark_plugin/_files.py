@@ -60,7 +60,7 @@ def without_header(content: Mapping[str, Any], path: Path, *, format: str, versi
     body = dict(content)
     if (found := body.pop("format", None)) != format:
         raise InputError(f"{path} is a {found!r} file, where a {format!r} file is needed")
-    if (found := body.pop("version", None)) != version:
+    if (found := body.pop("version", None)) not in (version, str(version)):
         raise InputError(
             f"{path} has version {found!r}, and this release reads version {version}. "
             "If a newer release wrote it, upgrade dspark-plugin"

@@ -1,6 +1,7 @@
 """The `dspark` command: argument parsing and printing. Subcommands import their logic only when they run."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no engine is left running
         signal.signal(stop, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.run(args)
     except (InputError, EngineError) as error:
@@ -32,3 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        sys.stdout = sys.stderr  # or Python would try again to flush it on the way out
+        return 0

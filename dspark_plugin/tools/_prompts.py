@@ -119,7 +119,8 @@ def _prompt(row: Any, where: str) -> Prompt:
     if isinstance(row, list):
         row = {"messages": row}
     fields = _lower(row) if isinstance(row, dict) else {"prompt": row}
-    key = next((key for key in _KEYS if fields.get(key) is not None), None)
+    fields = {key: value for key, value in fields.items() if value is not None}
+    key = next((key for key in _KEYS if key in fields), None)
     if key is None:
         raise InputError(
             f"{where}: a row needs one of {', '.join(reversed(_KEYS))}; this has {', '.join(fields) or 'nothing'}"
