@@ -46,7 +46,10 @@ def chi_square(texts, law):
     cells = [text for text, chance in law.items() if chance * total >= 8]
     assert len(cells) >= 4
     observed, wanted = np.array([[seen[text], law[text] * total] for text in cells]).T
-    result = chisquare([*observed, total - observed.sum()], [*wanted, total - wanted.sum()]).pvalue
+    # Top-p can leave nothing for the shared cell. One text there is then enough to fail.
+    wanted = np.append(wanted, max(total - wanted.sum(), 1e-3))
+    observed = np.append(observed, total - observed.sum())
+    result = chisquare(observed, wanted * total / wanted.sum()).pvalue
     print(f"p = {result:.2g}: {observed} against {wanted.round()}")
     return result
 

@@ -144,7 +144,7 @@ def test_a_real_model_of_another_family_equals_transformers():
 
 # Sampling. The second record's skewed `age` and `active` are drafts, with the first record there to be penalised.
 PROMPT, SAMPLES, NEW_TOKENS = ROWS[1]["prompt_ids"], 1200, 7
-RECORD = ROWS[1]["output_ids"][:33]
+RECORD = ROWS[1]["output_ids"][:36]
 SETTINGS = {
     "temperature": {"temperature": 1.4},
     "top-p": {"temperature": 1.8, "top_p": 0.75},
