@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from prometheus_client import REGISTRY
+from transformers import Qwen3Model
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -62,9 +63,20 @@ class Engine:
 
 
 @contextmanager
+def restored(cls):
+    """vLLM 0.34 rewrites a Transformers class that it serves, after which Transformers cannot use it."""
+    bases = cls.__bases__
+    with mock.patch.multiple(cls, __init__=cls.__init__, __call__=cls.__call__):
+        try:
+            yield
+        finally:
+            cls.__bases__ = bases
+
+
+@contextmanager
 def engine(spec, *, env=None, **more):
     # vLLM collects garbage a dozen times in a start and a stop, which takes ten times as long as the rest.
-    with mock.patch.object(gc, "collect"):
+    with mock.patch.object(gc, "collect"), restored(Qwen3Model):
         with mock.patch.dict(os.environ, env or {}):
             running = Engine(LLM(**arguments(spec, **more)))
         try:
