@@ -45,7 +45,11 @@ class Hook:
         module, _, path = self.target.partition(":")
         owner_path, _, name = path.rpartition(".")
         owner = pkgutil.resolve_name(f"{module}:{owner_path}")
-        setattr(owner, name, _wrap(getattr(owner, name), pkgutil.resolve_name(self.wrapper)))
+        found, wrapper = inspect.getattr_static(owner, name), pkgutil.resolve_name(self.wrapper)
+        if isinstance(found, classmethod | staticmethod):
+            setattr(owner, name, type(found)(_wrap(found.__func__, wrapper)))
+        else:
+            setattr(owner, name, _wrap(found, wrapper))
 
 
 def install(hooks: Sequence[Hook]) -> list[str]:

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Set up an environment under .venvs/ and run the demo, the tests or a benchmark in it.
 
-    python3 scripts/run.py demo
-    python3 scripts/run.py test [--older] [pytest arguments]
-    python3 scripts/run.py bench [benchmark arguments]
+    python3 scripts/run.py demo [--engine sglang]
+    python3 scripts/run.py test [--older] [--engine E] [pytest arguments]
+    python3 scripts/run.py bench [--engine sglang] [benchmark arguments]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
 """
@@ -13,11 +13,20 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
-NEWEST_VLLM, OLDER_VLLM = "0.35", "0.34"
+NEWEST = {"vllm": "0.35", "sglang": "1.0"}
+OLDER = {"vllm": "0.34", "sglang": "0.5.23"}
+# The tests that need no engine are shared out, so that the two environments take about as long.
+TESTS = {"vllm": ["tests/vllm_engine"], "sglang": ["tests/core", "tests/reference", "tests/sglang_engine"]}
+_NO_TESTS_SELECTED = 5
+_PRINT_PINS = """
+from importlib.metadata import requires
+print(*(pin for pin in requires("sglang") if "[" not in pin and "extra ==" not in pin), sep="\\n")
+"""
 
 
 def run(*command: str | Path) -> None:
@@ -38,20 +47,40 @@ def uv() -> Path:
     return home / "bin/uv"
 
 
-def environment(vllm: str) -> Path:
-    """The `bin` folder of an environment with this checkout, that vLLM release and the dev tools."""
-    home = VENVS / f"vllm-{vllm}"
-    stamp = home / "installed"
+def environment(engine: str, release: str) -> Path:
+    """The `bin` folder of an environment with this checkout, that engine release and the dev tools."""
+    home = VENVS / f"{engine}-{release}"
+    python, stamp = home / "bin/python", home / "installed"
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if not stamp.exists() or stamp.read_text() != wanted:
-        say(f"Installing vLLM {vllm} into {home.relative_to(ROOT)} (9 GB and a few minutes, the first time)")
-        if not (home / "bin/python").exists():
-            run(uv(), "venv", "--quiet", "--python", sys.executable, home)
-        # Without bytecode, every start may compile torch and the engine again.
-        install = ("pip", "install", "--quiet", "--compile-bytecode", "--python", home / "bin/python")
-        run(uv(), *install, "--editable", ".[vllm]", f"vllm=={vllm}.*", "--group", "dev")
-        stamp.write_text(wanted)
+    if stamp.exists() and stamp.read_text() == wanted:
+        return home / "bin"
+    say(f"Installing {engine} {release} into {home.relative_to(ROOT)} (6 to 9 GB and a few minutes, the first time)")
+    if not python.exists():
+        run(uv(), "venv", "--quiet", "--python", sys.executable, home)
+    # Without bytecode, every start may compile torch and the engine again.
+    install: tuple[str | Path, ...] = (uv(), "pip", "install", "--quiet", "--compile-bytecode", "--python", python)
+    if engine == "vllm":
+        run(*install, "--editable", ".[vllm]", f"vllm=={release}.*", "--group", "dev")
+    elif Path("/dev/nvidiactl").exists():
+        run(*install, "--editable", ".[sglang]", f"sglang=={release}.*", "--group", "dev")
+    else:  # some of SGLang's GPU kernels are not on every index, and a CPU needs none of them
+        run(*install, "--no-deps", f"sglang=={release}.*")
+        (pins := home / "pins.txt").write_bytes(subprocess.check_output([python, "-c", _PRINT_PINS]))
+        run(*install, "--editable", ".", "--group", "dev", "--group", "sglang-cpu", "--constraints", pins)
+    stamp.write_text(wanted)
     return home / "bin"
+
+
+def test_side_by_side(tools: dict[str, Path], arguments: list[str]) -> None:
+    """One pytest for each engine, on a thread each. The first prints as it goes, and the second after it."""
+    env = {"OMP_NUM_THREADS": "1", **os.environ}
+    first, second = ([tools[engine] / "python", "-m", "pytest", *TESTS[engine], *arguments] for engine in tools)
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(second, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT) as waiting:
+            statuses = {subprocess.run(first, cwd=ROOT, env=env, check=False).returncode, waiting.wait()}
+        log.seek(0)
+        print(log.read(), end="")
+    sys.exit(max(statuses - {_NO_TESTS_SELECTED}, default=_NO_TESTS_SELECTED))
 
 
 def main() -> None:
@@ -61,20 +90,27 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("task", choices=["demo", "test", "bench"])
-    parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER_VLLM} in place of {NEWEST_VLLM}")
+    parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
+    parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']} and SGLang {OLDER['sglang']}")
     args, rest = parser.parse_known_args()
-    tools = environment(OLDER_VLLM if args.older else NEWEST_VLLM)
-    if args.task == "test" and not rest:
-        run(tools / "ruff", "check")
-        run(tools / "ruff", "format", "--check")
-        run(tools / "mypy")
+    releases = OLDER if args.older else NEWEST
+    named_tests = [argument for argument in rest if args.task == "test" and argument.startswith("tests")]
+    if args.task == "test" and not (args.engine or named_tests):
+        tools = {engine: environment(engine, release) for engine, release in releases.items()}
+        if not rest:
+            run(tools["vllm"] / "ruff", "check")
+            run(tools["vllm"] / "ruff", "format", "--check")
+            run(tools["vllm"] / "mypy")
+        test_side_by_side(tools, rest)
+    engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")
+    python = str(environment(engine, releases[engine]) / "python")
     command = {
-        "demo": ["-m", "dspark_plugin", "demo"],
+        "demo": ["-m", "dspark_plugin", "demo", "--engine", engine],
         "test": ["-m", "pytest"],
-        "bench": ["benchmarks/vllm_cpu.py"],
+        "bench": ["-m", "benchmarks.engines", "--engine", engine],
     }[args.task]
     os.chdir(ROOT)
-    os.execv(tools / "python", [str(tools / "python"), *command, *rest])
+    os.execv(python, [python, *command, *rest])
 
 
 if __name__ == "__main__":

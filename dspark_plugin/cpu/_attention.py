@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 
 # Padded query-key pairs that take about as long as one more call. Below this, padding is the cheaper.
 _CALL_OVERHEAD_PAIRS = 1024
@@ -63,6 +65,11 @@ class Group:
         if self.queries > 1:
             result = result.unflatten(2, (self.queries, -1)).transpose(1, 2)
         output[self.query_rows] = result.reshape(requests * self.queries, -1, size)
+
+
+def bits(tensor: torch.Tensor) -> NDArray[Any]:
+    """A NumPy view, which indexes a few rows in a fraction of torch's time. NumPy has no bfloat16."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def group_spans(spans: Sequence[Span], *, window: int | None, heads_per_kv_head: int) -> list[Group]:

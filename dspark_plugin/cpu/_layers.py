@@ -1,4 +1,4 @@
-"""Normalisation and rotary embedding."""
+"""Normalisation, rotary embedding and the best token."""
 
 import numpy as np
 import torch
@@ -30,3 +30,8 @@ def rotate_(x: torch.Tensor, cos_sin: torch.Tensor, *, interleaved: bool) -> Non
     first_sin = first * sin
     first.mul_(cos).addcmul_(second, sin, value=-1)
     second.mul_(cos).add_(first_sin)
+
+
+def argmax(logits: torch.Tensor) -> torch.Tensor:
+    """Over the last dimension. NumPy's is vectorised, and torch's is not."""
+    return torch.from_numpy(logits.float().numpy().argmax(-1))

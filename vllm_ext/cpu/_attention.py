@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from dspark_plugin.cpu._attention import Group, Span, group_spans
+from dspark_plugin.cpu._attention import Group, Span, bits, group_spans
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
@@ -95,9 +94,9 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
     ) -> None:
         # Rows that must write nothing have slot -1. They land in block 0, which no request owns.
         blocks, offsets = divmod(np.maximum(slot_mapping.numpy(), 0), kv_cache.shape[2])
-        cache, size, rows = _bits(kv_cache), self.head_size, len(blocks)
-        cache[blocks, :, offsets, :size] = _bits(key)[:rows]
-        cache[blocks, :, offsets, size:] = _bits(value)[:rows]
+        cache, size, rows = bits(kv_cache), self.head_size, len(blocks)
+        cache[blocks, :, offsets, :size] = bits(key)[:rows]
+        cache[blocks, :, offsets, size:] = bits(value)[:rows]
 
     def forward(
         self,
@@ -137,11 +136,6 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
             tokens = blocks * per_block + group.key_positions % block_size * per_token
             plan.append((group, (tokens[:, None, :] + heads).flatten()))
         return plan
-
-
-def _bits(tensor: torch.Tensor) -> NDArray[Any]:
-    """A NumPy view, which indexes a few rows in a fraction of torch's time. NumPy has no bfloat16."""
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def _as_rows(kv_cache: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,73 @@
+"""Server arguments for a CPU: the defaults that need no flag, and a way past DSpark's check of the device."""
+
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.arg_groups import choices, speculative_hook
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+from dspark_plugin._hooks import Hook, install, swapped
+
+BACKEND = "dspark_cpu"
+_RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+_RENDEZVOUS_PREFIX = f"file://{Path(tempfile.gettempdir(), 'dspark-rendezvous-')}"
+
+_HOOKS = (
+    Hook("sglang.srt.server_args:ServerArgs.resolve_once", wrapper=f"{__name__}:resolve"),
+    Hook("sglang.srt.arg_groups.speculative_hook:_handle_dspark", "server_args", f"{__name__}:handle_dspark"),
+)
+
+
+def accept_cpu() -> None:
+    if mismatches := install(_HOOKS):
+        raise SystemExit(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")  # SGLang only logs an Exception
+    choices.add_attention_backend_choices([BACKEND])
+    choices.add_draft_attention_backend_choices([BACKEND])
+    register_attention_backend(BACKEND)(_attention)
+
+
+def _attention(runner: Any) -> Any:
+    from sglang_ext.cpu._attention import TorchAttention
+
+    return TorchAttention(runner)
+
+
+def resolve(original: Callable[[Any], None], args: Any) -> None:
+    if not getattr(args, "_resolution_finished", False):
+        if args.kv_cache_dtype != "auto":
+            raise ValueError("DSPARK_CPU has no quantised KV cache. Leave --kv-cache-dtype at auto.")
+        args.device = "cpu"
+        args.dtype = "float32" if args.dtype == "auto" else args.dtype  # a 16-bit type runs too, but no faster
+        args.attention_backend = args.attention_backend or BACKEND
+        args.disable_decode_cuda_graph = args.disable_prefill_cuda_graph = True
+        args.disable_hybrid_swa_memory = True  # one pool for all layers
+        args.sleep_on_idle = True
+        # The ranks meet in a file, since torch's TCP store listens on every interface.
+        if args.dp_size == 1 and os.environ.get(_RENDEZVOUS, _RENDEZVOUS_PREFIX).startswith(_RENDEZVOUS_PREFIX):
+            os.environ[_RENDEZVOUS] = _RENDEZVOUS_PREFIX + uuid.uuid4().hex
+    elif "sglang.srt.managers.scheduler" in sys.modules:  # every process resolves the arguments that it is given
+        from sglang_ext.cpu._worker import prepare_process
+
+        prepare_process()
+    original(args)
+
+
+class _AsIfOnGpu:
+    device = "cuda"
+
+    def __init__(self, view: Any) -> None:
+        self._view = view
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._view, name)
+
+
+def handle_dspark(original: Callable[[Any], None], server_args: Any) -> None:
+    view = speculative_hook.resolving_view
+    with swapped(speculative_hook, "resolving_view", lambda args: _AsIfOnGpu(view(args))):
+        original(server_args)

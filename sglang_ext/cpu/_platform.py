@@ -1,0 +1,43 @@
+"""An out-of-tree platform that runs SGLang's GPU code on torch alone."""
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+from torch import Tensor
+
+
+class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT  # as CPU, SGLang would import a build of its kernels that the wheel lacks
+
+    def get_default_attention_backend(self) -> str:
+        return "dspark_cpu"
+
+    def get_speculative_cache_locs_fn(self) -> object:
+        return _cache_locs
+
+    def is_pin_memory_available(self, device: object = None) -> bool:
+        return False
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        from sglang_ext.cpu._layers import speed_up
+
+        for layer in model.modules():
+            speed_up(layer)
+
+
+def _cache_locs(
+    *,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    batch_size: int,
+    draft_token_num: int,
+    device: object,
+) -> Tensor:
+    """Each request's cache slots from its start to its end, packed, and padded to whole blocks."""
+    positions = start_offset[:, None] + torch.arange(draft_token_num)
+    held = positions < end_offset[:, None]
+    slots = req_to_token[req_pool_indices[:, None].expand_as(held)[held], positions[held]].long()
+    return torch.nn.functional.pad(slots, (0, batch_size * draft_token_num - len(slots)))

@@ -1,0 +1,106 @@
+"""Fast stand-ins for the kernels of a DSpark step.
+
+SGLang's own CPU paths are references: they work on every row of every block, and one runs in Triton's
+interpreter. Each twin takes the original, and leaves to it whatever is not the common case.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
+from torch import Tensor
+
+from dspark_plugin.cpu._layers import argmax
+
+
+def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """[rows] indices, in proportion to [rows, vocabulary] `weights`."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    drawn = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    return drawn[:, 0].clamp_(max=weights.shape[-1] - 1)
+
+
+def markov_step(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
+    """The same law as SGLang's, from one random number a row in place of one a token."""
+    base, bias, temperatures = given["base_logits"], given["bias"], given["temperatures"]
+    if base.shape != bias.shape or any(given.get(name) for name in ("gather", "softcap", "vocab_limit", "fold")):
+        return original(cls, **given)
+    logits = torch.add(base, bias, out=given.get("logits_out"))
+    tokens = argmax(logits)
+    if given.get("has_sampled_rows") is not False and (sampled := temperatures != 0).any():
+        uniforms = np.random.default_rng([given["key"], int(given["offset"]), given["step"]]).random(len(logits))
+        probs = (logits[sampled].float() / temperatures[sampled, None]).softmax(-1)
+        tokens[sampled] = _draw(probs, torch.from_numpy(uniforms)[sampled])
+    return tokens
+
+
+def scatter(original: Callable[..., Tensor], cls: Any, *, compact: Tensor, layout: Any, **given: Any) -> Tensor:
+    """Rows past a request's length are zeros, which the allocator gives for nothing. No result depends on them."""
+    if compact.dtype != torch.float32:
+        return original(cls, compact=compact, layout=layout, **given)
+    verified = np.arange(given["verify_num_draft_tokens"]) < layout.verify_lens.numpy()[:, None]
+    strided = np.zeros((*verified.shape, compact.shape[1]), dtype=np.float32)
+    strided[verified] = compact.numpy()[: verified.sum()]
+    return torch.from_numpy(strided).flatten(0, 1)
+
+
+def accept(original: Callable[..., Any], **given: Any) -> Any:
+    """Leave out the slots that no request verified."""
+    layout, candidates, block = given.get("cutoff_layout"), given["candidates"], given["draft_block"]
+    if layout is None or given.get("block_verification") or not ragged_verify_compact_enabled():
+        return original(**given)
+    width = int(layout.verify_lens.max())
+    logits = given["target_logits"].view(*candidates.shape, -1)
+    if width == 1 and block.greedy_mask.all():
+        nothing = torch.zeros(len(candidates), dtype=torch.int32)
+        return nothing, argmax(logits[:, 0]), nothing
+    width = max(width, 2)
+    step_logits = block.corrected_logits
+    narrowed = {
+        "candidates": candidates[:, :width].contiguous(),
+        "target_logits": logits[:, :width].flatten(0, 1).contiguous(),
+        "draft_block": msgspec.structs.replace(
+            block,
+            draft_tokens=block.draft_tokens[:, : width - 1],
+            corrected_logits=None if step_logits is None else step_logits[:, : width - 1],
+        ),
+        "gamma": width - 1,
+        "verify_num_draft_tokens": width,
+    }
+    return original(**given | narrowed)
+
+
+def reject(original: Callable[..., None], **given: Any) -> None:
+    """Rejection sampling along each chain, with SGLang's random numbers."""
+    if given.get("block_verification"):
+        return original(**given)
+    drafts, target_probs, draft_probs = given["candidates"][:, 1:], given["target_probs"], given["draft_probs"]
+    requests, slots = drafts.shape
+    target_chance, draft_chance = (p[:, :slots].gather(2, drafts[..., None])[..., 0] for p in (target_probs, draft_probs))
+    accepted = (given["uniform_samples"] * draft_chance.nan_to_num(1.0) < target_chance).cumprod(1).sum(1)
+    rows = torch.arange(requests)
+    rejected = draft_probs[rows, accepted.clamp(max=slots - 1)].nan_to_num_(0.0) * (accepted < slots)[:, None]
+    last = target_probs[rows, accepted]
+    residual = (last - rejected).clamp_(min=0)
+    residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, last)
+    tokens = torch.nn.functional.pad(drafts, (0, 1))
+    tokens[rows, accepted] = _draw(residual, given["uniform_samples_for_final_sampling"])
+    index = given["retrive_index"]
+    given["predicts"][index] = tokens.to(given["predicts"].dtype)
+    given["accept_index"].copy_(index)
+    given["accept_token_num"].copy_(accepted)
+    return None
+
+
+def store_context(original: Callable[..., None], drafter: Any, **given: Any) -> None:
+    """Project the rows that were kept, and not every row of every block."""
+    slots, lengths = given.get("cache_loc_2d"), given.get("commit_lens")
+    if slots is None or lengths is None or given.get("swa_loc") is not None:
+        return original(drafter, **given)
+    kept = (torch.arange(slots.shape[1]) < lengths[:, None]).flatten().nonzero()[:, 0]
+    rows = {"target_hidden": given["target_hidden"], "positions": given["positions"], "cache_loc": slots.flatten()}
+    flat = {name: tensor[kept] for name, tensor in rows.items()}
+    return original(drafter, **given | flat | {"cache_loc_2d": None, "commit_lens": None})

@@ -1,0 +1,66 @@
+"""Readying a process that runs the model."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_schedule, get_server_args
+
+from dspark_plugin._environment import cpu_interprets_all_kernels
+from dspark_plugin._hooks import Hook, install
+from dspark_plugin.cpu._triton import prepare_interpreter
+
+_DEFAULT_KV_BYTES = 2 * 2**30
+
+_KERNELS = "sglang.kernels.ops.speculative.dspark"
+_DRAFTER = "sglang.srt.models.dspark"
+_HOOKS = (
+    Hook("sglang.srt.utils.numa_utils:init_threads_binding", "numa_index world_size", f"{__name__}:share_cores"),
+    Hook(
+        "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+        wrapper=f"{__name__}:kv_bytes",
+    ),
+    Hook(
+        "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head",
+        "hidden_states lm_head",
+        "sglang_ext.cpu._layers:target_logits",
+    ),
+    Hook(f"{_DRAFTER}:project_through_lm_head", "hidden lm_head", "sglang_ext.cpu._layers:draft_logits"),
+)
+_TWINS = "sglang_ext.cpu._twins"
+_TWIN_HOOKS = (
+    Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_TWINS}:markov_step"),
+    Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_TWINS}:scatter"),
+    Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_TWINS}:reject"),
+    Hook("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens", wrapper=f"{_TWINS}:accept"),
+    Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_TWINS}:store_context"),
+)
+
+
+@functools.cache
+def prepare_process() -> None:
+    prepare_interpreter()
+    if mismatches := install(_HOOKS + (() if cpu_interprets_all_kernels() else _TWIN_HOOKS)):
+        raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
+    # A CPU does its work as it is asked for, so there is never anything to wait for.
+    torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign, assignment]
+
+
+def share_cores(original: Callable[..., Any], *, numa_index: int, world_size: int) -> None:
+    """The stock binding wants a NUMA node for each rank."""
+    if world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+
+
+def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwargs: Any) -> int:
+    """The stock default takes most of the machine."""
+    available, typed = original(configurator, *rest, **kwargs), get_server_args()
+    if typed.mem_fraction_static is not None or typed.max_total_tokens is not None:
+        return available
+    model = configurator.model_config
+    per_token = 2 * model.num_hidden_layers * model.get_total_num_kv_heads() * model.head_dim * model.dtype.itemsize
+    one_request = 1.25 * per_token * model.context_len  # with room for the drafter's
+    all_requests = one_request * (get_schedule().max_running_requests or 256)
+    return min(available, int(max(one_request, min(all_requests, _DEFAULT_KV_BYTES))))
