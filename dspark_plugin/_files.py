@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,17 +27,29 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return raw
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """Read one JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
-    raw = read_bytes(path, MAX_BYTES)
+def read_text(path: Path, limit: int) -> str:
+    """JSON text, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    raw = read_bytes(path, limit)
     try:
-        content = json.loads(raw, object_pairs_hook=_fold_keys)
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be the right file") from None
+        return raw.decode(json.detect_encoding(raw))
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return parse_object(read_text(path, MAX_BYTES), path)
+
+
+def parse_object(text: str, source: object) -> dict[str, Any]:
+    """One JSON object, its keys in lower case. `source` names it in errors."""
+    try:
+        content = json.loads(text, object_pairs_hook=_fold_keys)
+    except RecursionError:
+        raise InputError(f"{source} is nested too deeply to be the right file") from None
+    except ValueError as error:
+        raise InputError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise InputError(f"{path} must hold one JSON object, not a {type(content).__name__}")
+        raise InputError(f"{source} must hold one JSON object, not a {type(content).__name__}")
     return content
 
 
@@ -48,14 +61,14 @@ def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return folded
 
 
-def validate(model: type[Model], content: Mapping[str, Any], path: Path) -> Model:
+def validate(model: type[Model], content: Mapping[str, Any], path: object) -> Model:
     try:
         return model.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path}: {describe(error, model.model_fields)}") from None
 
 
-def without_header(content: Mapping[str, Any], path: Path, *, format: str, version: int) -> dict[str, Any]:
+def without_header(content: Mapping[str, Any], path: object, *, format: str, version: int) -> dict[str, Any]:
     """Check the `format` and `version` that start each of our own files, and return the rest."""
     body = dict(content)
     if (found := body.pop("format", None)) != format:
@@ -71,7 +84,7 @@ def without_header(content: Mapping[str, Any], path: Path, *, format: str, versi
 def write_object(path: Path, content: Mapping[str, Any]) -> None:
     """Write JSON so that a reader sees the old file or the new one, never a part."""
     lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write("{\n" + ",\n".join(lines) + "\n}\n")

@@ -16,14 +16,20 @@ REFERENCE_POLICIES = (*get_args(Policy), "threshold", "early-stop")
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    policy: Policy = "auto"
-    """How the verify budget is chosen."""
-    budget_fraction: float = Field(default=1.0, gt=0, le=1, allow_inf_nan=False)
-    """Under `fixed`, the share of all drafts that is verified."""
-    profile: Path | None = None
-    """A cost profile to use in place of measuring one at start."""
-    calibration: Path | None = None
-    """A calibration of the confidence head."""
+    policy: Policy = Field(default="auto", description="How the verify budget is chosen: auto, fixed or cap-accept.")
+    budget_fraction: float = Field(
+        default=1.0, gt=0, le=1, allow_inf_nan=False, description="Under fixed, the share of drafts that is verified."
+    )
+    profile: Path | None = Field(default=None, description="A cost profile to start from, ours or SGLang's.")
+    calibration: Path | None = Field(default=None, description="A calibration to start from, ours or SGLang's.")
+    learn: bool = Field(default=True, description="Learn costs and calibration from traffic: true or false.")
+    min_user_tokens_per_s: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Under auto, queue new requests while they would slow the running ones to below this.",
+    )
+    trace: Path | None = Field(default=None, description="A file to record rounds in, for `dspark plan`.")
 
     @classmethod
     def parse(cls, values: object) -> Self:
@@ -42,18 +48,20 @@ class Options(BaseModel):
         """Whether some step may send less than the whole block through the target."""
         return self.policy == "auto" or self.budget_fraction < 1
 
-    @field_validator("budget_fraction", mode="before")
+    @field_validator("budget_fraction", "min_user_tokens_per_s", mode="before")
     @classmethod
     def _not_a_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):
-            raise ValueError("Input should be a number above 0 and at most 1")
+            raise ValueError("Input should be a number")
         return value
 
     @model_validator(mode="after")
-    def _fraction_needs_fixed(self) -> Self:
+    def _options_fit_the_policy(self) -> Self:
         if "budget_fraction" in self.model_fields_set and self.policy != "fixed":
             raise ValueError(
                 f"'budget_fraction' has no effect under policy {self.policy!r}: "
                 "set 'policy' to 'fixed', or leave the fraction out"
             )
+        if self.min_user_tokens_per_s is not None and self.policy != "auto":
+            raise ValueError(f"'min_user_tokens_per_s' needs policy 'auto', not {self.policy!r}: change one of the two")
         return self

@@ -1,1 +1,64 @@
-def register(): pass
+"""The `sglang.srt.plugins` entry point.
+
+Every SGLang process loads it, whatever it serves. So it hooks only the server's arguments, and the rest of
+the table is checked and applied when those name DSpark. SGLang's own hook registry is not used: it applies
+hooks one by one, and only logs one that fails.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from dspark_plugin._environment import plugin_enabled
+from dspark_plugin._hooks import install
+from sglang_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def register() -> None:
+    if plugin_enabled() and (mismatches := install(DOORS)):
+        logger.warning("%s DSpark runs as in stock SGLang.", _explain(mismatches))
+
+
+@functools.cache
+def activate() -> str | None:
+    """Apply the hooks, once. If the engine does not match them, apply none and return why."""
+    return _explain(mismatches) if (mismatches := install(HOOKS)) else None
+
+
+def _explain(mismatches: list[str]) -> str:
+    return (
+        f"dspark-plugin works with SGLang {SUPPORTED_VERSIONS}, and does not fit this SGLang {version('sglang')}: "
+        f"{'; '.join(mismatches[:3])}."
+    )
+
+
+def resolve(original: Callable[[Any], None], args: Any) -> None:
+    """The launcher resolves its arguments here, and every other process passes with the result."""
+    typed = vars(args).get("_dspark_typed")
+    if getattr(args, "_resolution_finished", False):
+        if "_dspark_launch" in vars(args) and "sglang.srt.managers.scheduler" in sys.modules:
+            if mismatch := activate():
+                raise RuntimeError(f"{mismatch} Install the same SGLang on every node.")
+            from sglang_ext._checkpoints import serve_drafter_of
+
+            serve_drafter_of(args)
+        return original(args)
+    if str(args.speculative_algorithm).upper() != "DSPARK" or not plugin_enabled():
+        if typed:
+            raise ValueError("The options of dspark-plugin need --speculative-algorithm DSPARK.")
+        return original(args)
+    if mismatch := activate():
+        if typed:
+            raise ValueError(f"{mismatch} Install one of those versions, or remove the plugin's flags.")
+        logger.warning("%s DSpark runs as in stock SGLang.", mismatch)
+        return original(args)
+
+    from sglang_ext._launch import resolve_with_launch
+
+    return resolve_with_launch(original, args, typed or {})

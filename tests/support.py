@@ -13,6 +13,11 @@ ROOT = Path(__file__).parent.parent
 PAIRS = ROOT / "tests/data/reference-pairs"
 SHARED = ROOT.parent / "shared"
 
+# Tests move the cache of profiles. Models and the engines' own files stay where they were.
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_CACHE / "huggingface"))
+os.environ.setdefault("VLLM_CACHE_ROOT", str(_CACHE / "vllm"))
+
 # The environment before any test, or any engine in this process, has changed it.
 CLEAN_ENV = {name: value for name, value in os.environ.items() if not name.startswith("DSPARK_")}
 PRIVATE_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

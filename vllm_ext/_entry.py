@@ -77,7 +77,7 @@ def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: A
     """The engine core's door. Once this returns the workers are warm, and the scheduler is yet to be made."""
     if not _activate_for(vllm_config):
         return original(core, vllm_config)
-    from vllm_ext._scheduling import prepare
+    from vllm_ext._start import prepare
 
     kv_cache_config = original(core, vllm_config)
     prepare(core, vllm_config)

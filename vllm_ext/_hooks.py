@@ -69,12 +69,13 @@ HOOKS = (
     Hook(f"{_GPU}.model_runner:resolve_adaptive_cudagraph_mode", "mode", "vllm_ext._modes:resolve_graph_mode"),
     # The scheduler's process: plan before a step, observe after it.
     Hook("vllm.v1.engine.core:EngineCore.collective_rpc", "method"),
-    Hook("vllm.v1.request:Request", "num_computed_tokens num_output_tokens is_finished"),
+    Hook("vllm.v1.request:Request", "num_computed_tokens num_output_tokens is_finished use_structured_output"),
     Hook(
         "vllm.v1.core.sched.output:SchedulerOutput",
         "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule",
     ),
     Hook("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
+    Hook(_SCHEDULER, "max_num_active_reqs"),
     Hook(f"{_SCHEDULER}.__init__", "vllm_config", "vllm_ext._scheduling:create"),
     Hook(f"{_SCHEDULER}._update_after_schedule", "scheduler_output", "vllm_ext._scheduling:plan"),
     Hook(
@@ -91,7 +92,7 @@ HOOKS = (
     Hook(f"{_RUNNER}.gather_batch_req_state", "scheduler_output", "vllm_ext._worker:begin_step"),
     Hook(f"{_RUNNER}.sample", "hidden_states input_batch", "vllm_ext._worker:sample"),
     Hook(f"{_RUNNER}.sample_tokens", "grammar_output", "vllm_ext._worker:sample_tokens"),
-    Hook(f"{_GPU}.input_batch:InputBatch", "num_reqs idx_mapping cu_num_logits num_draft_tokens"),
+    Hook(f"{_GPU}.input_batch:InputBatch", "num_reqs req_ids idx_mapping cu_num_logits num_draft_tokens"),
     Hook(f"{_GPU}.async_utils:AsyncOutput", "model_runner_output copy_event"),
     Hook(f"{_GPU}.async_utils:stream", "to_stream from_stream"),
     Hook(f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler", "enable_adaptive_verification"),

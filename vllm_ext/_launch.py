@@ -7,9 +7,7 @@ from typing import Any
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
-from dspark_plugin.confidence._calibration import Calibration, load_calibration
-from dspark_plugin.cost._model import CostModel
-from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.serving._start import Settings
 
 # Packages under `vllm.models` whose own kernels refuse adaptive verification, or are switched off by it.
 # DeepSeek-V4 is among them everywhere but on CUDA.
@@ -24,9 +22,7 @@ class Mode(enum.Enum):
 
 @dataclass(kw_only=True)
 class Launch:
-    options: Options
-    calibration: Calibration
-    profile: CostModel | None
+    settings: Settings
     asked_for_ragged: bool
     """The user set `enable_adaptive_verification`; without the plugin it would be off."""
     mode: Mode = Mode.RAGGED
@@ -68,15 +64,8 @@ def build_stock_config(build: Callable[[], Any], args: Any, typed: dict[str, Any
 def attach(spec: Any, typed: dict[str, Any]) -> None:
     """Read the options and their files, and choose the mode as far as it can be known now."""
     given = typed.get("speculator_options")
-    block_size = spec.num_speculative_tokens
     try:
-        options = Options.parse({} if given is None else given)
-        launch = Launch(
-            options=options,
-            calibration=load_calibration(options.calibration, block_size),
-            profile=load_profile(options.profile) if options.profile else None,
-            asked_for_ragged=spec.enable_adaptive_verification,
-        )
+        settings = Settings.read(Options.parse({} if given is None else given), spec.num_speculative_tokens)
     except InputError as error:
         raise InputError(f"speculator_options: {error}") from None
     turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
@@ -84,7 +73,7 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
         raise InputError(
             "speculator_options have no effect with enable_adaptive_verification set to false: remove one of the two"
         )
-    spec.dspark_launch = launch
+    spec.dspark_launch = launch = Launch(settings=settings, asked_for_ragged=spec.enable_adaptive_verification)
 
     parallel = spec.target_parallel_config
     insisted = launch.asked_for_ragged or bool(given)

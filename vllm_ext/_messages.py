@@ -1,9 +1,10 @@
 """What the plugin adds to the messages that vLLM already sends on each step.
 
-The plan goes out as `SchedulerOutput.dspark_plan`. The two replies have slots, so they are subclassed.
+The orders go out as `SchedulerOutput.dspark_orders`. The two replies have slots, so they are subclassed.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,13 +13,27 @@ from numpy.typing import NDArray
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
+from dspark_plugin.cost._fit import StepSample
+from dspark_plugin.scheduler._step import Plan
+
 Extended = TypeVar("Extended")
 
 
 @dataclass
 class OutputWithRounds(ModelRunnerOutput):
     dspark_rounds: NDArray[np.float32] | None = None
-    """[requests, block_size + 1]: the verified block's raw confidences, then its verify length."""
+    """[requests, block_size + 1]: the verified block's raw confidences, then its verify length or cap."""
+    dspark_timed: Sequence[StepSample] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Orders:
+    plan: Plan | None
+    """None verifies every draft."""
+    sample: StepSample | None
+    calibration: NDArray[np.floating]
+    kinds: dict[str, int]
+    """Of the requests that are not greedy."""
 
 
 @dataclass

@@ -54,7 +54,7 @@ def graph_query_lens(
     """With one length for the batch, capture decode graphs for each length, as vLLM's own schedule does."""
     most_requests = original(vllm_config, decode_query_len)
     launch = launch_of(vllm_config)
-    if not (launch and launch.mode is Mode.UNIFORM and launch.options.may_trim):
+    if not (launch and launch.mode is Mode.UNIFORM and launch.settings.options.may_trim):
         return most_requests
     return {
         length: max(requests for longer, requests in most_requests.items() if longer >= length)

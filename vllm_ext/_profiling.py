@@ -4,6 +4,7 @@ Stock vLLM times dummy batches of one token a request, and leaves out the LM hea
 are whole steps of made-up requests that verify real drafts, so a request and a draft get their own prices.
 """
 
+import logging
 import statistics
 import time
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from vllm.v1.worker.gpu import warmup
 
 from dspark_plugin.cost._fit import StepSample
 
+logger = logging.getLogger("vllm.dspark_plugin")
+
 _TIMED_STEPS = 3
 _SHORT_CONTEXT, _LONG_CONTEXT = 64, 4096
 _LONG_CONTEXT_REQUESTS = 4
@@ -32,6 +35,14 @@ _SLOW_STEP_MS = 300
 
 def time_steps(worker: Any) -> list[StepSample]:
     """Every rank must call this. They run the same steps, since all that steers it is agreed between them."""
+    try:
+        return _time_steps(worker)
+    except Exception:
+        logger.exception("dspark-plugin could not time the engine's steps.")
+        return []
+
+
+def _time_steps(worker: Any) -> list[StepSample]:
     if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:  # the other ranks are serving, and would not join in
         return []
     runner = worker.model_runner

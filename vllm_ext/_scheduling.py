@@ -4,40 +4,46 @@ The controller lives here, in the engine core, and its plan travels with the bat
 decision for all ranks, with no collective to agree on it.
 """
 
-import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dspark_plugin import __version__
 from dspark_plugin._counters import increments
-from dspark_plugin.cost._fit import fit_cost_model
-from dspark_plugin.cost._model import CostModel
-from dspark_plugin.scheduler._controller import Controller, GuardedController
-from dspark_plugin.scheduler._step import Outcome, StepShape
+from dspark_plugin.confidence._live import Kind
+from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome, StepShape, untimed_sample
+from dspark_plugin.serving._device import CONFIDENCE_EPS
 from vllm_ext import _metrics
-from vllm_ext._launch import Launch, Mode, launch_of
-from vllm_ext._worker import CONFIDENCE_EPS, Readiness, get_ready
-
-logger = logging.getLogger("vllm.dspark_plugin")
+from vllm_ext._messages import Orders
 
 
 class SchedulerSide:
-    def __init__(self, controller: Controller | None, max_logits: int | None) -> None:
+    def __init__(self, guard: GuardedController | None, max_logits: int | None) -> None:
         """With no controller, whole blocks are verified and only counted."""
-        self.guard = controller and GuardedController(controller)
+        self.guard = guard
+        self.max_requests: int | None = None
         self._max_logits = max_logits
-        self._errors_reported = 0
 
     def plan(self, step: Any, requests: dict[str, Any]) -> None:
         drafts = step.scheduled_spec_decode_tokens
         step.dspark_offered = offered = {request: len(block) for request, block in drafts.items() if block}
-        if self.guard is None or not offered:
+        if self.guard is None or not step.num_scheduled_tokens:
             return
-        step.dspark_plan = plan = self.guard.plan(self._shape(step, offered, requests))
-        if plan is None or plan.length is None or plan.cap_only:
+        shape = self._shape(step, offered, requests)
+        plan = self.guard.plan(shape)
+        step.dspark_orders = Orders(
+            plan=plan,
+            sample=untimed_sample(shape, plan, drafted=bool(offered)),
+            calibration=self.guard.controller.calibration.table,
+            kinds={request: kind for request in step.num_scheduled_tokens if (kind := _kind(requests[request]))},
+        )
+        self.max_requests = plan and plan.max_requests
+        if plan is None or plan.cap_only:
+            return
+        if not plan.draft:  # vLLM still hands the drafter the target's states
+            step.num_spec_tokens_to_schedule = 0
+        if plan.length is None:
             return
         # One length for the batch: to vLLM it looks as if the drafter had proposed no more than that.
         for request, count in offered.items():
@@ -63,6 +69,7 @@ class SchedulerSide:
     def observe(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
         """Call before vLLM takes in the output, while `requests` still stand as the step found them."""
         offered, drafts = getattr(step, "dspark_offered", {}), step.scheduled_spec_decode_tokens
+        orders = getattr(step, "dspark_orders", None)
         rounds = []
         for row, (request_id, tokens) in enumerate(zip(output.req_ids, output.sampled_token_ids or (), strict=False)):
             request = requests.get(request_id)
@@ -70,71 +77,47 @@ class SchedulerSide:
             # Async scheduling runs a request one step past its end; that and a prefill are no rounds.
             live = request is not None and not request.is_finished() and request.num_output_tokens > 0
             if tokens and live and step.num_scheduled_tokens[request_id] - scheduled == 1:
-                rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1))
-        rows, proposed, verify_lens, accepted = np.array(rounds, dtype=np.int64).reshape(-1, 4).T
-        logits = None
+                kind = orders.kinds.get(request_id, 0) if orders else 0
+                rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind))
+        rows, proposed, verify_lens, accepted, kinds = np.array(rounds, dtype=np.int64).reshape(-1, 5).T
+        logits = caps = None
         if (reported := getattr(output, "dspark_rounds", None)) is not None:
-            verify_lens = reported[rows, -1].astype(np.int64)
+            caps = reported[rows, -1].astype(np.int64)
+            verify_lens = verify_lens if orders and orders.plan and orders.plan.cap_only else caps
             confidences = reported[rows, :-1].astype(np.float64).clip(CONFIDENCE_EPS, 1 - CONFIDENCE_EPS)
             logits = np.log(confidences / (1 - confidences))
-        outcome = Outcome(proposed=proposed, verify_lens=verify_lens, accepted=accepted, confidence_logits=logits)
-        if self.guard is not None and rounds:
+        outcome = Outcome(
+            proposed=proposed,
+            verify_lens=verify_lens,
+            caps=caps,
+            accepted=accepted,
+            confidence_logits=logits,
+            kinds=kinds,
+            timed=getattr(output, "dspark_timed", ()),
+        )
+        if self.guard is not None:
             self.guard.observe(outcome)
         return outcome
 
     def counters(self, outcome: Outcome) -> dict[str, int]:
-        errors = self.guard.errors if self.guard else 0
-        fresh_errors, self._errors_reported = errors - self._errors_reported, errors
-        return increments(outcome, controller_errors=fresh_errors)
+        return increments(outcome, controller_errors=self.guard.take_errors() if self.guard else 0)
 
 
-def prepare(core: Any, vllm_config: Any) -> None:
-    """Ready the workers, make the controller, and say in one line what will run."""
-    launch = launch_of(vllm_config)
-    assert launch is not None
-    controller, ready = None, None
-    if launch.mode is not Mode.WHOLE:
-        ready = next(filter(None, core.collective_rpc(get_ready)))
-        launch.settle(vllm_config.speculative_config, ready.mode, ready.reason)
-    line = f"{launch.mode.value}, because {launch.reason}"
-    if ready is not None and ready.mode is not Mode.WHOLE:
-        cost, costs = _cost_model(launch, ready)
-        if cost is None and launch.options.policy != "fixed":
-            line = f"{Mode.WHOLE.value}, because steps could not be timed; name a 'profile' in speculator_options"
-        else:
-            options = launch.options
-            controller = Controller(
-                options=options, calibration=launch.calibration, cost=cost, ragged=ready.mode is Mode.RAGGED
-            )
-            policy = (
-                f"fixed at {options.budget_fraction:g}" if options.policy == "fixed" else f"{options.policy}, {costs}"
-            )
-            source = "the drafter's confidence head" if ready.has_confidence_head else "vLLM's acceptance estimator"
-            line += f". Policy {policy}; confidences from {source}"
-            line += f", calibrated by {options.calibration}" if options.calibration else ""
-    logger.info("dspark-plugin %s: %s.", __version__, line)
-    vllm_config.dspark_scheduler_side = SchedulerSide(controller, ready.max_logits if ready else None)
-
-
-def _cost_model(launch: Launch, ready: Readiness) -> tuple[CostModel | None, str]:
-    if launch.profile is not None:
-        return dataclasses.replace(launch.profile, buckets=ready.buckets), f"costs from {launch.options.profile}"
-    if ready.samples:
-        try:
-            return fit_cost_model(ready.samples, ready.buckets), f"costs timed in {len(ready.samples)} shapes"
-        except (ValueError, RuntimeError):
-            logger.exception("dspark-plugin could not fit a cost model to the steps that it timed.")
-    return None, ""
+def _kind(request: Any) -> int:
+    greedy = request.sampling_params is None or request.sampling_params.temperature == 0
+    return Kind.of(greedy=greedy, constrained=request.use_structured_output).value
 
 
 def create(original: Callable[..., None], scheduler: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
     scheduler.dspark = vars(vllm_config).pop("dspark_scheduler_side", None)
     original(scheduler, vllm_config, *rest, **kwargs)
+    scheduler.dspark_admits = scheduler.max_num_active_reqs
 
 
 def plan(original: Callable[..., None], scheduler: Any, scheduler_output: Any) -> None:
     if side := getattr(scheduler, "dspark", None):
         side.plan(scheduler_output, scheduler.requests)
+        scheduler.max_num_active_reqs = min(side.max_requests or scheduler.dspark_admits, scheduler.dspark_admits)
     original(scheduler, scheduler_output)
 
 

@@ -3,7 +3,6 @@
 All of it is device work on buffers made at start, outside the captured graphs, and none waits.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +12,12 @@ import torch
 from numpy.typing import NDArray
 from vllm.distributed.parallel_state import get_tp_group
 
-from dspark_plugin.confidence._calibration import Calibration
-from dspark_plugin.cost._fit import StepSample
 from dspark_plugin.scheduler._step import Plan
+from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, StepClock, hardware_name
 from vllm_ext._launch import Mode, launch_of
 from vllm_ext._manager import BudgetManager
-from vllm_ext._messages import OutputWithRounds, extend
-from vllm_ext._profiling import time_steps
+from vllm_ext._messages import Orders, OutputWithRounds, extend
 from vllm_ext._ring import OutcomeRing
-
-logger = logging.getLogger("vllm.dspark_plugin")
-
-# vLLM hands over probabilities. They are kept this far from 0 and 1, so that their logits are finite.
-CONFIDENCE_EPS = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,81 +29,94 @@ class Readiness:
     has_confidence_head: bool
     buckets: tuple[int, ...]
     max_logits: int | None
-    samples: list[StepSample]
+    hardware: str
+    attention: str
 
 
 class WorkerSide:
-    def __init__(self, runner: Any, calibration: Calibration) -> None:
-        device, block_size = runner.device, len(calibration.scale)
+    def __init__(self, runner: Any) -> None:
+        device, block_size = runner.device, runner.num_speculative_steps
+        slots, requests = runner.vllm_config.max_concurrent_batches + 1, runner.max_num_reqs
         self._speculator = runner.speculator
         self._manager: BudgetManager | None = runner.adaptive_verification
-        self._scale = torch.tensor(calibration.scale, dtype=torch.float32, device=device)
-        self._bias = torch.tensor(calibration.bias, dtype=torch.float32, device=device)
+        self._calibrate = Calibrator(slots=slots, requests=requests, block_size=block_size, device=device)
+        self._clock = StepClock(slots, device)
         # Each request's latest block, by its row in the runner's state.
-        self._raw_confidences = torch.zeros(runner.max_num_reqs, block_size, dtype=torch.float32, device=device)
+        self._raw_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
         self._ring = OutcomeRing(
-            slots=runner.vllm_config.max_concurrent_batches + 1,
-            requests=runner.max_num_reqs,
+            slots=slots,
+            requests=requests,
             block_size=block_size,
             device=device,
             main_stream=runner.main_stream,
             copy_stream=runner.output_copy_stream,
         )
-        self._plan: Plan | None = None
-        self._verified: tuple[torch.Tensor, NDArray[np.float32]] | None = None
+        self._orders: Orders | None = None
+        self._holds_drafts = self._drafts = False
+        self._batch: Any = None
+        self._rounds: NDArray[np.float32] | None = None
 
-    def begin(self, plan: Plan | None) -> None:
-        self._plan = plan
+    def begin(self, step: Any) -> None:
+        self._orders = getattr(step, "dspark_orders", None)
+        self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
+        self._drafts = step.num_spec_tokens_to_schedule > 0
         if self._manager is not None:
+            plan = self._orders and self._orders.plan
             self._manager.budget = None if plan is None or plan.cap_only else plan.budget
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
-        verify_lens = batch.cu_num_logits.diff() - 1
-        rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], verify_lens)
-        self._verified = batch.idx_mapping, rounds
-        if self._plan is not None and self._plan.cap_only and self._plan.budget < batch.num_draft_tokens:
+        # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
+        self._clock.mark(self._orders and self._orders.sample)
+        self._batch, self._rounds = batch, None
+        if not self._holds_drafts:
+            return
+        lengths, plan = batch.cu_num_logits.diff() - 1, self._orders and self._orders.plan
+        if plan is not None and plan.cap_only and plan.budget < batch.num_draft_tokens:
+            self._cap(plan, lengths, batch.idx_mapping)
             # The token after the cap stays. Accepted or resampled, it is a draw from the target.
-            dropped = (num_sampled - 1 - self._caps(self._plan, verify_lens, batch.idx_mapping)).clamp_(min=0)
+            dropped = (num_sampled - 1 - lengths).clamp_(min=0)
             num_sampled -= dropped
             num_rejected += dropped
+        self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
 
-    def _caps(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> torch.Tensor:
+    def _cap(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> None:
         if self._manager is None or plan.budget == 0:
-            return lengths.clamp_(max=plan.length or 0)
-        self._manager.keep_best(lengths, idx_mapping, plan.budget)
-        return lengths
+            lengths.clamp_(max=plan.length or 0)
+        else:
+            self._manager.keep_best(lengths, idx_mapping, plan.budget)
 
     def after_draft(self, output: Any) -> None:
-        if self._verified is None:
+        batch, self._batch = self._batch, None
+        if batch is None:
             return
-        (idx_mapping, rounds), self._verified = self._verified, None
-        output.model_runner_output = extend(output.model_runner_output, OutputWithRounds, dspark_rounds=rounds)
-        raw = self._speculator.draft_token_confidence_probs[: len(idx_mapping)]
-        self._raw_confidences[idx_mapping] = raw
-        if self._manager is not None:
-            confidences = torch.addcmul(self._bias, raw.logit(CONFIDENCE_EPS), self._scale).sigmoid_().nan_to_num_(0.0)
+        output.model_runner_output = extend(
+            output.model_runner_output,
+            OutputWithRounds,
+            dspark_rounds=self._rounds,
+            dspark_timed=self._clock.finished(),
+        )
+        if not self._drafts:
+            return
+        raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
+        self._raw_confidences[batch.idx_mapping] = raw
+        if self._manager is not None and self._orders is not None:
+            kinds = np.array([self._orders.kinds.get(request, 0) for request in batch.req_ids])
+            confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._orders.calibration, kinds)
             # Ranks can differ in the last bit, and must still rank the slots alike.
-            self._manager.confidences[idx_mapping] = get_tp_group().broadcast(confidences, src=0)
+            self._manager.confidences[batch.idx_mapping] = get_tp_group().broadcast(confidences, src=0)
 
 
 def get_ready(worker: Any) -> Readiness | None:
-    """Runs on every worker, once it is warm. Earlier pipeline stages take part in the timing, and return None."""
+    """Runs on every worker, once it is warm. Earlier pipeline stages return None."""
     runner = worker.model_runner
     launch = launch_of(worker.vllm_config)
     assert launch is not None
-    samples: list[StepSample] = []
-    if runner.speculator is not None:
-        # The sampler was made before a back end could refuse ragged batches.
-        runner.rejection_sampler.enable_adaptive_verification = launch.mode is Mode.RAGGED
-        if launch.mode is not Mode.WHOLE:
-            runner.dspark = WorkerSide(runner, launch.calibration)
-    if launch.mode is not Mode.WHOLE and launch.options.policy != "fixed" and launch.profile is None:
-        try:
-            samples = time_steps(worker)
-        except Exception:
-            logger.exception("dspark-plugin could not time the engine's steps.")
     if runner.speculator is None:
         return None
+    # The sampler was made before a back end could refuse ragged batches.
+    runner.rejection_sampler.enable_adaptive_verification = launch.mode is Mode.RAGGED
+    if launch.mode is not Mode.WHOLE:
+        runner.dspark = WorkerSide(runner)
     manager = runner.adaptive_verification
     return Readiness(
         mode=launch.mode,
@@ -120,7 +125,8 @@ def get_ready(worker: Any) -> Readiness | None:
         # With one length for the batch, graphs pad requests, by a factor that is the same for every length.
         buckets=tuple(runner.cudagraph_manager.captured_token_counts()) if manager else (),
         max_logits=manager.max_logits if manager else None,
-        samples=samples,
+        hardware=hardware_name(runner.device),
+        attention="+".join(sorted({group.backend.get_name() for groups in runner.attn_groups for group in groups})),
     )
 
 
@@ -134,7 +140,7 @@ def load_drafter(original: Callable[..., None], speculator: Any, target_model: A
 
 def begin_step(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:
     if side := getattr(runner, "dspark", None):
-        side.begin(getattr(scheduler_output, "dspark_plan", None))
+        side.begin(scheduler_output)
     return original(runner, scheduler_output, *rest, **kwargs)
 
 

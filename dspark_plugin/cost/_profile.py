@@ -4,13 +4,15 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._files import read_object, validate, without_header, write_object
+from dspark_plugin.confidence._calibration import Calibration
 from dspark_plugin.cost._model import CostModel, Curve
 
 logger = logging.getLogger(__name__)
@@ -20,16 +22,34 @@ _FORMAT, _VERSION = "dspark-profile", 1
 Numbers = Annotated[list[FiniteFloat], Field(min_length=1)]
 
 
-class _Profile(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Profile(BaseModel):
+    """A cost model, with where it came from."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     origin: str = ""
+    modelled: bool = False
+    """Worked out from a data sheet. It serves `dspark plan`, and no server."""
+    key: dict[str, str] = {}
+    """The set-up that it was learned on. Empty if it does not say."""
+    calibrations: dict[Literal["greedy", "sampled", "constrained"], Calibration] = {}
     fixed_seconds: float = 0.0
     requests: Curve = Curve()
     verify: Curve
     draft: Curve = Curve()
     kv_seconds_per_token: float = 0.0
     draft_kv_seconds_per_token: float = 0.0
+    ragged_seconds: float = 0.0
+    buckets: tuple[PositiveInt, ...] = ()
+
+    @classmethod
+    def of(cls, model: CostModel, **about: Any) -> Self:
+        return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model)}, **about)
+
+    @property
+    def cost(self) -> CostModel:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(CostModel)}
+        return CostModel(**fields | {"buckets": tuple(sorted(set(self.buckets)))})
 
 
 class _SglangTokenTable(BaseModel):
@@ -45,11 +65,10 @@ class _SglangAdditiveTable(BaseModel):
     theta_seconds: Numbers
 
 
-def load_profile(path: Path) -> CostModel:
-    """Read a cost model. It has no buckets: those belong to the running engine."""
+def load_profile(path: Path) -> Profile:
     content = read_object(path)
     if "format" in content:
-        table: BaseModel = validate(_Profile, without_header(content, path, format=_FORMAT, version=_VERSION), path)
+        table: BaseModel = validate(Profile, without_header(content, path, format=_FORMAT, version=_VERSION), path)
     elif "sample_batch_tokens" in content:
         table = validate(_SglangTokenTable, content, path)
     elif "bias_seconds" in content:
@@ -60,31 +79,67 @@ def load_profile(path: Path) -> CostModel:
             "nor SGLang's 'sample_batch_tokens' or 'bias_seconds'"
         )
     try:
-        model = _to_model(table, path)
+        profile = _to_profile(table, path)
+        smallest = profile.cost.seconds(requests=1, tokens=1, context_tokens=0, drafts=False)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    if model.seconds(requests=1, tokens=1, context_tokens=0) <= 0:
+    if smallest <= 0:
         raise InputError(f"{path} prices a step at no time at all. Measure it again, or leave the profile out")
-    return model
+    return profile
 
 
-def save_profile(path: Path, model: CostModel, *, origin: str) -> None:
-    """`origin` says whether the costs were measured or modelled, and on what."""
-    body = dataclasses.asdict(model)
-    del body["buckets"]
-    write_object(path, {"format": _FORMAT, "version": _VERSION, "origin": origin, **body})
+def save_profile(path: Path, profile: Profile) -> None:
+    write_object(path, {"format": _FORMAT, "version": _VERSION, **profile.model_dump()})
 
 
-def _to_model(table: BaseModel, path: Path) -> CostModel:
+def additive_table(cost: CostModel, *, context_per_request: int, max_requests: int, block_size: int) -> dict[str, Any]:
+    """SGLang's table in requests and tokens. It has no context term, so one length is priced into the requests."""
+    requests, tokens = _probes(max_requests, cost.requests, cost.draft), _token_probes(cost, max_requests, block_size)
+    alpha = cost.seconds(requests=requests, tokens=1, context_tokens=requests * context_per_request)
+    theta = cost.verify(cost.padded(tokens))
+    return {
+        "bias_seconds": alpha[0],
+        "bs_probes": requests.tolist(),
+        "alpha_seconds": (alpha - alpha[0]).tolist(),
+        "m_probes": tokens.tolist(),
+        "theta_seconds": (theta - theta[0]).tolist(),
+    }
+
+
+def token_table(cost: CostModel, *, context_per_request: int, max_requests: int, block_size: int) -> dict[str, Any]:
+    """SGLang's table in tokens alone, for whole blocks. It looks up the probe below, so the probes lie close."""
+    tokens = _token_probes(cost, max_requests, block_size)
+    requests = np.ceil(tokens / (block_size + 1))
+    seconds = cost.seconds(requests=requests, tokens=tokens, context_tokens=requests * context_per_request)
+    return {
+        "sample_batch_tokens": tokens.tolist(),
+        "sample_steps_per_sec": (1 / seconds).tolist(),
+        "max_batch_tokens": int(tokens[-1]),
+    }
+
+
+def _token_probes(cost: CostModel, max_requests: int, block_size: int) -> NDArray[np.int64]:
+    most = max_requests * (block_size + 1)
+    edges = [edge for bucket in cost.buckets for edge in (bucket, bucket + 1) if edge < most]
+    return np.union1d(np.geomspace(1, most, 96).round(), [*_probes(most, cost.verify), *edges]).astype(np.int64)
+
+
+def _probes(most: int, *curves: Curve) -> NDArray[np.int64]:
+    return np.unique([1, most, *(round(at) for curve in curves for at in curve.at if 1 < at < most)])
+
+
+def _to_profile(table: BaseModel, path: Path) -> Profile:
     if isinstance(table, _SglangTokenTable):
         seconds = [1 / rate for rate in table.sample_steps_per_sec]
         start, verify = _rise(table.sample_batch_tokens, seconds, "sample_batch_tokens", path)
-        return CostModel(fixed_seconds=start, verify=verify)
+        return Profile(origin="SGLang's table in tokens", fixed_seconds=start, verify=verify)
     if isinstance(table, _SglangAdditiveTable):
         alpha, requests = _rise(table.bs_probes, table.alpha_seconds, "bs_probes", path)
         theta, verify = _rise(table.m_probes, table.theta_seconds, "m_probes", path)
-        return CostModel(fixed_seconds=max(table.bias_seconds + alpha + theta, 0.0), requests=requests, verify=verify)
-    return CostModel(**{name: value for name, value in table if name != "origin"})
+        fixed = max(table.bias_seconds + alpha + theta, 0.0)
+        return Profile(origin="SGLang's additive table", fixed_seconds=fixed, requests=requests, verify=verify)
+    assert isinstance(table, Profile)
+    return table
 
 
 def _rise(probes: Sequence[float], seconds: Sequence[float], name: str, path: Path) -> tuple[float, Curve]:

@@ -181,7 +181,7 @@ class Decoder:
             {key: value for key, value in given.items() if value is not None} | ({"policy": name} if controlled else {})
         )
         calibration = load_calibration(options.calibration, self._drafter.description.block_size)
-        cost = load_profile(options.profile) if options.profile else None
+        cost = load_profile(options.profile).cost if options.profile else None
         if name == "threshold":
             return Threshold(calibration, 0.5 if threshold is None else threshold)
         if name == "early-stop":

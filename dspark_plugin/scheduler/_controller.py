@@ -1,89 +1,157 @@
 """The one mutable object that an adapter calls on each step."""
 
-import logging
+import enum
 import math
 
 import numpy as np
 
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration
+from dspark_plugin.confidence._live import LiveCalibration
+from dspark_plugin.cost._live import LiveCost
 from dspark_plugin.cost._model import CostModel
 from dspark_plugin.scheduler._allocation import survival
-from dspark_plugin.scheduler._budget import best_budget
+from dspark_plugin.scheduler._budget import Search, possible_budgets
 from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
+from dspark_plugin.scheduler._trials import Intent, Trials
 
-logger = logging.getLogger(__name__)
+# Drafting stops or resumes only for a gain of this much, so that it does not flap at the break-even point.
+_MARGIN = 0.01
+_BLOCKS_BEFORE_STOPPING = 12
+_STEPS_BETWEEN_LIMITS = 16
+_DRAFT, _PLAIN = Intent(draft=True), Intent(draft=False)
+
+
+class Drafting(enum.Enum):
+    """When an engine runs the drafter, if it can leave that out at all."""
+
+    ALWAYS = enum.auto()
+    AT_START = enum.auto()
+    AT_END = enum.auto()
 
 
 class Controller:
-    """Chooses each step's verify budget.
+    """Chooses whether each step drafts, and its verify budget.
 
     `plan` takes no confidences and `observe` only verified rounds, so no budget can depend on the
     block that it cuts. That is why the output keeps the target's distribution.
     """
 
-    def __init__(self, *, options: Options, calibration: Calibration, cost: CostModel | None, ragged: bool) -> None:
+    def __init__(
+        self,
+        *,
+        options: Options,
+        calibration: Calibration,
+        cost: CostModel | LiveCost | None,
+        ragged: bool,
+        drafting: Drafting = Drafting.ALWAYS,
+        learns_calibration: bool = False,
+        settled: bool = False,
+    ) -> None:
         """`cost` may be None under `fixed`. Unless `ragged`, every request gets the same length."""
-        self.calibration = calibration
-        self.cost = cost
-        self._options = options
-        self._ragged = ragged
-        self._forecast = Forecast(len(calibration.scale), ragged=ragged)
+        self.calibration = LiveCalibration(calibration)
+        self.live_cost = cost if isinstance(cost, LiveCost) else None
+        self.drafts = True
+        """Whether drafting is thought to pay. Trials go against it now and then."""
+        self._cost, self._options, self._ragged = cost, options, ragged
+        self._drafting = drafting if options.policy == "auto" else Drafting.ALWAYS
+        self._learns_calibration = learns_calibration
+        self._block_size = len(calibration.scale)
+        self._forecast = Forecast(self._block_size, ragged=ragged)
+        self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
+        self._next = _DRAFT
+        self._steps = 0
+        self._max_requests: int | None = None
+
+    @property
+    def cost(self) -> CostModel:
+        assert self._cost is not None
+        return self._cost.model if isinstance(self._cost, LiveCost) else self._cost
 
     def plan(self, shape: StepShape) -> Plan:
-        if not (shape.blocks and shape.max_drafts):
-            return Plan(budget=0, length=None if self._ragged else 0)
-        # Choice i is i drafts in all or, with one length for the batch, i drafts for each request.
-        stride = 1 if self._ragged else shape.blocks
-        last = math.ceil(shape.max_drafts / stride)
-        budgets = np.minimum(np.arange(last + 1) * stride, shape.max_drafts)
         if self._options.policy == "fixed":
-            choice = math.floor(self._options.budget_fraction * last + 0.5)
-        else:
-            assert self.cost is not None
-            choice = best_budget(shape, budgets, self._forecast.gains(shape.blocks, budgets), self.cost)
+            return self._plan(shape, self._options.budget_fraction, draft=True)
+        search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next
+        if shape.anchors:
+            search = self._search(shape.anchors, shape.context_tokens * shape.anchors // shape.requests)
+            intent = self._intend(search)
+            self._limit_requests(shape)
+        if self._drafting is Drafting.AT_START:
+            held = intent
+        self._next = intent
+        share = held.share if held.draft or self._drafting is not Drafting.AT_START else 0.0
+        if share is None and shape.max_drafts:
+            if search is None or search.shape != shape:
+                search = Search(shape, self._forecast, self.cost, ragged=self._ragged)
+            share = search.best / (len(search.budgets) - 1)
+        return self._plan(shape, share or 0.0, draft=intent.draft)
+
+    def _plan(self, shape: StepShape, share: float, *, draft: bool) -> Plan:
+        budgets = possible_budgets(shape, ragged=self._ragged)
+        choice = math.floor(share * (len(budgets) - 1) + 0.5)
         return Plan(
             budget=int(budgets[choice]),
             length=None if self._ragged else choice,
             cap_only=self._options.policy == "cap-accept",
+            draft=draft,
+            max_requests=self._max_requests,
         )
+
+    def _search(self, requests: int, context_tokens: int) -> Search:
+        """For a step in which this many requests each hold a block, and none prefills."""
+        shape = StepShape(
+            requests=requests,
+            anchors=requests,
+            blocks=requests,
+            max_drafts=requests * self._block_size,
+            context_tokens=context_tokens,
+        )
+        return Search(shape, self._forecast, self.cost, ragged=self._ragged)
+
+    def _intend(self, search: Search) -> Intent:
+        plain_seconds, may_skip = search.plain_seconds(), self._drafting is not Drafting.ALWAYS
+        if may_skip:
+            speed_up = search.rates[search.best] * plain_seconds / search.shape.anchors
+            if self.drafts:
+                self.drafts = bool(speed_up > 1 - _MARGIN) or self._forecast.evidence < _BLOCKS_BEFORE_STOPPING
+            else:
+                self.drafts = bool(speed_up > 1 + _MARGIN)
+                self._forecast.age()
+        trial = self._trials.due(search, drafting=self.drafts, plain_seconds=plain_seconds, may_skip=may_skip)
+        return trial or (_DRAFT if self.drafts else _PLAIN)
+
+    def _limit_requests(self, shape: StepShape) -> None:
+        """At any one batch size, the most tokens in all are the most for each user. So a floor limits the batch."""
+        self._steps += 1
+        if (floor := self._options.min_user_tokens_per_s) is None or self._steps % _STEPS_BETWEEN_LIMITS != 1:
+            return
+        floor *= self.live_cost.pace if self.live_cost else 1
+        # Costs far beyond the present batch are a guess, so the limit grows by at most a half each time.
+        fits, too_many = 1, max(shape.requests + shape.requests // 2 + 2, (self._max_requests or 0) + 1)
+        while too_many - fits > 1:
+            requests = (fits + too_many) // 2
+            search = self._search(requests, shape.context_tokens * requests // shape.requests)
+            plain_rate = 0 if self._drafting is Drafting.ALWAYS else 1 / search.plain_seconds()
+            if max(search.rates[search.best] / requests, plain_rate) >= floor:
+                fits = requests
+            else:
+                too_many = requests
+        self._max_requests = fits
 
     def observe(self, outcome: Outcome) -> None:
         """Take in a verified step. It may arrive some steps late."""
-        if outcome.confidence_logits is not None:
-            logits = outcome.confidence_logits[outcome.proposed > 0]
-            self._forecast.update(survival(self.calibration.confidences(logits)))
-
-
-class GuardedController:
-    """Keeps a controller's errors away from requests: each is counted, and the first is logged."""
-
-    def __init__(self, controller: Controller) -> None:
-        self.controller = controller
-        self.errors = 0
-
-    def plan(self, shape: StepShape) -> Plan | None:
-        """None stands for stock behaviour: verify every draft."""
-        try:
-            plan = self.controller.plan(shape)
-            if not 0 <= plan.budget <= shape.max_drafts:
-                raise ValueError(f"{plan} does not fit {shape}")
-        except Exception:
-            self._note_error()
-            return None
-        return plan
-
-    def observe(self, outcome: Outcome) -> None:
-        try:
-            self.controller.observe(outcome)
-        except Exception:
-            self._note_error()
-
-    def _note_error(self) -> None:
-        self.errors += 1
-        if self.errors == 1:
-            logger.exception(
-                "The DSpark controller failed. Output stays exact: a step with no plan verifies every draft. "
-                "Further errors are only counted, in dspark_controller_errors_total."
-            )
+        if self.live_cost is not None:
+            for sample in outcome.timed:
+                self.live_cost.add(sample)
+        if outcome.confidence_logits is None or self._options.policy == "fixed":
+            return
+        drafted = slice(None) if outcome.proposed.all() else outcome.proposed > 0
+        logits = outcome.confidence_logits[drafted]
+        kinds = np.zeros(len(logits), dtype=np.intp) if outcome.kinds is None else outcome.kinds[drafted]
+        confidences = self.calibration.confidences(logits, kinds)
+        if self._learns_calibration:
+            lengths = (outcome.verify_lens if outcome.caps is None else outcome.caps)[drafted]
+            if self.calibration.learn(logits, confidences, kinds, lengths, outcome.accepted[drafted]):
+                confidences = self.calibration.confidences(logits, kinds)
+        self._forecast.update(survival(confidences))

@@ -1,16 +1,32 @@
 """What a budget is likely to gain in the next step, judged from blocks that are already verified."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-# The weight of a block falls by this factor with each later one. A single request is thus judged on its
-# last dozen rounds or so, and a full batch on its last step.
-_DECAY_PER_BLOCK = 0.88
 _POINTS_PER_SLOT = 16
+# The weight of a block falls by these factors with each later block, and with each step that drafts nothing.
+_STEADY_DECAY, _RECENT_DECAY = 0.993, 0.85
+_STEADY_IDLE_DECAY, _RECENT_IDLE_DECAY = 0.985, 0.97
+# Page's test, in standard deviations of a block's gain: the shift that is ignored, and the sum that is a change.
+_SLACK, _CHANGE = 0.35, 7.0
+
+
+class _Mean:
+    def __init__(self, curve: NDArray[np.float64]) -> None:
+        self.curve, self.weight = curve, 0.0
+
+    def add(self, curve: NDArray[np.float64], blocks: int, decay: float) -> None:
+        self.weight = self.weight * decay**blocks + blocks
+        self.curve = self.curve + blocks / self.weight * (curve - self.curve)
 
 
 class Forecast:
     """A running mean of the accepted drafts per block, against the drafts verified per block.
+
+    It remembers some 150 blocks, so that a run of bad luck moves nothing, and starts afresh from the last
+    few when the text changes.
 
     The slots of each step are ranked among themselves before steps are averaged. Pooling them would
     credit a lone request with moving budget between its good and bad rounds, which it cannot do.
@@ -19,21 +35,41 @@ class Forecast:
     def __init__(self, block_size: int, *, ragged: bool) -> None:
         self._ragged = ragged
         self._drafts_per_block = np.linspace(0, block_size, block_size * _POINTS_PER_SLOT + 1)
-        self._gain_per_block = self._drafts_per_block.copy()  # until a block is seen, all drafts survive
-        self._weight = 0.0
+        # Until a block is seen, all drafts survive.
+        self._steady, self._recent = _Mean(self._drafts_per_block), _Mean(self._drafts_per_block)
+        self._variance = 1.0
+        self._rise = self._fall = 0.0
 
     def update(self, survivals: NDArray[np.float64]) -> None:
         """`survivals` is [blocks, block_size], from one step."""
-        blocks = len(survivals)
+        blocks, block_size = survivals.shape
         if not blocks:
             return
-        admitted = np.sort(survivals, axis=None)[::-1] / blocks if self._ragged else survivals.mean(axis=0)
-        gains = np.concatenate(([0.0], np.cumsum(admitted)))
-        curve = np.interp(self._drafts_per_block, np.linspace(0, survivals.shape[1], len(gains)), gains)
-        fresh = 1 - _DECAY_PER_BLOCK**blocks
-        self._weight += fresh * (1 - self._weight)
-        self._gain_per_block += fresh / self._weight * (curve - self._gain_per_block)
+        admitted = np.sort(survivals, axis=None)[::-1] if self._ragged else survivals.sum(axis=0)
+        gains = np.zeros(len(admitted) + 1)
+        admitted.cumsum(out=gains[1:])
+        curve = np.interp(self._drafts_per_block * (len(admitted) / block_size), np.arange(len(gains)), gains) / blocks
+        jump = float(curve[-1] - self._recent.curve[-1])
+        self._variance += 0.03 * (min(blocks * jump**2, 4 * self._variance) - self._variance)
+        shift = float(curve[-1] - self._steady.curve[-1]) / math.sqrt(self._variance + 0.01)
+        self._rise = max(self._rise + blocks * (shift - _SLACK), 0.0)
+        self._fall = max(self._fall - blocks * (shift + _SLACK), 0.0)
+        self._recent.add(curve, blocks, _RECENT_DECAY)
+        self._steady.add(curve, blocks, _STEADY_DECAY)
+        if max(self._rise, self._fall) > _CHANGE:
+            self._steady.curve, self._steady.weight = self._recent.curve, self._recent.weight
+            self._rise = self._fall = 0.0
+
+    def age(self) -> None:
+        """A step has gone by with no block to judge it by."""
+        self._steady.weight *= _STEADY_IDLE_DECAY
+        self._recent.weight *= _RECENT_IDLE_DECAY
+
+    @property
+    def evidence(self) -> float:
+        """The number of blocks that the forecast rests on."""
+        return self._steady.weight
 
     def gains(self, blocks: int, budgets: NDArray[np.integer]) -> NDArray[np.float64]:
         """Expected accepted drafts for each budget, when `blocks` requests share it."""
-        return blocks * np.interp(budgets / blocks, self._drafts_per_block, self._gain_per_block)
+        return np.interp(budgets, blocks * self._drafts_per_block, blocks * self._steady.curve)

@@ -1,9 +1,12 @@
 """What passes between an adapter and the controller. Drafts are counted without anchor or bonus token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dspark_plugin.cost._fit import StepSample
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,6 +33,10 @@ class Plan:
     """Where the batch cannot be ragged: the one verify length of every request."""
     cap_only: bool = False
     """Run whole blocks through the target, and let the budget limit only what is accepted."""
+    draft: bool = True
+    """Run the drafter: for this step or, in an engine that drafts at a step's end, for the next."""
+    max_requests: int | None = None
+    """Admit no request while this many are running."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,3 +47,22 @@ class Outcome:
     verify_lens: NDArray[np.integer]  # [rounds]
     accepted: NDArray[np.integer]  # [rounds]
     confidence_logits: NDArray[np.floating] | None = None  # [rounds, block_size], before calibration
+    kinds: NDArray[np.integer] | None = None  # [rounds]; by default all are greedy
+    caps: NDArray[np.integer] | None = None  # [rounds]; the most that could be accepted, if not `verify_lens`
+    timed: Sequence[StepSample] = ()
+    """Steps whose times have come in, this one or earlier ones."""
+
+
+def untimed_sample(shape: StepShape, plan: Plan | None, *, drafted: bool) -> StepSample | None:
+    """What a step's time will be a sample of. None for a step whose time would say more about its prefill."""
+    drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
+    if 4 * shape.prefill_tokens >= shape.anchors + drafts:
+        return None
+    return StepSample(
+        requests=shape.requests,
+        tokens=shape.anchors + drafts + shape.prefill_tokens,
+        context_tokens=shape.context_tokens,
+        drafted=drafted,
+        trimmed=drafted and drafts < shape.max_drafts and plan is not None and plan.length is None,
+        seconds=0.0,
+    )

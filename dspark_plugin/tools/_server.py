@@ -16,7 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_PRIVATE_ENV = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+_PRIVATE_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 _START_SECONDS, _REQUEST_SECONDS, _STOP_SECONDS = 1800, 600, 20
 
 # A proxy from the environment cannot reach this machine's loopback address.
@@ -65,18 +71,24 @@ class Server:
         return EngineError("\n".join([f"{what}. Its log ends:", *self.log().splitlines()[-25:]]))
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
-def vllm_server(
+def engine_server(
+    engine: str,
     arguments: Sequence[str],
     *,
     env: Mapping[str, str],
     waiting: Callable[[float], None] = lambda seconds: None,
 ) -> Iterator[Server]:
-    """Run `vllm serve` with these arguments until the block ends. `waiting` is called while it starts."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments]
+    """Run the engine's server with these arguments until the block ends. `waiting` is called while it starts."""
+    port = free_port()
+    module = ["vllm.entrypoints.cli.main", "serve"] if engine == "vllm" else ["sglang.launch_server"]
+    command = [sys.executable, "-m", *module, *arguments]
     with tempfile.NamedTemporaryFile(prefix="dspark-engine-", suffix=".log") as log:
         process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
@@ -99,7 +111,7 @@ def _await_health(server: Server, process: subprocess.Popen[bytes], waiting: Cal
     while (elapsed := time.monotonic() - started) < _START_SECONDS:
         if process.poll() is not None:
             raise server.failure(f"the engine exited with status {process.returncode} while starting")
-        with suppress(OSError), _http.open(server.url + "/health", timeout=2):
+        with suppress(OSError), _http.open(server.url + "/health", timeout=10):
             return
         waiting(elapsed)
         time.sleep(0.5)

@@ -79,7 +79,9 @@ def reject(original: Callable[..., None], **given: Any) -> None:
         return original(**given)
     drafts, target_probs, draft_probs = given["candidates"][:, 1:], given["target_probs"], given["draft_probs"]
     requests, slots = drafts.shape
-    target_chance, draft_chance = (p[:, :slots].gather(2, drafts[..., None])[..., 0] for p in (target_probs, draft_probs))
+    target_chance, draft_chance = (
+        p[:, :slots].gather(2, drafts[..., None])[..., 0] for p in (target_probs, draft_probs)
+    )
     accepted = (given["uniform_samples"] * draft_chance.nan_to_num(1.0) < target_chance).cumprod(1).sum(1)
     rows = torch.arange(requests)
     rejected = draft_probs[rows, accepted.clamp(max=slots - 1)].nan_to_num_(0.0) * (accepted < slots)[:, None]

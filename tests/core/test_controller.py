@@ -6,7 +6,8 @@ import pytest
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration
 from dspark_plugin.cost._model import CostModel, Curve
-from dspark_plugin.scheduler._controller import Controller, GuardedController
+from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
 
 BLOCK = 5

@@ -12,7 +12,7 @@ import pytest
 
 from dspark_plugin._counters import COUNTERS
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.tools._server import EngineError, vllm_server
+from dspark_plugin.tools._server import EngineError, engine_server
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
@@ -20,7 +20,7 @@ CPU = CLEAN_ENV | {"DSPARK_CPU": "1"}
 
 
 def serve(target, spec, *flags, env=CPU):
-    return vllm_server([str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
+    return engine_server("vllm", [str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
 
 
 def complete_all(server, rows):

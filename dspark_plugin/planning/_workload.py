@@ -1,0 +1,65 @@
+"""Blocks to replay: what the confidence head said of each slot, and its true chance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+from scipy.special import expit
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.confidence._calibration import Calibration
+from dspark_plugin.confidence._live import LiveCalibration
+from dspark_plugin.confidence._trace import Trace
+from dspark_plugin.scheduler._allocation import survival
+
+PAPER_BLOCK_SIZE, PAPER_ACCEPTED_LENGTH = 7, 4.727  # for Qwen3-4B (Cheng et al., 2026)
+_BLOCKS = 50_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    logits: NDArray[np.floating]  # [blocks, block_size]
+    chances: NDArray[np.float64]  # [blocks, block_size]; that a slot is accepted, if all before it are
+    kinds: NDArray[np.integer]  # [blocks]
+
+    @property
+    def block_size(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def accepted_length(self) -> float:
+        """With whole blocks, the bonus token included."""
+        return 1 + float(survival(self.chances).sum(axis=1).mean())
+
+    def rows(self, step: int, requests: int) -> NDArray[np.intp]:
+        """The blocks of one step, in recorded order and round again."""
+        return (step * requests + np.arange(requests)) % len(self.logits)
+
+
+def synthetic(
+    accepted_length: float = PAPER_ACCEPTED_LENGTH,
+    block_size: int = PAPER_BLOCK_SIZE,
+    *,
+    overconfidence: float = 0.3,
+    seed: int = 0,
+) -> Workload:
+    """Blocks differ in how easy they are, and slots within them. The head adds `overconfidence` to each logit."""
+    if not 1 < accepted_length < block_size + 1:
+        raise InputError(f"with blocks of {block_size}, the accepted length must lie between 1 and {block_size + 1}")
+    rng = np.random.default_rng(seed)
+    spread = rng.normal(0, 1.2, (_BLOCKS, 1)) + rng.normal(0, 1.3, (_BLOCKS, block_size))
+    level = brentq(
+        lambda level: 1 + survival(expit(spread + level)).sum(1).mean() - accepted_length, -50, 50, xtol=1e-4
+    )
+    return Workload(spread + level + overconfidence, expit(spread + level), np.zeros(_BLOCKS, dtype=np.intp))
+
+
+def replayed(trace: Trace) -> Workload:
+    """A trace has no label past a cut or a rejection. So the true chances are taken from a calibration fitted to it."""
+    calibration = LiveCalibration(Calibration.identity(trace.logits.shape[1]))
+    expected = calibration.confidences(trace.logits, trace.kinds)
+    calibration.learn(trace.logits, expected, trace.kinds, trace.verify_lens, trace.accepted)
+    for _ in range(5):
+        calibration.refit()
+    return Workload(trace.logits, calibration.confidences(trace.logits, trace.kinds), trace.kinds)

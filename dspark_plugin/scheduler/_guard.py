@@ -1,0 +1,51 @@
+"""Keeping a controller's errors away from requests."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
+
+logger = logging.getLogger(__name__)
+
+
+class GuardedController:
+    """Each error is counted, and the first is logged."""
+
+    def __init__(self, controller: Controller, watchers: Sequence[Callable[[Outcome], None]] = ()) -> None:
+        """`watchers` are shown each outcome after the controller."""
+        self.controller = controller
+        self._watchers = watchers
+        self.errors = self._taken = 0
+
+    def plan(self, shape: StepShape) -> Plan | None:
+        """None stands for stock behaviour: verify every draft."""
+        try:
+            plan = self.controller.plan(shape)
+            if not 0 <= plan.budget <= shape.max_drafts:
+                raise ValueError(f"{plan} does not fit {shape}")
+        except Exception:
+            self._note_error()
+            return None
+        return plan
+
+    def observe(self, outcome: Outcome) -> None:
+        try:
+            self.controller.observe(outcome)
+            for watcher in self._watchers:
+                watcher(outcome)
+        except Exception:
+            self._note_error()
+
+    def take_errors(self) -> int:
+        """The errors since this was last asked."""
+        fresh, self._taken = self.errors - self._taken, self.errors
+        return fresh
+
+    def _note_error(self) -> None:
+        self.errors += 1
+        if self.errors == 1:
+            logger.exception(
+                "The DSpark controller failed. Output stays exact: a step with no plan verifies every draft. "
+                "Further errors are only counted, in dspark_controller_errors_total."
+            )

@@ -1,0 +1,148 @@
+"""From a server's options to a running controller."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._calibration import Calibration, load_calibration
+from dspark_plugin.confidence._live import Kind
+from dspark_plugin.confidence._trace import open_trace
+from dspark_plugin.cost._fit import StepSample, fit_cost_model
+from dspark_plugin.cost._live import UNKNOWN_COST, LiveCost
+from dspark_plugin.cost._model import CostModel
+from dspark_plugin.cost._profile import Profile, load_profile
+from dspark_plugin.scheduler._controller import Controller, Drafting
+from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.serving._cache import Key
+from dspark_plugin.serving._keeper import ProfileKeeper, TraceKeeper
+
+logger = logging.getLogger(__name__)
+
+_STEPS_WORTH_SAVING = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options with their files, read once where the launch was typed."""
+
+    options: Options
+    calibration: Calibration
+    profile: Profile | None
+
+    @classmethod
+    def read(cls, options: Options, block_size: int) -> Self:
+        profile = None
+        if options.profile is not None:
+            try:
+                profile = load_profile(options.profile)
+            except InputError as error:
+                if not (options.learn and os.path.isfile(options.profile.expanduser())):
+                    raise
+                logger.warning("Ignoring a profile: %s.", error)
+        calibration = load_calibration(options.calibration, block_size)
+        if options.trace is not None:
+            open_trace(options.trace, block_size)
+        return cls(options=options, calibration=calibration, profile=profile)
+
+
+def start_controller(
+    settings: Settings,
+    key: Key,
+    *,
+    ragged: bool,
+    drafting: Drafting,
+    buckets: tuple[int, ...],
+    time_steps: Callable[[], Sequence[StepSample]] = tuple,
+) -> tuple[GuardedController, str]:
+    """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
+    options = settings.options
+    watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace)] if options.trace else []
+    calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
+    if options.policy == "fixed":
+        controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
+        return GuardedController(controller, watchers), f"Policy fixed at {options.budget_fraction:g}{calibrated}"
+
+    profile, path = _if_it_fits(settings.profile, options.profile, key), options.profile
+    if profile is None:
+        profile, path = _if_it_fits(_cached(key.path), key.path, key), key.path
+    cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), buckets)
+    # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming.
+    live = options.learn and options.policy == "auto"
+    controller = Controller(
+        options=options,
+        calibration=settings.calibration,
+        cost=LiveCost(cost, block_size=key.block_size, buckets=buckets)
+        if live
+        else dataclasses.replace(cost or UNKNOWN_COST, buckets=buckets),
+        ragged=ragged,
+        drafting=drafting,
+        learns_calibration=options.learn,
+        settled=bool(profile and profile.key),
+    )
+    if profile and options.calibration is None:
+        _restore_calibration(controller, profile, key.block_size)
+    line = f"Policy {options.policy}, {source}{calibrated}"
+    if live:
+        watchers.append(ProfileKeeper(key.path, lambda: _learned(controller, key)))
+        line += f"; learning into {key.path}"
+    return GuardedController(controller, watchers), line
+
+
+def _cached(path: Path) -> Profile | None:
+    try:
+        return load_profile(path) if os.path.exists(path) else None
+    except InputError as error:
+        logger.warning("Ignoring a profile: %s.", error)
+        return None
+
+
+def _if_it_fits(profile: Profile | None, path: Path | None, key: Key) -> Profile | None:
+    if profile and profile.modelled:
+        logger.warning("Ignoring a profile: %s is a model for `dspark plan`, and not a measurement.", path)
+    elif profile and (differences := key.differences(profile.key)):
+        logger.warning("Ignoring a profile: %s was learned with %s.", path, "; ".join(differences))
+    else:
+        return profile
+    return None
+
+
+def _timed(samples: Sequence[StepSample], buckets: tuple[int, ...]) -> tuple[CostModel | None, str]:
+    if samples:
+        try:
+            return fit_cost_model(samples, buckets), f"costs timed in {len(samples)} shapes"
+        except (ValueError, RuntimeError):
+            logger.exception("Could not fit a cost model to the steps that were timed.")
+    return None, "costs assumed for now"
+
+
+def _restore_calibration(controller: Controller, profile: Profile, block_size: int) -> None:
+    table = controller.calibration.table.copy()
+    for label, calibration in profile.calibrations.items():
+        if len(calibration.scale) == block_size:
+            table[Kind[label.upper()]] = np.array([calibration.scale, calibration.bias])
+    controller.calibration.restart_from(table)
+
+
+def _learned(controller: Controller, key: Key) -> Profile | None:
+    """It reads only what the controller replaces whole, so another thread may call it."""
+    assert controller.live_cost is not None
+    if (steps := controller.live_cost.steps) < _STEPS_WORTH_SAVING:
+        return None
+    return Profile.of(
+        controller.cost,
+        origin=f"Measured: {steps} live steps of {key.engine} on {key.hardware}",
+        key=key.as_text(),
+        calibrations={
+            kind.label: Calibration(scale=scale, bias=bias)
+            for kind, (scale, bias) in zip(Kind, controller.calibration.table.tolist(), strict=True)
+        },
+    )

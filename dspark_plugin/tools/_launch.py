@@ -1,0 +1,90 @@
+"""A target and a drafter under the plugin, in whichever engine is installed."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from dspark_plugin._environment import cpu_selected, plugin_enabled
+from dspark_plugin._errors import InputError
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.tools._server import ENGINES, Server, engine_server
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    engine: str
+    device: str
+    target: str
+    drafter: str
+    block_size: int
+
+    @classmethod
+    def find(cls, engine: str | None, *, target: str, drafter: str, block_size: int | None = None) -> Self:
+        wanted = [engine] if engine else list(ENGINES)
+        if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
+            raise InputError(
+                f"this needs {' or '.join(ENGINES[name] for name in wanted)} in this environment. Install the plugin "
+                f'with its `{wanted[0]}` extra; in a clone: pip install ".[{wanted[0]}]"'
+            )
+        if not plugin_enabled():
+            raise InputError("DSPARK_PLUGIN turns the plugin off, so there is nothing to show. Unset it")
+        block_size = block_size or Checkpoint(drafter).description().block_size
+        device = "GPU" if not cpu_selected() and _has_gpu() else "CPU"
+        return cls(engine=installed[0], device=device, target=target, drafter=drafter, block_size=block_size)
+
+    @contextmanager
+    def serve(
+        self,
+        *,
+        max_requests: int,
+        progress: Callable[[str], None],
+        max_length: int | None = None,
+        gpu_share: float | None = None,
+        more: Sequence[str] = (),
+    ) -> Iterator[tuple[Server, str]]:
+        """The server, and the plugin's start-up line. `more` holds the engine's own arguments."""
+        name, env = ENGINES[self.engine], dict(os.environ, VLLM_LOGGING_LEVEL="INFO")
+        if self.device == "CPU" and not cpu_selected():
+            env["DSPARK_CPU"] = "1"
+        progress(f"Starting {name} with {self.target} on the {self.device}.")
+        next_notice = 10.0
+
+        def waiting(seconds: float) -> None:
+            nonlocal next_notice
+            if seconds >= next_notice:
+                progress(f"  still starting ({seconds:.0f} s)")
+                next_notice += 10
+
+        arguments = self._arguments(max_requests, max_length, gpu_share if self.device == "GPU" else None)
+        with engine_server(self.engine, [*arguments, *more], env=env, waiting=waiting) as server:
+            if not (started := re.search(r"dspark-plugin \d\S*: .*", server.log())):
+                raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
+            progress(started[0])
+            yield server, started[0]
+            progress(f"\nStopping {name}.")
+
+    def _arguments(self, max_requests: int, max_length: int | None, gpu_share: float | None) -> list[str]:
+        if self.engine == "vllm":
+            speculation = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": self.block_size}
+            fixed = [self.target, "--speculative-config", json.dumps(speculation)]
+            flags = "--max-num-seqs", "--max-model-len", "--gpu-memory-utilization"
+        else:
+            fixed = [f"--model-path={self.target}", "--speculative-algorithm=DSPARK", "--enable-metrics"]
+            fixed += [f"--speculative-draft-model-path={self.drafter}"]
+            fixed += [f"--speculative-dspark-block-size={self.block_size}"]
+            flags = "--max-running-requests", "--context-length", "--mem-fraction-static"
+        given = zip(flags, (max_requests, max_length, gpu_share), strict=True)
+        return [*fixed, *(f"{flag}={value}" for flag, value in given if value)]
+
+
+def _has_gpu() -> bool:
+    """Asked of another process, so that this one holds neither torch nor the device."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 0

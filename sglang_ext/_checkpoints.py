@@ -1,0 +1,126 @@
+"""Putting a drafter's config and tensors, in any dialect, into the form that SGLang's DSpark classes read."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.speculative.dspark_components.dspark_planner import DSparkVerifyPlanner
+from torch import Tensor
+from transformers import PretrainedConfig, Qwen3Config
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.drafter._loading import check_tensors
+
+logger = logging.getLogger(__name__)
+
+# SGLang insists on a sequential head. One of zeros adds nothing, and this is the least rank that its kernels take.
+_ZERO_HEAD_RANK = 16
+_served: dict[str, int | None] = {}
+"""The drafters that DSpark launches have named, each with the verify window that was typed."""
+
+
+def serve_drafter_of(args: Any) -> None:
+    _served[str(args.speculative_draft_model_path)] = args.speculative_num_draft_tokens
+
+
+def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
+    raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
+    if not (description := _describe(raw, model)):
+        return original(parser, model, *rest, **kwargs)
+    backbone = description.backbone
+    assert backbone is not None
+    if backbone.family == "gemma4":
+        raise InputError(f"{model} has Gemma 4 layers, and SGLang has no such drafter. Serve it with vLLM")
+    if description.dialect == "speculators":
+        layers = raw.get("transformer_layer_config") or raw
+        kept = {key: value for key, value in layers.items() if key not in ("model_type", "auto_map")}
+        config = Qwen3Config(**kept | {key: raw[key] for key in ("quantization_config", "dtype") if key in raw})
+    else:
+        config = original(parser, model, *rest, **kwargs)
+    keys = _flat_keys(description)
+    if raw.get("block_size") == (_served[str(model)] or 0) - 1:  # a window typed to suit stock's reading
+        keys["block_size"] = raw["block_size"]
+    for nested in ("dflash_config", "dspark_config"):
+        if isinstance(stated := getattr(config, nested, None), dict):
+            stated |= {key: value for key, value in keys.items() if key in stated}
+    config.update(keys | {"dspark_plugin_description": description.model_dump_json()})
+    if description.dialect == "speculators" or config.architectures == ["DFlashDraftModel"]:
+        config.architectures = ["Qwen3DSparkModel"]
+    if any(backbone.windows) and not any(backbone.causal):  # by default SGLang makes a sliding layer causal
+        config.is_causal = False
+    return config
+
+
+def _describe(raw: dict[str, Any], model: object) -> Description | None:
+    """None for what is left to SGLang: DeepSeek-V4, and drafters of its own that we do not know."""
+    if dialect_of(raw) in (None, "deepseek-v4"):
+        return None
+    try:
+        return describe_config(raw, model)
+    except InputError as error:
+        logger.warning("%s. SGLang reads this drafter as it would without dspark-plugin.", error)
+        return None
+
+
+def _flat_keys(description: Description) -> dict[str, Any]:
+    same = ("block_size", "sample_from_anchor", "mask_token_id", "confidence_head_with_markov")
+    return {key: getattr(description, key) for key in same} | {
+        "target_layer_ids": list(description.target_layer_ids),
+        "markov_rank": description.markov_rank or _ZERO_HEAD_RANK,
+        "markov_head_type": description.head if description.markov_rank else "vanilla",
+        # With no estimator, a head of zeros leaves each position's rate to the calibration.
+        "enable_confidence_head": description.enable_confidence_head or not has_estimator(),
+    }
+
+
+def has_estimator() -> bool:
+    in_this_release = "online_confidence" in inspect.signature(DSparkVerifyPlanner).parameters  # 1.0 and later
+    return in_this_release and not envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get()
+
+
+def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
+        return original(drafter, weights)
+    description, tensors = Description.model_validate_json(described), dict(weights)
+    reduced = description.draft_vocab_size < description.vocab_size
+    if not getattr(drafter.config, "quantization_config", None):
+        try:
+            check_tensors(description, tensors, "The drafter")
+        except InputError as error:
+            if reduced or description.head == "none":
+                raise
+            logger.warning("%s. SGLang loads it as it would without dspark-plugin.", error)
+    if reduced:
+        _widen(drafter, tensors, description.vocab_size)
+    absent = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
+    given = {name.removeprefix("model.") for name in tensors}
+    for name, parameter in drafter.named_parameters():
+        if name.startswith(absent) and name not in given:
+            tensors[name] = torch.zeros_like(parameter)
+    return original(drafter, tensors.items())
+
+
+def _widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
+    """SGLang drafts over the target's vocabulary. The tokens that the drafter lacks get no chance."""
+    like, offsets = next(drafter.parameters()), tensors.pop("d2t")
+    ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if (narrow := tensors.get("markov_head.markov_w2.weight")) is not None:
+        tensors["markov_head.markov_w2.weight"] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(
+            0, ids, narrow
+        )
+    own_head = tensors.get("lm_head.weight")
+    drafter.dspark_vocabulary = ids.to(like.device), None if own_head is None else own_head.to(like)
+
+
+def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:
+    if (vocabulary := getattr(drafter, "dspark_vocabulary", None)) is None:
+        return original(drafter, hidden)
+    ids, own_head = vocabulary
+    narrow = original(drafter, hidden)[0].index_select(-1, ids) if own_head is None else hidden @ own_head.T
+    wide = narrow.new_full((*narrow.shape[:-1], drafter.config.vocab_size), -torch.inf)
+    return wide.index_copy_(-1, ids, narrow), hidden

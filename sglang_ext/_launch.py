@@ -1,0 +1,124 @@
+"""What the user asked for, read once in the launcher and carried to every process on SGLang's arguments."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
+from sglang.srt.environ import envs
+from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
+from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.serving._start import Settings
+from sglang_ext._checkpoints import serve_drafter_of
+from sglang_ext._flags import flag, parse_options
+
+logger = logging.getLogger(__name__)
+
+MODE_VARIABLE = "SGLANG_RAGGED_VERIFY_MODE"
+# Model types whose own kernels or defaults SGLang gives up for any mode but static.
+SPECIAL_MODELS = ("deepseek_v41", "inkling", "kimi_k3", "minimax_m3", "muse_spark")
+_ENGINE_FILES = {
+    "profile": "speculative_dspark_sps_table_path",
+    "calibration": "speculative_dspark_confidence_sts_path",
+}
+
+
+@dataclass(kw_only=True)
+class Launch:
+    settings: Settings
+    mode: Mode
+    reason: str
+    insisted: bool
+    """The user set the mode, so it is not the plugin's to change."""
+
+
+def launch_of(server_args: Any) -> Launch | None:
+    """None unless this is DSpark under the plugin. Every hook is inert without it."""
+    return vars(server_args).get("_dspark_launch")
+
+
+def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[str, Any]) -> None:
+    serve_drafter_of(args)
+    insisted = MODE_VARIABLE in os.environ
+    typed, implied = dict(typed), _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
+    options = parse_options(implied | typed)
+    mode = Mode.CAP_ACCEPT if options.policy == "cap-accept" else Mode.COMPACT
+    reason = "the attention back end and every feature in use allow it"
+    if insisted:
+        wanted, mode, reason = mode, read_ragged_verify_mode(), f"{MODE_VARIABLE} is {os.environ[MODE_VARIABLE]}"
+        if typed and mode is not wanted and (mode, options.policy) != (Mode.CAP_ACCEPT, "fixed"):
+            raise InputError(f"{flag(next(iter(typed)))} contradicts {MODE_VARIABLE}={mode.value}: remove one of them")
+    else:
+        for field in _ENGINE_FILES.values():  # the plugin reads them, and SGLang would stop at one that it cannot
+            setattr(args, field, None)
+        if refusal := _refusal(resolve, args, mode):
+            mode, reason = Mode.STATIC, refusal
+    with _mode(mode):
+        resolve(args)
+
+    block_size = resolved_view(args).speculative_num_draft_tokens - 1
+    for option, read in (("profile", load_profile), ("calibration", lambda path: load_calibration(path, block_size))):
+        if option in implied and option not in typed:
+            try:
+                read(getattr(options, option))
+            except InputError as error:  # stock SGLang starts with such a file, since by default it reads neither
+                logger.warning("Ignoring --%s: %s.", _ENGINE_FILES[option].replace("_", "-"), error)
+                options = options.model_copy(update={option: None})
+    settings = Settings.read(options, block_size)
+    vars(args)["_dspark_launch"] = Launch(settings=settings, mode=mode, reason=reason, insisted=insisted)
+
+
+def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:
+    """SGLang's own flags and variables, as the plugin's options."""
+    implied = {option: path for option, field in _ENGINE_FILES.items() if (path := getattr(args, field))}
+    if "budget_fraction" in typed:
+        return implied
+    if mode is Mode.CAP_ACCEPT:
+        return implied | {"policy": "cap-accept"}
+    # Its recorder takes a trimmed slot for a rejected one, and its simulated acceptance may run past a cut.
+    if envs.SGLANG_DSPARK_STS_COLLECT_PATH.get() or envs.SGLANG_DSPARK_ENABLE_SPS_RECORD.get():
+        return implied | {"policy": "fixed"}
+    return implied | ({"policy": "fixed"} if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0 else {})
+
+
+def _refusal(resolve: Callable[[Any], None], args: Any, mode: Mode) -> str | None:
+    """SGLang's own checks decide, on a copy. So a restriction that a new release adds is honoured unchanged."""
+    trial, environment, silenced = copy.deepcopy(args), dict(os.environ), logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with _mode(mode):
+            resolve(trial)
+            trial.check_server_args()
+        model_type = model_config_of(trial).hf_config.model_type
+    except Exception as error:  # if the mode was not the cause, the real resolution raises it again
+        return f"SGLang refuses any other here ({str(error).split('. ')[0].rstrip('.')})"
+    finally:
+        logging.disable(silenced)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+    if model_type.startswith(SPECIAL_MODELS):
+        return f"the kernels of {model_type} may expect them; set {MODE_VARIABLE}=compact to schedule anyway"
+    return None
+
+
+@contextmanager
+def _mode(mode: Mode) -> Iterator[None]:
+    """Only for a while, or a later engine of this process would take it for the user's choice."""
+    with envs.SGLANG_RAGGED_VERIFY_MODE.override(mode.value):
+        yield
+
+
+def check_arguments(original: Callable[[Any], None], args: Any) -> None:
+    if not (launch := launch_of(args)):
+        return original(args)
+    with _mode(launch.mode):
+        return original(args)

@@ -1,0 +1,68 @@
+"""The refusals that SGLang makes only once it has loaded the model, foreseen while the mode can still change."""
+
+import pkgutil
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_exec
+
+from sglang_ext._launch import MODE_VARIABLE, Mode
+
+_BACKENDS = "sglang.srt.layers.attention"
+# Attention back ends that read a ragged layout. Whether one also replays it in a graph, its class says.
+RAGGED_BACKENDS = {
+    "flashinfer": f"{_BACKENDS}.flashinfer_backend:FlashInferAttnBackend",
+    "flashinfer with MLA": f"{_BACKENDS}.flashinfer_mla_backend:FlashInferMLAAttnBackend",
+    "fa3": f"{_BACKENDS}.flashattention_backend:FlashAttentionBackend",
+    "fa4": f"{_BACKENDS}.flashattention_backend:FlashAttentionBackend",
+    "trtllm_mha": f"{_BACKENDS}.trtllm_mha_backend:TRTLLMHAAttnBackend",
+    "trtllm_mla": f"{_BACKENDS}.trtllm_mla_backend:TRTLLMMLABackend",
+    "dsv4": f"{_BACKENDS}.deepseek_v4_backend:DeepseekV4AttnBackend",
+    "dspark_cpu": "sglang_ext.cpu._attention:TorchAttention",
+}
+
+
+def uses_graphs() -> bool:
+    return get_exec().graph.cuda_graph_config.decode.backend != "disabled"
+
+
+def obstacle(mode: Mode, args: Any, model_config: Any, *, graphs: bool, has_confidences: bool) -> str | None:
+    """Why only whole blocks can be verified, if so. `args` is SGLang's resolved view of its arguments."""
+    ragged, own_drafter = mode is Mode.COMPACT, model_config.hf_config.model_type.startswith("deepseek_v4")
+    in_the_way = {
+        "this drafter states no confidence head": not has_confidences,
+        "this server only prefills": args.disaggregation_mode == "prefill",
+        "a megakernel runs the step": any(
+            getattr(args, name, False) for name in ("enable_nvidia_megakernel", "enable_amd_monokernel")
+        ),
+        f"the plugin does not know {args.device}; set {MODE_VARIABLE}=compact to schedule anyway": args.device
+        not in ("cuda", "cpu"),
+        "linear attention verifies a full window": ragged and mambaish_config(model_config) is not None,
+        "context parallelism splits a batch by its lengths": ragged and max(args.attn_cp_size, args.dcp_size) > 1,
+        "HiSparse prepares a full window": ragged and args.enable_hisparse,
+        "online compression takes no ragged batch": ragged
+        and own_drafter
+        and envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get(),
+        "two-batch overlap takes no ragged batch": ragged and args.enable_two_batch_overlap,
+        "ragged graphs need padding": ragged and graphs and args.disable_cuda_graph_padding,
+        "idle data-parallel ranks cannot join a ragged graph": ragged
+        and graphs
+        and args.attn_dp_size > 1
+        and not own_drafter,
+    }
+    reason = next((reason for reason, applies in in_the_way.items() if applies), None)
+    return reason or (_backend_obstacle(args, model_config, graphs) if ragged else None)
+
+
+def _backend_obstacle(args: Any, model_config: Any, graphs: bool) -> str | None:
+    verifying = args.decode_attention_backend if args.speculative_attention_mode == "decode" else None
+    name = verifying or (args.speculative_attention_mode != "decode" and args.prefill_attention_backend)
+    name = name or args.attention_backend
+    if name == "flashinfer" and model_config.attention_arch.name == "MLA":
+        name = "flashinfer with MLA"
+    if name not in RAGGED_BACKENDS:
+        return f"the {name} attention back end takes no ragged batch"
+    if graphs and not pkgutil.resolve_name(RAGGED_BACKENDS[name]).supports_ragged_verify_graph:
+        return f"the {name} attention back end cannot replay a ragged batch in a CUDA graph (fa3 and trtllm_mha can)"
+    return None

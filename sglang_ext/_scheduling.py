@@ -1,0 +1,113 @@
+"""The scheduler's side of a step: plan before it, observe after it.
+
+Each tensor rank has a scheduler of its own. The first holds the controller and sends the others its plan.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dspark_plugin._counters import increments
+from dspark_plugin.confidence._live import Kind
+from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
+from sglang_ext._worker import Step, WorkerSide
+
+
+class SchedulerSide:
+    def __init__(
+        self,
+        worker: Any,
+        *,
+        guard: GuardedController | None,
+        worker_side: WorkerSide | None,
+        count: Callable[[dict[str, int]], None] | None,
+    ) -> None:
+        """Only the first rank has `guard` and `count`. With no `worker_side`, whole blocks are verified."""
+        self.guard, self.worker_side, self._count = guard, worker_side, count
+        self.max_requests: int | None = None
+        self._block_size, self._planner, self._group = worker.gamma, worker._verify_planner, worker._tp_sync._tp_group
+        self._message = torch.zeros(3 + len(Kind) * 2 * self._block_size, dtype=torch.float64, device="cpu")
+
+    def plan(self, batch: Any) -> Step | None:
+        decodes = batch.forward_mode.is_decode() and not batch.is_extend_in_batch and batch.reqs
+        # SGLang's own profiler pins a budget while it measures.
+        if not (decodes and self.worker_side) or self._planner._budget_planner.forced_budget_frac is not None:
+            return None
+        message, sample = self._message.numpy(), None
+        if self.guard is not None:
+            shape = self._shape(batch.reqs)
+            plan = self.guard.plan(shape) or Plan(budget=shape.max_drafts)
+            sample = untimed_sample(shape, plan, drafted=plan.draft)
+            message[:3] = plan.budget, plan.draft, plan.max_requests or 0
+            message[3:] = self.guard.controller.calibration.table.ravel()
+        if self._group.world_size > 1:
+            torch.distributed.broadcast(self._message, src=self._group.ranks[0], group=self._group.cpu_group)
+        self.max_requests = int(message[2]) or None
+        return Step(
+            budget=int(message[0]),
+            draft=bool(message[1]),
+            calibration=message[3:].reshape(len(Kind), 2, -1),
+            kinds=_kinds(batch.reqs),
+            sample=sample,
+        )
+
+    def _shape(self, requests: list[Any]) -> StepShape:
+        return StepShape(
+            requests=len(requests),
+            anchors=len(requests),
+            blocks=len(requests),
+            max_drafts=len(requests) * self._block_size,
+            context_tokens=sum(request.seqlen for request in requests),
+        )
+
+    def observe(self, step: Step | None, result: Any, live: list[bool]) -> None:
+        """Call once SGLang has waited for the step's tokens."""
+        block_size, rows = self._block_size, np.flatnonzero(live)
+        proposed = np.full(len(rows), block_size * (step is None or step.draft))
+        caps = proposed if result.cap_lens is None else np.minimum(result.cap_lens.numpy()[rows] - 1, proposed)
+        outcome = Outcome(
+            proposed=proposed,
+            verify_lens=caps if self._planner.is_compact_mode else proposed,
+            caps=caps,
+            accepted=np.minimum(result.accept_lens.numpy()[rows] - 1, caps),
+            confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
+            kinds=None if step is None else step.kinds[rows],
+            timed=self.worker_side.clock.finished() if self.worker_side else (),
+        )
+        if self.guard is not None:
+            self.guard.observe(outcome)
+        if self._count is not None:
+            self._count(increments(outcome, controller_errors=self.guard.take_errors() if self.guard else 0))
+
+
+def _kinds(requests: list[Any]) -> NDArray[np.integer]:
+    return np.array([Kind.of(greedy=r.sampling_params.top_k == 1, constrained=r.grammar is not None) for r in requests])
+
+
+def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:
+    if not ((side := vars(scheduler).get("dspark")) and side.worker_side):
+        return original(scheduler, batch, *rest, **kwargs)
+    step = side.worker_side.step = side.plan(batch)
+    result = original(scheduler, batch, *rest, **kwargs)
+    result.dspark_step = step
+    return result
+
+
+def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
+    if not ((side := vars(scheduler).get("dspark")) and batch.forward_mode.is_decode()):
+        return original(scheduler, batch, result)
+    # The overlap scheduler runs a request one step past its end, which is no round.
+    live = [not (request.finished() or request.is_retracted) for request in batch.reqs]
+    if result.accept_lens is not None:
+        result.copy_done.synchronize()  # SGLang's own first move
+        side.observe(getattr(result, "dspark_step", None), result, live)
+    return original(scheduler, batch, result)
+
+
+def admissible(original: Callable[..., int], scheduler: Any, running_bs: int, *rest: Any, **kwargs: Any) -> int:
+    room, side = original(scheduler, running_bs, *rest, **kwargs), vars(scheduler).get("dspark")
+    return min(room, side.max_requests - running_bs) if side and side.max_requests else room

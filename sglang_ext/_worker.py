@@ -1,0 +1,123 @@
+"""The worker's side of a step: carry out the plan, calibrate the block, and send its logits to the host.
+
+All of it is device work outside the captured graphs, and none waits. SGLang's own planner still ranks the
+slots and lays out the batch; it only no longer chooses the budget.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal, resolve_draft_params
+from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
+from torch import Tensor
+
+from dspark_plugin._hooks import swapped
+from dspark_plugin.cost._fit import StepSample
+from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, HostRing, StepClock
+
+_STEPS_IN_FLIGHT = 4
+
+
+@dataclass(kw_only=True)
+class Step:
+    """A decode step, from its plan to its result."""
+
+    budget: int
+    draft: bool
+    calibration: NDArray[np.floating]
+    kinds: NDArray[np.integer]  # [requests]
+    sample: StepSample | None
+    logits: NDArray[np.float32] | None = None
+    """[requests, block_size], raw. Valid from the moment that the step's tokens are."""
+
+
+class WorkerSide:
+    def __init__(self, worker: Any, *, requests: int) -> None:
+        device, block_size = torch.empty(0, device=worker.device).device, worker.gamma
+        self.step: Step | None = None
+        """The one being launched. None leaves a step to SGLang."""
+        self.clock = StepClock(_STEPS_IN_FLIGHT, device)
+        self._calibrate = Calibrator(slots=_STEPS_IN_FLIGHT, requests=requests, block_size=block_size, device=device)
+        self._ring = HostRing(_STEPS_IN_FLIGHT, (requests, block_size), device)
+        self._no_tokens = torch.zeros(requests, block_size, dtype=torch.long, device=device)
+        self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
+        self._tp_sync, planner = worker._tp_sync, worker._verify_planner
+        planner._schedule_cfg.survival_eps = 0.0  # spend the whole budget, as the step was priced
+        worker.dspark = planner.dspark = worker._proposer.dspark = self
+
+    def calibrated(self, step: Step, proposal: Any) -> Any:
+        logits = proposal.confidence_raw
+        logits = proposal.confidence.logit(CONFIDENCE_EPS) if logits is None else logits.float()
+        # On the stream of the forward pass, so it lands before the step's tokens do.
+        pinned, step.logits = self._ring.next(len(logits))
+        pinned.copy_(logits, non_blocking=True)
+        confidences = self._calibrate(logits, step.calibration, step.kinds)
+        if not self._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN):
+            # Ranks can differ in the last bit, and must still rank the slots alike.
+            self._tp_sync._tp_group.broadcast(confidences, src=0)
+        return msgspec.structs.replace(proposal, confidence=confidences)
+
+    def no_proposal(self, proposer: Any, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
+        """A block that no budget goes to. Verification still hands the drafter the target's states."""
+        device = self._no_tokens.device
+        block_ids = proposer.draft_block_ids_view(bs=bs, device=device)[:, : proposer.gamma].contiguous()
+        block_ids[:, 0] = draft_input.bonus_tokens.view(-1)
+        params = resolve_draft_params(sampling_info=sampling_info, bs=bs, device=device)
+        block = DraftBlockResult(
+            draft_tokens=self._no_tokens[:bs],
+            corrected_logits=None,
+            greedy_mask=params.greedy_mask,
+            temperatures=params.temperatures,
+            greedy_draft=True,
+        )
+        return DraftProposal(draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs])
+
+
+def _step(owner: Any) -> Step | None:
+    side = vars(owner).get("dspark")
+    return side and side.step
+
+
+def forward(original: Callable[..., Any], worker: Any, *rest: Any, **kwargs: Any) -> Any:
+    result = original(worker, *rest, **kwargs)
+    if side := vars(worker).get("dspark"):
+        side.clock.mark(side.step and side.step.sample)
+    return result
+
+
+def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
+    if (step := _step(proposer)) is None:
+        return original(proposer, **given)
+    side = proposer.dspark
+    return side.calibrated(step, original(proposer, **given)) if step.draft else side.no_proposal(proposer, **given)
+
+
+def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> int | None:
+    """SGLang offers confidences here, without overlap the very ones being cut. The budget never reads them."""
+    return step.budget if (step := _step(planner)) else original(planner, **given)
+
+
+def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
+    if (step := _step(planner)) is None:
+        return original(planner, **given)
+    # For whole blocks SGLang has a cached layout, which costs nothing.
+    whole = step.budget == len(step.kinds) * planner.gamma and given.get("dp_tier_num_tokens") is None
+    with swapped(planner, "_is_verify_all", whole):
+        return original(planner, **given)
+
+
+def record_labels(original: Callable[..., None], observers: Any, **given: Any) -> None:
+    """SGLang's STS recorder labels by the target's best token. Give it what was really accepted."""
+    if not observers._sts_collect_path:
+        return original(observers, **given)
+    from sglang.srt.speculative.dspark_components import dspark_observability
+
+    correct: Tensor = given.get("num_correct_drafts", given.get("correct_len"))  # renamed in 1.0.1
+    labels = correct + given["cap_trim_lens"], None
+    with swapped(dspark_observability, "compute_dflash_correct_drafts_and_bonus", lambda **_: labels):
+        return original(observers, **given)

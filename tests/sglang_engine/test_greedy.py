@@ -1,0 +1,49 @@
+"""Greedy output is DeepSpec's, token for token."""
+
+import pytest
+
+from tests.sglang_engine.servers import server, speculation
+from tests.support import expected, linear_profile
+
+DRAFTERS = ["markov", "gated", "rnn", "parallel", "weak"]
+NO_OVERLAP = "--disable-overlap-schedule"
+
+
+def prompts_and_outputs(drafter="markov"):
+    rows = expected(drafter)
+    return [row["prompt_ids"] for row in rows], [row["output_ids"] for row in rows]
+
+
+@pytest.mark.parametrize(("drafter", "flags"), [*((name, []) for name in DRAFTERS), ("markov", [NO_OVERLAP])])
+def test_fixed_takes_the_expected_rounds(drafter, flags):
+    prompts, wanted = prompts_and_outputs(drafter)
+    rounds = [len(row["accepted_drafts_per_round"]) for row in expected(drafter)]
+    with server(*speculation(drafter, policy="fixed"), *flags) as sglang:
+        assert "ragged verification" in sglang.startup_line
+        assert f"disable_overlap_schedule={bool(flags)}" in sglang.log().replace("': ", "=")
+        with sglang.counted() as added:
+            outputs = sglang.outputs(prompts)
+        assert [output["output_ids"] for output in outputs] == wanted
+        assert [output["meta_info"]["spec_verify_ct"] for output in outputs] == rounds
+        assert added["rounds"] == sum(rounds)
+        assert added["verified_tokens"] == added["proposed_tokens"] == 7 * sum(rounds)
+        assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
+
+
+CASES = [
+    *((drafter, policy, [], "1") for drafter in DRAFTERS for policy in ("auto", "cap-accept")),
+    ("markov", "auto", [NO_OVERLAP], "interpret"),
+    ("markov", "cap-accept", [NO_OVERLAP], "interpret"),
+]
+
+
+@pytest.mark.parametrize(("drafter", "policy", "flags", "kernels"), CASES)
+def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, tmp_path):
+    prompts, wanted = prompts_and_outputs(drafter)
+    steep = linear_profile(tmp_path / "steep.json", fixed=0.004, per_token=0.002)
+    with server(*speculation(drafter, policy=policy, profile=steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
+        with sglang.counted() as added:
+            assert sglang.generate(prompts) == wanted
+            assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
+        assert added["controller_errors"] == 0 < added["accepted_tokens"]
+        assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")

@@ -1,0 +1,58 @@
+"""Starting the engine core: ready the workers, make the controller, and say in one line what will run."""
+
+import logging
+from typing import Any
+
+import vllm
+
+from dspark_plugin import __version__
+from dspark_plugin.scheduler._controller import Drafting
+from dspark_plugin.serving._cache import Key, fingerprint
+from dspark_plugin.serving._start import start_controller
+from vllm_ext._launch import Mode, launch_of
+from vllm_ext._profiling import time_steps
+from vllm_ext._scheduling import SchedulerSide
+from vllm_ext._worker import Readiness, get_ready
+
+logger = logging.getLogger("vllm.dspark_plugin")
+
+
+def prepare(core: Any, vllm_config: Any) -> None:
+    launch = launch_of(vllm_config)
+    assert launch is not None
+    guard, ready = None, None
+    if launch.mode is not Mode.WHOLE:
+        ready = next(filter(None, core.collective_rpc(get_ready)))
+        launch.settle(vllm_config.speculative_config, ready.mode, ready.reason)
+    line = f"{launch.mode.value}, because {launch.reason}"
+    if ready is not None and ready.mode is not Mode.WHOLE:
+        # Data-parallel MoE ranks step together. Each has its own cache, so they could disagree on timing steps.
+        lockstep = vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
+        guard, policy = start_controller(
+            launch.settings,
+            _key(vllm_config, ready),
+            ragged=ready.mode is Mode.RAGGED,
+            drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
+            buckets=ready.buckets,
+            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps)[-1],
+        )
+        source = "the drafter's confidence head" if ready.has_confidence_head else "vLLM's acceptance estimator"
+        line += f". {policy}; confidences from {source}"
+    logger.info("dspark-plugin %s: %s.", __version__, line)
+    vllm_config.dspark_scheduler_side = SchedulerSide(guard, ready.max_logits if ready else None)
+
+
+def _key(vllm_config: Any, ready: Readiness) -> Key:
+    model, spec, parallel = vllm_config.model_config, vllm_config.speculative_config, vllm_config.parallel_config
+    return Key(
+        hardware=ready.hardware,
+        engine=f"vLLM {vllm.__version__}",
+        target=fingerprint(model.model, model.revision),
+        drafter=fingerprint(spec.draft_model_config.model, spec.revision),
+        block_size=spec.num_speculative_tokens,
+        dtype=f"{model.dtype}, quantisation {model.quantization}, KV {vllm_config.cache_config.cache_dtype}",
+        parallelism=f"tensor {parallel.tensor_parallel_size}, pipeline {parallel.pipeline_parallel_size}, "
+        f"data {parallel.data_parallel_size}",
+        back_end=f"{ready.attention}, graphs {vllm_config.compilation_config.cudagraph_mode}, "
+        f"async {vllm_config.scheduler_config.async_scheduling}, {ready.mode.name.lower()}",
+    )
