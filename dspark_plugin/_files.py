@@ -82,14 +82,28 @@ def without_header(content: Mapping[str, Any], path: object, *, format: str, ver
 
 
 def write_object(path: Path, content: Mapping[str, Any]) -> None:
-    """Write JSON so that a reader sees the old file or the new one, never a part."""
     lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
+    write_bytes(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path = path.expanduser()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write("{\n" + ",\n".join(lines) + "\n}\n")
+        with partial.open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """For a command to call before its work, so that none is lost."""
+    path = path.expanduser()
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a folder. Name a file")
+    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that you can write in")

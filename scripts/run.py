@@ -74,7 +74,7 @@ def environment(engine: str, release: str) -> Path:
 def test_side_by_side(tools: dict[str, Path], arguments: list[str]) -> None:
     """One pytest for each engine, on a thread each. The first prints as it goes, and the second after it."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
-    first, second = ([tools[engine] / "python", "-m", "pytest", *TESTS[engine], *arguments] for engine in tools)
+    first, second = ([str(tools[engine] / "python"), "-m", "pytest", *TESTS[engine], *arguments] for engine in tools)
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(second, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT) as waiting:
             statuses = {subprocess.run(first, cwd=ROOT, env=env, check=False).returncode, waiting.wait()}

@@ -6,8 +6,9 @@ from typing import Any
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
-from sglang_ext._launch import MODE_VARIABLE, Mode
+from sglang_ext._launch import MODE_VARIABLE
 
 _BACKENDS = "sglang.srt.layers.attention"
 # Attention back ends that read a ragged layout. Whether one also replays it in a graph, its class says.

@@ -10,6 +10,7 @@ import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
+from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin import __version__
@@ -19,7 +20,7 @@ from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.serving._cache import Key, fingerprint
 from dspark_plugin.serving._device import hardware_name
 from dspark_plugin.serving._start import start_controller
-from sglang_ext._launch import MODE_VARIABLE, Launch, Mode, launch_of
+from sglang_ext._launch import MODE_VARIABLE, Launch, launch_of
 from sglang_ext._modes import obstacle, uses_graphs
 from sglang_ext._scheduling import SchedulerSide
 from sglang_ext._worker import WorkerSide

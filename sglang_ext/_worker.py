@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal, resolve_draft_params
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
-from torch import Tensor
 
 from dspark_plugin._hooks import swapped
 from dspark_plugin.cost._fit import StepSample
@@ -117,7 +116,7 @@ def record_labels(original: Callable[..., None], observers: Any, **given: Any) -
         return original(observers, **given)
     from sglang.srt.speculative.dspark_components import dspark_observability
 
-    correct: Tensor = given.get("num_correct_drafts", given.get("correct_len"))  # renamed in 1.0.1
+    correct: Any = given.get("num_correct_drafts", given.get("correct_len"))  # renamed in 1.0.1
     labels = correct + given["cap_trim_lens"], None
     with swapped(dspark_observability, "compute_dflash_correct_drafts_and_bonus", lambda **_: labels):
         return original(observers, **given)

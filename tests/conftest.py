@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support import CLEAN_ENV
+from tests.support import CLEAN_ENV, linear_profile
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +12,10 @@ def profile_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setitem(CLEAN_ENV, "XDG_CACHE_HOME", os.environ["XDG_CACHE_HOME"])
     return folder / "dspark-plugin/profiles"
+
+
+@pytest.fixture(scope="session")
+def steep(tmp_path_factory):
+    """Options under which `auto` always drafts, and trims at any concurrency, whatever this machine's speed."""
+    profile = linear_profile(tmp_path_factory.mktemp("profile") / "steep.json", fixed=0.004, per_token=0.002)
+    return {"profile": str(profile), "learn": False}

@@ -34,9 +34,12 @@ def write_json(path, content):
     return path
 
 
-def linear_profile(path, *, fixed, per_token):
-    verify = {"at": [0, 1], "seconds": [0, per_token]}
-    return write_json(path, {"format": "dspark-profile", "version": 1, "fixed_seconds": fixed, "verify": verify})
+def linear_profile(path, *, fixed, per_token, draft=0, draft_per_request=0):
+    curves = {
+        "verify": {"at": [0, 1], "seconds": [0, per_token]},
+        "draft": {"at": [1, 2], "seconds": [draft, draft + draft_per_request]},
+    }
+    return write_json(path, {"format": "dspark-profile", "version": 1, "fixed_seconds": fixed, **curves})
 
 
 def with_config(source, folder, **changes):

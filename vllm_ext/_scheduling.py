@@ -38,7 +38,7 @@ class SchedulerSide:
             calibration=self.guard.controller.calibration.table,
             kinds={request: kind for request in step.num_scheduled_tokens if (kind := _kind(requests[request]))},
         )
-        self.max_requests = plan and plan.max_requests
+        self.max_requests = plan.max_requests if plan else None
         if plan is None or plan.cap_only:
             return
         if not plan.draft:  # vLLM still hands the drafter the target's states
@@ -95,7 +95,7 @@ class SchedulerSide:
             kinds=kinds,
             timed=getattr(output, "dspark_timed", ()),
         )
-        if self.guard is not None:
+        if self.guard is not None and orders is not None:
             self.guard.observe(outcome)
         return outcome
 

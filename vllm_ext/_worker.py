@@ -61,16 +61,16 @@ class WorkerSide:
         self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
         self._drafts = step.num_spec_tokens_to_schedule > 0
         if self._manager is not None:
-            plan = self._orders and self._orders.plan
+            plan = self._orders.plan if self._orders else None
             self._manager.budget = None if plan is None or plan.cap_only else plan.budget
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
         # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
-        self._clock.mark(self._orders and self._orders.sample)
+        self._clock.mark(self._orders.sample if self._orders else None)
         self._batch, self._rounds = batch, None
         if not self._holds_drafts:
             return
-        lengths, plan = batch.cu_num_logits.diff() - 1, self._orders and self._orders.plan
+        lengths, plan = batch.cu_num_logits.diff() - 1, self._orders.plan if self._orders else None
         if plan is not None and plan.cap_only and plan.budget < batch.num_draft_tokens:
             self._cap(plan, lengths, batch.idx_mapping)
             # The token after the cap stays. Accepted or resampled, it is a draw from the target.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from dspark_plugin import __version__
-from dspark_plugin.cli import _demo, _generate
+from dspark_plugin.cli import _demo, _generate, _plan, _profile
 
 __all__ = ["main"]
 
@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dspark", description="Confidence-scheduled DSpark speculative decoding.")
     parser.add_argument("--version", action="version", version=f"dspark-plugin {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    _demo.add_to(commands)
-    _generate.add_to(commands)
+    for command in (_demo, _generate, _profile, _plan):
+        command.add_to(commands)
     args = parser.parse_args(argv)
 
     from dspark_plugin._errors import InputError

@@ -3,9 +3,10 @@
 import argparse
 import dataclasses
 import json
-import sys
 import textwrap
 from typing import Any
+
+from dspark_plugin.cli._arguments import progress
 
 
 def add_to(commands: Any) -> None:
@@ -20,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin.tools._demo import run_demo
     from dspark_plugin.tools._server import ENGINES
 
-    report = run_demo(args.engine, progress=lambda message: print(message, file=sys.stderr, flush=True))
+    report = run_demo(args.engine, progress)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
         return 0

@@ -46,10 +46,18 @@ class Profile(BaseModel):
     def of(cls, model: CostModel, **about: Any) -> Self:
         return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model)}, **about)
 
+    def content(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "version": _VERSION, **self.model_dump()}
+
+    @property
+    def block_size(self) -> int | None:
+        stated = self.key.get("block_size", "")
+        return int(stated) if stated.isdecimal() and 0 < int(stated) <= 64 else None
+
     @property
     def cost(self) -> CostModel:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(CostModel)}
-        return CostModel(**fields | {"buckets": tuple(sorted(set(self.buckets)))})
+        return dataclasses.replace(CostModel(**fields), buckets=tuple(sorted(set(self.buckets))))
 
 
 class _SglangTokenTable(BaseModel):
@@ -89,7 +97,7 @@ def load_profile(path: Path) -> Profile:
 
 
 def save_profile(path: Path, profile: Profile) -> None:
-    write_object(path, {"format": _FORMAT, "version": _VERSION, **profile.model_dump()})
+    write_object(path, profile.content())
 
 
 def additive_table(cost: CostModel, *, context_per_request: int, max_requests: int, block_size: int) -> dict[str, Any]:

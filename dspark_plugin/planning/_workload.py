@@ -41,17 +41,24 @@ def synthetic(
     accepted_length: float = PAPER_ACCEPTED_LENGTH,
     block_size: int = PAPER_BLOCK_SIZE,
     *,
+    measured_over: int | None = None,
     overconfidence: float = 0.3,
     seed: int = 0,
 ) -> Workload:
-    """Blocks differ in how easy they are, and slots within them. The head adds `overconfidence` to each logit."""
-    if not 1 < accepted_length < block_size + 1:
-        raise InputError(f"with blocks of {block_size}, the accepted length must lie between 1 and {block_size + 1}")
+    """Blocks differ in how easy they are, and slots within them. The head adds `overconfidence` to each logit.
+
+    `accepted_length` is that of blocks of `measured_over`, by default of `block_size`.
+    """
+    measured_over = measured_over or block_size
+    if not 1 < accepted_length < measured_over + 1:
+        raise InputError(f"with blocks of {block_size}, the accepted length must be above 1 and below {block_size + 1}")
     rng = np.random.default_rng(seed)
-    spread = rng.normal(0, 1.2, (_BLOCKS, 1)) + rng.normal(0, 1.3, (_BLOCKS, block_size))
-    level = brentq(
-        lambda level: 1 + survival(expit(spread + level)).sum(1).mean() - accepted_length, -50, 50, xtol=1e-4
-    )
+    spread = rng.normal(0, 1.2, (_BLOCKS, 1)) + rng.normal(0, 1.3, (_BLOCKS, max(block_size, measured_over)))
+
+    def excess(level: float) -> float:
+        return 1 + survival(expit(spread[:, :measured_over] + level)).sum(axis=1).mean() - accepted_length
+
+    level, spread = brentq(excess, -50, 50, xtol=1e-4), spread[:, :block_size]
     return Workload(spread + level + overconfidence, expit(spread + level), np.zeros(_BLOCKS, dtype=np.intp))
 
 

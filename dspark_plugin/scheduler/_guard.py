@@ -17,9 +17,12 @@ class GuardedController:
         self.controller = controller
         self._watchers = watchers
         self.errors = self._taken = 0
+        self._blind = False
 
     def plan(self, shape: StepShape) -> Plan | None:
         """None stands for stock behaviour: verify every draft."""
+        if self._blind:
+            return None
         try:
             plan = self.controller.plan(shape)
             if not 0 <= plan.budget <= shape.max_drafts:
@@ -31,7 +34,9 @@ class GuardedController:
 
     def observe(self, outcome: Outcome) -> None:
         try:
+            self._blind = True  # a controller that cannot observe would go on with what it last knew
             self.controller.observe(outcome)
+            self._blind = False
             for watcher in self._watchers:
                 watcher(outcome)
         except Exception:

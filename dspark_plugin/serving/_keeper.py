@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class TraceKeeper(_Keeper):
         if outcome.confidence_logits is not None and not self._stopped:
             lengths = outcome.verify_lens if outcome.caps is None else outcome.caps
             kinds = np.zeros_like(lengths) if outcome.kinds is None else outcome.kinds
-            columns = outcome.confidence_logits, lengths, outcome.accepted, kinds
+            columns: tuple[Any, ...] = outcome.confidence_logits, lengths, outcome.accepted, kinds
             self._waiting.append(Trace(*(column[outcome.proposed > 0] for column in columns)))
             super().__call__(outcome)
 

@@ -27,7 +27,7 @@ from dspark_plugin.serving._keeper import ProfileKeeper, TraceKeeper
 
 logger = logging.getLogger(__name__)
 
-_STEPS_WORTH_SAVING = 64
+STEPS_WORTH_SAVING = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ def _restore_calibration(controller: Controller, profile: Profile, block_size: i
 def _learned(controller: Controller, key: Key) -> Profile | None:
     """It reads only what the controller replaces whole, so another thread may call it."""
     assert controller.live_cost is not None
-    if (steps := controller.live_cost.steps) < _STEPS_WORTH_SAVING:
+    if (steps := controller.live_cost.steps) < STEPS_WORTH_SAVING:
         return None
     return Profile.of(
         controller.cost,

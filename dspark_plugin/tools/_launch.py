@@ -43,7 +43,7 @@ class Launch:
     def serve(
         self,
         *,
-        max_requests: int,
+        max_requests: int | None,
         progress: Callable[[str], None],
         max_length: int | None = None,
         gpu_share: float | None = None,
@@ -70,7 +70,7 @@ class Launch:
             yield server, started[0]
             progress(f"\nStopping {name}.")
 
-    def _arguments(self, max_requests: int, max_length: int | None, gpu_share: float | None) -> list[str]:
+    def _arguments(self, max_requests: int | None, max_length: int | None, gpu_share: float | None) -> list[str]:
         if self.engine == "vllm":
             speculation = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": self.block_size}
             fixed = [self.target, "--speculative-config", json.dumps(speculation)]

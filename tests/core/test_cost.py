@@ -7,7 +7,7 @@ import pytest
 from dspark_plugin._errors import InputError
 from dspark_plugin.cost._fit import StepSample, fit_cost_model
 from dspark_plugin.cost._model import CostModel, Curve
-from dspark_plugin.cost._profile import load_profile, save_profile
+from dspark_plugin.cost._profile import Profile, additive_table, load_profile, save_profile, token_table
 from tests.support import ROOT, SHARED, write_json
 
 # A made-up GPU: free tokens up to a knee, then a slope; requests and context cost on top.
@@ -76,21 +76,47 @@ def test_the_fit_is_monotone_and_positive_whatever_the_noise(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_saved_profile_reads_back_the_same(tmp_path, seed):
     model = fit_cost_model(timed(np.random.default_rng(seed), 0.1), buckets=(8, 16))
-    save_profile(tmp_path / "p.json", model, origin='simulated, with "quotes"')
-    assert load_profile(tmp_path / "p.json") == dataclasses.replace(model, buckets=())
+    save_profile(
+        tmp_path / "p.json", profile := Profile.of(model, origin='simulated, with "quotes"', key={"engine": "none"})
+    )
+    assert load_profile(tmp_path / "p.json") == profile
+    assert profile.cost == model
     assert [path.name for path in tmp_path.iterdir()] == ["p.json"]
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path):
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = write_json(tmp_path / "p.json", {"old": True})
-    with pytest.raises(TypeError):
-        save_profile(path, TRUE, origin=object())
+    monkeypatch.setattr("os.fsync", lambda descriptor: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        save_profile(path, Profile.of(TRUE))
+    assert list(tmp_path.iterdir()) == [path]
     assert json.loads(path.read_text()) == {"old": True}
+
+
+def load_cost(path):
+    return load_profile(path).cost
+
+
+def test_sglangs_tables_are_written_as_they_are_read(tmp_path):
+    cost, sizes = (
+        dataclasses.replace(TRUE, buckets=(8, 16, 64)),
+        {"context_per_request": 500, "max_requests": 32, "block_size": 5},
+    )
+    additive = load_cost(write_json(tmp_path / "a.json", additive_table(cost, **sizes)))
+    by_tokens = load_cost(write_json(tmp_path / "t.json", token_table(cost, **sizes)))
+    for requests in (1, 3, 20, 32):
+        shape = {
+            "requests": requests,
+            "tokens": np.arange(requests, 6 * requests + 1),
+            "context_tokens": 500 * requests,
+        }
+        assert additive.seconds(**shape) == pytest.approx(cost.seconds(**shape), rel=1e-6)
+        assert by_tokens.seconds(**shape)[-1] == pytest.approx(cost.seconds(**shape)[-1], rel=0.02)
 
 
 def test_sglangs_token_table(tmp_path):
     table = {"sample_batch_tokens": [16, 8], "sample_steps_per_sec": [50, 100], "max_batch_tokens": 16}
-    model = load_profile(write_json(tmp_path / "t.json", table))
+    model = load_cost(write_json(tmp_path / "t.json", table))
     assert model.seconds(requests=1, tokens=[1, 8, 12, 32], context_tokens=0) == pytest.approx(
         [0.01, 0.01, 0.015, 0.04]
     )
@@ -104,12 +130,12 @@ def test_sglangs_additive_table(tmp_path):
         "m_probes": [0, 64],
         "theta_seconds": [-0.001, 0.063],
     }
-    model = load_profile(write_json(tmp_path / "t.json", table))
+    model = load_cost(write_json(tmp_path / "t.json", table))
     assert model.seconds(requests=5, tokens=20, context_tokens=0) == pytest.approx(0.02 + 0.004 + 0.019)
 
 
 def test_a_table_whose_cost_falls_is_read_as_flat_with_a_warning(tmp_path, caplog):
-    model = load_profile(
+    model = load_cost(
         write_json(tmp_path / "t.json", {"sample_batch_tokens": [1, 8], "sample_steps_per_sec": [10, 20]})
     )
     assert model.seconds(requests=1, tokens=[1, 99], context_tokens=0) == pytest.approx([0.1, 0.1])
@@ -145,12 +171,14 @@ def test_every_shipped_profile_loads_and_states_its_origin():
     paths = list((ROOT / "sps_profiles").glob("*.json"))
     assert paths
     for path in paths:
-        assert json.loads(path.read_text())["origin"].startswith(("Measured", "Modelled"))
-        assert load_profile(path).seconds(requests=1, tokens=1, context_tokens=0) > 0
+        assert json.loads(path.read_text())["origin"].startswith(
+            "Modelled" if load_profile(path).modelled else "Measured"
+        )
+        assert load_cost(path).seconds(requests=1, tokens=1, context_tokens=0) > 0
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
 def test_operators_tables_load():
     paths = list((SHARED / "field/sps").glob("*.json"))
     assert paths
-    assert all(0.01 < load_profile(path).seconds(requests=4, tokens=24, context_tokens=0) < 1 for path in paths)
+    assert all(0.01 < load_cost(path).seconds(requests=4, tokens=24, context_tokens=0) < 1 for path in paths)

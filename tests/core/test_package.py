@@ -18,7 +18,7 @@ def python(*arguments, **env):
 def test_help_and_the_scheduler_load_neither_torch_nor_an_engine():
     program = """
 import contextlib, sys
-import dspark_plugin.scheduler._controller, vllm_ext._entry, vllm_ext.cpu._entry
+import dspark_plugin.scheduler._controller, vllm_ext._entry, vllm_ext.cpu._entry, sglang_ext.cpu._entry
 from dspark_plugin.cli import main
 with contextlib.suppress(SystemExit):
     main(["--help"])
@@ -34,6 +34,17 @@ def test_the_core_imports_no_engine_and_no_adapter():
     assert [path for path in (ROOT / "dspark_plugin").rglob("*.py") if pattern.search(path.read_text())] == []
 
 
+@pytest.mark.parametrize(("adapter", "other"), [("vllm_ext", "sglang"), ("sglang_ext", "vllm")])
+def test_an_adapter_holds_no_policy_and_knows_nothing_of_the_other(adapter, other):
+    """It reaches the scheduler only through the controller's guard, and the records that pass it."""
+    text = "".join(path.read_text() for path in (ROOT / adapter).rglob("*.py"))
+    assert not re.search(rf"^\s*(from|import) {other}", text, re.MULTILINE)
+    used = {
+        name for names in re.findall(r"from dspark_plugin.scheduler\S* import (.*)", text) for name in names.split(", ")
+    }
+    assert used <= {"Drafting", "GuardedController", "Outcome", "Plan", "StepShape", "untimed_sample"}
+
+
 def test_version():
     assert python("-m", "dspark_plugin", "--version").stdout == f"dspark-plugin {__version__}\n"
 
@@ -45,7 +56,8 @@ def test_a_bad_command_line_exits_2(arguments):
 
 def test_the_demo_without_an_engine_says_what_to_install():
     program = (
-        "import sys; sys.modules['vllm'] = None; from dspark_plugin.cli import main; sys.exit(main(['demo', '--json']))"
+        "import sys; sys.modules.update(vllm=None, sglang=None); "
+        " from dspark_plugin.cli import main; sys.exit(main(['demo', '--json']))"
     )
     result = python("-c", program)
     assert (result.returncode, result.stdout) == (2, "")
@@ -53,10 +65,11 @@ def test_the_demo_without_an_engine_says_what_to_install():
 
 
 @pytest.mark.parametrize("value", [None, "0", ""])
-def test_the_cpu_back_end_is_inert_unless_selected(value):
-    program = """
+@pytest.mark.parametrize("adapter", ["vllm_ext", "sglang_ext"])
+def test_the_cpu_back_end_is_inert_unless_selected(adapter, value):
+    program = f"""
 import os
-from vllm_ext.cpu._entry import select_platform
+from {adapter}.cpu._entry import select_platform
 before = dict(os.environ)
 print(select_platform(), dict(os.environ) == before)
 """
@@ -73,5 +86,9 @@ def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert wheel.stat().st_size <= 25_000_000
-    assert {"dspark_plugin/drafter/smollm2/model.safetensors", "vllm_ext/cpu/_twins/_noise.py"} <= set(names)
+    assert {
+        "dspark_plugin/drafter/smollm2/model.safetensors",
+        "vllm_ext/cpu/_twins/_noise.py",
+        "sglang_ext/cpu/_twins.py",
+    } <= set(names)
     assert any(name.startswith("sps_profiles/") and name.endswith(".json") for name in names)

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
-from tests.support import expected, linear_profile
+from tests.support import expected
 
 DRAFTERS = ["markov", "gated", "rnn", "parallel", "weak"]
 NO_OVERLAP = "--disable-overlap-schedule"
@@ -38,12 +39,24 @@ CASES = [
 
 
 @pytest.mark.parametrize(("drafter", "policy", "flags", "kernels"), CASES)
-def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, tmp_path):
+def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, steep):
     prompts, wanted = prompts_and_outputs(drafter)
-    steep = linear_profile(tmp_path / "steep.json", fixed=0.004, per_token=0.002)
-    with server(*speculation(drafter, policy=policy, profile=steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
+    with server(*speculation(drafter, policy=policy, **steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
         with sglang.counted() as added:
             assert sglang.generate(prompts) == wanted
             assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
         assert added["controller_errors"] == 0 < added["accepted_tokens"]
         assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")
+
+
+@pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no-overlap"])
+def test_with_no_option_it_learns_and_changes_no_token(flags):
+    prompts, wanted = prompts_and_outputs("weak")
+    with server(*speculation("weak"), *flags, spies=[spies.on_controller]) as sglang:
+        with sglang.counted() as added:
+            assert sglang.generate(prompts) == wanted
+            assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
+        timed = [outcome["timed"] for outcome in sglang.notes("outcome")]
+    assert added["controller_errors"] == 0 < added["plain_rounds"] < added["rounds"]
+    assert added["proposed_tokens"] == 7 * (added["rounds"] - added["plain_rounds"])
+    assert sum(timed) > 0.9 * len(timed)

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.support import PRIVATE_ENV, linear_profile
+from tests.support import PRIVATE_ENV
 
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*"]
@@ -19,12 +19,6 @@ else:
 
     current_platform.pre_register_and_update()
     load_general_plugins()
-
-
-@pytest.fixture(scope="session")
-def steep(tmp_path_factory):
-    """A cost profile under which `auto` trims at any concurrency."""
-    return str(linear_profile(tmp_path_factory.mktemp("profile") / "steep.json", fixed=0.004, per_token=0.002))
 
 
 @pytest.fixture

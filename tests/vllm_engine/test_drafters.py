@@ -25,7 +25,9 @@ FIXED = {"policy": "fixed"}
 @pytest.fixture
 def outcomes(monkeypatch):
     seen = []
-    monkeypatch.setattr(Controller, "observe", lambda self, outcome: seen.append(outcome))
+    monkeypatch.setattr(
+        Controller, "observe", lambda self, outcome: seen.extend([outcome] if len(outcome.proposed) else [])
+    )
     return seen
 
 
@@ -98,7 +100,7 @@ def test_the_speculators_other_paths_take_the_same_rounds(name, how):
 def test_a_dflash_checkpoint_is_ours_only_by_name_and_is_scheduled_from_the_estimator(tmp_path, steep, plugin_log):
     drafter, rows = in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", tmp_path / "d"), expected("parallel")[:3]
     assert configure({"model": drafter, "num_speculative_tokens": 7}).speculative_config.method == "dflash"
-    with engine(speculation(options={"profile": steep}, model=drafter)) as vllm, counted() as count:
+    with engine(speculation(options=steep, model=drafter)) as vllm, counted() as count:
         assert vllm.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
     assert "acceptance estimator" in plugin_log[0]
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]

@@ -21,7 +21,7 @@ MODES = pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"]
 
 @MODES
 def test_chunked_prefill_and_prefix_caching(mode, steep):
-    with engine(speculation(options={"profile": steep}), max_num_batched_tokens=40, max_num_seqs=3, **mode) as vllm:
+    with engine(speculation(options=steep), max_num_batched_tokens=40, max_num_seqs=3, **mode) as vllm:
         with counted() as cold:
             assert vllm.generate(LONG_PROMPTS) == LONG_OUTPUTS
         with counted() as warm:
@@ -33,7 +33,7 @@ def test_chunked_prefill_and_prefix_caching(mode, steep):
 @MODES
 def test_preemption(mode, steep):
     with (
-        engine(speculation(options={"profile": steep}), max_model_len=128, num_gpu_blocks_override=14, **mode) as vllm,
+        engine(speculation(options=steep), max_model_len=128, num_gpu_blocks_override=14, **mode) as vllm,
         counted() as count,
     ):
         assert vllm.generate(PROMPTS) == OUTPUTS
@@ -65,7 +65,7 @@ def plain_answers():
 @MODES
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_penalties_logprobs_grammars_and_stop_strings(policy, mode, steep, plain_answers):
-    with engine(speculation(options={"policy": policy, "profile": steep}), **mode) as vllm:
+    with engine(speculation(options=steep | {"policy": policy}), **mode) as vllm:
         texts, logprobs = answers(vllm)
     assert texts == plain_answers[0]
     assert logprobs == pytest.approx(plain_answers[1], abs=1e-3)
@@ -85,7 +85,7 @@ def test_sliding_windows_match_transformers(kernels, tmp_path, steep):
     assert wanted != [output[:30] for output in LONG_OUTPUTS], "the window should matter"
     # vLLM's own Qwen3 class has no windows.
     with engine(
-        speculation(options={"profile": steep}), model=target, model_impl="transformers", env={"DSPARK_CPU": kernels}
+        speculation(options=steep), model=target, model_impl="transformers", env={"DSPARK_CPU": kernels}
     ) as vllm:
         assert vllm.generate(LONG_PROMPTS, SamplingParams(temperature=0, max_tokens=30)) == wanted
 
@@ -98,14 +98,14 @@ def test_gemma_4_mixes_windows_and_head_sizes():
 
 def test_bfloat16_runs(steep):
     counts = [row for row in ROWS if row["kind"] == "count"]
-    with engine(speculation(options={"profile": steep}), dtype="bfloat16") as vllm:
+    with engine(speculation(options=steep), dtype="bfloat16") as vllm:
         outputs = vllm.generate([row["prompt_ids"] for row in counts])
     assert [output[:10] for output in outputs] == [row["output_ids"][:10] for row in counts]
 
 
 def test_a_drafter_with_no_confidence_head_uses_vllms_estimator(tmp_path, steep, plugin_log):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", enable_confidence_head=False)
-    with engine(speculation(options={"profile": steep}, model=drafter)) as vllm, counted() as count:
+    with engine(speculation(options=steep, model=drafter)) as vllm, counted() as count:
         assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
     assert "acceptance estimator" in plugin_log[0]
     assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]

@@ -29,7 +29,7 @@ def check_policy(policy, count, rows):
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep):
-    with engine(speculation(options={"policy": policy, "profile": steep}), async_scheduling=async_scheduling) as vllm:
+    with engine(speculation(options=steep | {"policy": policy}), async_scheduling=async_scheduling) as vllm:
         assert vllm.core.async_scheduling == async_scheduling
         with counted() as alone:
             for row in ROWS:
@@ -44,7 +44,7 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_on_the_engines_own_kernels(policy, steep):
-    with engine(speculation(options={"policy": policy, "profile": steep}), env={"DSPARK_CPU": "interpret"}) as vllm:
+    with engine(speculation(options=steep | {"policy": policy}), env={"DSPARK_CPU": "interpret"}) as vllm:
         with counted() as count:
             assert vllm.generate(PROMPTS[:8]) == OUTPUTS[:8]
         check_policy(policy, count, ROWS[:8])
@@ -53,7 +53,7 @@ def test_each_policy_on_the_engines_own_kernels(policy, steep):
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_with_one_length_for_the_batch(policy, async_scheduling, steep):
-    spec = speculation(options={"policy": policy, "profile": steep})
+    spec = speculation(options=steep | {"policy": policy})
     with engine(spec, async_scheduling=async_scheduling, **UNIFORM) as vllm, counted() as count:
         assert vllm.runner.adaptive_verification is None
         assert vllm.generate(PROMPTS) == OUTPUTS
@@ -71,14 +71,14 @@ def test_a_budget_of_nothing(mode):
 def test_cap_accept_accepts_what_auto_would(steep):
     counts = {}
     for policy in ("auto", "cap-accept"):
-        with engine(speculation(options={"policy": policy, "profile": steep})) as vllm, counted() as counts[policy]:
+        with engine(speculation(options=steep | {"policy": policy})) as vllm, counted() as counts[policy]:
             vllm.generate(PROMPTS)
     for name in ("rounds", "accepted_tokens"):
         assert counts["cap-accept"][name] == counts["auto"][name]
 
 
 def test_rounds_with_no_draft_are_counted_as_plain(steep):
-    spec = speculation(options={"profile": steep}, num_speculative_tokens_per_batch_size=[[1, 2, 7], [3, 8, 0]])
+    spec = speculation(options=steep, num_speculative_tokens_per_batch_size=[[1, 2, 7], [3, 8, 0]])
     with engine(spec) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert 0 < count["plain_rounds"] < count["rounds"]

@@ -8,7 +8,7 @@ import pytest
 from dspark_plugin._hooks import Hook
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import configure, counted, engine, speculation
-from vllm_ext import _profiling, _worker
+from vllm_ext import _profiling, _start
 from vllm_ext._hooks import DOORS, HOOKS
 from vllm_ext._launch import launch_of
 
@@ -19,11 +19,11 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for r
 def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
     samples = []
     monkeypatch.setattr(_profiling, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
-    monkeypatch.setattr(_worker, "time_steps", lambda worker: samples.extend(_profiling.time_steps(worker)) or samples)
+    monkeypatch.setattr(_start, "time_steps", lambda worker: samples.extend(_profiling.time_steps(worker)) or samples)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.runner.req_states.req_id_to_index == {}, "the made-up requests should be gone"
         assert vllm.generate(PROMPTS) == OUTPUTS
-    [line] = plugin_log
+    line = plugin_log[0]
     assert "ragged verification, because attention runs eagerly" in line
     assert "Policy auto, costs timed in" in line
     assert "confidence head" in line
@@ -37,8 +37,9 @@ def test_if_steps_cannot_be_timed_the_engine_still_serves(plugin_log, monkeypatc
     monkeypatch.setattr(_profiling._Batch, "time", lambda *args, **kwargs: 1 / 0)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
-    assert "whole blocks, as in stock vLLM, because steps could not be timed" in plugin_log[-1]
-    assert count["verified_tokens"] == count["proposed_tokens"] > 0
+    assert "could not time" in plugin_log[0]
+    assert "costs assumed for now" in plugin_log[1]
+    assert count["accepted_tokens"] > 0
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_a_bad_option_stops_the_launch(spec, message):
 def test_every_way_to_ask_for_dspark_is_ours():
     drafter = str(PAIRS / "qwen3/drafter-markov")
     detected = configure({"model": drafter, "speculator-options": {"budget_fraction": 0.5}})
-    assert launch_of(detected).options.budget_fraction == 0.5
+    assert launch_of(detected).settings.options.budget_fraction == 0.5
     assert launch_of(configure(None, spec_method="dspark", spec_model=drafter, spec_tokens=7))
 
 

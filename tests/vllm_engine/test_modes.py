@@ -74,7 +74,7 @@ def test_a_real_lora_adapter_gives_what_it_gives_with_no_speculation(tmp_path, s
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 16, "target_modules": ["o_proj"]}))
     adapters = [LoRARequest("noise", 1, str(tmp_path)), None] * 6
     outputs = []
-    for spec in (None, speculation(options={"profile": steep})):
+    for spec in (None, speculation(options=steep)):
         with engine(spec, enable_lora=True) as vllm, counted() as count:
             results = vllm.llm.generate([{"prompt_token_ids": ids} for ids in PROMPTS], GREEDY, lora_request=adapters)
         outputs.append([list(result.outputs[0].token_ids) for result in results])
@@ -86,7 +86,7 @@ def test_a_real_lora_adapter_gives_what_it_gives_with_no_speculation(tmp_path, s
 
 
 def test_sampling_masks_come_back_for_every_token(steep):
-    with engine(speculation(options={"profile": steep}), **SAMPLING_MASK) as vllm, counted() as count:
+    with engine(speculation(options=steep), **SAMPLING_MASK) as vllm, counted() as count:
         outputs = vllm.outputs(PROMPTS, SamplingParams(top_k=3, max_tokens=24, seed=1))
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]
     for output in outputs:
@@ -105,7 +105,7 @@ def test_a_back_end_that_plans_on_the_host_gets_one_length(asked, steep, plugin_
     selector._cached_get_attn_backend.cache_clear()
     monkeypatch.setattr(current_platform, "get_attn_backend_cls", select_as_on_a_gpu)
     monkeypatch.setattr(TorchAttentionBackend, "supports_device_cpu_query_lens_mismatch", lambda: False)
-    with engine(speculation(options={"profile": steep}, **asked)) as vllm, counted() as count:
+    with engine(speculation(options=steep, **asked)) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert "one verify length for the whole batch, because TorchAttentionBackend needs" in plugin_log[0]
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]
@@ -129,7 +129,7 @@ def test_what_a_back_end_can_replay_in_graphs_decides(support, graphs, mode, ste
 
     monkeypatch.setattr(TorchMetadataBuilder, "_cudagraph_support", support)
     monkeypatch.setattr(model_runner, "maybe_create_adaptive_verification_manager", create_as_if_graphs_were_on)
-    with engine(speculation(options={"profile": steep})) as vllm, counted() as count:
+    with engine(speculation(options=steep)) as vllm, counted() as count:
         assert vllm.launch.mode is mode
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]

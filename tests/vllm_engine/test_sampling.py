@@ -6,42 +6,26 @@ Only sampled drafts can leak: a greedy draft says nothing that the target's own 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
 from dspark_plugin.scheduler._controller import Controller
-from tests.support import PAIRS, chi_square, expected
+from tests.laws import NEW_TOKENS, SAMPLES, SIGNIFICANCE, exact_law, skewed_prompt
+from tests.support import chi_square
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext._worker import WorkerSide
 from vllm_ext.cpu._twins import _noise
 
-NEW_TOKENS, SAMPLES = 7, 1500
 TRIMMED = {"policy": "fixed", "budget_fraction": 0.4}
-SIGNIFICANCE = 1e-3
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def prompt():
-    """A record, cut so that its skewed `age` is the first draft, and its skewed `active` a later one."""
-    row = next(row for row in expected() if row["kind"] == "record")
-    pieces = AutoTokenizer.from_pretrained(PAIRS / "qwen3/target").batch_decode([[t] for t in row["output_ids"]])
-    return row["prompt_ids"] + row["output_ids"][: pieces.index("age") + 1]
+    return skewed_prompt()
 
 
-@pytest.fixture(scope="module")
-def law(prompt):
-    """The probability, by Transformers, of every continuation that has at least 0.1%."""
-    model = AutoModelForCausalLM.from_pretrained(PAIRS / "qwen3/target", dtype=torch.float64)
-    likely = {(): 1.0}
-    for _ in range(NEW_TOKENS):
-        with torch.no_grad():
-            rows = model(torch.tensor([prompt + list(text) for text in likely])).logits[:, -1].softmax(-1)
-        likely = {
-            (*text, token): chance * float(row[token])
-            for (text, chance), row in zip(likely.items(), rows, strict=True)
-            for token in (row * chance >= 1e-3).nonzero().flatten().tolist()
-        }
-    return likely
+@pytest.fixture
+def law():
+    return exact_law()
 
 
 def draw(vllm, prompt, samples):
@@ -83,11 +67,11 @@ def test_the_other_policies_keep_the_law(prompt, law, policy, steep, monkeypatch
 
     def noting_plan(controller, shape):
         made = plan(controller, shape)
-        shares.append(made.budget / shape.max_drafts)
+        shares.extend([made.budget / shape.max_drafts] if shape.max_drafts else [])
         return made
 
     monkeypatch.setattr(Controller, "plan", noting_plan)
-    with engine(sampled("markov", policy=policy, profile=steep), max_num_seqs=64) as vllm:
+    with engine(sampled("markov", policy=policy, **steep), max_num_seqs=64) as vllm:
         assert p_value(vllm, prompt, law) > SIGNIFICANCE
     assert 0.05 < np.mean(shares) < 0.8, "blocks should have been cut, but not to nothing"
 

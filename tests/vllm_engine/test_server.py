@@ -4,22 +4,24 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from dspark_plugin._counters import COUNTERS
+from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.tools._server import EngineError, engine_server
+from tests.commands import DEMO, check_demo, family, idle_cores
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
-CPU = CLEAN_ENV | {"DSPARK_CPU": "1"}
+SMALL = "--max-model-len", "256", "--max-num-seqs", "8"
 
 
-def serve(target, spec, *flags, env=CPU):
+def serve(target, spec, *flags, env=None):
+    env = CLEAN_ENV | {"DSPARK_CPU": "1"} if env is None else env
     return engine_server("vllm", [str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
 
 
@@ -32,14 +34,6 @@ def complete_all(server, rows):
         return list(pool.map(complete, rows))
 
 
-def family(pid):
-    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-
-
-def cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
 def test_the_main_job():
     with serve(TARGET, {"method": "dspark", "model": str(DRAFTER), "num_speculative_tokens": 5}) as server:
         assert all(f"\n{name}{{" in server.get("/metrics") for name in COUNTERS), "exported before any request"
@@ -48,34 +42,60 @@ def test_the_main_job():
         count = server.counters()
         processes = family(server.pid)
         memory = sum(process.memory_full_info().pss for process in processes)
-        time.sleep(2)
-        busy = cpu_seconds(processes)
-        time.sleep(4)
-        idle_cores = (cpu_seconds(processes) - busy) / 4
+        idle = idle_cores(processes)
         log = server.log()
     assert "def " in reply["choices"][0]["message"]["content"]
     assert log.count("ragged verification, because") == 1
-    assert count["dspark_proposed_tokens_total"] == 5 * count["dspark_rounds_total"] > 0
+    assert (
+        count["dspark_proposed_tokens_total"]
+        == 5 * (count["dspark_rounds_total"] - count["dspark_plain_rounds_total"])
+        > 0
+    )
     assert count["dspark_accepted_tokens_total"] == count["vllm:spec_decode_num_accepted_tokens_total"] > 0
     assert memory < 8 * 2**30
-    assert idle_cores < 0.05
+    assert idle < 0.05
     assert psutil.wait_procs(processes, timeout=10)[1] == []
 
 
-@pytest.mark.parametrize(
-    ("flag", "mode"),
-    [("--tensor-parallel-size", "ragged verification"), ("--pipeline-parallel-size", "one verify length")],
-    ids=["tensor", "pipeline"],
-)
-@pytest.mark.parametrize("costs", ["timed", "steep"])
-def test_two_ranks_follow_one_plan(flag, mode, costs, steep):
-    rows, spec = expected(), speculation(options={"profile": steep} if costs == "steep" else {})
-    with serve(PAIRS / "qwen3/target", spec, "--max-model-len", "256", "--max-num-seqs", "8", flag, "2") as server:
+def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
+    rows, env = expected("weak"), CLEAN_ENV | {"DSPARK_CPU": "1", "PYTHONPATH": str(ROOT), "TEST_NOTES": str(tmp_path)}
+    flags = "--tensor-parallel-size", "2", "--worker-extension-cls", "tests.vllm_engine.skew.Skew"
+    with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, *flags, env=env) as server:
+        for _ in range(2):
+            assert complete_all(server, rows) == [row["output_ids"] for row in rows]
+        assert "ragged verification" in server.log()
+        assert "costs timed in" in server.log()
+    first, second = ([json.loads(line) for line in (tmp_path / rank).read_text().splitlines()] for rank in "01")
+    assert first == second
+    assert {drafts for drafts, _ in first} == {True, False}
+    assert any(len(set(lengths)) > 1 for _, lengths in first)
+
+
+def test_two_pipeline_stages_follow_one_plan():
+    rows = expected("weak")
+    with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, "--pipeline-parallel-size", "2") as server:
         assert complete_all(server, rows) == [row["output_ids"] for row in rows]
         count, log = server.counters(), server.log()
-    assert mode in log
-    assert ("costs timed in" in log) == (costs == "timed")
-    assert costs == "timed" or 0 < count["dspark_verified_tokens_total"] < count["dspark_proposed_tokens_total"]
+    assert "one verify length" in log
+    assert "costs timed in" in log
+    assert 0 < count["dspark_verified_tokens_total"] < count["dspark_proposed_tokens_total"]
+    assert count["dspark_plain_rounds_total"] > 0
+
+
+def test_the_profile_command(tmp_path, profile_cache):
+    pair = [
+        "--target",
+        PAIRS / "qwen3/target",
+        "--drafter",
+        PAIRS / "qwen3/drafter-markov",
+        "--out",
+        tmp_path / "p.json",
+    ]
+    command = [sys.executable, "-m", "dspark_plugin", "profile", *pair, "--concurrency=1,4", "--steps=64", "--", *SMALL]
+    result = subprocess.run(command, env=CLEAN_ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    (saved,) = profile_cache.iterdir()
+    assert load_profile(tmp_path / "p.json").key == load_profile(saved).key != {}
 
 
 def test_a_misspelt_option_stops_the_server():
@@ -97,24 +117,13 @@ params = SamplingParams(temperature=0, max_tokens=4, logprobs=1)
 [result] = llm.generate({"prompt_token_ids": row["prompt_ids"]}, params)
 assert list(result.outputs[0].token_ids) == row["output_ids"][:4]
 """
-    env = CPU | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = CLEAN_ENV | {"DSPARK_CPU": "1"} | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 
 
-DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]
-
-
 def test_the_demo():
-    result = subprocess.run([*DEMO, "--json"], env=CLEAN_ENV, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    answers = json.loads(result.stdout)["answers"]
-    assert {answer["domain"] for answer in answers} == {"maths", "code", "chat"}
-    for answer in answers:
-        assert answer["text"] in result.stderr
-        assert 0 <= answer["verified_share"] <= 1
-        # Less the token of the prefill, and give or take what the last round ran over.
-        assert answer["rounds"] * answer["accepted_length"] == pytest.approx(answer["tokens"] + 1.5, abs=2.6)
+    check_demo("vllm")
 
 
 def test_a_demo_that_is_stopped_takes_its_engine_with_it():

@@ -1,49 +1,36 @@
 """A real model with the bundled drafter."""
 
 import pytest
-from transformers import AutoTokenizer
 from vllm import SamplingParams
 
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.tools._demo import PROMPTS
+from dspark_plugin.scheduler._controller import Controller
+from tests import scenarios
 from tests.support import linear_profile
 from tests.vllm_engine.engines import counted, engine
 
-SPECULATION = {"method": "dspark", "model": str(DRAFTER), "num_speculative_tokens": 5}
-GREEDY = SamplingParams(temperature=0, max_tokens=40)
-MORE = [
-    ("code", "Write a python function to reverse the words of a sentence."),
-    ("code", "Write a python function to count the vowels in a string."),
-    ("chat", "Write a short toast for a friend who is moving abroad."),
-    ("chat", "Why do some people prefer rainy days?"),
-]
+
+def generating(vllm):
+    return lambda prompts, length: vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=length))
+
+
+def speculation(profile):
+    return {"method": "dspark", "model": str(DRAFTER), "speculator_options": {"profile": str(profile), "learn": False}}
 
 
 @pytest.fixture(scope="module")
-def prompts():
-    tokenizer, by_domain = AutoTokenizer.from_pretrained(TARGET), {}
-    for domain, text in [*PROMPTS, *MORE]:
-        chat = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-        by_domain.setdefault(domain, []).append(chat["input_ids"])
-    return by_domain
-
-
-def test_output_is_plain_decodings_and_the_budget_follows_text_and_load(prompts, tmp_path):
-    def share(count):
-        return count["verified_tokens"] / count["proposed_tokens"]
-
+def plain():
     with engine(None, model=TARGET) as vllm:
-        plain = {domain: vllm.generate(group, GREEDY) for domain, group in prompts.items()}
+        return {domain: generating(vllm)(group, 48) for domain, group in scenarios.smollm2_prompts().items()}
 
-    profile = linear_profile(tmp_path / "p.json", fixed=0.03, per_token=0.004)
-    with engine(SPECULATION | {"speculator_options": {"profile": str(profile)}}, model=TARGET) as vllm:
-        alone = {}
-        for domain, group in prompts.items():
-            with counted() as alone[domain]:
-                assert [vllm.generate([prompt], GREEDY)[0] for prompt in group] == plain[domain]
-        with counted() as together:
-            assert vllm.generate(prompts["code"] + prompts["chat"], GREEDY) == plain["code"] + plain["chat"]
 
-    print({name: round(share(count), 2) for name, count in (alone | {"8 at once": together}).items()})
-    assert share(alone["chat"]) < 0.8 * share(alone["code"])
-    assert share(together) < 0.8 * share(alone["code"] + alone["chat"])
+def test_output_is_plain_decodings_and_the_budget_follows_text_and_load(plain, tmp_path):
+    with engine(speculation(linear_profile(tmp_path / "p.json", fixed=0.03, per_token=0.004)), model=TARGET) as vllm:
+        scenarios.check_budget_follows_text_and_load(generating(vllm), counted, plain)
+
+
+def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path, monkeypatch):
+    pays, plan = [], Controller.plan
+    monkeypatch.setattr(Controller, "plan", lambda self, shape: (plan(self, shape), pays.append(self.drafts))[0])
+    with engine(speculation(scenarios.break_even_profile(tmp_path)), model=TARGET, max_num_seqs=16) as vllm:
+        scenarios.check_drafting_stops_and_resumes(generating(vllm), counted, plain, lambda: pays)

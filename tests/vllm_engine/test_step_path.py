@@ -1,71 +1,28 @@
 """The rules that keep the step path safe on a GPU, checked in the real engine."""
 
-import sys
-from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.overrides import TorchFunctionMode
 from vllm import SamplingParams
 
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from tests.support import PAIRS, expected, write_json
+from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext._worker import WorkerSide
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
 
-READS_ON_HOST = {"item", "tolist", "numpy", "cpu", "equal", "allclose"} | {
-    f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains", "repr", "format")
-}
-SIZE_DEPENDS_ON_DATA = {"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"}
-COPIES_FROM_HOST = {"tensor", "as_tensor", "new_tensor", "cuda"}
-
-
-class SyncWatch(TorchFunctionMode):
-    """Counts, by calling module, the torch calls that would make the host wait for a GPU."""
-
-    def __init__(self, host_storage=None):
-        super().__init__()
-        self.syncs, self.host_storage = Counter(), host_storage
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in READS_ON_HOST | SIZE_DEPENDS_ON_DATA | COPIES_FROM_HOST or self._blocks(name, args, kwargs):
-            self.note(name)
-        return func(*args, **kwargs)
-
-    def _blocks(self, name, args, kwargs):
-        if name in ("__getitem__", "__setitem__"):
-            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(isinstance(p, list | np.ndarray) or getattr(p, "dtype", None) == torch.bool for p in parts):
-                return True
-        if kwargs.get("non_blocking"):
-            return False
-        if name == "to":
-            return "device" in kwargs or any(isinstance(arg, str | torch.device) for arg in args)
-        return name in ("copy_", "__setitem__") and args[0].untyped_storage().data_ptr() == self.host_storage
-
-    def note(self, name):
-        frame = sys._getframe(1)
-        while frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "waited") or frame.f_globals[
-            "__name__"
-        ].startswith("torch."):
-            frame = frame.f_back
-        module = frame.f_globals["__name__"]
-        if not module.startswith(("vllm_ext.cpu", "dspark_plugin.cpu")):  # these stand in for the device
-            self.syncs[module, name] += 1
-
 
 @contextmanager
 def watching(vllm):
     side = getattr(vllm.runner, "dspark", None)
-    watch = SyncWatch(side and side._ring._host.untyped_storage().data_ptr())
+    watch = SyncWatch([side._ring._host._slots.data_ptr()] if side else [])
 
     def waited(*args, **kwargs):
         watch.note("synchronize")
@@ -81,21 +38,6 @@ def watching(vllm):
         yield watch.syncs
 
 
-def buffers(vllm):
-    """The address of every tensor that the plugin's side of the worker holds."""
-    owners = {
-        "side": vllm.runner.dspark,
-        "ring": vllm.runner.dspark._ring,
-        "manager": vllm.runner.adaptive_verification,
-    }
-    return {
-        (owner, name): value.data_ptr()
-        for owner, holder in owners.items()
-        for name, value in getattr(holder, "__dict__", {}).items()
-        if isinstance(value, torch.Tensor)
-    }
-
-
 def stock_syncs(mode):
     with engine(speculation(), env={"DSPARK_PLUGIN": "off"}, **mode) as vllm, watching(vllm) as syncs:
         vllm.generate(PROMPTS)
@@ -104,13 +46,13 @@ def stock_syncs(mode):
 
 
 def violations(vllm, allowed):
-    before, moved = buffers(vllm), set()
+    before, moved = buffers(vllm.runner.dspark), set()
     assert len(before) >= 5
     step = vllm.core.step_fn
 
     def checked_step():
         result = step()
-        moved.update(key for key, _ in buffers(vllm).items() ^ before.items())
+        moved.update(key for key, _ in buffers(vllm.runner.dspark).items() ^ before.items())
         return result
 
     vllm.core.step_fn = checked_step
@@ -123,7 +65,7 @@ def violations(vllm, allowed):
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
     allowed = stock_syncs(mode)
-    with engine(speculation(options={"policy": policy, "profile": steep}), **mode) as vllm:
+    with engine(speculation(options=steep | {"policy": policy, "learn": True}), **mode) as vllm:
         assert violations(vllm, allowed) == set()
 
 
@@ -131,23 +73,23 @@ def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
     ("fault", "caught"),
     [
         (lambda side: side._raw_confidences.sum().item(), (__name__, "item")),
-        (lambda side: side._ring._host.copy_(side._ring._staged), (__name__, "copy_")),
+        (lambda side: side._ring._host._slots.copy_(side._ring._staged), (__name__, "copy_")),
         (lambda side: side._ring._copy_stream.synchronize(), (__name__, "synchronize")),
-        (lambda side: setattr(side, "_scale", side._scale.clone()), ("side", "_scale")),
+        (lambda side: setattr(side._calibrate, "_rows", side._calibrate._rows.clone()), ("_calibrate", "_rows")),
     ],
     ids=["read", "blocking-copy", "wait", "new-buffer"],
 )
 def test_the_check_catches_a_fault(fault, caught, steep, monkeypatch):
     allowed, begin = stock_syncs({}), WorkerSide.begin
     monkeypatch.setattr(WorkerSide, "begin", lambda side, plan: (fault(side), begin(side, plan)))
-    with engine(speculation(options={"profile": steep})) as vllm:
+    with engine(speculation(options=steep)) as vllm:
         assert violations(vllm, allowed) == {caught}
 
 
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
 @pytest.mark.parametrize("method", ["plan", "observe"])
 def test_an_exception_in_the_controller_fails_no_request(method, mode, steep, monkeypatch, plugin_log):
-    with engine(speculation(options={"profile": steep}), **mode) as vllm, counted() as count:
+    with engine(speculation(options=steep), **mode) as vllm, counted() as count:
         monkeypatch.setattr(Controller, method, lambda *args: 1 / 0)
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["controller_errors"] > 10
@@ -158,7 +100,7 @@ def test_an_exception_in_the_controller_fails_no_request(method, mode, steep, mo
 def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     """Every budget is the controller's, and is spent on the best slots by calibrated survival."""
     content = {"format": "dspark-calibration", "version": 1, "scale": [0.5, 0.3] * 4, "bias": [1, -1, 0, 0.5] * 2}
-    options = {"profile": steep, "calibration": str(write_json(tmp_path / "c.json", content))}
+    options = steep | {"calibration": str(write_json(tmp_path / "c.json", content))}
     budgets, outcomes = [], []
     plan, observe = Controller.plan, Controller.observe
     monkeypatch.setattr(Controller, "plan", lambda *args: (made := plan(*args), budgets.append(made.budget))[0])
@@ -168,6 +110,8 @@ def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
         calibration = vllm.controller.calibration
     calibration_mattered = ragged = False
     for budget, outcome in zip(budgets, outcomes, strict=True):
+        if outcome.confidence_logits is None:  # a prefill
+            continue
         survivals = survival(calibration.confidences(outcome.confidence_logits))
 
         def gain(lengths, survivals=survivals):
@@ -191,6 +135,6 @@ def test_the_controller_gets_the_confidence_heads_logits(monkeypatch):
             [block["block.context_ids"].flatten().tolist()], SamplingParams(temperature=0, max_tokens=9)
         )
     assert output[0] == block["block.anchor_id"].item()
-    assert outcomes[0].confidence_logits[0] == pytest.approx(
+    assert outcomes[1].confidence_logits[0] == pytest.approx(
         block["block.confidence_logits"].flatten().numpy(), abs=5e-3
     )

@@ -1,0 +1,63 @@
+"""`dspark plan`."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import concurrencies, count, progress
+
+
+def add_to(commands: Any) -> None:
+    summary = "simulate whether DSpark will pay, from a table of step costs"
+    parser = commands.add_parser("plan", help=summary, description=summary)
+    parser.add_argument("--sps", type=Path, required=True, metavar="FILE", help="a cost profile, ours or SGLang's")
+    parser.add_argument("--concurrency", type=concurrencies, default="1,4,16,32", metavar="N,N,...")
+    parser.add_argument("--context", type=count(2**24), default=1024, help="tokens for each request (default 1024)")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="rounds that a server recorded")
+    parser.add_argument("--accepted-length", type=float, help="of the synthetic text; by default the paper's")
+    parser.add_argument("--block-size", type=count(64), help="of the synthetic text; by default the profile's, or 7")
+    parser.add_argument("--min-user-tokens-per-s", type=float, metavar="RATE", help="the floor, as for a server")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="also draw the frontier as a PNG, SVG or PDF")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin._files import check_writable
+    from dspark_plugin.planning import _frontier
+    from dspark_plugin.planning._report import simulate
+
+    if args.out:
+        _frontier.check_picture(args.out)
+        check_writable(args.out)
+    report = simulate(
+        sps=args.sps,
+        concurrencies=args.concurrency,
+        context=args.context,
+        trace=args.trace,
+        accepted_length=args.accepted_length,
+        block_size=args.block_size,
+        min_user_tokens_per_s=args.min_user_tokens_per_s,
+        progress=progress,
+    )
+    if args.out:
+        _frontier.save_picture(args.out, report.rows)
+    if args.json:
+        print(json.dumps(dataclasses.asdict(report)))
+        return 0
+    print("This is a simulation. Nothing below was measured.", *report.assumptions, sep="\n- ")
+    print(f"\n{'tokens/s at concurrency':24}" + "".join(f"{concurrency:>16}" for concurrency in args.concurrency))
+    for policy in dict.fromkeys(row.policy for row in report.rows):
+        cells = (f"{row.tokens_per_s:.0f} ({row.speed_up:.2f}x)" for row in report.rows if row.policy == policy)
+        print(f"{policy:24}" + "".join(f"{cell:>16}" for cell in cells))
+    print(f"\n{_frontier.as_text(report.rows)}\n")
+    for row in report.rows:
+        if row.policy == "auto":
+            choice = (
+                f"verifies {row.verified_per_round:.1f} drafts a round" if row.plain_share < 0.5 else "stops drafting"
+            )
+            held = f", with {row.running:.0f} requests running" if row.running < row.concurrency - 0.5 else ""
+            print(f"At concurrency {row.concurrency}, auto {choice}{held}: {row.speed_up:.2f} times plain decoding.")
+    return 0

@@ -1,0 +1,64 @@
+"""`dspark profile`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import concurrencies, count, progress
+
+
+def add_to(commands: Any) -> None:
+    summary = "measure step costs in a real engine, for its next start, for `dspark plan`, or for stock SGLang"
+    parser = commands.add_parser("profile", help=summary, description=summary)
+    parser.add_argument("--target", help="a hub id or a folder")
+    parser.add_argument("--drafter", help="a hub id or a folder")
+    parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
+    parser.add_argument("--sps", type=Path, metavar="FILE", help="convert this profile, and measure nothing")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="by default, the demo's")
+    parser.add_argument("--concurrency", type=concurrencies, default="1,4,16", metavar="N,N,...")
+    parser.add_argument("--context", type=count(2**24), default=1024, help="the long context, in tokens (default 1024)")
+    parser.add_argument("--steps", type=count(10**6), default=150, help="at each load (default 150)")
+    parser.add_argument("--block-size", type=count(64), help="by default the drafter's")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a copy, beside the one in the cache")
+    parser.add_argument("--format", choices=["dspark", "sglang-additive", "sglang-tokens"], default="dspark")
+    parser.add_argument("--json", action="store_true", help="print the profile, in that format")
+    parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="as you would serve with")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin._errors import InputError
+    from dspark_plugin._files import check_writable, write_object
+    from dspark_plugin.cost._profile import load_profile
+    from dspark_plugin.tools._launch import Launch
+    from dspark_plugin.tools._profile import in_format, measure
+    from dspark_plugin.tools._prompts import read_prompts
+
+    if bool(args.sps) == bool(args.target or args.drafter) or bool(args.target) != bool(args.drafter):
+        raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")
+    if (args.sps or args.format != "dspark") and not (args.out or args.json):
+        raise InputError("there is nowhere to put the result: add --out FILE or --json")
+    if args.out:
+        check_writable(args.out)
+    if args.sps:
+        profile = load_profile(args.sps)
+    else:
+        prompts = read_prompts(args.prompts) if args.prompts else None
+        profile, path = measure(
+            Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size),
+            concurrencies=args.concurrency,
+            context=args.context,
+            steps=args.steps,
+            prompts=prompts,
+            engine_arguments=args.engine_arguments,
+            progress=progress,
+        )
+        progress(f"{profile.origin}.\nThe next server with this set-up starts from {path}")
+    content = in_format(profile, args.format, context=args.context, block_size=args.block_size)
+    if args.out:
+        write_object(args.out, content)
+        progress(f"Wrote {args.out}")
+    if args.json:
+        print(json.dumps(content))
+    return 0

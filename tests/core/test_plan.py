@@ -1,0 +1,111 @@
+"""`dspark plan`, and `dspark profile` as a converter."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.cli import main
+from dspark_plugin.confidence._trace import Trace, load_trace, open_trace
+from dspark_plugin.planning._workload import replayed, synthetic
+from tests.support import ROOT, write_json
+
+ROOFLINE = ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json"
+TABLE = {"sample_batch_tokens": [8, 16, 32], "sample_steps_per_sec": [100, 80, 50], "max_batch_tokens": 32}
+
+
+def dspark(capsys, *arguments):
+    try:
+        status = main(list(map(str, arguments)))
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def test_json_has_every_policy_at_every_concurrency(tmp_path, capsys):
+    status, out, _ = dspark(
+        capsys, "plan", "--sps", write_json(tmp_path / "t.json", TABLE), "--concurrency", "64, 1", "--json"
+    )
+    report = json.loads(out)
+    rates = {(row["policy"], row["concurrency"]): row["tokens_per_s"] for row in report["rows"]}
+    policies = ["plain", *(f"fixed-{n}" for n in range(1, 8)), "threshold", "early-stop", "auto", "oracle"]
+    assert (status, report["simulated"]) == (0, True)
+    assert list(rates) == [(policy, concurrency) for concurrency in (1, 64) for policy in policies]
+    assert rates["fixed-7", 1] == pytest.approx(4.727 * 100, rel=0.03)
+    # Past the table's end, on its last slope, less the share that the draft pass is assumed to take.
+    assert rates["plain", 64] == pytest.approx(64 / (0.02 + 32 * 0.0075 / 16 - 0.0015))
+    assert rates["auto", 64] >= 0.98 * rates["oracle", 64] > rates["fixed-7", 64]
+    assert all(phrase in " ".join(report["assumptions"]) for phrase in ("no draft cost", "last slope", "synthetic"))
+
+
+def test_it_prints_a_table_and_draws_the_frontier(tmp_path, capsys):
+    flags = "--concurrency", "256", "--accepted-length", "1.2", "--out", tmp_path / "frontier.PNG"
+    status, out, _ = dspark(capsys, "plan", "--sps", ROOFLINE, *flags)
+    assert status == 0
+    assert out.startswith("This is a simulation")
+    assert all(phrase in out for phrase in ("not a measurement", "tokens/s for each user", "auto stops drafting"))
+    assert (tmp_path / "frontier.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def recorded(path, rounds=6000):
+    """Of an overconfident head, with blocks cut at random."""
+    workload, rng = synthetic(3.0, 5, overconfidence=2), np.random.default_rng(0)
+    lengths = rng.integers(0, 6, rounds)
+    accepted = np.minimum((rng.random((rounds, 5)) < workload.chances[:rounds]).cumprod(axis=1).sum(axis=1), lengths)
+    open_trace(path, 5)
+    with path.open("a") as file:
+        file.write(Trace(workload.logits[:rounds], lengths, accepted, np.ones(rounds, int)).lines())
+    return path
+
+
+def test_a_trace_is_replayed_at_its_true_acceptance(tmp_path, capsys):
+    path = recorded(tmp_path / "t.jsonl")
+    assert replayed(load_trace(path)).accepted_length == pytest.approx(3.0, abs=0.1)
+    rows = json.loads(dspark(capsys, "plan", "--sps", ROOFLINE, "--trace", path, "--concurrency", 4, "--json")[1])[
+        "rows"
+    ]
+    assert {row["policy"]: row["accepted_length"] for row in rows}["fixed-5"] == pytest.approx(3.0, abs=0.1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    wanted = load_trace(path := recorded(tmp_path / "t.jsonl", 20))
+    path.write_bytes(path.read_text().replace("\n", "\r\n\r\n").replace("logits", "Logits").encode(encoding))
+    np.testing.assert_equal(vars(load_trace(path)), vars(wanted))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_damaged_trace_loads_or_names_the_line(tmp_path, seed):
+    rng, raw = np.random.default_rng(seed), bytearray(recorded(tmp_path / "t.jsonl", 4).read_bytes())
+    raw[rng.integers(len(raw))] = rng.choice(list(b'9-"[}\n e\xff'))
+    (tmp_path / "t.jsonl").write_bytes(raw)
+    try:
+        trace, message = load_trace(tmp_path / "t.jsonl"), "t.jsonl"
+        assert np.isfinite(trace.logits).all()
+        assert (trace.accepted <= trace.verify_lens).all()
+    except InputError as error:
+        message = str(error)
+    assert "t.jsonl" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["plan", "--sps", "absent.json"], "cannot read"),
+        (["plan", "--sps", ROOFLINE, "--concurrency", "1,x"], "'x' is not a whole number"),
+        (["plan", "--sps", ROOFLINE, "--concurrency", "0"], "from 1 to 4096"),
+        (["plan", "--sps", ROOFLINE, "--accepted-length", "nan"], "above 1 and below 8"),
+        (["plan", "--sps", ROOFLINE, "--min-user-tokens-per-s", "-1"], "greater than 0"),
+        (["plan", "--sps", ROOFLINE, "--trace", ROOFLINE], "line 1"),
+        (["plan", "--sps", ROOFLINE, "--out", "frontier.txt"], "png, svg, pdf"),
+        (["plan", "--sps", ROOFLINE, "--out", "absent/frontier.png"], "cannot write"),
+        (["profile", "--target", "t"], "--target and --drafter"),
+        (["profile", "--sps", ROOFLINE], "--out FILE or --json"),
+        (["profile", "--sps", ROOFLINE, "--format", "sglang-tokens", "--json"], "is a model"),
+    ],
+)
+def test_unusable_input_exits_2_with_the_cause(arguments, message, capsys):
+    status, out, error = dspark(capsys, *arguments)
+    assert (status, out) == (2, "")
+    assert message in error

@@ -1,0 +1,179 @@
+"""The whole controller against a simulated engine whose true costs and acceptance rates are known."""
+
+import dataclasses
+import functools
+import gc
+import pickle
+
+import numpy as np
+import pytest
+
+from dspark_plugin._options import Options
+from dspark_plugin.cost._model import CostModel, Curve
+from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.planning._simulation import Scene, Server, auto, fixed, mean_step, oracle, plain
+from dspark_plugin.planning._workload import synthetic
+from tests.support import ROOT, SHARED
+
+H100 = load_profile(ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json").cost
+# Like a small model on a CPU: a draft pass and each verified token cost much of a step.
+STEEP = CostModel(fixed_seconds=0.03, verify=Curve((0, 1), (0, 0.004)), draft=Curve((1, 2), (0.014, 0.018)))
+text = functools.cache(synthetic)
+EASY, HARD, POOR = 5.5, 2.5, 1.3
+
+
+def scene(cost, length, concurrency, context=512, **more):
+    return Scene(cost=cost, workload=text(length, **more), concurrency=concurrency, context=context)
+
+
+def share_of_oracle(server, steps):
+    return server.run(steps).tokens_per_s / oracle(server.scene).tokens_per_s
+
+
+@pytest.mark.parametrize(
+    ("length", "concurrency", "context"),
+    [(EASY, 1, 512), (EASY, 64, 512), (HARD, 64, 8192), (HARD, 256, 512), (EASY, 16, 131072), (POOR, 64, 512)],
+)
+def test_auto_is_level_with_the_oracle_on_a_roofline(length, concurrency, context):
+    case = scene(H100, length, concurrency, context)
+    rivals = [oracle(case), plain(case), *(fixed(case, drafts) for drafts in (1, 3, 7))]
+    assert auto(case).tokens_per_s >= 0.98 * max(step.tokens_per_s for step in rivals)
+
+
+def test_the_same_check_fails_a_controller_that_learns_nothing():
+    server = Server(scene(H100, HARD, 256), Options())
+    server.controller.observe = lambda outcome: None
+    assert share_of_oracle(server, 300) < 0.9
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
+@pytest.mark.parametrize("table", ["dsv4-pro", "inkling-small", "qwen3-14b"])
+def test_auto_is_level_with_the_oracle_on_operators_tables(table):
+    (path,) = (SHARED / "field/sps").glob(f"{table}*")
+    case = scene(load_profile(path).cost.with_assumed_draft(), HARD, 16)
+    assert auto(case).tokens_per_s >= 0.98 * oracle(case).tokens_per_s
+
+
+@pytest.mark.parametrize("concurrency", [1, 4, 16])
+def test_a_useless_but_confident_drafter_costs_little_after_200_steps(concurrency):
+    server = Server(scene(STEEP, 1.02, concurrency, overconfidence=8), Options())
+    server.run(200)
+    assert share_of_oracle(server, 400) >= 0.97
+
+
+def steps_until(server, drafts):
+    return next(step for step in range(1000) if server.step() and server.controller.drafts == drafts)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("change", ["text", "load"])
+def test_drafting_stops_and_resumes_within_100_steps(change, seed):
+    good = scene(STEEP, 3.0, 1, seed=seed)
+    bad = (
+        scene(STEEP, 1.2, 1, seed=seed)
+        if change == "text"
+        else dataclasses.replace(good, concurrency=16, workload=text(1.9))
+    )
+    good = (
+        good
+        if change == "text"
+        else dataclasses.replace(bad, concurrency=1, cost=dataclasses.replace(STEEP, fixed_seconds=0.06))
+    )
+    bad = dataclasses.replace(bad, cost=good.cost)
+    assert oracle(good).drafted == 1 != oracle(bad).drafted
+    server = Server(good, Options(), seed=seed)
+    for _ in range(2):
+        assert server.run(400).drafted > 0.85
+        server.scene = bad
+        assert steps_until(server, False) < 100
+        assert server.run(400).drafted < 0.2
+        server.scene = good
+        assert steps_until(server, True) < 100
+
+
+def test_it_does_not_flap_at_the_break_even_point():
+    case = scene(STEEP, HARD, 4)
+    spare = oracle(case).tokens / plain(case).tokens_per_s - oracle(case).seconds
+    even = dataclasses.replace(STEEP, draft=Curve((0,), (float(STEEP.draft(4)) + spare,)))
+    server = Server(dataclasses.replace(case, cost=even), Options())
+    server.run(500)
+    choices = [server.step() and server.controller.drafts for _ in range(3000)]
+    assert np.count_nonzero(np.diff(choices)) < 3000 / 100
+
+
+def test_drafting_stops_where_its_cost_grows_with_context():
+    cost = dataclasses.replace(H100, draft_kv_seconds_per_token=4 * H100.kv_seconds_per_token)
+    server = Server(scene(cost, HARD, 8), Options())
+    assert server.run(300).drafted > 0.9
+    server.scene = scene(cost, HARD, 8, 131072)
+    server.run(300)
+    assert share_of_oracle(server, 1000) >= 0.97
+    assert not server.controller.drafts
+
+
+def test_where_trimming_gains_less_than_it_costs_whole_blocks_are_verified():
+    gentle = CostModel(fixed_seconds=0.01, verify=Curve((0, 128), (0, 0.004)), draft=Curve((0,), (0.001,)))
+    verified = []
+    for ragged_seconds in (0, 0.003):
+        server = Server(scene(dataclasses.replace(gentle, ragged_seconds=ragged_seconds), HARD, 16), Options())
+        server.run(1000)
+        verified.append(np.median([server.step().verified for _ in range(500)]))
+    assert verified[0] < verified[1] == 16 * 7
+
+
+WRONG = {
+    "flat": CostModel(fixed_seconds=1.0),
+    "a wall": CostModel(fixed_seconds=1e-4, verify=Curve((16, 17), (0, 1)), draft=Curve((0,), (1.0,))),
+    "a thousand times too slow": dataclasses.replace(STEEP, fixed_seconds=30, verify=Curve((0, 1), (0, 4))),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_profile_is_overruled(name):
+    server = Server(scene(STEEP, EASY, 16), Options(), start=WRONG[name])
+    server.run(600)
+    assert share_of_oracle(server, 1000) >= 0.97
+
+
+def test_a_right_profile_helps_from_the_first_steps():
+    def start_with(profile):
+        return np.mean(
+            [share_of_oracle(Server(scene(STEEP, HARD, 4), Options(), start=profile, seed=s), 30) for s in range(6)]
+        )
+
+    assert start_with(STEEP) > start_with(None) + 0.02
+
+
+def test_outliers_and_a_slow_spell_move_nothing():
+    server, rng, slow = Server(scene(STEEP, HARD, 4), Options()), np.random.default_rng(0), 1
+    add = server.controller.live_cost.add
+
+    def disturbed(sample):
+        add(dataclasses.replace(sample, seconds=sample.seconds * slow * (50 if rng.random() < 0.03 else 1)))
+
+    server.controller.live_cost.add = disturbed
+    server.run(800)
+    for slow in (2, 1):  # noqa: B007
+        assert share_of_oracle(server, 500) >= 0.96
+
+
+@pytest.mark.parametrize("floor", [200, 330])
+def test_under_a_floor_it_runs_the_largest_batch_that_meets_it(floor):
+    case = scene(H100, HARD, 256, 2048)
+    step = auto(case, Options(min_user_tokens_per_s=floor / 2))
+    speeds = {n: oracle(dataclasses.replace(case, concurrency=n, steps=200)).tokens_per_s for n in range(4, 257, 4)}
+    best = max(speed for requests, speed in speeds.items() if speed / requests >= floor / 2)
+    assert step.tokens_per_s / step.requests >= 0.95 * floor / 2
+    assert step.tokens_per_s >= 0.9 * best
+    assert step.requests < 256
+
+
+def test_memory_is_bounded_under_any_load():
+    server, rng, sizes = Server(scene(H100, HARD, 1), Options()), np.random.default_rng(0), []
+    for _ in range(3):
+        for _ in range(300):
+            server.scene = scene(H100, HARD, int(2 ** rng.uniform(0, 8)), int(2 ** rng.uniform(0, 17)))
+            mean_step([server.step() for _ in range(5)])
+        gc.collect()
+        sizes.append(len(pickle.dumps([server.controller.live_cost, server.controller.calibration])))
+    assert sizes[2] < 1.1 * sizes[0]

@@ -1,0 +1,90 @@
+"""What each engine must do alike. A `generate` takes prompts as ids and a length, and runs them at once."""
+
+import dataclasses
+from unittest import mock
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from dspark_plugin.decoding import Decoder
+from dspark_plugin.drafter._bundled import TARGET
+from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.tools._demo import PROMPTS
+from tests.support import PAIRS, expected, linear_profile
+
+_MORE = [
+    ("code", "Write a python function to reverse the words of a sentence."),
+    ("code", "Write a python function to count the vowels in a string."),
+    ("chat", "Write a short toast for a friend who is moving abroad."),
+    ("chat", "Why do some people prefer rainy days?"),
+]
+
+
+def smollm2_prompts():
+    """Four of code, and four of chat."""
+    tokenizer, by_domain = AutoTokenizer.from_pretrained(TARGET), {"code": [], "chat": []}
+    for domain, text in [*PROMPTS, *_MORE]:
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+        by_domain.get(domain, []).append(chat["input_ids"])
+    return by_domain
+
+
+def break_even_profile(folder):
+    """For SmolLM2: drafting pays for one request of code, but not for chat, and not for sixteen of anything."""
+    return linear_profile(folder / "break-even.json", fixed=0.03, per_token=0.004, draft=0.014, draft_per_request=0.004)
+
+
+def verified_share(count):
+    return count["verified_tokens"] / count["proposed_tokens"]
+
+
+def check_budget_follows_text_and_load(generate, counted, plain):
+    prompts, alone = smollm2_prompts(), {}
+    for domain, group in prompts.items():
+        with counted() as alone[domain]:
+            assert [generate([prompt], 48)[0] for prompt in group] == plain[domain]
+    with counted() as together:
+        assert generate(prompts["code"] + prompts["chat"], 48) == plain["code"] + plain["chat"]
+    print({name: round(verified_share(count), 2) for name, count in (alone | {"8 at once": together}).items()})
+    assert verified_share(alone["chat"]) < 0.8 * verified_share(alone["code"])
+    assert verified_share(together) < 0.8 * verified_share(alone["code"] + alone["chat"])
+
+
+def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
+    """`decisions` returns, for every decode step so far, whether drafting was thought to pay."""
+    prompts, lengths = smollm2_prompts(), []
+    phases = [("code", 1, True), ("chat", 1, False), ("code", 1, True), ("code", 16, False), ("code", 1, True)]
+    for domain, concurrency, pays in phases:
+        start = len(decisions())
+        with counted() as count:
+            if concurrency == 1:
+                assert [generate([prompt], 48)[0] for prompt in prompts[domain]] == plain[domain]
+            else:
+                assert generate(prompts[domain] * 4, 48) == plain[domain] * 4
+        phase = decisions()[start:]
+        print(domain, concurrency, "".join(".D"[drafts] for drafts in phase))
+        assert pays in phase[:100]
+        assert np.mean(phase[phase.index(pays) :]) > 0.7 if pays else np.mean(phase[phase.index(pays) :]) < 0.3
+        assert (count["plain_rounds"] > count["rounds"] / 2) <= (not pays or phase.index(pays) > len(phase) / 3)
+        assert pays or count["plain_rounds"] > 0
+        if pays:
+            lengths.append(count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
+    assert min(lengths[1:]) > 0.8 * lengths[0]
+
+
+PLANNED_PROMPTS = [row["prompt_ids"] for row in expected("weak")[:4]]
+
+
+def reference_budgets(profile):
+    """The controller's budgets for those prompts, one after another, when the reference decoder feeds it."""
+    budgets, plan = [], Controller.plan
+    with mock.patch.object(Controller, "plan", lambda *args: (made := plan(*args), budgets.append(made.budget))[0]):
+        decoder = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak", device="cpu")
+        list(decoder.generate(PLANNED_PROMPTS, profile=profile, batch_size=1, max_new_tokens=96))
+    assert len(set(budgets)) > 2
+    return budgets
+
+
+def pausing(plan, paused):
+    """A controller that accepts no draft, so that every position is a round, and drafts nothing while `paused`."""
+    return lambda controller, shape: dataclasses.replace(plan(controller, shape), budget=0, draft=not paused(shape))

@@ -1,0 +1,33 @@
+"""Run in a test server before it starts. Its scheduler inherits what they patch."""
+
+from dspark_plugin.scheduler._controller import Controller
+from tests.sglang_engine.servers import note
+
+
+def on_controller():
+    plan, observe = Controller.plan, Controller.observe
+
+    def noted_plan(controller, shape):
+        made = plan(controller, shape)
+        note("plan", budget=made.budget, most=shape.max_drafts, requests=shape.requests, pays=controller.drafts)
+        return made
+
+    def noted_observe(controller, outcome):
+        fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
+        rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
+        note("outcome", timed=len(outcome.timed), **rounds)
+        observe(controller, outcome)
+
+    Controller.plan, Controller.observe = noted_plan, noted_observe
+
+
+def on_drafts():
+    from sglang_ext._worker import WorkerSide
+
+    calibrated = WorkerSide.calibrated
+
+    def noted(side, step, proposal):
+        note("block", tokens=proposal.draft_block.draft_tokens.tolist(), confidences=proposal.confidence.tolist())
+        return calibrated(side, step, proposal)
+
+    WorkerSide.calibrated = noted

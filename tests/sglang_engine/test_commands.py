@@ -1,0 +1,68 @@
+"""SGLang's launcher and the `dspark` commands as users run them, with DSPARK_CPU=1 and nothing else."""
+
+import json
+import subprocess
+import sys
+
+import psutil
+
+from dspark_plugin._counters import COUNTERS
+from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.tools._server import engine_server
+from tests.commands import check_demo, family, idle_cores
+from tests.sglang_engine.servers import server, speculation
+from tests.support import CLEAN_ENV, PAIRS, expected
+
+DSPARK = [sys.executable, "-m", "dspark_plugin"]
+
+
+def test_the_main_job():
+    flags = [
+        "--model-path",
+        TARGET,
+        "--speculative-algorithm",
+        "DSPARK",
+        "--speculative-draft-model-path",
+        str(DRAFTER),
+    ]
+    with engine_server("sglang", [*flags, "--enable-metrics"], env=CLEAN_ENV | {"DSPARK_CPU": "1"}) as sglang:
+        assert all(f"\n{name}{{" in sglang.get("/metrics") for name in COUNTERS)
+        before = sglang.counters()
+        body = {"text": "def add(a, b):", "sampling_params": {"temperature": 0, "max_new_tokens": 32}}
+        reply = sglang.post("/generate", body)
+        count, processes = sglang.counters() - before, family(sglang.pid)
+        memory, idle = sum(process.memory_full_info().pss for process in processes), idle_cores(processes)
+        addresses = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+        log = sglang.log()
+    assert "return" in reply["text"]
+    assert log.count("ragged verification, because") == 1
+    assert count["dspark_rounds_total"] == reply["meta_info"]["spec_verify_ct"] > 0
+    assert memory < 8 * 2**30
+    assert idle < 0.05
+    assert addresses == {"127.0.0.1"}
+    assert psutil.wait_procs(processes, timeout=10)[1] == []
+
+
+def test_the_demo():
+    check_demo("sglang")
+
+
+def test_a_profile_serves_the_next_start_and_stock_sglang(tmp_path, profile_cache):
+    pair = ["--target", PAIRS / "qwen3/target", "--drafter", PAIRS / "qwen3/drafter-markov"]
+    command = [*DSPARK, "profile", *pair, "--concurrency", "1,4", "--steps", "64", "--context", "32", "--json"]
+    result = subprocess.run(command, env=CLEAN_ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert json.loads(result.stdout)["origin"].startswith("Measured")
+    (saved,) = profile_cache.iterdir()
+    with server(*speculation()) as sglang:
+        assert f"costs from {saved}" in sglang.startup_line
+    with server(*speculation("gated")) as sglang:
+        assert "costs assumed" in sglang.startup_line
+
+    rows, stock = expected(), {"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": "compact"}
+    for table_format in ("sglang-additive", "sglang-tokens"):
+        table = tmp_path / f"{table_format}.json"
+        subprocess.run([*DSPARK, "profile", "--sps", saved, "--format", table_format, "--out", table], check=True)
+        with server(*speculation(sps_table_path=table), env=stock) as sglang:
+            assert sglang.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
+            assert f"sps_table={table}" in sglang.log()

@@ -1,0 +1,76 @@
+"""Every dialect in SGLang, against DeepSpec, speculators and the reference decoder."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from dspark_plugin.decoding import Decoder
+from dspark_plugin.tools._server import EngineError
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import server, speculation
+from tests.support import (
+    PAIRS,
+    SPECULATORS,
+    SPECULATORS_DRAFTERS,
+    expected,
+    in_dialect,
+    speculators_blocks,
+    with_config,
+    with_tensors,
+)
+
+
+def check_rounds(sglang, rows):
+    with sglang.counted() as count:
+        assert sglang.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
+    assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in rows)
+
+
+@pytest.mark.parametrize(("dialect", "name"), [("specforge", "gated"), ("speculators", "rnn")])
+def test_another_dialect_takes_the_same_rounds_with_the_same_confidences(dialect, name, tmp_path):
+    source, rows = PAIRS / f"qwen3/drafter-{name}", expected(name)[:3]
+    [wanted] = Decoder(PAIRS / "qwen3/target", source, device="cpu").generate([rows[0]["prompt_ids"]], policy="fixed")
+    drafter = in_dialect(dialect, source, tmp_path / "d")
+    with server(*speculation(drafter, policy="fixed"), spies=[spies.on_controller]) as sglang:
+        check_rounds(sglang, rows[:1])
+        found = [logits for outcome in sglang.notes("outcome") for logits in outcome["confidence_logits"]]
+        check_rounds(sglang, rows)
+    assert expit(found) == pytest.approx(expit(wanted.confidence_logits_per_round), abs=1e-4)
+
+
+def test_a_drafter_with_no_head_of_either_kind_is_scheduled(tmp_path, steep):
+    drafter, rows = in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", tmp_path / "d"), expected("parallel")
+    with server(*speculation(drafter, **steep)) as sglang, sglang.counted() as count:
+        assert sglang.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
+    assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]
+
+
+@pytest.mark.parametrize("name", SPECULATORS_DRAFTERS)
+def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
+    flags = *speculation(SPECULATORS / name, policy="fixed"), "--disable-overlap-schedule"
+    with server(*flags, spies=[spies.on_drafts]) as sglang:
+        # Within the sliding window, at whose far edge the engines and speculators differ.
+        for wanted in [block for block in speculators_blocks(name) if len(block["ids"]) < 20]:
+            before = len(sglang.notes("block"))
+            assert (
+                sglang.generate([wanted["ids"][:-1]], {"temperature": 0, "max_new_tokens": 2})[0][0]
+                == wanted["ids"][-1]
+            )
+            block = sglang.notes("block")[before]
+            assert block["tokens"] == [wanted["tokens"]]
+            assert np.array(block["confidences"][0]) == pytest.approx(expit(wanted["confidence_logits"]), abs=1e-4)
+        sampled = sglang.generate([expected()[0]["prompt_ids"]] * 4, {"temperature": 1, "max_new_tokens": 8})
+        assert [len(ids) for ids in sampled] == [8] * 4
+
+
+def test_a_gemma_4_drafter_is_refused_with_the_reason():
+    with pytest.raises(EngineError, match="has Gemma 4 layers"), server(*speculation(PAIRS / "gemma4/drafter-markov")):
+        pass
+
+
+def test_a_drafter_whose_confidence_head_is_missing_still_serves_as_in_stock(tmp_path):
+    dropped = ["confidence_head.proj.weight", "confidence_head.proj.bias"]
+    drafter = with_tensors(with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d"), drop=dropped)
+    with server(*speculation(drafter, policy="fixed")) as sglang:
+        check_rounds(sglang, expected()[:3])
+        assert "missing: confidence_head.proj.bias" in sglang.log()

@@ -1,0 +1,95 @@
+"""SGLang's features on the CPU back end, with trimmed blocks, against plain decoding or Transformers."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from dspark_plugin.decoding import Decoder
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import server, speculation
+from tests.support import PAIRS, expected, with_config
+
+ROWS = expected()
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+LONG = [(r["prompt_ids"] + r["output_ids"][:30], r["output_ids"][30:]) for r in ROWS if len(r["output_ids"]) > 40]
+LONG_PROMPTS, LONG_OUTPUTS = map(list, zip(*LONG, strict=True))
+TRIMMED = speculation(budget_fraction=0.5)
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_chunked_prefill_and_the_radix_cache(page_size):
+    with server(*TRIMMED, "--chunked-prefill-size=16", f"--page-size={page_size}") as sglang:
+        with sglang.counted() as cold:
+            assert sglang.generate(LONG_PROMPTS) == LONG_OUTPUTS
+        with sglang.counted() as warm:
+            outputs = sglang.outputs(LONG_PROMPTS)
+    assert [output["output_ids"] for output in outputs] == LONG_OUTPUTS
+    assert all(output["meta_info"]["cached_tokens"] > 30 for output in outputs)
+    assert warm["accepted_tokens"] == pytest.approx(cold["accepted_tokens"], rel=0.2)
+
+
+def test_retraction():
+    with server(*TRIMMED, env={"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "4"}) as sglang:
+        outputs = sglang.outputs(PROMPTS)
+    assert [output["output_ids"] for output in outputs] == OUTPUTS
+    assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"age": {"enum": [3, 41]}},
+    "required": ["age"],
+    "additionalProperties": False,
+}
+REQUESTS = [
+    {"regex": r"([0-9]{2}, ){9}"},
+    {"json_schema": json.dumps(SCHEMA)},
+    {"temperature": 0.8, "top_p": 0.01},
+    {"temperature": 0.8, "top_k": 1},
+    {"stop": ["19"]},
+]
+
+
+def answers(sglang):
+    params = [{"temperature": 0, "max_new_tokens": 24} | request for request in REQUESTS]
+    outputs = sglang.outputs([PROMPTS[0]] * len(params), params)
+    [scored] = sglang.outputs(PROMPTS[:1], params[-1], return_logprob=True)
+    return [output["text"] for output in outputs], [row[0] for row in scored["meta_info"]["output_token_logprobs"]]
+
+
+def test_grammars_and_sampling_options_answer_as_plain_decoding():
+    with server() as sglang:
+        texts, logprobs = answers(sglang)
+        assert "dspark-plugin" not in sglang.log()
+        assert "dspark_rounds" not in sglang.get("/metrics")
+    with server(*TRIMMED, spies=[spies.on_controller]) as sglang:
+        found_texts, found_logprobs = answers(sglang)
+        kinds = {kind for outcome in sglang.notes("outcome") for kind in outcome["kinds"]}
+    assert found_texts == texts
+    assert found_logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert kinds == {0, 1, 2}
+
+
+def test_a_target_with_sliding_windows_matches_transformers():
+    target, prompts = PAIRS / "gemma4/target", [row["prompt_ids"] for row in expected("markov", "gemma4")[:4]]
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    wanted = [
+        model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=96)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    assert max(map(len, wanted)) > model.config.sliding_window
+    with server("--chunked-prefill-size=8", target=target) as sglang:
+        assert sglang.generate(prompts) == wanted
+
+
+def test_a_drafter_with_sliding_windows_takes_the_reference_decoders_rounds(tmp_path):
+    layers = json.loads((PAIRS / "qwen3/drafter-markov/config.json").read_text())["num_hidden_layers"]
+    window = {"layer_types": ["sliding_attention"] * layers, "use_sliding_window": True, "sliding_window": 8}
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", **window)
+    wanted = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(PROMPTS, policy="fixed", max_new_tokens=96)
+    rounds = [len(generation.accepted_drafts_per_round) for generation in wanted]
+    assert rounds != [len(row["accepted_drafts_per_round"]) for row in ROWS]
+    with server(*speculation(drafter, policy="fixed")) as sglang:
+        assert [output["meta_info"]["spec_verify_ct"] for output in sglang.outputs(PROMPTS)] == rounds

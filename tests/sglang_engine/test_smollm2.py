@@ -1,0 +1,36 @@
+"""A real model with the bundled drafter."""
+
+import pytest
+
+from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from tests import scenarios
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import server, speculation
+from tests.support import linear_profile
+
+
+def generating(sglang):
+    return lambda prompts, length: sglang.generate(prompts, {"temperature": 0, "max_new_tokens": length})
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with server(target=TARGET) as sglang:
+        return {domain: generating(sglang)(group, 48) for domain, group in scenarios.smollm2_prompts().items()}
+
+
+def test_output_is_plain_decodings_and_the_budget_follows_text_and_load(plain, tmp_path):
+    profile = linear_profile(tmp_path / "p.json", fixed=0.03, per_token=0.004)
+    with server(*speculation(DRAFTER, profile=profile, learn=False), target=TARGET) as sglang:
+        scenarios.check_budget_follows_text_and_load(generating(sglang), sglang.counted, plain)
+
+
+def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path):
+    flags = (
+        *speculation(DRAFTER, profile=scenarios.break_even_profile(tmp_path), learn=False),
+        "--max-running-requests=16",
+    )
+    with server(*flags, target=TARGET, spies=[spies.on_controller]) as sglang:
+        scenarios.check_drafting_stops_and_resumes(
+            generating(sglang), sglang.counted, plain, lambda: [plan["pays"] for plan in sglang.notes("plan")]
+        )

@@ -1,0 +1,198 @@
+"""The rules that keep the step path safe on a GPU, and that make it the same as vLLM's."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.scheduler import allocate, survival
+from dspark_plugin.scheduler._controller import Controller
+from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import note, server, speculation
+from tests.support import expected, linear_profile, write_json
+from tests.syncs import SyncWatch, buffers
+
+ROWS = expected()
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+NO_OVERLAP = "--disable-overlap-schedule"
+STEEP_TABLE = {"sample_batch_tokens": [1, 4, 16, 64], "sample_steps_per_sec": [170, 80, 28, 8], "max_batch_tokens": 64}
+# The plan, and results that SGLang has already brought to the host. On a device these would raise, not wait.
+HOST_ARRAYS = ("sglang_ext._scheduling", "numpy")
+
+
+def watch_steps(fault=None):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    loop = Scheduler.run_event_loop
+
+    def watched_loop(scheduler):
+        side = getattr(vars(scheduler).get("dspark"), "worker_side", None)
+        watch = SyncWatch([side._ring._slots.data_ptr(), side._calibrate._rows.data_ptr()] if side else [])
+        before, process = buffers(side) if side else {}, scheduler.process_batch_result
+        assert side is None or len(before) >= 5
+
+        def checked(batch, result):
+            if fault:
+                FAULTS[fault](side)
+            process(batch, result)
+            moved = [path for path, _ in (buffers(side) if side else {}).items() ^ before.items()]
+            note("violations", found=[*watch.syncs, *moved])
+
+        scheduler.process_batch_result = checked
+        torch.cpu.synchronize = lambda *args: watch.note("synchronize")
+        with watch:
+            loop(scheduler)
+
+    Scheduler.run_event_loop = watched_loop
+
+
+FAULTS = {
+    "item": lambda side: side._no_confidences.sum().item(),
+    "_rows": lambda side: setattr(side._calibrate, "_rows", side._calibrate._rows.clone()),
+}
+
+
+def violations(*flags, fault=None, env=None):
+    with server(*flags, env=env, spies=[functools.partial(watch_steps, fault)]) as sglang:
+        assert sglang.generate(PROMPTS) == OUTPUTS
+        return {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
+
+
+@pytest.fixture(scope="module")
+def allowed(tmp_path_factory):
+    """What stock SGLang does in its own ragged mode."""
+    table = write_json(tmp_path_factory.mktemp("table") / "t.json", STEEP_TABLE)
+    env = {"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": "compact"}
+    syncs = violations(*speculation(sps_table_path=table), env=env)
+    assert any(name == "tolist" for _, name in syncs)
+    return syncs | {HOST_ARRAYS}
+
+
+@pytest.mark.parametrize("policy", ["auto", "cap-accept"])
+def test_no_sync_is_added_and_no_buffer_replaced(policy, allowed, steep):
+    assert violations(*speculation(policy=policy, profile=steep["profile"])) - allowed == set()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_catches_a_fault(fault, allowed, steep):
+    assert [found[-1] for found in violations(*speculation(**steep), fault=fault) - allowed] == [fault]
+
+
+def break_controller():
+    Controller.plan = Controller.observe = lambda *args: 1 / 0
+
+
+def test_an_exception_in_the_controller_fails_no_request():
+    with server(*speculation(), spies=[break_controller]) as sglang:
+        with sglang.counted() as count:
+            assert sglang.generate(PROMPTS) == OUTPUTS
+        assert sglang.log().count("controller failed") == 1
+    assert count["controller_errors"] > 10
+    assert count["verified_tokens"] == count["proposed_tokens"]
+
+
+def test_sglangs_own_files_are_honoured_and_the_device_cuts_blocks_as_the_core_says(tmp_path):
+    table, sts = (
+        write_json(tmp_path / "t.json", STEEP_TABLE),
+        write_json(tmp_path / "s.json", {"temperatures": [9, 0.3] * 4}),
+    )
+    flags = *speculation(sps_table_path=table, confidence_sts_path=sts, learn=False), NO_OVERLAP
+    with server(*flags, spies=[spies.on_controller]) as sglang:
+        assert sglang.generate(PROMPTS) == OUTPUTS
+        assert f"costs from {table}, calibrated by {sts}" in sglang.startup_line
+        steps = list(zip(sglang.notes("plan"), sglang.notes("outcome"), strict=True))
+    calibration_mattered = ragged = False
+    for plan, outcome in steps:
+        if "confidence_logits" not in outcome:
+            continue
+        logits, lengths = np.array(outcome["confidence_logits"]), np.array(outcome["verify_lens"])
+        survivals = survival(load_calibration(sts, 7).confidences(logits))
+
+        def gain(lengths, survivals=survivals):
+            return survivals[np.arange(7) < lengths[:, None]].sum()
+
+        assert lengths.sum() == plan["budget"]
+        assert gain(lengths) == pytest.approx(gain(allocate(survivals, plan["budget"])), abs=1e-4)
+        calibration_mattered |= (
+            gain(allocate(survival(1 / (1 + np.exp(-logits))), plan["budget"])) < gain(lengths) - 1e-2
+        )
+        ragged |= np.ptp(lengths) > 1
+    assert calibration_mattered
+    assert ragged
+
+
+def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path):
+    """The vLLM adapter is held to the same list."""
+    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002)
+    with server(*speculation("weak", profile=profile, learn=False), NO_OVERLAP, spies=[spies.on_controller]) as sglang:
+        for prompt in PLANNED_PROMPTS:
+            sglang.generate([prompt])
+        assert [plan["budget"] for plan in sglang.notes("plan")] == reference_budgets(profile)
+
+
+def pause_the_second_request():
+    lengths = []
+
+    def paused(shape):
+        lengths.append(shape.context_tokens)
+        return lengths.count(lengths[0]) == 2 and shape.context_tokens < lengths[0] + 20
+
+    Controller.plan = pausing(Controller.plan, paused)
+
+
+def test_after_a_pause_the_drafter_is_as_if_it_had_never_stopped():
+    watching = [pause_the_second_request, spies.on_controller]
+    with server(*speculation(), NO_OVERLAP, "--disable-radix-cache", spies=watching) as sglang:
+        assert [sglang.generate(PROMPTS[:1])[0] for _ in range(2)] == OUTPUTS[:1] * 2
+        logits = [outcome.get("confidence_logits") for outcome in sglang.notes("outcome")]
+    unbroken, paused = logits[: len(logits) // 2], logits[len(logits) // 2 :]
+    assert paused[:20] == [None] * 20
+    assert np.array(paused[20:]) == pytest.approx(np.array(unbroken[20:]), abs=1e-3)
+
+
+def skew_the_second_rank():
+    """Its clock runs wild, and its confidences are a little off."""
+    import msgspec
+
+    from dspark_plugin.serving import _device
+    from sglang_ext import _worker
+
+    record, calibrated, layout = _device._HostEvent.record, _worker.WorkerSide.calibrated, _worker.layout
+
+    def skewed_record(event):
+        record(event)
+        event._seconds += torch.distributed.get_rank() * os.urandom(1)[0]
+
+    def skewed_logits(side, step, proposal):
+        noise = torch.distributed.get_rank() * torch.tensor(np.random.default_rng().normal(size=(len(step.kinds), 7)))
+        return calibrated(side, step, msgspec.structs.replace(proposal, confidence_raw=proposal.confidence_raw + noise))
+
+    def noted_layout(original, planner, **given):
+        made = layout(original, planner, **given)
+        note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=made.verify_lens.tolist())
+        return made
+
+    _device._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
+    _worker.layout = noted_layout
+
+
+def test_two_ranks_follow_one_plan_down_to_an_empty_batch():
+    with server(*speculation("weak"), "--tp-size=2", spies=[skew_the_second_rank]) as sglang:
+        for _ in range(2):
+            assert sglang.generate(PROMPTS) == OUTPUTS
+        first, second = ([(row["draft"], row["lengths"]) for row in sglang.notes(f"rank {rank}")] for rank in (0, 1))
+    assert abs(len(first) - len(second)) <= 1
+    assert first[: len(second)] == second[: len(first)]
+    assert {draft for draft, _ in first} == {True, False}
+    assert any(len(set(lengths)) > 1 for _, lengths in first)
+
+
+def test_a_floor_that_no_batch_meets_admits_one_request_at_a_time():
+    with server(*speculation(min_user_tokens_per_s=1e9), spies=[spies.on_controller]) as sglang:
+        sglang.generate(PROMPTS[:1])
+        assert sglang.generate(PROMPTS) == OUTPUTS
+        assert max(plan["requests"] for plan in sglang.notes("plan")) == 1

@@ -1,0 +1,89 @@
+"""Each stand-in of the CPU back end against SGLang's own kernel."""
+
+import types
+
+import torch
+
+from dspark_plugin.cpu._triton import prepare_interpreter
+from tests.sglang_engine.servers import with_sglang
+from tests.support import chi_square
+
+
+def _rejection():
+    from sglang.kernels.ops.speculative.dspark.dspark_accept import chain_speculative_sampling_triton as kernel
+
+    from sglang_ext.cpu._twins import reject
+
+    prepare_interpreter()
+    torch.manual_seed(0)
+    requests, slots, vocabulary = 48, 3, 20
+    target_probs = torch.randn(requests, slots + 1, vocabulary).softmax(-1)
+    draft_probs = (target_probs[:, :-1].log() + torch.randn(requests, slots, vocabulary) / 2).softmax(-1)
+    drafts = torch.multinomial(draft_probs.flatten(0, 1), 1).view(requests, slots)
+    given = {
+        "candidates": torch.nn.functional.pad(drafts, (1, 0)),
+        "retrive_index": torch.arange(requests * (slots + 1)).view(requests, -1),
+        "uniform_samples": torch.rand(requests, slots),
+        "uniform_samples_for_final_sampling": torch.rand(requests),
+        "target_probs": target_probs,
+        "draft_probs": draft_probs,
+        **dict.fromkeys(["retrive_next_token", "retrive_next_sibling"]),
+        **{"threshold_single": 1.0, "threshold_acc": 1.0, "deterministic": True},
+    }
+    results = []
+    for function in (kernel, lambda **arguments: reject(None, **arguments)):
+        predicts, index = (torch.zeros(requests, slots + 1, dtype=torch.int32) for _ in range(2))
+        accepted = torch.zeros(requests, dtype=torch.int32)
+        function(predicts=predicts.view(-1), accept_index=index, accept_token_num=accepted, **given)
+        results.append(
+            [predicts.view(-1)[row[: count + 1]].tolist() for row, count in zip(index, accepted, strict=True)]
+        )
+    assert results[0] == results[1]
+    assert {len(tokens) for tokens in results[0]} == {1, 2, 3, 4}
+
+
+def test_rejection_gives_the_same_tokens_for_the_same_random_numbers():
+    with_sglang(_rejection)
+
+
+def _markov_step():
+    from sglang.kernels.ops.speculative.dspark.markov_sample import MarkovSampleStep
+
+    from sglang_ext.cpu._twins import markov_step
+
+    torch.manual_seed(0)
+    rows, base, bias = 4000, torch.randn(8), torch.randn(8)
+    given = {
+        "base_logits": base.repeat(rows, 1),
+        "bias": bias.repeat(rows, 1),
+        "temperatures": torch.tensor([0.0, 2.0]).repeat(rows // 2),
+        "offset": torch.zeros(1, dtype=torch.int64),
+        **{"key": 1, "step": 0, "step_dtype": torch.float32},
+    }
+    for function in (MarkovSampleStep.execute, lambda **arguments: markov_step(None, None, **arguments)):
+        tokens = function(logits_out=(kept := torch.empty(rows, 8)), **given)
+        assert torch.equal(kept[0], base + bias)
+        assert set(tokens[::2].tolist()) == {(base + bias).argmax().item()}
+        for temperature, fits in ((2, True), (1.5, False)):
+            law = dict(enumerate(((base + bias) / temperature).softmax(-1).tolist()))
+            assert (chi_square(tokens[1::2].tolist(), law) > 1e-3) == fits
+        for fresh in ({"step": 1}, {"offset": given["offset"] + 1}):
+            assert not torch.equal(function(logits_out=kept, **given | fresh), tokens)
+
+
+def test_a_draft_step_has_the_same_law_and_fresh_noise():
+    with_sglang(_markov_step)
+
+
+def _scatter():
+    from sglang.kernels.ops.speculative.dspark.dspark_verify_window import ScatterCompactToStrided
+
+    from sglang_ext.cpu._twins import scatter
+
+    layout = types.SimpleNamespace(verify_lens=torch.tensor([1, 4, 2], dtype=torch.int32), graph_num_tokens=7)
+    given = {"compact": torch.randn(7, 5), "layout": layout, "fill_value": 0.0, "verify_num_draft_tokens": 4}
+    assert torch.equal(scatter(None, None, **given), ScatterCompactToStrided.execute(**given))
+
+
+def test_scatter_puts_each_row_in_the_same_place():
+    with_sglang(_scatter)
