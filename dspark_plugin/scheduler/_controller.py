@@ -61,6 +61,7 @@ class Controller:
         self._forecast = Forecast(self._block_size, ragged=ragged)
         self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
         self._next = _DRAFT
+        self._news = False
         self._steps = 0
         self._max_requests: int | None = None
 
@@ -118,8 +119,20 @@ class Controller:
             else:
                 self.drafts = bool(speed_up > 1 + _MARGIN)
                 self._forecast.age()
+                if not self.drafts and (second_look := self._second_look(search, plain_seconds)):
+                    return second_look
         trial = self._trials.due(search, drafting=self.drafts, plain_seconds=plain_seconds, may_skip=may_skip)
         return trial or (_DRAFT if self.drafts else _PLAIN)
+
+    def _second_look(self, search: Search, plain_seconds: float) -> Intent | None:
+        """A probe that went well is followed up at once, until it is clear whether the text has changed."""
+        if not (self._news and self._forecast.may_be_rising):
+            return None
+        self._news, requests = False, search.shape.anchors
+        rates = (requests + self._forecast.gains(requests, search.budgets, recent=True)) / search.seconds
+        if rates.max() < (2 * search.rates[search.best] + requests / plain_seconds) / 3:  # not a third of the way
+            return None
+        return Intent(draft=True, share=search.budgets[rates.argmax()] / search.shape.max_drafts)
 
     def _limit_requests(self, shape: StepShape) -> None:
         """At any one batch size, the most tokens in all are the most for each user. So a floor limits the batch."""
@@ -155,3 +168,4 @@ class Controller:
             if self.calibration.learn(logits, confidences, kinds, lengths, outcome.accepted[drafted]):
                 confidences = self.calibration.confidences(logits, kinds)
         self._forecast.update(survival(confidences))
+        self._news = True

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 _POINTS_PER_SLOT = 16
 # The weight of a block falls by these factors with each later block, and with each step that drafts nothing.
 _STEADY_DECAY, _RECENT_DECAY = 0.993, 0.85
-_STEADY_IDLE_DECAY, _RECENT_IDLE_DECAY = 0.985, 0.97
+_STEADY_IDLE_DECAY, _RECENT_IDLE_DECAY = 0.997, 0.97
 # Page's test, in standard deviations of a block's gain: the shift that is ignored, and the sum that is a change.
-_SLACK, _CHANGE = 0.35, 7.0
+_SLACK, _CHANGE = 0.4, 8.0
+_LARGEST_SHIFT = 2.5  # so that a few lucky blocks among poor ones are no change
 
 
 class _Mean:
@@ -50,8 +51,9 @@ class Forecast:
         admitted.cumsum(out=gains[1:])
         curve = np.interp(self._drafts_per_block * (len(admitted) / block_size), np.arange(len(gains)), gains) / blocks
         jump = float(curve[-1] - self._recent.curve[-1])
-        self._variance += 0.03 * (min(blocks * jump**2, 4 * self._variance) - self._variance)
+        self._variance += 0.02 * (min(blocks * jump**2, 25 * self._variance + 0.1) - self._variance)
         shift = float(curve[-1] - self._steady.curve[-1]) / math.sqrt(self._variance + 0.01)
+        shift = min(max(shift, -_LARGEST_SHIFT), _LARGEST_SHIFT)
         self._rise = max(self._rise + blocks * (shift - _SLACK), 0.0)
         self._fall = max(self._fall - blocks * (shift + _SLACK), 0.0)
         self._recent.add(curve, blocks, _RECENT_DECAY)
@@ -70,6 +72,11 @@ class Forecast:
         """The number of blocks that the forecast rests on."""
         return self._steady.weight
 
-    def gains(self, blocks: int, budgets: NDArray[np.integer]) -> NDArray[np.float64]:
+    @property
+    def may_be_rising(self) -> bool:
+        return self._rise > 0
+
+    def gains(self, blocks: int, budgets: NDArray[np.integer], *, recent: bool = False) -> NDArray[np.float64]:
         """Expected accepted drafts for each budget, when `blocks` requests share it."""
-        return np.interp(budgets, blocks * self._drafts_per_block, blocks * self._steady.curve)
+        curve = (self._recent if recent else self._steady).curve
+        return np.interp(budgets, blocks * self._drafts_per_block, blocks * curve)

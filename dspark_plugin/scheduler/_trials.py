@@ -46,11 +46,21 @@ _WHILE_DRAFTING = (
     _Trial(0.001, _whole),
     *(_Trial(0.001, _near(factor)) for factor in (0.9, 1.1, 0.65, 1.5)),
 )
-_WHILE_PLAIN = (_Trial(0.007, _probe(0.25)), _Trial(0.002, _probe(1)), _Trial(0.0005, _whole))
+_WHILE_PLAIN = (
+    _Trial(0.011, _probe(0.1)),
+    _Trial(0.0007, _probe(1)),
+    _Trial(0.0007, _probe(2.5)),
+    _Trial(0.0003, _whole),
+)
 
-_FEWEST_STEPS_APART, _MOST_STEPS_APART = 24, 2000
-# At a load that is new, a trial comes round after this many steps, and then ever more slowly.
-_FIRST_WAIT, _WAIT_GROWTH = 3, 1.7
+_FEWEST_STEPS_APART, _MOST_STEPS_APART = 12, 2000
+# At a load that is new, a trial comes round after this many steps, and then ever more slowly. A dear one
+# starts later and slows sooner.
+_FIRST_WAIT, _WAIT_GROWTH = 3, 2.0
+# Where drafting has paid for this many steps in a row, it may well again: for a while, probes come twice as often.
+_PAID_FOR, _HOPE = 64, 3000
+
+_Load = tuple[int, int]  # the orders of magnitude of the requests and of their context
 
 
 class Trials:
@@ -62,18 +72,21 @@ class Trials:
         self._first_wait = _FIRST_WAIT * (16 if settled else 1) if learns_costs else _MOST_STEPS_APART
         self._step = 0
         self._last_run: dict[_Trial, int] = {}
-        self._waits: dict[tuple[_Trial, int, int], float] = {}
+        self._waits: dict[tuple[_Trial, _Load], float] = {}
+        self._paid_at: dict[_Load, int] = {}
+        self._drafting_for = 0
 
     def due(self, search: Search, *, drafting: bool, plain_seconds: float, may_skip: bool) -> Intent | None:
         self._step += 1
         trials = _WHILE_DRAFTING if drafting else _WHILE_PLAIN
         trial = trials[self._step % len(trials)]
+        shape = search.shape
+        load = shape.requests.bit_length(), (shape.context_tokens // shape.requests // 512).bit_length() // 2
+        self._note_history(load, drafting)
         if drafting and not (self._learns_costs and (trial.choose or may_skip)):
             return None
-        shape = search.shape
-        load = trial, shape.requests.bit_length(), (shape.context_tokens // shape.requests // 512).bit_length() // 2
-        early_wait, waited = self._waits.get(load, self._first_wait), self._step - self._last_run.get(trial, 0)
-        if waited < min(early_wait, _FEWEST_STEPS_APART):
+        early_wait = self._waits.get((trial, load), self._first_wait)
+        if (waited := self._step - self._last_run.get(trial, 0)) < min(early_wait, _FEWEST_STEPS_APART):
             return None
 
         plain = shape.anchors / plain_seconds, plain_seconds
@@ -86,7 +99,17 @@ class Trials:
             return None
         usual_rate, usual_seconds = (search.rates[search.best], search.seconds[search.best]) if drafting else plain
         steps_lost = seconds * (1 - rate / usual_rate) / usual_seconds
-        if waited < min(early_wait, steps_lost / trial.time_share, _MOST_STEPS_APART):
+        hopeful = trial is _WHILE_PLAIN[0] and self._step - self._paid_at.get(load, -_HOPE) < _HOPE
+        usual_wait = min(steps_lost / trial.time_share / (1 + hopeful), _MOST_STEPS_APART)
+        if waited < min(early_wait * max(4 * steps_lost, 1), usual_wait):
             return None
-        self._last_run[trial], self._waits[load] = self._step, min(early_wait * _WAIT_GROWTH, _MOST_STEPS_APART)
+        self._waits[trial, load] = min(early_wait * _WAIT_GROWTH * max(2 * steps_lost, 1), _MOST_STEPS_APART)
+        self._last_run[trial] = self._step
+        if not drafting:  # any probe tells of the text
+            self._last_run[_WHILE_PLAIN[0]] = self._step
         return intent
+
+    def _note_history(self, load: _Load, drafting: bool) -> None:
+        self._drafting_for = self._drafting_for + 1 if drafting else 0
+        if self._drafting_for >= _PAID_FOR:
+            self._paid_at[load] = self._step

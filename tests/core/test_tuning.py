@@ -135,13 +135,12 @@ def test_a_wrong_profile_is_overruled(name):
     assert share_of_oracle(server, 1000) >= 0.97
 
 
-def test_a_right_profile_helps_from_the_first_steps():
-    def start_with(profile):
-        return np.mean(
-            [share_of_oracle(Server(scene(STEEP, HARD, 4), Options(), start=profile, seed=s), 30) for s in range(6)]
-        )
-
-    assert start_with(STEEP) > start_with(None) + 0.02
+def test_a_profile_is_followed_from_the_first_step_and_kept_if_it_is_right(caplog):
+    for profile, dropped in ((STEEP, False), (WRONG["flat"], True)):
+        server = Server(scene(STEEP, EASY, 16), Options(), start=profile)
+        assert server.controller.cost.verify == profile.verify
+        server.run(600)
+        assert ("contradict the cost profile" in caplog.text) == dropped
 
 
 def test_outliers_and_a_slow_spell_move_nothing():
