@@ -1,20 +1,17 @@
-"""Putting a drafter's config and tensors, in any dialect, into the form that SGLang's DSpark classes read."""
+"""Putting a drafter's config, in any dialect, into the keys that SGLang's DSpark classes read."""
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from sglang.srt.environ import envs
 from sglang.srt.speculative.dspark_components.dspark_planner import DSparkVerifyPlanner
-from torch import Tensor
 from transformers import PretrainedConfig, Qwen3Config
 
 from dspark_plugin._errors import InputError
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._dialects import describe_config, dialect_of
-from dspark_plugin.drafter._loading import check_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -81,46 +78,3 @@ def _flat_keys(description: Description) -> dict[str, Any]:
 def has_estimator() -> bool:
     in_this_release = "online_confidence" in inspect.signature(DSparkVerifyPlanner).parameters  # 1.0 and later
     return in_this_release and not envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get()
-
-
-def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
-    if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
-        return original(drafter, weights)
-    description, tensors = Description.model_validate_json(described), dict(weights)
-    reduced = description.draft_vocab_size < description.vocab_size
-    if not getattr(drafter.config, "quantization_config", None):
-        try:
-            check_tensors(description, tensors, "The drafter")
-        except InputError as error:
-            if reduced or description.head == "none":
-                raise
-            logger.warning("%s. SGLang loads it as it would without dspark-plugin.", error)
-    if reduced:
-        _widen(drafter, tensors, description.vocab_size)
-    absent = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
-    given = {name.removeprefix("model.") for name in tensors}
-    for name, parameter in drafter.named_parameters():
-        if name.startswith(absent) and name not in given:
-            tensors[name] = torch.zeros_like(parameter)
-    return original(drafter, tensors.items())
-
-
-def _widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
-    """SGLang drafts over the target's vocabulary. The tokens that the drafter lacks get no chance."""
-    like, offsets = next(drafter.parameters()), tensors.pop("d2t")
-    ids = offsets + torch.arange(len(offsets), device=offsets.device)
-    if (narrow := tensors.get("markov_head.markov_w2.weight")) is not None:
-        tensors["markov_head.markov_w2.weight"] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(
-            0, ids, narrow
-        )
-    own_head = tensors.get("lm_head.weight")
-    drafter.dspark_vocabulary = ids.to(like.device), None if own_head is None else own_head.to(like)
-
-
-def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:
-    if (vocabulary := getattr(drafter, "dspark_vocabulary", None)) is None:
-        return original(drafter, hidden)
-    ids, own_head = vocabulary
-    narrow = original(drafter, hidden)[0].index_select(-1, ids) if own_head is None else hidden @ own_head.T
-    wide = narrow.new_full((*narrow.shape[:-1], drafter.config.vocab_size), -torch.inf)
-    return wide.index_copy_(-1, ids, narrow), hidden

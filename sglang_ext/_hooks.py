@@ -48,8 +48,21 @@ HOOKS = (
         "model trust_remote_code revision",
         "sglang_ext._checkpoints:parse_config",
     ),
-    Hook(f"{_DRAFTER}.load_weights", "weights", "sglang_ext._checkpoints:load_weights"),
-    Hook(f"{_DRAFTER}.compute_base_logits", "hidden", "sglang_ext._checkpoints:base_logits"),
+    Hook(f"{_DRAFTER}.load_weights", "weights", "sglang_ext._models:load_weights"),
+    Hook(f"{_DRAFTER}.compute_base_logits", "hidden", "sglang_ext._models:base_logits"),
+    *(
+        Hook(
+            f"{_DSPARK}.{module}:select_draft_hidden_without_anchor",
+            "hidden_states bs gamma",
+            "sglang_ext._models:drop_anchor_rows",
+        )
+        for module in ("dspark_draft", "dspark_draft_sampler")
+    ),
+    Hook(
+        f"{_DSPARK}.dspark_draft:_draft_step",
+        "markov_head prev_tokens base_logits hidden_states state",
+        "sglang_ext._models:draft_slot",
+    ),
     # The scheduler: plan before a step, observe after it.
     Hook("sglang.srt.managers.schedule_batch:Req", "seqlen finished is_retracted grammar sampling_params"),
     Hook("sglang.srt.managers.schedule_batch:ScheduleBatch", "reqs forward_mode is_extend_in_batch"),

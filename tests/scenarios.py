@@ -65,11 +65,10 @@ def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
         print(domain, concurrency, "".join(".D"[drafts] for drafts in phase))
         assert pays in phase[:100]
         assert np.mean(phase[phase.index(pays) :]) > 0.7 if pays else np.mean(phase[phase.index(pays) :]) < 0.3
-        assert (count["plain_rounds"] > count["rounds"] / 2) <= (not pays or phase.index(pays) > len(phase) / 3)
-        assert pays or count["plain_rounds"] > 0
+        assert count["plain_rounds"] >= 0.7 * phase.count(False)
         if pays:
             lengths.append(count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
-    assert min(lengths[1:]) > 0.8 * lengths[0]
+    assert lengths[-1] > 0.9 * lengths[0]
 
 
 PLANNED_PROMPTS = [row["prompt_ids"] for row in expected("weak")[:4]]

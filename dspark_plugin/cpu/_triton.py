@@ -19,10 +19,11 @@ def prepare_interpreter() -> None:
     from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction
 
-    def log1p(x: Any) -> Any:
-        return tl.tensor(interpreter.TensorHandle(np.log1p(x.handle.data), x.handle.dtype), x.type)
+    def elementwise(function: Any) -> Any:
+        return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
-    libdevice.log1p = log1p  # in the interpreter it is a stub that returns None
+    # In the interpreter these are stubs that return None.
+    libdevice.log1p, libdevice.tanh = elementwise(np.log1p), elementwise(np.tanh)
 
     # A nested call patches the language again, which takes longer than most kernels. A module needs
     # it once for each launch.

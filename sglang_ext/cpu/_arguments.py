@@ -45,7 +45,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         args.dtype = "float32" if args.dtype == "auto" else args.dtype  # a 16-bit type runs too, but no faster
         args.attention_backend = args.attention_backend or BACKEND
         args.disable_decode_cuda_graph = args.disable_prefill_cuda_graph = True
-        args.disable_hybrid_swa_memory = True  # one pool for all layers
+        args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         # The ranks meet in a file, since torch's TCP store listens on every interface.
         if args.dp_size == 1 and os.environ.get(_RENDEZVOUS, _RENDEZVOUS_PREFIX).startswith(_RENDEZVOUS_PREFIX):
@@ -53,7 +53,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     elif "sglang.srt.managers.scheduler" in sys.modules:  # every process resolves the arguments that it is given
         from sglang_ext.cpu._worker import prepare_process
 
-        prepare_process()
+        prepare_process(lora=bool(args.enable_lora or args.lora_paths))
     original(args)
 
 

@@ -1,14 +1,20 @@
 """SGLang's attention interface over the shared torch kernel."""
 
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.radix_attention import AttentionType
 from torch import Tensor
 
 from dspark_plugin.cpu._attention import Group, Span, bits, group_spans
+
+# The cache slots that a step writes, and its groups, each with the cache rows that it reads.
+_Plan = tuple[NDArray[np.int64], list[tuple[Group, Tensor]]]
 
 
 class TorchAttention(TorchNativeAttnBackend):
@@ -21,8 +27,8 @@ class TorchAttention(TorchNativeAttnBackend):
         if runner.use_mla_backend:
             raise ValueError("DSPARK_CPU has no MLA. Use a model with ordinary attention, or a GPU.")
         self._caches: dict[int, tuple[Tensor, Tensor]] = {}
-        self._plans: dict[tuple[Any, ...], list[tuple[Group, Tensor]]] = {}
-        """Groups, each with the cache rows that it reads. The first layer of each geometry fills them in."""
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        """The first layer of each geometry fills one in."""
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self._plans = {}
@@ -33,17 +39,17 @@ class TorchAttention(TorchNativeAttnBackend):
         if layer.is_cross_attention or any(value is not None for value in more.values()):
             raise ValueError("DSPARK_CPU runs decoder models without attention sinks. Use a GPU for this one.")
         key_cache, value_cache = self._cache(layer.layer_id)
-        if save_kv_cache and k is not None:
-            slots = forward_batch.out_cache_loc.numpy()
-            bits(key_cache)[slots], bits(value_cache)[slots] = bits(k), bits(v)
         _, kv_heads, size = key_cache.shape
         window = layer.sliding_window_size + 1 if (layer.sliding_window_size or -1) > 0 else None
         geometry = window, layer.attn_type != AttentionType.ENCODER_ONLY, layer.tp_q_head_num, kv_heads
         if geometry not in self._plans:
             self._plans[geometry] = self._plan(forward_batch, *geometry)
+        written, groups = self._plans[geometry]
+        if save_kv_cache and k is not None:
+            bits(key_cache)[written], bits(value_cache)[written] = bits(k), bits(v)
         query = q.reshape(len(q), -1, size)
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
-        for group, rows in self._plans[geometry]:
+        for group, rows in groups:
             shape = len(group.requests), kv_heads, -1, size
             keys = key_cache.view(-1, size).index_select(0, rows).view(shape)
             values = value_cache.view(-1, size).index_select(0, rows).view(shape)
@@ -61,7 +67,7 @@ class TorchAttention(TorchNativeAttnBackend):
                 self._caches[layer] = pool.get_key_buffer(layer), pool.get_value_buffer(layer)
         return self._caches[layer]
 
-    def _plan(self, batch: Any, window: int | None, causal: bool, heads: int, kv_heads: int) -> list[Any]:
+    def _plan(self, batch: Any, window: int | None, causal: bool, heads: int, kv_heads: int) -> _Plan:
         queries, lengths = _queries_and_lengths(batch)
         spans = [
             Span(request, end - count, count, length, causal)
@@ -72,8 +78,16 @@ class TorchAttention(TorchNativeAttnBackend):
         plan = []
         for group in group_spans(spans, window=window, heads_per_kv_head=heads // kv_heads):
             slots = self.req_to_token_pool.req_to_token[group.requests[:, None], group.key_positions].long()
+            slots = self._in_pool(slots, window)
             plan.append((group, (slots[:, None, :] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()))
-        return plan
+        return self._in_pool(batch.out_cache_loc, window).numpy(), plan
+
+    def _in_pool(self, slots: Tensor, window: int | None) -> Tensor:
+        """Sliding layers may have a pool of their own. The base class knows each release's way to it."""
+        if window is None or not self.use_sliding_window_kv_pool:
+            return slots
+        super().init_forward_metadata(SimpleNamespace(out_cache_loc=slots.flatten()))
+        return self.swa_out_cache_loc.view_as(slots).long()
 
 
 def _queries_and_lengths(batch: Any) -> tuple[list[int], list[int]]:

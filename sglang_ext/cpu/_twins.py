@@ -57,7 +57,7 @@ def accept(original: Callable[..., Any], **given: Any) -> Any:
     if width == 1 and block.greedy_mask.all():
         nothing = torch.zeros(len(candidates), dtype=torch.int32)
         return nothing, argmax(logits[:, 0]), nothing
-    width = max(width, 2)
+    width = min(width + 1, candidates.shape[1])  # SGLang tests one draft past the cut
     step_logits = block.corrected_logits
     narrowed = {
         "candidates": candidates[:, :width].contiguous(),

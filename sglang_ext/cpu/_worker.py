@@ -17,6 +17,11 @@ _DEFAULT_KV_BYTES = 2 * 2**30
 _KERNELS = "sglang.kernels.ops.speculative.dspark"
 _DRAFTER = "sglang.srt.models.dspark"
 _HOOKS = (
+    Hook(
+        "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
+        "model_config",
+        f"{__name__}:unpadded",
+    ),
     Hook("sglang.srt.utils.numa_utils:init_threads_binding", "numa_index world_size", f"{__name__}:share_cores"),
     Hook(
         "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
@@ -40,12 +45,25 @@ _TWIN_HOOKS = (
 
 
 @functools.cache
-def prepare_process() -> None:
+def prepare_process(*, lora: bool) -> None:
     prepare_interpreter()
     if mismatches := install(_HOOKS + (() if cpu_interprets_all_kernels() else _TWIN_HOOKS)):
         raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
     # A CPU does its work as it is asked for, so there is never anything to wait for.
     torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign, assignment]
+    if lora:  # it pins memory without asking the platform
+        torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
+        for name in ("tensor", "zeros", "empty", "full"):
+            setattr(torch, name, functools.partial(_unpinned, getattr(torch, name)))
+
+
+def _unpinned(make: Callable[..., torch.Tensor], *args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+    return make(*args, **kwargs)
+
+
+def unpadded(original: Callable[..., Any], model_config: Any, *rest: Any) -> Any:
+    """Split heads over ranks as on a GPU. Padding them is for SGLang's own CPU kernels."""
+    return model_config
 
 
 def share_cores(original: Callable[..., Any], *, numa_index: int, world_size: int) -> None:

@@ -1,6 +1,7 @@
 """SGLang's features on the CPU back end, with trimmed blocks, against plain decoding or Transformers."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -30,8 +31,14 @@ def test_chunked_prefill_and_the_radix_cache(page_size):
     assert warm["accepted_tokens"] == pytest.approx(cold["accepted_tokens"], rel=0.2)
 
 
+def retract_every_fourth_step():
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 4
+
+
 def test_retraction():
-    with server(*TRIMMED, env={"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "4"}) as sglang:
+    with server(*TRIMMED, spies=[retract_every_fourth_step]) as sglang:
         outputs = sglang.outputs(PROMPTS)
     assert [output["output_ids"] for output in outputs] == OUTPUTS
     assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
@@ -72,6 +79,7 @@ def test_grammars_and_sampling_options_answer_as_plain_decoding():
     assert kinds == {0, 1, 2}
 
 
+@pytest.mark.skipif(version("sglang") == "0.5.23", reason="that release cannot read this Gemma 4 config")
 def test_a_target_with_sliding_windows_matches_transformers():
     target, prompts = PAIRS / "gemma4/target", [row["prompt_ids"] for row in expected("markov", "gemma4")[:4]]
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)

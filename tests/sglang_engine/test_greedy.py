@@ -47,6 +47,8 @@ def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, s
             assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
         assert added["controller_errors"] == 0 < added["accepted_tokens"]
         assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")
+        rows = expected(drafter) + expected(drafter)[:3]
+        assert added["rounds"] > sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
 @pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no-overlap"])

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import pkgutil
+import sys
 from unittest import mock
 
 import pytest
@@ -126,7 +127,7 @@ def test_files_that_stock_sglang_never_opens_do_not_stop_the_launch(tmp_path):
     assert (settings.profile, settings.calibration.scale) == (None, (1,) * 7)
 
 
-LORA = "--enable-lora", "--max-lora-rank=4", "--lora-target-modules", "q_proj", "--lora-backend=torch_native"
+LORA = "--enable-lora", "--max-lora-rank=4", "--lora-target-modules", "q_proj"
 
 
 def obstacle_for(*flags, graphs, **changes):
@@ -136,6 +137,8 @@ def obstacle_for(*flags, graphs, **changes):
     from sglang_ext._modes import obstacle
 
     args = resolved(*speculation(), *flags)
+    for kernels in ("sgl_kernel", "sgl_kernel.flash_attn"):  # a back end's module imports them, and nothing here calls
+        sys.modules.setdefault(kernels, mock.MagicMock())
     view = argparse.Namespace(**{name: getattr(resolved_view(args), name) for name in args.__struct_fields__} | changes)
     return obstacle(Mode.COMPACT, view, model_config_of(args), graphs=graphs, has_confidences=True)
 

@@ -11,7 +11,7 @@ from tests.sglang_engine.servers import server, speculation
 from tests.support import chi_square, expected, linear_profile
 
 WIDE = "--max-running-requests=64", "--random-seed=0"
-# SGLang has no seed for a request, so a run cannot be repeated. A real bias gives far less than this.
+# The seed is the server's, so a run repeats only if its batches do. A real bias gives far less than this.
 UNSEEDED_SIGNIFICANCE = SIGNIFICANCE / 100
 
 
@@ -39,9 +39,9 @@ def plain_every_third_step():
 
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_the_other_policies_keep_the_law(policy, tmp_path):
-    profile = linear_profile(tmp_path / "p.json", fixed=0.2, per_token=0.002)
+    profile = linear_profile(tmp_path / "p.json", fixed=1.0, per_token=0.002)
     watching = [spies.on_controller, *[plain_every_third_step] * (policy == "auto")]
-    with server(*speculation(policy=policy, profile=profile), *WIDE, spies=watching) as sglang:
+    with server(*speculation("weak", policy=policy, profile=profile), *WIDE, spies=watching) as sglang:
         with sglang.counted() as count:
             assert p_value(sglang) > UNSEEDED_SIGNIFICANCE
         assert any(0 < plan["budget"] < plan["most"] for plan in sglang.notes("plan"))
@@ -64,9 +64,15 @@ def looking_ahead(likeliest):
     from sglang_ext._worker import WorkerSide
 
     def by_next_token(side, step, proposal):
+        planners[0]._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
         likely = torch.isin(proposal.draft_block.draft_tokens, torch.tensor(likeliest))
         return msgspec.structs.replace(proposal, confidence=likely.roll(-1, dims=1).float())
 
+    planners, create = [], WorkerSide.__init__
+    WorkerSide.__init__ = lambda side, worker, **more: (
+        planners.append(worker._verify_planner),
+        create(side, worker, **more),
+    )[1]
     WorkerSide.calibrated = by_next_token
 
 
@@ -74,7 +80,9 @@ def looking_ahead(likeliest):
 def test_a_biased_server_fails_the_same_test(fault):
     likeliest = max(exact_law(), key=exact_law().get)
     drafter, spy = ("weak", lenient) if fault == "lenient" else ("markov", functools.partial(looking_ahead, likeliest))
-    with server(*speculation(drafter, budget_fraction=0.4), *WIDE, spies=[spy]) as sglang:
+    with server(
+        *speculation(drafter, budget_fraction=0.4 if fault == "lenient" else 0.9), *WIDE, spies=[spy]
+    ) as sglang:
         assert p_value(sglang) < UNSEEDED_SIGNIFICANCE
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,24 +64,27 @@ def violations(*flags, fault=None, env=None):
         return {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
 
 
-@pytest.fixture(scope="module")
-def allowed(tmp_path_factory):
-    """What stock SGLang does in its own ragged mode."""
-    table = write_json(tmp_path_factory.mktemp("table") / "t.json", STEEP_TABLE)
-    env = {"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": "compact"}
-    syncs = violations(*speculation(sps_table_path=table), env=env)
+@functools.cache
+def allowed(mode="compact"):
+    """What stock SGLang does in the same mode."""
+    with tempfile.TemporaryDirectory() as folder:
+        table = write_json(Path(folder, "t.json"), STEEP_TABLE)
+        syncs = violations(
+            *speculation(sps_table_path=table), env={"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": mode}
+        )
     assert any(name == "tolist" for _, name in syncs)
     return syncs | {HOST_ARRAYS}
 
 
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
-def test_no_sync_is_added_and_no_buffer_replaced(policy, allowed, steep):
-    assert violations(*speculation(policy=policy, profile=steep["profile"])) - allowed == set()
+def test_no_sync_is_added_and_no_buffer_replaced(policy, steep):
+    stock = allowed() if policy == "auto" else allowed(policy)
+    assert violations(*speculation(policy=policy, profile=steep["profile"])) - stock == set()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_check_catches_a_fault(fault, allowed, steep):
-    assert [found[-1] for found in violations(*speculation(**steep), fault=fault) - allowed] == [fault]
+def test_the_check_catches_a_fault(fault, steep):
+    assert [found[-1] for found in violations(*speculation(**steep), fault=fault) - allowed()] == [fault]
 
 
 def break_controller():

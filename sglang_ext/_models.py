@@ -1,0 +1,72 @@
+"""What SGLang's drafter lacks: no sequential head, a reduced vocabulary, and a head that reads the anchor's row."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._loading import check_tensors
+
+logger = logging.getLogger(__name__)
+
+_anchor_rows: list[Tensor] = []
+"""Of the block being drafted. A graph captures the pass and the head together, so a view serves."""
+
+
+def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
+        return original(drafter, weights)
+    description, tensors = Description.model_validate_json(described), dict(weights)
+    reduced = description.draft_vocab_size < description.vocab_size
+    if not getattr(drafter.config, "quantization_config", None):
+        try:
+            check_tensors(description, tensors, "The drafter")
+        except InputError as error:
+            if reduced or description.head == "none":
+                raise
+            logger.warning("%s. SGLang loads it as it would without dspark-plugin.", error)
+    if reduced:
+        _widen(drafter, tensors, description.vocab_size)
+    drafter.markov_head.dspark_reads_anchor = description.head_reads_anchor
+    absent = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
+    given = {name.removeprefix("model.") for name in tensors}
+    for name, parameter in drafter.named_parameters():
+        if name.startswith(absent) and name not in given:
+            tensors[name] = torch.zeros_like(parameter)
+    return original(drafter, tensors.items())
+
+
+def _widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
+    """SGLang drafts over the target's vocabulary. The tokens that the drafter lacks get no chance."""
+    like, offsets = next(drafter.parameters()), tensors.pop("d2t")
+    ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    if (narrow := tensors.get("markov_head.markov_w2.weight")) is not None:
+        tensors["markov_head.markov_w2.weight"] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(
+            0, ids, narrow
+        )
+    own_head = tensors.get("lm_head.weight")
+    drafter.dspark_vocabulary = ids.to(like.device), None if own_head is None else own_head.to(like)
+
+
+def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:
+    if (vocabulary := getattr(drafter, "dspark_vocabulary", None)) is None:
+        return original(drafter, hidden)
+    ids, own_head = vocabulary
+    narrow = original(drafter, hidden)[0].index_select(-1, ids) if own_head is None else hidden @ own_head.T
+    wide = narrow.new_full((*narrow.shape[:-1], drafter.config.vocab_size), -torch.inf)
+    return wide.index_copy_(-1, ids, narrow), hidden
+
+
+def drop_anchor_rows(original: Callable[..., Any], hidden_states: Tensor, *, bs: int, gamma: int) -> Any:
+    _anchor_rows[:] = [hidden_states[:: gamma + 1]]
+    return original(hidden_states, bs=bs, gamma=gamma)
+
+
+def draft_slot(original: Callable[..., Any], markov_head: Any, prev_tokens: Tensor, *rest: Any, **given: Any) -> Any:
+    if given["step"] == 0 and getattr(markov_head, "dspark_reads_anchor", False):
+        _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=_anchor_rows[0], state=given["state"])
+    return original(markov_head, prev_tokens, *rest, **given)
