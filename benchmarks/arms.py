@@ -3,11 +3,11 @@
 import asyncio
 import multiprocessing
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.turns import Turns
 from dspark_plugin.drafter._bundled import TARGET
 
 
@@ -24,26 +24,29 @@ class Run:
 
 
 class TransformersArm:
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.tokenizer = AutoTokenizer.from_pretrained(TARGET, padding_side="left")
         self.model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+        self.model.register_forward_pre_hook(lambda *_: turns.between_steps())
+        self.turns = turns
 
     def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
-        outputs, started = [], time.perf_counter()
+        outputs, started = [], self.turns.now()
         for first in range(0, len(prompts), concurrency):
             batch = self.tokenizer.pad({"input_ids": prompts[first : first + concurrency]}, return_tensors="pt")
             rows = self.model.generate(**batch, do_sample=False, max_new_tokens=new_tokens)
             for row in rows[:, batch["input_ids"].shape[1] :].tolist():
                 stop = self.tokenizer.eos_token_id
                 outputs.append(row[: row.index(stop) + 1] if stop in row else row)
-        return Run(outputs, time.perf_counter() - started)
+        return Run(outputs, self.turns.now() - started)
 
 
 class VllmArm:
-    def __init__(self, arm: str, drafter: str) -> None:
+    def __init__(self, turns: Turns, arm: str, drafter: str) -> None:
+        self.turns = turns
         os.environ.update(DSPARK_CPU="1", DSPARK_PLUGIN="on" if arm == "plugin" else "off")
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
         from vllm import LLM
@@ -64,11 +67,14 @@ class VllmArm:
 
         runner.prepare_inputs = note_prefill
 
+    def forget_prompts(self) -> None:
+        self.llm.reset_prefix_cache()
+
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter()
+            started = self.turns.now()
             result = function(*args, **kwargs)
-            self.model_seconds += time.perf_counter() - started
+            self.model_seconds += self.turns.now() - started
             return result
 
         return timed
@@ -77,25 +83,26 @@ class VllmArm:
         """Keeps `concurrency` requests in the engine for as long as prompts last."""
         from vllm import SamplingParams
 
-        self.llm.reset_prefix_cache()
         engine, params = self.llm.llm_engine, SamplingParams(temperature=0, max_tokens=new_tokens)
         outputs: dict[int, list[int]] = {}
-        sent, in_steps, in_model, started = 0, 0.0, 0.0, time.perf_counter()
+        sent, in_steps, in_model, started = 0, 0.0, 0.0, self.turns.now()
         while len(outputs) < len(prompts):
             while sent < len(prompts) and sent - len(outputs) < concurrency:
                 engine.add_request(str(sent), {"prompt_token_ids": prompts[sent]}, params)
                 sent += 1
-            self.model_seconds, step_started = 0.0, time.perf_counter()
+            self.turns.between_steps()
+            self.model_seconds, step_started = 0.0, self.turns.now()
             results = engine.step()
             if not self.prefilled:
-                in_steps += time.perf_counter() - step_started
+                in_steps += self.turns.now() - step_started
                 in_model += self.model_seconds
             outputs |= {int(r.request_id): list(r.outputs[0].token_ids) for r in results if r.finished}
-        return Run([outputs[i] for i in range(len(prompts))], time.perf_counter() - started, 1 - in_model / in_steps)
+        return Run([outputs[i] for i in range(len(prompts))], self.turns.now() - started, 1 - in_model / in_steps)
 
 
 class SglangArm:
-    def __init__(self, arm: str, drafter: str) -> None:
+    def __init__(self, turns: Turns, arm: str, drafter: str) -> None:
+        self.turns = turns
         os.environ.update(DSPARK_CPU="1", DSPARK_PLUGIN="on" if arm == "plugin" else "off")
         from sglang.srt.plugins import load_plugins
 
@@ -117,9 +124,10 @@ class SglangArm:
 
         def timed(model: Any, input_ids: Any, positions: Any, forward_batch: Any, *rest: Any, **kwargs: Any) -> Any:
             nonlocal last_end
-            started = time.perf_counter()
+            self.turns.between_steps()
+            started = self.turns.now()
             output = forward(model, input_ids, positions, forward_batch, *rest, **kwargs)
-            before, last_end = last_end, time.perf_counter()
+            before, last_end = last_end, self.turns.now()
             if forward_batch.forward_mode.is_decode():
                 self.seconds[0] += last_end - before
                 self.seconds[1] += last_end - started
@@ -137,10 +145,12 @@ class SglangArm:
         async def every() -> list[list[int]]:
             return await asyncio.gather(*map(one, prompts))
 
-        self.engine.flush_cache()
-        self.seconds[:], started = [0, 0], time.perf_counter()
+        self.seconds[:], started = [0, 0], self.turns.now()
         outputs = self.engine.loop.run_until_complete(every())
-        return Run(outputs, time.perf_counter() - started, 1 - self.seconds[1] / (self.seconds[0] or 1))
+        return Run(outputs, self.turns.now() - started, 1 - self.seconds[1] / (self.seconds[0] or 1))
+
+    def forget_prompts(self) -> None:
+        self.engine.flush_cache()
 
     def close(self) -> None:
         self.engine.shutdown()

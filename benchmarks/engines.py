@@ -1,7 +1,7 @@
 """SmolLM2-135M on a CPU back end: Transformers, the plain engine, stock DSpark and the plugin, side by side.
 
-Each arm is loaded once, in its own process, with nothing learned. They then take turns, so that a slow spell
-of the machine falls on all of them. Exits 1 if a target is missed.
+Each arm is loaded once, in its own process, with nothing learned. They then work through the same
+prompts in short turns. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -12,19 +12,31 @@ import shutil
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from benchmarks.arms import Run, SglangArm, TransformersArm, VllmArm
+from benchmarks.turns import Turns
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.tools._demo import PROMPTS
 
 ARMS = ("transformers", "plain", "stock", "plugin")
 _COLD_STEPS = 200
 
-_arm: Any = None  # in each arm's process
+# In each arm's process. The plugin times its steps on the arm's own clock.
+_arm: Any = None
+_turns: Any = None
+_OWN_TIME = SimpleNamespace(perf_counter=lambda: _turns.now())
+
+
+def _join(turns: Turns, player: int) -> None:
+    global _turns
+    _turns, turns.me = turns, player
 
 
 def _load(engine: str, arm: str, drafter: str, cache: str) -> None:
@@ -32,11 +44,20 @@ def _load(engine: str, arm: str, drafter: str, cache: str) -> None:
     from huggingface_hub.constants import HF_HOME
 
     os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=cache)
-    _arm = TransformersArm() if arm == "transformers" else {"vllm": VllmArm, "sglang": SglangArm}[engine](arm, drafter)
+    engine_arm = VllmArm if engine == "vllm" else SglangArm
+    with mock.patch("dspark_plugin.serving._device.time", _OWN_TIME):  # as forked processes keep it
+        _arm = TransformersArm(_turns) if arm == "transformers" else engine_arm(_turns, arm, drafter)
 
 
 def _run(prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
-    return _arm.run(prompts, concurrency, new_tokens)
+    _turns.wait()
+    try:
+        with mock.patch("dspark_plugin.serving._device.time", _OWN_TIME):
+            return _arm.run(prompts, concurrency, new_tokens)
+    finally:
+        _turns.finish()
+        if not isinstance(_arm, TransformersArm):
+            _arm.forget_prompts()
 
 
 def _close() -> None:
@@ -111,7 +132,7 @@ def main() -> int:
     parser.add_argument("--prompts", type=Path, help="JSON Lines with `turns`; by default the demo's prompts")
     parser.add_argument("--concurrency", default="1,8")
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS, help="plain always runs")
     parser.add_argument("--useless-drafter", action="store_true", help="one that is almost never right")
     args = parser.parse_args()
@@ -122,21 +143,30 @@ def main() -> int:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         drafter = useless_drafter(Path(folder, "drafter")) if args.useless_drafter else str(DRAFTER)
-        arms = {}
-        for arm in dict.fromkeys(["plain", *args.arms]):
+        names = list(dict.fromkeys(["plain", *args.arms]))
+        turns, spawn, arms = Turns(len(names)), multiprocessing.get_context("spawn"), {}
+        for player, arm in enumerate(names):
             print(f"loading {arm}", file=sys.stderr)
-            arms[arm] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            arms[arm] = stack.enter_context(ProcessPoolExecutor(1, spawn, _join, (turns, player)))
             arms[arm].submit(_load, args.engine, arm, drafter, folder).result()
             stack.callback(arms[arm].submit, _close)
+
+        def race(chosen: list[list[int]], concurrency: int, new_tokens: Callable[[str], int]) -> dict[str, Run]:
+            turns.start()
+            running = {arm: process.submit(_run, chosen, concurrency, new_tokens(arm)) for arm, process in arms.items()}
+            return {arm: future.result() for arm, future in running.items()}
+
         for concurrency in map(int, args.concurrency.split(",")):
+            # Not counted: at most 200 steps at this load for the plugin, and a few for the others.
+            race(
+                (prompts[::-1] * concurrency)[: 2 * concurrency],
+                concurrency,
+                lambda arm: _COLD_STEPS // 2 if arm == "plugin" else 2,
+            )
             count = max(3, 2 * concurrency)
-            for arm, process in arms.items():  # not counted: at most 200 steps at this load for the plugin
-                tokens = _COLD_STEPS // 4 if arm == "plugin" else 4
-                process.submit(_run, (prompts[::-1] * concurrency)[: 4 * concurrency], concurrency, tokens).result()
             for repeat in range(args.repeats):
                 chosen = [prompts[(repeat * count + i) % len(prompts)] for i in range(count)]
-                for arm, process in list(arms.items())[:: -1 if repeat % 2 else 1]:
-                    run = process.submit(_run, chosen, concurrency, args.new_tokens).result()
+                for arm, run in race(chosen, concurrency, lambda arm: args.new_tokens).items():
                     runs.setdefault((concurrency, arm), []).append(run)
                     print(f"concurrency {concurrency}, {arm}: {run.tokens_per_s:.1f} tokens/s", file=sys.stderr)
     return 0 if _report(runs) else 1

@@ -19,6 +19,7 @@ _MAX_CELLS = 192
 _CELL_MEMORY = 64  # samples
 _HALF_LIFE = 2000  # steps, after which a cell that was not sampled counts for half
 _OUTLIER = 1.35  # no sample moves a cell as if it were further from it than this factor
+_PACE_GAIN, _PACE_LEAK = 0.15, 0.005  # for each step: towards its time, and back towards the usual pace
 _WRONG = 0.2  # the relative error in shape at which a profile is dropped
 _STEPS_BETWEEN_FITS = 4, 128
 
@@ -38,7 +39,7 @@ class _Cell:
 
     def add(self, requests: int, tokens: int, context_tokens: int, seconds: float) -> None:
         ratio = seconds / self.seconds
-        side = (ratio > _OUTLIER) - (ratio < 1 / _OUTLIER)
+        side = int(ratio > _OUTLIER) - int(ratio < 1 / _OUTLIER)
         self.strays = self.strays + side if side * self.strays >= 0 and side else side
         # Outliers are slow, never fast. So a faster second sample shows up the first, while a run of either is news.
         if abs(self.strays) >= 4 or (side < 0 and self.count <= 2):
@@ -88,9 +89,9 @@ class LiveCost:
                 del self._cells[min(self._cells, key=lambda old: self._weight(self._cells[old]))]
             cell = self._cells[key] = _Cell(sample.requests, tokens, sample.context_tokens, seconds)
         else:
-            if cell.count >= 16:
+            if cell.count >= 4:
                 # A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
-                self.pace *= min(max(seconds / cell.seconds, 1 / 2), 2) ** 0.1 * self.pace**-0.005
+                self.pace *= min(max(seconds / cell.seconds, 1 / 2), 2) ** _PACE_GAIN * self.pace**-_PACE_LEAK
                 cell.strays = 0 if self.steps - cell.last_step <= 2 else cell.strays
             cell.add(sample.requests, tokens, sample.context_tokens, seconds)
         cell.last_step = self.steps
