@@ -97,7 +97,9 @@ class VllmArm:
                 in_steps += self.turns.now() - step_started
                 in_model += self.model_seconds
             outputs |= {int(r.request_id): list(r.outputs[0].token_ids) for r in results if r.finished}
-        return Run([outputs[i] for i in range(len(prompts))], self.turns.now() - started, 1 - in_model / in_steps)
+        return Run(
+            [outputs[i] for i in range(len(prompts))], self.turns.now() - started, 1 - in_model / (in_steps or 1)
+        )
 
 
 class SglangArm:

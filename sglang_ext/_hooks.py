@@ -75,7 +75,6 @@ HOOKS = (
     Hook(f"{_WORKER}.forward_batch_generation", "batch", "sglang_ext._worker:forward"),
     Hook("sglang.srt.speculative.spec_tp_sync:SpecTpSync", "_tp_group enabled"),
     Hook("sglang.srt.speculative.spec_tp_sync:SpecTpSyncSite", "DSPARK_PLAN"),
-    Hook(f"{_PROPOSER}.draft_block_ids_view", "bs device"),
     Hook(
         f"{_PROPOSER}.propose",
         "batch draft_input verify_window bs device target_model sampling_info",
@@ -83,7 +82,6 @@ HOOKS = (
     ),
     Hook(f"{_DSPARK}.dspark_draft:DraftProposal", "draft_block_ids draft_block confidence confidence_raw"),
     Hook(f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft"),
-    Hook(f"{_DSPARK}.dspark_draft:resolve_draft_params", "sampling_info bs device"),
     Hook(_PLANNER, "gamma is_compact_mode _is_verify_all _schedule_cfg _budget_planner"),
     Hook(f"{_DSPARK}.dspark_planner:DSparkScheduleConfig", "survival_eps"),
     Hook(f"{_DSPARK}.dspark_planner:HostConfidenceBudgetPlanner", "forced_budget_frac"),

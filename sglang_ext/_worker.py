@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal, resolve_draft_params
+from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from dspark_plugin._hooks import swapped
@@ -44,6 +44,8 @@ class WorkerSide:
         self._calibrate = Calibrator(slots=_STEPS_IN_FLIGHT, requests=requests, block_size=block_size, device=device)
         self._ring = HostRing(_STEPS_IN_FLIGHT, (requests, block_size), device)
         self._no_tokens = torch.zeros(requests, block_size, dtype=torch.long, device=device)
+        self._anchors = torch.zeros_like(self._no_tokens)
+        self._unused_temperatures = torch.ones(requests, dtype=torch.float32, device=device)
         self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
         self._tp_sync, planner = worker._tp_sync, worker._verify_planner
         planner._schedule_cfg.survival_eps = 0.0  # spend the whole budget, as the step was priced
@@ -61,17 +63,15 @@ class WorkerSide:
             self._tp_sync._tp_group.broadcast(confidences, src=0)
         return msgspec.structs.replace(proposal, confidence=confidences)
 
-    def no_proposal(self, proposer: Any, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
+    def no_proposal(self, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""
-        device = self._no_tokens.device
-        block_ids = proposer.draft_block_ids_view(bs=bs, device=device)[:, : proposer.gamma].contiguous()
+        block_ids = self._anchors[:bs]
         block_ids[:, 0] = draft_input.bonus_tokens.view(-1)
-        params = resolve_draft_params(sampling_info=sampling_info, bs=bs, device=device)
         block = DraftBlockResult(
             draft_tokens=self._no_tokens[:bs],
             corrected_logits=None,
-            greedy_mask=params.greedy_mask,
-            temperatures=params.temperatures,
+            greedy_mask=sampling_info.top_ks[:bs] <= 1,
+            temperatures=self._unused_temperatures[:bs],
             greedy_draft=True,
         )
         return DraftProposal(draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs])
@@ -93,7 +93,7 @@ def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
     if (step := _step(proposer)) is None:
         return original(proposer, **given)
     side = proposer.dspark
-    return side.calibrated(step, original(proposer, **given)) if step.draft else side.no_proposal(proposer, **given)
+    return side.calibrated(step, original(proposer, **given)) if step.draft else side.no_proposal(**given)
 
 
 def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> int | None:

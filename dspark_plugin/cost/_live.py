@@ -2,6 +2,7 @@
 
 import logging
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -75,7 +76,8 @@ class LiveCost:
         if not 0 < sample.seconds < math.inf:
             return
         self.steps += 1
-        tokens = int(self.model.padded(sample.tokens))
+        buckets = self.model.buckets
+        tokens = buckets[at] if (at := bisect_left(buckets, sample.tokens)) < len(buckets) else sample.tokens
         key = (
             round(3 * math.log2(sample.requests)),
             round(6 * math.log2(tokens)),

@@ -10,8 +10,7 @@ from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import StepShape
 
 
-def possible_budgets(shape: StepShape, *, ragged: bool) -> NDArray[np.int64]:
-    """Choice i is i drafts in all or, with one length for the batch, i drafts for each request."""
+def _possible_budgets(shape: StepShape, *, ragged: bool) -> NDArray[np.int64]:
     if ragged or not shape.blocks:
         return np.arange(shape.max_drafts + 1)
     return np.minimum(np.arange(math.ceil(shape.max_drafts / shape.blocks) + 1) * shape.blocks, shape.max_drafts)
@@ -22,7 +21,7 @@ class Search:
 
     def __init__(self, shape: StepShape, forecast: Forecast, cost: CostModel, *, ragged: bool) -> None:
         self.shape, self._cost = shape, cost
-        self.budgets = possible_budgets(shape, ragged=ragged)
+        self.budgets = _possible_budgets(shape, ragged=ragged)
         self._trim_seconds = cost.ragged_seconds * ragged
         self._gains = forecast.gains(shape.blocks, self.budgets)
         self.seconds = self._seconds(shape.anchors)

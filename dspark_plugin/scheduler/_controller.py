@@ -11,7 +11,7 @@ from dspark_plugin.confidence._live import LiveCalibration
 from dspark_plugin.cost._live import LiveCost
 from dspark_plugin.cost._model import CostModel
 from dspark_plugin.scheduler._allocation import survival
-from dspark_plugin.scheduler._budget import Search, possible_budgets
+from dspark_plugin.scheduler._budget import Search
 from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
 from dspark_plugin.scheduler._trials import Intent, Trials
@@ -20,6 +20,9 @@ from dspark_plugin.scheduler._trials import Intent, Trials
 _MARGIN = 0.01
 _BLOCKS_BEFORE_STOPPING = 12
 _STEPS_BETWEEN_LIMITS = 16
+# Large batches bring more rounds than there is to learn from, so after a while some of their steps are left out.
+_ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST = 64, 20_000
+_PLAIN_STEPS_PER_SEARCH = 8
 _DRAFT, _PLAIN = Intent(draft=True), Intent(draft=False)
 
 
@@ -62,7 +65,8 @@ class Controller:
         self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
         self._next = _DRAFT
         self._news = False
-        self._steps = 0
+        self._rounds_wanted = _ROUNDS_IN_A_BURST
+        self._steps = self._anchors = 0
         self._max_requests: int | None = None
 
     @property
@@ -75,8 +79,12 @@ class Controller:
             return self._plan(shape, self._options.budget_fraction, draft=True)
         search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next
         if shape.anchors:
-            search = self._search(shape.anchors, shape.context_tokens * shape.anchors // shape.requests)
-            intent = self._intend(search)
+            if self._may_coast(shape):
+                self._forecast.age()
+                self._trials.idle()
+            else:
+                search = self._search(shape.anchors, shape.context_tokens * shape.anchors // shape.requests)
+                intent = self._intend(search)
             self._limit_requests(shape)
         if self._drafting is Drafting.AT_START:
             held = intent
@@ -88,11 +96,18 @@ class Controller:
             share = search.best / (len(search.budgets) - 1)
         return self._plan(shape, share or 0.0, draft=intent.draft)
 
+    def _may_coast(self, shape: StepShape) -> bool:
+        """Plain steps must cost next to nothing, so while nothing changes, only one in a few is weighed."""
+        self._steps += 1
+        same, self._anchors = shape.anchors == self._anchors, shape.anchors
+        return same and not (self.drafts or self._news) and self._steps % _PLAIN_STEPS_PER_SEARCH > 0
+
     def _plan(self, shape: StepShape, share: float, *, draft: bool) -> Plan:
-        budgets = possible_budgets(shape, ragged=self._ragged)
-        choice = math.floor(share * (len(budgets) - 1) + 0.5)
+        # Choice i is i drafts in all or, with one length for the batch, i drafts for each request.
+        stride = 1 if self._ragged else max(shape.blocks, 1)
+        choice = math.floor(share * math.ceil(shape.max_drafts / stride) + 0.5)
         return Plan(
-            budget=int(budgets[choice]),
+            budget=min(choice * stride, shape.max_drafts),
             length=None if self._ragged else choice,
             cap_only=self._options.policy == "cap-accept",
             draft=draft,
@@ -126,9 +141,9 @@ class Controller:
 
     def _second_look(self, search: Search, plain_seconds: float) -> Intent | None:
         """A probe that went well is followed up at once, until it is clear whether the text has changed."""
-        if not (self._news and self._forecast.may_be_rising):
+        news, self._news, requests = self._news, False, search.shape.anchors
+        if not (news and self._forecast.may_be_rising):
             return None
-        self._news, requests = False, search.shape.anchors
         rates = (requests + self._forecast.gains(requests, search.budgets, recent=True)) / search.seconds
         if rates.max() < (2 * search.rates[search.best] + requests / plain_seconds) / 3:  # not a third of the way
             return None
@@ -136,7 +151,6 @@ class Controller:
 
     def _limit_requests(self, shape: StepShape) -> None:
         """At any one batch size, the most tokens in all are the most for each user. So a floor limits the batch."""
-        self._steps += 1
         if (floor := self._options.min_user_tokens_per_s) is None or self._steps % _STEPS_BETWEEN_LIMITS != 1:
             return
         floor *= self.live_cost.pace if self.live_cost else 1
@@ -159,6 +173,10 @@ class Controller:
                 self.live_cost.add(sample)
         if outcome.confidence_logits is None or self._options.policy == "fixed":
             return
+        self._rounds_wanted = min(self._rounds_wanted + _ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST)
+        if self._rounds_wanted < 0:
+            return
+        self._rounds_wanted -= len(outcome.proposed)
         drafted = slice(None) if outcome.proposed.all() else outcome.proposed > 0
         logits = outcome.confidence_logits[drafted]
         kinds = np.zeros(len(logits), dtype=np.intp) if outcome.kinds is None else outcome.kinds[drafted]

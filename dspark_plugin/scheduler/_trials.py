@@ -1,6 +1,6 @@
 """Steps that are not the best known, so that the controller finds out when it is wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dspark_plugin.scheduler._budget import Search
@@ -47,7 +47,7 @@ _WHILE_DRAFTING = (
     *(_Trial(0.001, _near(factor)) for factor in (0.9, 1.1, 0.65, 1.5)),
 )
 _WHILE_PLAIN = (
-    _Trial(0.011, _probe(0.1)),
+    _Trial(0.01, _probe(0.1)),
     _Trial(0.0007, _probe(1)),
     _Trial(0.0007, _probe(2.5)),
     _Trial(0.0003, _whole),
@@ -64,7 +64,7 @@ _Load = tuple[int, int]  # the orders of magnitude of the requests and of their 
 
 
 class Trials:
-    """Each trial recurs as often as its share of the time allows. One is weighed in each step."""
+    """Each trial recurs as often as its share of the time allows."""
 
     def __init__(self, *, learns_costs: bool, settled: bool) -> None:
         """`settled` says that costs were learned on this very set-up, so that there is no hurry."""
@@ -76,15 +76,23 @@ class Trials:
         self._paid_at: dict[_Load, int] = {}
         self._drafting_for = 0
 
+    def idle(self) -> None:
+        """A step has gone by unweighed."""
+        self._step += 1
+
     def due(self, search: Search, *, drafting: bool, plain_seconds: float, may_skip: bool) -> Intent | None:
         self._step += 1
-        trials = _WHILE_DRAFTING if drafting else _WHILE_PLAIN
-        trial = trials[self._step % len(trials)]
         shape = search.shape
         load = shape.requests.bit_length(), (shape.context_tokens // shape.requests // 512).bit_length() // 2
         self._note_history(load, drafting)
-        if drafting and not (self._learns_costs and (trial.choose or may_skip)):
-            return None
+        trials: Sequence[_Trial] = _WHILE_PLAIN[::-1]
+        if drafting:  # one in each step, to keep steps cheap
+            trial = _WHILE_DRAFTING[self._step % len(_WHILE_DRAFTING)]
+            trials = [trial] if self._learns_costs and (trial.choose or may_skip) else []
+        return next(filter(None, (self._weigh(trial, search, load, drafting, plain_seconds) for trial in trials)), None)
+
+    def _weigh(self, trial: _Trial, search: Search, load: _Load, drafting: bool, plain_seconds: float) -> Intent | None:
+        shape = search.shape
         early_wait = self._waits.get((trial, load), self._first_wait)
         if (waited := self._step - self._last_run.get(trial, 0)) < min(early_wait, _FEWEST_STEPS_APART):
             return None

@@ -1,6 +1,6 @@
 """Fast stand-ins for the kernels of a DSpark step.
 
-SGLang's own CPU paths are references: they work on every row of every block, and one runs in Triton's
+SGLang's own CPU paths are references: they work on every row of every block, or run in Triton's
 interpreter. Each twin takes the original, and leaves to it whatever is not the common case.
 """
 
@@ -10,10 +10,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVerifyWindow
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
+from dspark_plugin.cpu._deferred import DeferredWrites
 from dspark_plugin.cpu._layers import argmax
+
+_context = DeferredWrites()
+_strided: dict[tuple[float, int, int], NDArray[np.float32]] = {}
 
 
 def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
@@ -37,14 +43,37 @@ def markov_step(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tens
     return tokens
 
 
+def ragged_window(original: Callable[..., Any], cls: Any, *, batch: Any, layout: Any, **given: Any) -> Any:
+    """The verified rows of every block, packed."""
+    lengths, stride = layout.verify_lens.numpy(), given["verify_num_draft_tokens"]
+    requests, slots = (np.arange(stride) < lengths[:, None]).nonzero()
+    positions = batch.seq_lens.numpy()[requests] + slots
+    table = given["model_runner"].req_to_token_pool.req_to_token.numpy()
+    tokens = np.concatenate([given["draft_block_ids"].numpy()[:, :1], given["draft_tokens"].numpy()], axis=1)
+    window = {
+        "positions": positions,
+        "verify_cache_loc": table[batch.req_pool_indices.numpy()[requests], positions].astype(np.int64),
+        "verify_ids": tokens[requests, slots],
+        "window_index": requests * stride + slots,
+    }
+    return RaggedVerifyWindow(**{name: torch.from_numpy(values) for name, values in window.items()})
+
+
+def best_lengths(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
+    return original(cls, **given) if given["budget"] else torch.ones(len(given["confidence"]), dtype=torch.int32)
+
+
 def scatter(original: Callable[..., Tensor], cls: Any, *, compact: Tensor, layout: Any, **given: Any) -> Tensor:
-    """Rows past a request's length are zeros, which the allocator gives for nothing. No result depends on them."""
+    """Rows past a request's length hold what an earlier step left there. No result depends on them."""
     if compact.dtype != torch.float32:
         return original(cls, compact=compact, layout=layout, **given)
     verified = np.arange(given["verify_num_draft_tokens"]) < layout.verify_lens.numpy()[:, None]
-    strided = np.zeros((*verified.shape, compact.shape[1]), dtype=np.float32)
+    purpose = given["fill_value"], verified.shape[1], compact.shape[1]
+    if len(_strided.get(purpose, ())) < len(verified):
+        _strided[purpose] = np.zeros((*verified.shape, compact.shape[1]), dtype=np.float32)
+    strided = _strided[purpose][: len(verified)]
     strided[verified] = compact.numpy()[: verified.sum()]
-    return torch.from_numpy(strided).flatten(0, 1)
+    return torch.from_numpy(strided.reshape(-1, compact.shape[1]))
 
 
 def accept(original: Callable[..., Any], **given: Any) -> Any:
@@ -52,9 +81,9 @@ def accept(original: Callable[..., Any], **given: Any) -> Any:
     layout, candidates, block = given.get("cutoff_layout"), given["candidates"], given["draft_block"]
     if layout is None or given.get("block_verification") or not ragged_verify_compact_enabled():
         return original(**given)
-    width = int(layout.verify_lens.max())
+    width = int(layout.verify_lens.numpy().max())
     logits = given["target_logits"].view(*candidates.shape, -1)
-    if width == 1 and block.greedy_mask.all():
+    if width == 1 and block.greedy_mask.numpy().all():
         nothing = torch.zeros(len(candidates), dtype=torch.int32)
         return nothing, argmax(logits[:, 0]), nothing
     width = min(width + 1, candidates.shape[1])  # SGLang tests one draft past the cut
@@ -98,11 +127,31 @@ def reject(original: Callable[..., None], **given: Any) -> None:
 
 
 def store_context(original: Callable[..., None], drafter: Any, **given: Any) -> None:
-    """Project the rows that were kept, and not every row of every block."""
+    """Project only the rows that were kept, and only once the drafter runs."""
     slots, lengths = given.get("cache_loc_2d"), given.get("commit_lens")
     if slots is None or lengths is None or given.get("swa_loc") is not None:
+        _context.flush()
         return original(drafter, **given)
-    kept = (torch.arange(slots.shape[1]) < lengths[:, None]).flatten().nonzero()[:, 0]
-    rows = {"target_hidden": given["target_hidden"], "positions": given["positions"], "cache_loc": slots.flatten()}
-    flat = {name: tensor[kept] for name, tensor in rows.items()}
-    return original(drafter, **given | flat | {"cache_loc_2d": None, "commit_lens": None})
+
+    def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:
+        rows = {"target_hidden": states, "positions": positions, "cache_loc": slots}
+        with torch.inference_mode():
+            original(drafter, **given | rows | {"cache_loc_2d": None, "commit_lens": None})
+
+    kept = torch.from_numpy(np.flatnonzero(np.arange(slots.shape[1]) < lengths.numpy()[:, None]))
+    rows = given["target_hidden"], given["positions"], slots.view(-1)
+    return _context.add(write, *(tensor.index_select(0, kept) for tensor in rows))
+
+
+def run_drafter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _context.flush()
+    return original(*args, **kwargs)
+
+
+def assign_slots(
+    original: Callable[..., None], rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _: int
+) -> None:
+    """Deal out new cache slots to the requests, in order."""
+    counts = (ends - starts).numpy()
+    positions = np.arange(counts.sum()) + np.repeat(ends.numpy() - counts.cumsum(), counts)
+    table.numpy()[np.repeat(rows.numpy(), counts), positions] = slots.numpy()[: len(positions)]

@@ -36,6 +36,13 @@ _HOOKS = (
 )
 _TWINS = "sglang_ext.cpu._twins"
 _TWIN_HOOKS = (
+    Hook(f"{_KERNELS}.dspark_verify_window:BuildRaggedVerifyWindow.execute", wrapper=f"{_TWINS}:ragged_window"),
+    Hook(f"{_KERNELS}.dspark_schedule:ScheduleVerifyLensTopk.execute", wrapper=f"{_TWINS}:best_lengths"),
+    Hook(
+        "sglang.srt.speculative.dspark_components.dspark_draft:DraftBlockProposer._run_forward",
+        wrapper=f"{_TWINS}:run_drafter",
+    ),
+    Hook("sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func", wrapper=f"{_TWINS}:assign_slots"),
     Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_TWINS}:markov_step"),
     Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_TWINS}:scatter"),
     Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_TWINS}:reject"),

@@ -2,11 +2,12 @@
 
 import types
 
+import pytest
 import torch
 
 from dspark_plugin.cpu._triton import prepare_interpreter
-from tests.sglang_engine.servers import with_sglang
-from tests.support import chi_square
+from tests.sglang_engine.servers import note, server, speculation, with_sglang
+from tests.support import chi_square, expected
 
 
 def _rejection():
@@ -87,3 +88,43 @@ def _scatter():
 
 def test_scatter_puts_each_row_in_the_same_place():
     with_sglang(_scatter)
+
+
+def _assign_slots():
+    from sglang.srt.mem_cache.allocation import assign_req_to_token_pool_func as kernel
+
+    from sglang_ext.cpu._twins import assign_slots
+
+    prepare_interpreter()
+    rows, starts, ends = torch.tensor([[3, 0, 2], [5, 9, 0], [8, 9, 4]])
+    tables = torch.zeros(2, 4, 10, dtype=torch.int32)
+    kernel(rows, tables[0], starts, ends, torch.arange(11, 18), 3)
+    assign_slots(None, rows, tables[1], starts, ends, torch.arange(11, 18), 3)
+    assert torch.equal(*tables)
+    assert tables[0].count_nonzero() == 7
+
+
+def test_new_slots_go_to_the_same_places():
+    with_sglang(_assign_slots)
+
+
+def note_interpreted_kernels():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+    InterpretedFunction.run = lambda kernel, *args, **more: (
+        note("kernel", name=kernel.fn.__name__),
+        run(kernel, *args, **more),
+    )
+
+
+@pytest.mark.parametrize("kernels", ["1", "interpret"])
+def test_by_default_no_step_pays_for_the_interpreter(kernels):
+    with server(*speculation("weak"), env={"DSPARK_CPU": kernels}, spies=[note_interpreted_kernels]) as sglang:
+        at_start = len(sglang.notes("kernel"))
+        for temperature in (0, 1):
+            sglang.generate(
+                [row["prompt_ids"] for row in expected()[:4]], {"temperature": temperature, "max_new_tokens": 12}
+            )
+        interpreted = {row["name"] for row in sglang.notes("kernel")[at_start:]}
+    assert bool(interpreted) == (kernels == "interpret"), interpreted

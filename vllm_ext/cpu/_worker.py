@@ -13,6 +13,7 @@ from dspark_plugin._environment import cpu_interprets_all_kernels
 from dspark_plugin._hooks import swapped
 from dspark_plugin.cpu._triton import prepare_interpreter
 from vllm_ext.cpu import _twins
+from vllm_ext.cpu._drafter import defer_context
 from vllm_ext.cpu._layers import speed_up
 
 _DEFAULT_KV_BYTES = 2 * 2**30
@@ -38,6 +39,11 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
         models = filter(None, (self.model_runner.get_model(), self.model_runner.get_draft_model()))
         for layer in torch.nn.ModuleList(models).modules():  # each once, though the two share an LM head
             speed_up(layer)
+
+    def compile_or_warm_up_model(self) -> Any:
+        if not cpu_interprets_all_kernels():
+            defer_context(self.model_runner)
+        return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:
         cache = self.cache_config
