@@ -1,4 +1,7 @@
+import functools
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -19,3 +22,16 @@ def steep(tmp_path_factory):
     """Options under which `auto` always drafts, and trims at any concurrency, whatever this machine's speed."""
     profile = linear_profile(tmp_path_factory.mktemp("profile") / "steep.json", fixed=0.004, per_token=0.002)
     return {"profile": str(profile), "learn": False}
+
+
+@functools.cache
+def has_gpu():
+    """Asked of another process: the CPU back end hides the GPUs from this one."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], env=CLEAN_ENV, capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def needs_gpu():
+    if not has_gpu():
+        pytest.skip("no CUDA device")

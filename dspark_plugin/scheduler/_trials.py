@@ -57,8 +57,9 @@ _FEWEST_STEPS_APART, _MOST_STEPS_APART = 12, 2000
 # At a load that is new, a trial comes round after this many steps, and then ever more slowly. A dear one
 # starts later and slows sooner.
 _FIRST_WAIT, _WAIT_GROWTH = 3, 2.0
-# Where drafting has paid for this many steps in a row, it may well again: for a while, probes come twice as often.
-_PAID_FOR, _HOPE = 64, 3000
+# Where drafting has paid for this many steps in a row, it may well again: probes come three times as often,
+# falling back to the usual rate over the second number of steps.
+_PAID_FOR, _HOPE = 64, 2000
 
 _Load = tuple[int, int]  # the orders of magnitude of the requests and of their context
 
@@ -107,8 +108,8 @@ class Trials:
             return None
         usual_rate, usual_seconds = (search.rates[search.best], search.seconds[search.best]) if drafting else plain
         steps_lost = seconds * (1 - rate / usual_rate) / usual_seconds
-        hopeful = trial is _WHILE_PLAIN[0] and self._step - self._paid_at.get(load, -_HOPE) < _HOPE
-        usual_wait = min(steps_lost / trial.time_share / (1 + hopeful), _MOST_STEPS_APART)
+        hope = max(1 - (self._step - self._paid_at.get(load, -_HOPE)) / _HOPE, 0) * (trial is _WHILE_PLAIN[0])
+        usual_wait = min(steps_lost / trial.time_share / (1 + 2 * hope), _MOST_STEPS_APART)
         if waited < min(early_wait * max(4 * steps_lost, 1), usual_wait):
             return None
         self._waits[trial, load] = min(early_wait * _WAIT_GROWTH * max(2 * steps_lost, 1), _MOST_STEPS_APART)

@@ -1,9 +1,15 @@
 """Checks that `test_gpu.py` runs in a process of their own, where the GPU is not hidden."""
 
+import statistics
+from pathlib import Path
+
 import torch
 
+from dspark_plugin.cost._fit import StepSample
+from dspark_plugin.cost._profile import Profile, save_profile
+from dspark_plugin.serving._device import StepClock
 from dspark_plugin.decoding import Decoder
-from tests.support import PAIRS, REFERENCE_DRAFTERS, expected
+from tests.support import PAIRS, REFERENCE_DRAFTERS, expected, with_config
 
 
 def decoder(family, name):
@@ -49,3 +55,42 @@ def the_reference_decoder_runs():
         rows = expected(name, family)
         results = decoder(family, name).generate([row["prompt_ids"] for row in rows])
         assert [result.output_ids for result in results] == [row["output_ids"] for row in rows]
+
+
+def the_clock_times_the_device():
+    clock = StepClock(4, torch.device("cuda"))
+    clock.mark(None)
+    for cycles in (10**9, 2 * 10**9):
+        torch.cuda._sleep(cycles)
+        clock.mark(StepSample(requests=1, tokens=1, context_tokens=0, drafted=True, seconds=0))
+    assert clock.finished() == [], "the host should have run ahead of the device"
+    torch.cuda.synchronize()
+    short, long = clock.finished()
+    assert 1.8 < long.seconds / short.seconds < 2.2
+
+
+def profile_qwen3_8b(folder):
+    from vllm import LLM
+
+    from vllm_ext._profiling import _time_batch
+
+    def shaped(name, layers, **more):
+        sizes = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128, "vocab_size": 151936}
+        sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+        depth = {"num_hidden_layers": layers, "layer_types": ["full_attention"] * layers, "tie_word_embeddings": False}
+        return with_config(PAIRS / "qwen3" / name, Path(folder, name), **sizes, **depth, **more)
+
+    drafter = shaped("drafter-markov", 5, target_layer_ids=[1, 9, 17, 25, 33], num_target_layers=36, markov_rank=256)
+    spec = {"method": "dspark", "model": drafter}
+    llm = LLM(shaped("target", 36), speculative_config=spec, load_format="dummy", dtype="bfloat16", max_num_seqs=256)
+    core = llm.llm_engine.engine_core.engine_core
+    cost, worker = core.scheduler.dspark.guard.controller.cost, core.model_executor.driver_worker.worker
+    origin = f"Measured: vLLM on one {torch.cuda.get_device_name()}, random weights of Qwen3-8B's shape"
+    save_profile(Path(folder, "profile.json"), Profile.of(cost, origin=origin))
+    unseen = [s for shape in ((3, 3000), (12, 700), (48, 300), (100, 100)) for s in _time_batch(worker, *shape, [5, 2])]
+    errors = [
+        abs(cost.seconds(requests=s.requests, tokens=s.tokens, context_tokens=s.context_tokens, drafts=s.drafted) / s.seconds - 1)
+        for s in unseen
+    ]
+    print(f"{folder}: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+    assert statistics.median(errors) < 0.15

@@ -6,29 +6,16 @@ import sys
 
 import pytest
 
-from tests.support import CLEAN_ENV, PAIRS, ROOT, expected
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 from tests.vllm_engine.test_server import complete_all, serve
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_gpu")]
 
 LIMITS = ["--dtype", "float16", "--max-model-len", "512", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
 
 
-@functools.cache
-def has_gpu():
-    """Asked of another process: the CPU back end hides the GPUs from this one."""
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], env=CLEAN_ENV, capture_output=True).returncode == 0
-
-
-@pytest.fixture(autouse=True)
-def needs_gpu():
-    if not has_gpu():
-        pytest.skip("no CUDA device")
-
-
-@pytest.mark.parametrize("check", ["heads_replay_in_a_graph", "the_ring_makes_no_sync", "the_reference_decoder_runs"])
+@pytest.mark.parametrize("check", ["heads_replay_in_a_graph", "the_ring_makes_no_sync", "the_clock_times_the_device", "the_reference_decoder_runs"])
 def test_on_the_device(check):
     program = f"from tests.vllm_engine.on_gpu import {check}; {check}()"
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
@@ -59,3 +46,10 @@ def test_serving_is_exact_and_makes_no_sync(options, flags):
     assert [output[:16] for output in outputs] == [row["output_ids"][:16] for row in rows]
     assert "could not" not in "".join(line for line in log.splitlines() if "dspark-plugin" in line)
     assert count["dspark_accepted_tokens_total"] > 0 == count["dspark_controller_errors_total"]
+
+
+def test_a_profile_of_qwen3_8bs_shape_predicts_shapes_that_it_was_not_fitted_to(tmp_path):
+    """It needs 40 GB. Run it with -s to see the errors; the profile is left in the test's folder."""
+    program = f"from tests.vllm_engine.on_gpu import profile_qwen3_8b; profile_qwen3_8b({str(tmp_path)!r})"
+    env = CLEAN_ENV | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=env).returncode == 0
