@@ -56,8 +56,11 @@ def _run(prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
             return _arm.run(prompts, concurrency, new_tokens)
     finally:
         _turns.finish()
-        if not isinstance(_arm, TransformersArm):
-            _arm.forget_prompts()
+
+
+def _forget_prompts() -> None:
+    if not isinstance(_arm, TransformersArm):
+        _arm.forget_prompts()
 
 
 def _close() -> None:
@@ -152,6 +155,8 @@ def main() -> int:
             stack.callback(arms[arm].submit, _close)
 
         def race(chosen: list[list[int]], concurrency: int, new_tokens: Callable[[str], int]) -> dict[str, Run]:
+            for process in arms.values():
+                process.submit(_forget_prompts).result()
             turns.start()
             running = {arm: process.submit(_run, chosen, concurrency, new_tokens(arm)) for arm, process in arms.items()}
             return {arm: future.result() for arm, future in running.items()}

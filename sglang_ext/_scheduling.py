@@ -102,7 +102,7 @@ def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, res
         return original(scheduler, batch, result)
     # The overlap scheduler runs a request one step past its end, which is no round.
     live = [not (request.finished() or request.is_retracted) for request in batch.reqs]
-    if result.accept_lens is not None:
+    if result.copy_done is not None and result.accept_lens is not None and result.accept_lens.is_cpu:
         result.copy_done.synchronize()  # SGLang's own first move
         side.observe(getattr(result, "dspark_step", None), result, live)
     return original(scheduler, batch, result)

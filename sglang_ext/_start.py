@@ -10,6 +10,7 @@ import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
+from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
@@ -44,7 +45,7 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
             launch.mode, launch.reason = Mode.STATIC, reason
     os.environ[MODE_VARIABLE] = launch.mode.value
     original(scheduler, server_args, *rest, **kwargs)
-    if scheduler.draft_worker._hosts_draft:
+    if isinstance(scheduler.draft_worker, DSparkWorkerV2) and scheduler.draft_worker._hosts_draft:
         scheduler.dspark = _scheduler_side(scheduler, launch, args)
     return None
 

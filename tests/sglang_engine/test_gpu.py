@@ -20,7 +20,10 @@ FLASHINFER = "--attention-backend=flashinfer"
 @pytest.mark.parametrize("options", [{}, {"budget_fraction": 0.5}], ids=["auto", "fixed"])
 def test_serving_is_exact(options, flags, mode):
     rows = [row for row in expected() if row["kind"] == "count"] * 3  # no near-ties for float16 to flip
-    body = {"input_ids": [row["prompt_ids"] for row in rows], "sampling_params": {"temperature": 0, "max_new_tokens": 16}}
+    body = {
+        "input_ids": [row["prompt_ids"] for row in rows],
+        "sampling_params": {"temperature": 0, "max_new_tokens": 16},
+    }
     with engine_server("sglang", arguments(*speculation(**options), *LIMITS, *flags), env=CLEAN_ENV) as server:
         for _ in range(8):
             outputs = server.post("/generate", body)

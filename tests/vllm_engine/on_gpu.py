@@ -7,8 +7,8 @@ import torch
 
 from dspark_plugin.cost._fit import StepSample
 from dspark_plugin.cost._profile import Profile, save_profile
-from dspark_plugin.serving._device import StepClock
 from dspark_plugin.decoding import Decoder
+from dspark_plugin.serving._device import StepClock
 from tests.support import PAIRS, REFERENCE_DRAFTERS, expected, with_config
 
 
@@ -89,7 +89,11 @@ def profile_qwen3_8b(folder):
     save_profile(Path(folder, "profile.json"), Profile.of(cost, origin=origin))
     unseen = [s for shape in ((3, 3000), (12, 700), (48, 300), (100, 100)) for s in _time_batch(worker, *shape, [5, 2])]
     errors = [
-        abs(cost.seconds(requests=s.requests, tokens=s.tokens, context_tokens=s.context_tokens, drafts=s.drafted) / s.seconds - 1)
+        abs(
+            cost.seconds(requests=s.requests, tokens=s.tokens, context_tokens=s.context_tokens, drafts=s.drafted)
+            / s.seconds
+            - 1
+        )
         for s in unseen
     ]
     print(f"{folder}: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")

@@ -1,6 +1,5 @@
 """On a CUDA device: real graphs, real streams, and vLLM's own detector of host-device syncs."""
 
-import functools
 import subprocess
 import sys
 
@@ -15,7 +14,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_gpu")]
 LIMITS = ["--dtype", "float16", "--max-model-len", "512", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
 
 
-@pytest.mark.parametrize("check", ["heads_replay_in_a_graph", "the_ring_makes_no_sync", "the_clock_times_the_device", "the_reference_decoder_runs"])
+@pytest.mark.parametrize(
+    "check",
+    ["heads_replay_in_a_graph", "the_ring_makes_no_sync", "the_clock_times_the_device", "the_reference_decoder_runs"],
+)
 def test_on_the_device(check):
     program = f"from tests.vllm_engine.on_gpu import {check}; {check}()"
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
