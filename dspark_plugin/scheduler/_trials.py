@@ -86,10 +86,14 @@ class Trials:
         shape = search.shape
         load = shape.requests.bit_length(), (shape.context_tokens // shape.requests // 512).bit_length() // 2
         self._note_history(load, drafting)
-        trials: Sequence[_Trial] = _WHILE_PLAIN[::-1]
+        trials: Sequence[_Trial]
         if drafting:  # one in each step, to keep steps cheap
             trial = _WHILE_DRAFTING[self._step % len(_WHILE_DRAFTING)]
             trials = [trial] if self._learns_costs and (trial.choose or may_skip) else []
+        else:
+            # The longer probes ask what verifying costs. That is moot if drafts would not pay even were it free.
+            at_best = search.rates[-1] * search.seconds[-1] / search.seconds.min()
+            trials = _WHILE_PLAIN[::-1] if at_best > shape.anchors / plain_seconds else _WHILE_PLAIN[:1]
         return next(filter(None, (self._weigh(trial, search, load, drafting, plain_seconds) for trial in trials)), None)
 
     def _weigh(self, trial: _Trial, search: Search, load: _Load, drafting: bool, plain_seconds: float) -> Intent | None:
