@@ -21,7 +21,7 @@ def empty_drafter(description: Description, source: object) -> Drafter:
     """A drafter whose tensors have shapes and no memory."""
     if description.backbone is None:
         raise InputError(
-            f"{source} holds DeepSeek-V4's MoE drafter, which runs only in the engines. Serve it with vLLM"
+            f"{source} holds DeepSeek-V4's MoE drafter, which runs only in the engines. Serve it with vLLM or SGLang"
         )
     try:
         with torch.device("meta"):

@@ -111,6 +111,22 @@ def test_a_back_end_that_plans_on_the_host_gets_one_length(asked, steep, plugin_
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]
 
 
+@pytest.mark.parametrize(("family", "mode"), [(90, Mode.UNIFORM), (100, Mode.RAGGED)], ids=["hopper", "blackwell"])
+def test_flashinfers_own_check_decides_its_mode(family, mode, steep, monkeypatch):
+    from vllm.v1.attention.backends import flashinfer
+
+    def as_flashinfer():
+        with monkeypatch.context() as patch:
+            patch.setattr(flashinfer.current_platform, "is_device_capability_family", lambda asked: asked == family)
+            patch.setattr(flashinfer, "can_use_trtllm_attention", lambda *heads, is_prefill: True)
+            return flashinfer.FlashInferBackend.supports_device_cpu_query_lens_mismatch()
+
+    monkeypatch.setattr(TorchAttentionBackend, "supports_device_cpu_query_lens_mismatch", as_flashinfer)
+    with engine(speculation(options=steep)) as vllm:
+        assert vllm.launch.mode is mode
+        assert vllm.generate(PROMPTS) == OUTPUTS
+
+
 @pytest.mark.parametrize(
     ("support", "graphs", "mode"),
     [
