@@ -75,7 +75,8 @@ def start_controller(
     if profile is None:
         profile, path = _if_it_fits(_cached(key.path), key.path, key), key.path
     cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), buckets)
-    # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming.
+    # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
+    # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
     live = options.learn and options.policy == "auto"
     controller = Controller(
         options=options,
@@ -85,7 +86,7 @@ def start_controller(
         else dataclasses.replace(cost or UNKNOWN_COST, buckets=buckets),
         ragged=ragged,
         drafting=drafting,
-        learns_calibration=options.learn,
+        learns_calibration=live,
         settled=bool(profile and profile.key),
     )
     if profile and options.calibration is None:
