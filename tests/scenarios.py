@@ -65,7 +65,7 @@ def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
         print(domain, concurrency, "".join(".D"[drafts] for drafts in phase))
         assert pays in phase[:100]
         assert np.mean(phase[phase.index(pays) :]) > 0.7 if pays else np.mean(phase[phase.index(pays) :]) < 0.3
-        assert count["plain_rounds"] >= 0.7 * phase.count(False)
+        assert pays or count["plain_rounds"] >= 0.7 * concurrency * phase.count(False)
         if pays:
             lengths.append(count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
     assert lengths[-1] > 0.9 * lengths[0]

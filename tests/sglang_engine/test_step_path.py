@@ -59,7 +59,8 @@ FAULTS = {
 
 
 def violations(*flags, fault=None, env=None):
-    with server(*flags, env=env, spies=[functools.partial(watch_steps, fault)]) as sglang:
+    # SGLang reads some figures only when it logs, which must not hang on how many steps a run takes.
+    with server(*flags, "--decode-log-interval=1", env=env, spies=[functools.partial(watch_steps, fault)]) as sglang:
         assert sglang.generate(PROMPTS) == OUTPUTS
         return {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
 
