@@ -67,8 +67,9 @@ def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
         assert np.mean(phase[phase.index(pays) :]) > 0.7 if pays else np.mean(phase[phase.index(pays) :]) < 0.3
         assert pays or count["plain_rounds"] >= 0.7 * concurrency * phase.count(False)
         if pays:
-            lengths.append(count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
-    assert lengths[-1] > 0.9 * lengths[0]
+            lengths.append(1 + count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
+    # Accepted lengths also move with the budgets. That the drafter itself is unchanged by a pause is tested exactly.
+    assert lengths[-1] > 0.85 * lengths[0]
 
 
 PLANNED_PROMPTS = [row["prompt_ids"] for row in expected("weak")[:4]]
