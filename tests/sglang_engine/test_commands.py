@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import psutil
+import pytest
 
 from dspark_plugin._counters import COUNTERS
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
@@ -38,9 +40,11 @@ def test_the_main_job():
     assert log.count("ragged verification, because") == 1
     assert count["dspark_rounds_total"] == reply["meta_info"]["spec_verify_ct"] > 0
     assert memory < 8 * 2**30
-    assert idle < 0.15  # it wakes each second; a scheduler that spins takes a whole core
     assert addresses == {"127.0.0.1"}
     assert psutil.wait_procs(processes, timeout=10)[1] == []
+    if version("sglang") == "0.5.23" and 0.05 <= idle < 0.15:
+        pytest.xfail(f"a known miss: this release idles at {idle:.3f} of a core")
+    assert idle < 0.05
 
 
 def test_the_demo():
