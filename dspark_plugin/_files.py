@@ -1,17 +1,20 @@
 """Reading and writing the files that users keep."""
 
+import glob
 import json
 import os
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from dspark_plugin._errors import InputError, describe
 
-MAX_BYTES = 16 * 2**20
+MAX_BYTES, MAX_DEPTH = 16 * 2**20, 64
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -44,13 +47,24 @@ def parse_object(text: str, source: object) -> dict[str, Any]:
     """One JSON object, its keys in lower case. `source` names it in errors."""
     try:
         content = json.loads(text, object_pairs_hook=_fold_keys)
+        check_depth(content)
     except RecursionError:
-        raise InputError(f"{source} is nested too deeply to be the right file") from None
+        raise InputError(f"{source} is nested too deeply, over {MAX_DEPTH} levels, to be the right file") from None
     except ValueError as error:
         raise InputError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{source} must hold one JSON object, not a {type(content).__name__}")
     return content
+
+
+def check_depth(value: Any) -> None:
+    """Raises what the JSON parser raises at its own limit, which differs from one Python to the next."""
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return
+    raise RecursionError
 
 
 def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -87,12 +101,18 @@ def write_object(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the new one, never a part."""
     path = path.expanduser()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -100,9 +120,27 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def check_writable(path: Path) -> None:
+def remove_stale_parts(path: Path) -> None:
+    """What writers of this file left when they were killed. A part that is an hour old has no writer."""
+    with suppress(OSError):
+        for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+            if time.time() - partial.stat().st_mtime > 3600:
+                partial.unlink()
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        (path := path.expanduser()).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}. Name another") from None
+    return path
+
+
+def check_writable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     """For a command to call before its work, so that none is lost."""
     path = path.expanduser()
+    if any(each and os.path.realpath(each.expanduser()) == os.path.realpath(path) for each in inputs):
+        raise InputError(f"{path} is an input too, and would be overwritten. Name another file")
     if os.path.isdir(path):
         raise InputError(f"{path} is a folder. Name a file")
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):

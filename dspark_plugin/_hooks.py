@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,11 @@ def install(hooks: Sequence[Hook]) -> list[str]:
         for hook in hooks:
             hook.apply()
     return mismatches
+
+
+def print_fit(hooks: Sequence[Hook], supported_versions: str) -> None:
+    mismatches = [mismatch for hook in hooks if (mismatch := hook.mismatch())]
+    print("\n" + json.dumps({"hooks": len(hooks), "mismatches": mismatches, "supported": supported_versions}))
 
 
 @contextmanager

@@ -29,7 +29,13 @@ class Options(BaseModel):
         allow_inf_nan=False,
         description="Under auto, queue new requests while they would slow the running ones to below this.",
     )
-    trace: Path | None = Field(default=None, description="A file to record rounds in, for `dspark plan`.")
+    max_p99_step_ms: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Under auto, decode plainly while over 1 in 100 steps that draft take longer than this.",
+    )
+    trace: Path | None = Field(default=None, description="A file to record rounds in, for `plan` or `calibrate`.")
 
     @classmethod
     def parse(cls, values: object) -> Self:
@@ -48,7 +54,7 @@ class Options(BaseModel):
         """Whether some step may send less than the whole block through the target."""
         return self.policy == "auto" or self.budget_fraction < 1
 
-    @field_validator("budget_fraction", "min_user_tokens_per_s", mode="before")
+    @field_validator("budget_fraction", "min_user_tokens_per_s", "max_p99_step_ms", mode="before")
     @classmethod
     def _not_a_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):
@@ -62,6 +68,7 @@ class Options(BaseModel):
                 f"'budget_fraction' has no effect under policy {self.policy!r}: "
                 "set 'policy' to 'fixed', or leave the fraction out"
             )
-        if self.min_user_tokens_per_s is not None and self.policy != "auto":
-            raise ValueError(f"'min_user_tokens_per_s' needs policy 'auto', not {self.policy!r}: change one of the two")
+        for name in ("min_user_tokens_per_s", "max_p99_step_ms"):
+            if getattr(self, name) is not None and self.policy != "auto":
+                raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
         return self

@@ -11,6 +11,7 @@ It needs only Python 3.11 or later. Each engine release gets its own environment
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -71,6 +72,15 @@ def environment(engine: str, release: str) -> Path:
     return home / "bin"
 
 
+def install_prometheus() -> None:
+    """The tests of the dashboard and the alert rules run one, and skip without it."""
+    home = VENVS / "prometheus"
+    if shutil.which("micromamba") and not (shutil.which("prometheus") or (home / "bin/prometheus").exists()):
+        say(f"Installing Prometheus into {home.relative_to(ROOT)}")
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(home)]
+        subprocess.run([*create, "--override-channels", "--channel", "conda-forge", "prometheus"], check=False)
+
+
 def test_side_by_side(tools: dict[str, Path], arguments: list[str]) -> None:
     """One pytest for each engine, on a thread each. The first prints as it goes, and the second after it."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
@@ -95,6 +105,8 @@ def main() -> None:
     args, rest = parser.parse_known_args()
     releases = OLDER if args.older else NEWEST
     named_tests = [argument for argument in rest if args.task == "test" and argument.startswith("tests")]
+    if args.task == "test":
+        install_prometheus()
     if args.task == "test" and not (args.engine or named_tests):
         tools = {engine: environment(engine, release) for engine, release in releases.items()}
         if not rest:

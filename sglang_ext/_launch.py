@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
@@ -16,6 +17,8 @@ from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 from dspark_plugin._errors import InputError
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.doctor._launch import check_launch
+from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.serving._start import Settings
 from sglang_ext._checkpoints import serve_drafter_of
 from sglang_ext._flags import flag, parse_options
@@ -48,7 +51,7 @@ def launch_of(server_args: Any) -> Launch | None:
 def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[str, Any]) -> None:
     serve_drafter_of(args)
     insisted = MODE_VARIABLE in os.environ
-    typed, implied = dict(typed), _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
+    implied = _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
     options = parse_options(implied | typed)
     mode = Mode.CAP_ACCEPT if options.policy == "cap-accept" else Mode.COMPACT
     reason = "the attention back end and every feature in use allow it"
@@ -64,7 +67,16 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     with _mode(mode):
         resolve(args)
 
-    block_size = resolved_view(args).speculative_num_draft_tokens - 1
+    resolved, target = resolved_view(args), model_config_of(args)
+    block_size = resolved.speculative_num_draft_tokens - 1
+    check_launch(
+        Checkpoint(resolved.speculative_draft_model_path, resolved.speculative_draft_model_revision),
+        target.hf_text_config.to_dict(),
+        dtype=str(target.dtype),
+        block_size=block_size,
+        warn=logger.warning,
+    )
+    _warn_of_stock_faults(resolved)
     for option, read in (("profile", load_profile), ("calibration", lambda path: load_calibration(path, block_size))):
         if option in implied and option not in typed:
             try:
@@ -76,6 +88,13 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     vars(args)["_dspark_launch"] = Launch(settings=settings, mode=mode, reason=reason, insisted=insisted)
 
 
+def _warn_of_stock_faults(resolved: Any) -> None:
+    if resolved.enable_deterministic_inference:
+        logger.warning("SGLang's DSpark ignores sampling_seed, so a sampled request will not repeat.")
+    if version("sglang").startswith("0."):
+        logger.warning("This SGLang's DSpark gets penalties wrong. If your requests set any, use SGLang 1.0.")
+
+
 def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:
     """SGLang's own flags and variables, as the plugin's options."""
     implied = {option: path for option, field in _ENGINE_FILES.items() if (path := getattr(args, field))}
@@ -84,9 +103,8 @@ def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dic
     if mode is Mode.CAP_ACCEPT:
         return implied | {"policy": "cap-accept"}
     # Its recorder takes a trimmed slot for a rejected one, and its simulated acceptance may run past a cut.
-    if envs.SGLANG_DSPARK_STS_COLLECT_PATH.get() or envs.SGLANG_DSPARK_ENABLE_SPS_RECORD.get():
-        return implied | {"policy": "fixed"}
-    return implied | ({"policy": "fixed"} if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0 else {})
+    recording = envs.SGLANG_DSPARK_STS_COLLECT_PATH.get() or envs.SGLANG_DSPARK_ENABLE_SPS_RECORD.get()
+    return implied | ({"policy": "fixed"} if recording or envs.SGLANG_SIMULATE_ACC_LEN.get() > 0 else {})
 
 
 def _refusal(resolve: Callable[[Any], None], args: Any, mode: Mode) -> str | None:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin._counters import increments
 from dspark_plugin.confidence._live import Kind
+from dspark_plugin.monitoring._metrics import Exporter
+from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
 from sglang_ext._worker import Step, WorkerSide
@@ -24,10 +25,11 @@ class SchedulerSide:
         *,
         guard: GuardedController | None,
         worker_side: WorkerSide | None,
-        count: Callable[[dict[str, int]], None] | None,
+        monitor: Monitor | None,
+        export: Exporter | None,
     ) -> None:
-        """Only the first rank has `guard` and `count`. With no `worker_side`, whole blocks are verified."""
-        self.guard, self.worker_side, self._count = guard, worker_side, count
+        """Only the first rank has `guard`, `monitor` and `export`. With no `worker_side`, whole blocks are verified."""
+        self.guard, self.worker_side, self._monitor, self._export = guard, worker_side, monitor, export
         self.max_requests: int | None = None
         self._block_size, self._planner, self._group = worker.gamma, worker._verify_planner, worker._tp_sync._tp_group
         self._message = torch.zeros(3 + len(Kind) * 2 * self._block_size, dtype=torch.float64, device="cpu")
@@ -39,7 +41,7 @@ class SchedulerSide:
             return None
         message, sample = self._message.numpy(), None
         if self.guard is not None:
-            shape = self._shape(batch.reqs)
+            shape = StepShape.decoding(len(batch.reqs), self._block_size, sum(r.seqlen for r in batch.reqs))
             plan = self.guard.plan(shape) or Plan(budget=shape.max_drafts)
             sample = untimed_sample(shape, plan, drafted=plan.draft)
             message[:3] = plan.budget, plan.draft, plan.max_requests or 0
@@ -55,33 +57,29 @@ class SchedulerSide:
             sample=sample,
         )
 
-    def _shape(self, requests: list[Any]) -> StepShape:
-        return StepShape(
-            requests=len(requests),
-            anchors=len(requests),
-            blocks=len(requests),
-            max_drafts=len(requests) * self._block_size,
-            context_tokens=sum(request.seqlen for request in requests),
-        )
-
     def observe(self, step: Step | None, result: Any, live: list[bool]) -> None:
         """Call once SGLang has waited for the step's tokens."""
-        block_size, rows = self._block_size, np.flatnonzero(live)
+        side, block_size, rows = self.worker_side, self._block_size, np.flatnonzero(live)
+        if self._monitor is None:
+            return
         proposed = np.full(len(rows), block_size * (step is None or step.draft))
-        caps = proposed if result.cap_lens is None else np.minimum(result.cap_lens.numpy()[rows] - 1, proposed)
+        caps = accepted = proposed
+        if step is None or step.draft:
+            caps = proposed if result.cap_lens is None else np.minimum(result.cap_lens.numpy()[rows] - 1, proposed)
+            accepted = np.minimum(result.accept_lens.numpy()[rows] - 1, caps)
         outcome = Outcome(
             proposed=proposed,
             verify_lens=caps if self._planner.is_compact_mode else proposed,
             caps=caps,
-            accepted=np.minimum(result.accept_lens.numpy()[rows] - 1, caps),
+            accepted=accepted,
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
             kinds=None if step is None else step.kinds[rows],
-            timed=self.worker_side.clock.finished() if self.worker_side else (),
+            timed=side.clock.finished() if side else (),
+            failed=side is not None and side.shield.take_failure(),
         )
-        if self.guard is not None:
-            self.guard.observe(outcome)
-        if self._count is not None:
-            self._count(increments(outcome, controller_errors=self.guard.take_errors() if self.guard else 0))
+        report = self._monitor.observe(outcome)
+        if self._export is not None:
+            self._export(report)
 
 
 def _kinds(requests: list[Any]) -> NDArray[np.integer]:

@@ -15,11 +15,12 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin import __version__
-from dspark_plugin._counters import COUNTERS
 from dspark_plugin.drafter._dialects import dialect_of
+from dspark_plugin.monitoring._metrics import Exporter
+from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.serving._cache import Key, fingerprint
-from dspark_plugin.serving._device import hardware_name
+from dspark_plugin.serving._device import Shield, hardware_name
 from dspark_plugin.serving._start import start_controller
 from sglang_ext._launch import MODE_VARIABLE, Launch, launch_of
 from sglang_ext._modes import obstacle, uses_graphs
@@ -65,23 +66,42 @@ def _scheduler_side(scheduler: Any, launch: Launch, args: Any) -> SchedulerSide:
     worker = scheduler.draft_worker
     first = worker._tp_sync._tp_group.rank_in_group == 0
     guard, worker_side, line = None, None, f"{_MODE_NAMES[launch.mode]}, because {launch.reason}"
-    if launch.mode is not Mode.STATIC:
-        worker_side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
+    if launch.mode is not Mode.STATIC and not (worker_side := _worker_side(scheduler)):
+        line = f"{_MODE_NAMES[Mode.STATIC]}, because there is no memory for the plugin's buffers"
+    buckets: tuple[int, ...] = ()
     if worker_side and first:
+        buckets = tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ())
         guard, policy = start_controller(
             launch.settings,
             _key(worker, args),
             ragged=True,
             # Data-parallel ranks step together, and may share the drafter's collectives.
             drafting=Drafting.ALWAYS if args.attn_dp_size > 1 else Drafting.AT_START,
-            buckets=tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ()),
+            buckets=buckets,
         )
         source = "SGLang's acceptance estimator" if worker.draft_model.confidence_head is None else "the drafter"
         line += f". {policy}; confidences from {source}"
+    monitor = export = None
     if first:
         logger.info("dspark-plugin %s: %s.", __version__, line)
-    count = _counting(args.served_model_name) if first and args.enable_metrics else None
-    return SchedulerSide(worker, guard=guard, worker_side=worker_side, count=count)
+        monitor = Monitor(guard, worker.gamma, buckets)
+    if first and args.enable_metrics:
+        export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), worker.gamma)
+    return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
+
+
+def _worker_side(scheduler: Any) -> WorkerSide | None:
+    """Every rank has one, or none does."""
+    worker, side = scheduler.draft_worker, None
+    with Shield():
+        side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
+    failures, group = torch.tensor(int(side is None), device="cpu"), worker._tp_sync._tp_group
+    if group.world_size > 1:
+        torch.distributed.all_reduce(failures, group=group.cpu_group)
+    if side is None or failures:
+        return None
+    side.attach(worker)
+    return side
 
 
 def _key(worker: Any, args: Any) -> Key:
@@ -95,17 +115,3 @@ def _key(worker: Any, args: Any) -> Key:
         parallelism=f"tensor {args.tp_size}, data {args.attn_dp_size}, expert {args.ep_size}",
         back_end=f"{args.attention_backend}, graphs {uses_graphs()}, overlap {not args.disable_overlap_schedule}",
     )
-
-
-def _counting(model_name: str) -> Callable[[dict[str, int]], None]:
-    from prometheus_client import Counter  # only now is its folder for several processes set
-
-    labels = {"model_name": model_name, "engine": get_parallel().dp_rank or 0}
-    counters = {name: Counter(name, text, list(labels)).labels(**labels) for name, text in COUNTERS.items()}
-
-    def count(increments: dict[str, int]) -> None:
-        for name, increment in increments.items():
-            if increment:
-                counters[name].inc(increment)
-
-    return count

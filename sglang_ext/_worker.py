@@ -17,7 +17,7 @@ from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from dspark_plugin._hooks import swapped
 from dspark_plugin.cost._fit import StepSample
-from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, HostRing, StepClock
+from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, HostRing, Shield, StepClock
 
 _STEPS_IN_FLIGHT = 4
 
@@ -40,6 +40,8 @@ class WorkerSide:
         device, block_size = torch.empty(0, device=worker.device).device, worker.gamma
         self.step: Step | None = None
         """The one being launched. None leaves a step to SGLang."""
+        self.plain_layouts: dict[int, Any] = {}
+        """By the number of requests, which is all that the layout of a step with no draft depends on."""
         self.clock = StepClock(_STEPS_IN_FLIGHT, device)
         self._calibrate = Calibrator(slots=_STEPS_IN_FLIGHT, requests=requests, block_size=block_size, device=device)
         self._ring = HostRing(_STEPS_IN_FLIGHT, (requests, block_size), device)
@@ -47,17 +49,21 @@ class WorkerSide:
         self._anchors = torch.zeros_like(self._no_tokens)
         self._unused_temperatures = torch.ones(requests, dtype=torch.float32, device=device)
         self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
-        self._tp_sync, planner = worker._tp_sync, worker._verify_planner
+        self._tp_sync, self.shield = worker._tp_sync, Shield()
+
+    def attach(self, worker: Any) -> None:
+        planner = worker._verify_planner
         planner._schedule_cfg.survival_eps = 0.0  # spend the whole budget, as the step was priced
         worker.dspark = planner.dspark = worker._proposer.dspark = self
 
     def calibrated(self, step: Step, proposal: Any) -> Any:
-        logits = proposal.confidence_raw
-        logits = proposal.confidence.logit(CONFIDENCE_EPS) if logits is None else logits.float()
-        # On the stream of the forward pass, so it lands before the step's tokens do.
-        pinned, step.logits = self._ring.next(len(logits))
-        pinned.copy_(logits, non_blocking=True)
-        confidences = self._calibrate(logits, step.calibration, step.kinds)
+        confidences, logits = proposal.confidence, proposal.confidence_raw
+        with self.shield:
+            logits = confidences.logit(CONFIDENCE_EPS) if logits is None else logits.float()
+            # On the stream of the forward pass, so it lands before the step's tokens do.
+            pinned, step.logits = self._ring.next(len(logits))
+            pinned.copy_(logits, non_blocking=True)
+            confidences = self._calibrate(logits, step.calibration, step.kinds)
         if not self._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN):
             # Ranks can differ in the last bit, and must still rank the slots alike.
             self._tp_sync._tp_group.broadcast(confidences, src=0)
@@ -104,10 +110,15 @@ def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> i
 def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     if (step := _step(planner)) is None:
         return original(planner, **given)
-    # For whole blocks SGLang has a cached layout, which costs nothing.
-    whole = step.budget == len(step.kinds) * planner.gamma and given.get("dp_tier_num_tokens") is None
-    with swapped(planner, "_is_verify_all", whole):
-        return original(planner, **given)
+    alone, known = given.get("dp_tier_num_tokens") is None, planner.dspark.plain_layouts
+    if alone and not step.draft and len(step.kinds) in known:
+        return known[len(step.kinds)]
+    # For whole blocks SGLang has a cache of its own.
+    with swapped(planner, "_is_verify_all", alone and step.budget == len(step.kinds) * planner.gamma):
+        made = original(planner, **given)
+    if alone and not step.draft:
+        known[len(step.kinds)] = made
+    return made
 
 
 def record_labels(original: Callable[..., None], observers: Any, **given: Any) -> None:

@@ -27,10 +27,10 @@ def activate() -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
     if mismatches := install(HOOKS):
         return _explain(mismatches)
-    from vllm_ext._metrics import expect_counters
+    from vllm_ext._metrics import expect_reports
     from vllm_ext._models import register_models
 
-    expect_counters()
+    expect_reports()
     register_models()
     return None
 

@@ -1,13 +1,18 @@
 """What the user asked for, read once in the front end and carried to every process on vLLM's config."""
 
 import enum
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
+from dspark_plugin.doctor._launch import check_launch
+from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.serving._start import Settings
+
+logger = logging.getLogger("vllm.dspark_plugin")
 
 # Packages under `vllm.models` whose own kernels refuse adaptive verification, or are switched off by it.
 # DeepSeek-V4 is among them everywhere but on CUDA.
@@ -73,6 +78,14 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
         raise InputError(
             "speculator_options have no effect with enable_adaptive_verification set to false: remove one of the two"
         )
+    target = spec.target_model_config
+    check_launch(
+        Checkpoint(spec.draft_model_config.model, spec.revision),
+        target.hf_text_config.to_dict(),
+        dtype=str(spec.draft_model_config.dtype),
+        block_size=spec.num_speculative_tokens,
+        warn=logger.warning,
+    )
     spec.dspark_launch = launch = Launch(settings=settings, asked_for_ragged=spec.enable_adaptive_verification)
 
     parallel = spec.target_parallel_config

@@ -3,7 +3,6 @@
 The orders go out as `SchedulerOutput.dspark_orders`. The two replies have slots, so they are subclassed.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -24,6 +23,7 @@ class OutputWithRounds(ModelRunnerOutput):
     dspark_rounds: NDArray[np.float32] | None = None
     """[requests, block_size + 1]: the verified block's raw confidences, then its verify length or cap."""
     dspark_timed: Sequence[StepSample] = ()
+    dspark_failed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,10 +37,10 @@ class Orders:
 
 
 @dataclass
-class StatsWithCounters(SchedulerStats):
-    dspark_counters: dict[str, int] | None = None
-    """Increments. A reader that does not know this field skips it."""
+class StatsWithReport(SchedulerStats):
+    dspark_report: dict[str, float] | None = None
+    """A reader that does not know this field skips it."""
 
 
 def extend(message: Any, cls: type[Extended], **more: Any) -> Extended:
-    return cls(**{field.name: getattr(message, field.name) for field in dataclasses.fields(message)}, **more)
+    return cls(**{name: getattr(message, name) for name in message.__dataclass_fields__}, **more)

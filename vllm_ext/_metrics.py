@@ -1,31 +1,29 @@
-"""Our counters on vLLM's `/metrics`.
+"""Our metrics on vLLM's `/metrics`.
 
 They ride to the front end inside the scheduler's statistics. A `vllm.stat_logger_plugins` entry point
 would be simpler, but having one turns statistics on for every server, against `--disable-log-stats`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from prometheus_client import Counter
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from dspark_plugin._counters import COUNTERS
+from dspark_plugin.monitoring._metrics import Exporter, Report
 from dspark_plugin.scheduler._step import Outcome
 from vllm_ext._launch import launch_of
-from vllm_ext._messages import StatsWithCounters, extend
+from vllm_ext._messages import StatsWithReport, extend
 
 
-def expect_counters() -> None:
+def expect_reports() -> None:
     """Have the front end decode the extra field. It must precede the first decoder of engine outputs."""
-    EngineCoreOutputs.__annotations__["scheduler_stats"] = StatsWithCounters | None
+    EngineCoreOutputs.__annotations__["scheduler_stats"] = StatsWithReport | None
 
 
-def with_counters(stats: Any, counters: dict[str, int]) -> Any:
-    return extend(stats, StatsWithCounters, dspark_counters=counters)
+def with_report(stats: Any, report: Report) -> Any:
+    return extend(stats, StatsWithReport, dspark_report=report)
 
 
 def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
@@ -40,17 +38,12 @@ def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
     spec.num_draft_tokens_per_pos = (drafted[:, None] > np.arange(block_size)).sum(axis=0).tolist()
 
 
-@functools.cache
-def _counters() -> dict[str, Counter]:
-    return {name: Counter(name, help_text, ["model_name", "engine"]) for name, help_text in COUNTERS.items()}
-
-
 def create_logger(original: Callable[..., None], stat_logger: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
     original(stat_logger, vllm_config, *rest, **kwargs)
     if launch_of(vllm_config):
-        for labels in stat_logger.per_engine_labelvalues.values():
-            for counter in _counters().values():
-                counter.labels(*labels)  # exported as 0 from the start
+        block_size = vllm_config.speculative_config.num_speculative_tokens
+        labels = stat_logger.per_engine_labelvalues
+        stat_logger.dspark_exporters = {engine: Exporter(labels[engine], block_size) for engine in labels}
 
 
 def record(
@@ -63,6 +56,5 @@ def record(
     **kwargs: Any,
 ) -> None:
     original(stat_logger, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx, **kwargs)
-    for name, increment in (getattr(scheduler_stats, "dspark_counters", None) or {}).items():
-        if increment:
-            _counters()[name].labels(*stat_logger.per_engine_labelvalues[engine_idx]).inc(increment)
+    if report := getattr(scheduler_stats, "dspark_report", None):
+        stat_logger.dspark_exporters[engine_idx](report)

@@ -1,6 +1,7 @@
 """vLLM's drafter classes with the heads that they lack. The backbones, tables and kernels stay vLLM's."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
+from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._heads import sequential_head
-from dspark_plugin.drafter._loading import check_tensors
+from dspark_plugin.drafter._loading import check_served_tensors, check_tensors
+from vllm_ext._launch import launch_of
+
+logger = logging.getLogger("vllm.dspark_plugin")
 
 _HEAD = "markov_head."
 
@@ -68,8 +73,9 @@ class _AnyHead(Qwen3DSparkForCausalLM):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         tensors = dict(weights)
-        # vLLM has its own word on what it could already serve, and on quantised weights.
-        if self._description.head != "vanilla" and self.draft_model_config.quantization is None:
+        if self._description.head == "vanilla":
+            _check_once(self, tensors)
+        elif self.draft_model_config.quantization is None:
             check_tensors(self._description, tensors, self.draft_model_config.model)
         if self.sequential_head is not None:
             # Taken out first, or vLLM would rename the head's `gate_proj` as if it were an MLP's.
@@ -87,6 +93,34 @@ class Gemma4Drafter(_AnyHead, Gemma4DSparkForCausalLM):
         # vLLM gives its layers the very names that a text-only Gemma 4 target has taken.
         taken = any(name.startswith("model.layers.") for name in vllm_config.compilation_config.static_forward_context)
         super().__init__(vllm_config=vllm_config, prefix=prefix or ("drafter" if taken else ""))
+
+
+def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    """vLLM's own class would leave a missing tensor as it was made, and cast a packed one."""
+    if isinstance(drafter, _AnyHead) or not hasattr(drafter.config, "dspark_plugin_description"):
+        return original(drafter, weights)
+    _check_once(drafter, tensors := dict(weights))
+    return original(drafter, tensors.items())
+
+
+def _check_once(drafter: Any, tensors: dict[str, Tensor]) -> None:
+    """Later calls update the weights, perhaps only some."""
+    if drafter.draft_model_config.quantization is None and not hasattr(drafter, "dspark_checked"):
+        drafter.dspark_checked = True
+        description = Description.model_validate_json(drafter.config.dspark_plugin_description)
+        if flaw := check_served_tensors(description, tensors, drafter.state_dict(), drafter.draft_model_config.model):
+            logger.warning("%s. vLLM loads it as it would without dspark-plugin.", flaw)
+
+
+def sample_drafts(original: Callable[..., None], speculator: Any, num_reqs: int, head_hidden: Tensor) -> None:
+    """vLLM's verifier answers a draft law of NaN with token 0. Any proper law keeps the output exact."""
+    if speculator.draft_logits is None or not launch_of(speculator.vllm_config):
+        return original(speculator, num_reqs, head_hidden)
+    original(speculator, num_reqs, head_hidden.nan_to_num(0.0, 0.0, 0.0))
+    confidences = speculator.draft_token_confidence_probs[:num_reqs]
+    finite = head_hidden.isfinite().all(dim=-1)[speculator.sample_indices[: confidences.numel()]]
+    confidences.masked_fill_(~finite.view_as(confidences), torch.nan)  # so that the watchdog still sees it
+    return None
 
 
 def register_models() -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin._counters import increments
 from dspark_plugin.confidence._live import Kind
+from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome, StepShape, untimed_sample
 from dspark_plugin.serving._device import CONFIDENCE_EPS
@@ -19,9 +19,9 @@ from vllm_ext._messages import Orders
 
 
 class SchedulerSide:
-    def __init__(self, guard: GuardedController | None, max_logits: int | None) -> None:
+    def __init__(self, guard: GuardedController | None, monitor: Monitor, max_logits: int | None) -> None:
         """With no controller, whole blocks are verified and only counted."""
-        self.guard = guard
+        self.guard, self.monitor = guard, monitor
         self.max_requests: int | None = None
         self._max_logits = max_logits
 
@@ -66,7 +66,7 @@ class SchedulerSide:
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
         )
 
-    def observe(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
+    def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
         """Call before vLLM takes in the output, while `requests` still stand as the step found them."""
         offered, drafts = getattr(step, "dspark_offered", {}), step.scheduled_spec_decode_tokens
         orders = getattr(step, "dspark_orders", None)
@@ -86,7 +86,7 @@ class SchedulerSide:
             verify_lens = verify_lens if orders and orders.plan and orders.plan.cap_only else caps
             confidences = reported[rows, :-1].astype(np.float64).clip(CONFIDENCE_EPS, 1 - CONFIDENCE_EPS)
             logits = np.log(confidences / (1 - confidences))
-        outcome = Outcome(
+        return Outcome(
             proposed=proposed,
             verify_lens=verify_lens,
             caps=caps,
@@ -94,13 +94,8 @@ class SchedulerSide:
             confidence_logits=logits,
             kinds=kinds,
             timed=getattr(output, "dspark_timed", ()),
+            failed=getattr(output, "dspark_failed", False),
         )
-        if self.guard is not None and orders is not None:
-            self.guard.observe(outcome)
-        return outcome
-
-    def counters(self, outcome: Outcome) -> dict[str, int]:
-        return increments(outcome, controller_errors=self.guard.take_errors() if self.guard else 0)
 
 
 def _kind(request: Any) -> int:
@@ -124,10 +119,12 @@ def plan(original: Callable[..., None], scheduler: Any, scheduler_output: Any) -
 def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
     if not (side := getattr(scheduler, "dspark", None)):
         return original(scheduler, scheduler_output, model_runner_output)
-    outcome = side.observe(scheduler_output, model_runner_output, scheduler.requests)
+    outcome = side.outcome(scheduler_output, model_runner_output, scheduler.requests)
+    report = side.monitor.observe(outcome) if scheduler_output.num_scheduled_tokens else {}
     outputs = original(scheduler, scheduler_output, model_runner_output)
     for output in outputs.values():
-        if (stats := output.scheduler_stats) is not None:
-            _metrics.count_trimmed_drafts(stats, outcome, scheduler.num_spec_tokens)
-            output.scheduler_stats = _metrics.with_counters(stats, side.counters(outcome))
+        if report and (stats := output.scheduler_stats) is not None:
+            if "dspark_proposed_tokens_total" in report:
+                _metrics.count_trimmed_drafts(stats, outcome, scheduler.num_spec_tokens)
+            output.scheduler_stats = _metrics.with_report(stats, report)
     return outputs

@@ -6,6 +6,7 @@ from typing import Any
 import vllm
 
 from dspark_plugin import __version__
+from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.serving._cache import Key, fingerprint
 from dspark_plugin.serving._start import start_controller
@@ -20,12 +21,15 @@ logger = logging.getLogger("vllm.dspark_plugin")
 def prepare(core: Any, vllm_config: Any) -> None:
     launch = launch_of(vllm_config)
     assert launch is not None
-    guard, ready = None, None
+    guard, workers = None, []
     if launch.mode is not Mode.WHOLE:
-        ready = next(filter(None, core.collective_rpc(get_ready)))
-        launch.settle(vllm_config.speculative_config, ready.mode, ready.reason)
+        workers = list(filter(None, core.collective_rpc(get_ready)))
+        launch.settle(vllm_config.speculative_config, workers[0].mode, workers[0].reason)
+    ready = workers[0] if workers and launch.mode is not Mode.WHOLE else None
     line = f"{launch.mode.value}, because {launch.reason}"
-    if ready is not None and ready.mode is not Mode.WHOLE:
+    if ready and not all(worker.has_buffers for worker in workers):
+        line = f"{Mode.WHOLE.value}, because there is no memory for the plugin's buffers"
+    elif ready:
         # Data-parallel MoE ranks step together. Each has its own cache, so they could disagree on timing steps.
         lockstep = vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
         guard, policy = start_controller(
@@ -39,7 +43,8 @@ def prepare(core: Any, vllm_config: Any) -> None:
         source = "the drafter's confidence head" if ready.has_confidence_head else "vLLM's acceptance estimator"
         line += f". {policy}; confidences from {source}"
     logger.info("dspark-plugin %s: %s.", __version__, line)
-    vllm_config.dspark_scheduler_side = SchedulerSide(guard, ready.max_logits if ready else None)
+    monitor = Monitor(guard, vllm_config.speculative_config.num_speculative_tokens, ready.buckets if ready else ())
+    vllm_config.dspark_scheduler_side = SchedulerSide(guard, monitor, ready.max_logits if ready else None)
 
 
 def _key(vllm_config: Any, ready: Readiness) -> Key:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vllm.distributed.parallel_state import get_tp_group
 
 from dspark_plugin.scheduler._step import Plan
-from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, StepClock, hardware_name
+from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, Shield, StepClock, hardware_name
 from vllm_ext._launch import Mode, launch_of
 from vllm_ext._manager import BudgetManager
 from vllm_ext._messages import Orders, OutputWithRounds, extend
@@ -26,6 +26,7 @@ class Readiness:
 
     mode: Mode
     reason: str
+    has_buffers: bool
     has_confidence_head: bool
     buckets: tuple[int, ...]
     max_logits: int | None
@@ -51,6 +52,7 @@ class WorkerSide:
             main_stream=runner.main_stream,
             copy_stream=runner.output_copy_stream,
         )
+        self._shield = Shield()
         self._orders: Orders | None = None
         self._holds_drafts = self._drafts = False
         self._batch: Any = None
@@ -77,7 +79,8 @@ class WorkerSide:
             dropped = (num_sampled - 1 - lengths).clamp_(min=0)
             num_sampled -= dropped
             num_rejected += dropped
-        self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
+        with self._shield:
+            self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
 
     def _cap(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> None:
         if self._manager is None or plan.budget == 0:
@@ -89,19 +92,23 @@ class WorkerSide:
         batch, self._batch = self._batch, None
         if batch is None:
             return
+        if self._drafts:
+            self._take_confidences(batch)
         output.model_runner_output = extend(
             output.model_runner_output,
             OutputWithRounds,
             dspark_rounds=self._rounds,
             dspark_timed=self._clock.finished(),
+            dspark_failed=self._shield.take_failure(),
         )
-        if not self._drafts:
-            return
-        raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
+
+    def _take_confidences(self, batch: Any) -> None:
+        confidences = raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
         self._raw_confidences[batch.idx_mapping] = raw
         if self._manager is not None and self._orders is not None:
-            kinds = np.array([self._orders.kinds.get(request, 0) for request in batch.req_ids])
-            confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._orders.calibration, kinds)
+            with self._shield:
+                kinds = np.array([self._orders.kinds.get(request, 0) for request in batch.req_ids])
+                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._orders.calibration, kinds)
             # Ranks can differ in the last bit, and must still rank the slots alike.
             self._manager.confidences[batch.idx_mapping] = get_tp_group().broadcast(confidences, src=0)
 
@@ -116,11 +123,13 @@ def get_ready(worker: Any) -> Readiness | None:
     # The sampler was made before a back end could refuse ragged batches.
     runner.rejection_sampler.enable_adaptive_verification = launch.mode is Mode.RAGGED
     if launch.mode is not Mode.WHOLE:
-        runner.dspark = WorkerSide(runner)
+        with Shield():
+            runner.dspark = WorkerSide(runner)
     manager = runner.adaptive_verification
     return Readiness(
         mode=launch.mode,
         reason=launch.reason,
+        has_buffers=hasattr(runner, "dspark"),
         has_confidence_head=runner.speculator.use_confidence_head,
         # With one length for the batch, graphs pad requests, by a factor that is the same for every length.
         buckets=tuple(runner.cudagraph_manager.captured_token_counts()) if manager else (),

@@ -1,11 +1,12 @@
 """`dspark generate`."""
 
 import argparse
-import importlib.util
 import json
 import sys
 from pathlib import Path
 from typing import Any
+
+from dspark_plugin.cli._arguments import need_torch
 
 _SAMPLING = (
     "temperature",
@@ -58,17 +59,13 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._errors import InputError
     from dspark_plugin.tools._prompts import read_prompts
 
     def given(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names}
 
     prompts = read_prompts(args.prompts) if "prompts" in args else args.prompt
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise InputError(
-            'this needs torch and Transformers. An engine brings both; or, in a clone: pip install ".[train]"'
-        )
+    need_torch()
     from dspark_plugin.decoding import Decoder, Sampling
 
     sampling = Sampling(**given(_SAMPLING))

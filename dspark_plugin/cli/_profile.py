@@ -21,6 +21,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--steps", type=count(10**6), default=150, help="at each load (default 150)")
     parser.add_argument("--block-size", type=count(64), help="by default the drafter's")
     parser.add_argument("--out", type=Path, metavar="FILE", help="a copy, beside the one in the cache")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="record the rounds too, for `plan` or `calibrate`")
     parser.add_argument("--format", choices=["dspark", "sglang-additive", "sglang-tokens"], default="dspark")
     parser.add_argument("--json", action="store_true", help="print the profile, in that format")
     parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="as you would serve with")
@@ -39,14 +40,16 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")
     if (args.sps or args.format != "dspark") and not (args.out or args.json):
         raise InputError("there is nowhere to put the result: add --out FILE or --json")
-    if args.out:
-        check_writable(args.out)
+    for path in filter(None, (args.out, args.trace)):
+        check_writable(path)
     if args.sps:
         profile = load_profile(args.sps)
     else:
         prompts = read_prompts(args.prompts) if args.prompts else None
         profile, path = measure(
-            Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size),
+            Launch.find(
+                args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size, trace=args.trace
+            ),
             concurrencies=args.concurrency,
             context=args.context,
             steps=args.steps,

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from dspark_plugin._errors import InputError
-from dspark_plugin._files import read_object, validate, without_header
+from dspark_plugin._files import read_object, validate, without_header, write_object
+
+_FORMAT, _VERSION = "dspark-calibration", 1
 
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 
@@ -45,19 +47,31 @@ class _SglangTemperatures(BaseModel):
     temperatures: tuple[Annotated[FiniteFloat, Field(ge=1e-6)], ...] = Field(min_length=1)
 
 
-def load_calibration(path: Path | None, block_size: int) -> Calibration:
-    """Read our format or SGLang's STS file, dropping positions past `block_size`. No file changes nothing."""
-    if path is None:
-        return Calibration.identity(block_size)
+def save_calibration(path: Path, calibration: Calibration, sts: Calibration) -> None:
+    """Stock SGLang reads the temperatures of `sts` from the same file, and passes over our keys."""
+    temperatures = [1 / scale for scale in sts.scale]
+    write_object(
+        path, {"format": _FORMAT, "version": _VERSION, **calibration.model_dump(), "temperatures": temperatures}
+    )
+
+
+def read_calibration(path: Path) -> Calibration:
+    """Our format, or SGLang's STS file."""
     content = read_object(path)
     if "format" in content:
-        body = without_header(content, path, format="dspark-calibration", version=1)
-        found = validate(Calibration, body, path)
-    elif "temperatures" in content:
+        body = without_header(content, path, format=_FORMAT, version=_VERSION)
+        return validate(Calibration, {key: value for key, value in body.items() if key != "temperatures"}, path)
+    if "temperatures" in content:
         temperatures = validate(_SglangTemperatures, content, path).temperatures
-        found = Calibration(scale=tuple(1 / t for t in temperatures), bias=(0.0,) * len(temperatures))
-    else:
-        raise InputError(f"{path} is not a calibration: it has neither our 'format' key nor SGLang's 'temperatures'")
+        return Calibration(scale=tuple(1 / t for t in temperatures), bias=(0.0,) * len(temperatures))
+    raise InputError(f"{path} is not a calibration: it has neither our 'format' key nor SGLang's 'temperatures'")
+
+
+def load_calibration(path: Path | None, block_size: int) -> Calibration:
+    """Positions past `block_size` are dropped. No file changes nothing."""
+    if path is None:
+        return Calibration.identity(block_size)
+    found = read_calibration(path)
     if len(found.scale) < block_size:
         raise InputError(
             f"{path} calibrates {len(found.scale)} positions, but blocks have {block_size}. "

@@ -1,7 +1,8 @@
 """Traces: the confidences and acceptances of real rounds, as JSON Lines. They hold no token and no text."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,16 @@ class Trace:
     verify_lens: NDArray[np.integer]  # [rounds]
     accepted: NDArray[np.integer]  # [rounds]
     kinds: NDArray[np.integer]  # [rounds]
+
+    def __len__(self) -> int:
+        return len(self.accepted)
+
+    def select(self, rounds: NDArray[np.bool_]) -> "Trace":
+        return Trace(self.logits[rounds], self.verify_lens[rounds], self.accepted[rounds], self.kinds[rounds])
+
+    @staticmethod
+    def join(parts: "Sequence[Trace]") -> "Trace":
+        return Trace(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Trace)))
 
     def lines(self) -> str:
         logits = np.nan_to_num(self.logits.astype(np.float64), nan=-99, posinf=99, neginf=-99).round(3)

@@ -1,7 +1,7 @@
 """Fitting the cost model to timed steps."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from dspark_plugin.cost._model import CostModel, Curve
 Floats = NDArray[np.float64]
 
 # How much a bend in a curve counts against it, next to a relative error of the same size in one sample.
+_LEAST_FIXED_SHARE = 0.02  # of the fastest sample
 # Enough to carry a slope across a stretch with no sample; too little to flatten a real knee.
 _STIFFNESS = 0.15
 # The curve in requests is stiffer, or it could trade places with the curve in tokens.
@@ -42,6 +43,14 @@ class Samples:
     trimmed: Floats
     seconds: Floats
 
+    @classmethod
+    def of(cls, samples: Sequence[StepSample], buckets: Sequence[int]) -> "Samples":
+        rows = [(s.requests, s.tokens, s.context_tokens, s.drafted, s.trimmed, s.seconds) for s in samples]
+        columns = np.array(rows, dtype=np.float64).T
+        if buckets:
+            columns[1] = CostModel(buckets=tuple(buckets)).padded(columns[1])
+        return cls(*columns)
+
     def predicted_by(self, model: CostModel) -> Floats:
         return replace(model, buckets=()).seconds(
             requests=self.requests,
@@ -53,9 +62,7 @@ class Samples:
 
 
 def fit_cost_model(samples: Sequence[StepSample], buckets: Sequence[int] = ()) -> CostModel:
-    columns = np.array([astuple(sample) for sample in samples], dtype=np.float64).T
-    columns[1] = CostModel(buckets=tuple(buckets)).padded(columns[1])
-    return fit_weighted(Samples(*columns), np.ones(len(samples)), buckets)
+    return fit_weighted(Samples.of(samples, buckets), np.ones(len(samples)), buckets)
 
 
 def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> CostModel:
@@ -95,7 +102,8 @@ def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> C
 
     fitted = {name: solution[where] for name, where in span.items()}
     return CostModel(
-        fixed_seconds=fitted["fixed"].item(),
+        # Wild timings can leave all of the cost to the other terms, and the smallest step free.
+        fixed_seconds=max(fitted["fixed"].item(), _LEAST_FIXED_SHARE * float(seconds.min())),
         requests=_curve(request_knots, 0.0, fitted["requests"]),
         verify=_curve(token_knots, 0.0, fitted["verify"]),
         draft=_curve(request_knots, fitted["first_draft"].item(), fitted["draft"]),

@@ -73,21 +73,44 @@ class _SglangAdditiveTable(BaseModel):
     theta_seconds: Numbers
 
 
-def load_profile(path: Path) -> Profile:
+def _read_table(path: Path) -> BaseModel:
     content = read_object(path)
     if "format" in content:
-        table: BaseModel = validate(Profile, without_header(content, path, format=_FORMAT, version=_VERSION), path)
-    elif "sample_batch_tokens" in content:
-        table = validate(_SglangTokenTable, content, path)
-    elif "bias_seconds" in content:
-        table = validate(_SglangAdditiveTable, content, path)
-    else:
-        raise InputError(
-            f"{path} is not a cost profile: it has neither our 'format' key "
-            "nor SGLang's 'sample_batch_tokens' or 'bias_seconds'"
+        return validate(Profile, without_header(content, path, format=_FORMAT, version=_VERSION), path)
+    if "sample_batch_tokens" in content:
+        return validate(_SglangTokenTable, content, path)
+    if "bias_seconds" in content:
+        return validate(_SglangAdditiveTable, content, path)
+    raise InputError(
+        f"{path} is not a cost profile: it has neither our 'format' key "
+        "nor SGLang's 'sample_batch_tokens' or 'bias_seconds'"
+    )
+
+
+def stated_costs(path: Path) -> dict[Literal["tokens", "requests"], list[tuple[float, float]]]:
+    """A step's seconds at each size, as a file that loads states them: before a stretch that falls is flattened."""
+    table = _read_table(path)
+    if isinstance(table, _SglangTokenTable):
+        seconds = [1 / rate for rate in table.sample_steps_per_sec]
+        return {"tokens": sorted(zip(table.sample_batch_tokens, seconds, strict=True))}
+    if isinstance(table, _SglangAdditiveTable):
+        theta, alpha = (
+            np.add(table.bias_seconds, rise).tolist() for rise in (table.theta_seconds, table.alpha_seconds)
         )
+        return {
+            "tokens": sorted(zip(table.m_probes, theta, strict=True)),
+            "requests": sorted(zip(table.bs_probes, alpha, strict=True)),
+        }
+    assert isinstance(table, Profile)
+    seconds = table.cost.seconds(requests=1, tokens=np.array(table.verify.at), context_tokens=0).tolist()
+    return {"tokens": list(zip(table.verify.at, seconds, strict=True))}
+
+
+def load_profile(path: Path, *, quiet: bool = False) -> Profile:
+    """Unless `quiet`, a stretch where cost falls gets a warning."""
+    table = _read_table(path)
     try:
-        profile = _to_profile(table, path)
+        profile = _to_profile(table, None if quiet else path)
         smallest = profile.cost.seconds(requests=1, tokens=1, context_tokens=0, drafts=False)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
@@ -136,7 +159,7 @@ def _probes(most: int, *curves: Curve) -> NDArray[np.int64]:
     return np.unique([1, most, *(round(at) for curve in curves for at in curve.at if 1 < at < most)])
 
 
-def _to_profile(table: BaseModel, path: Path) -> Profile:
+def _to_profile(table: BaseModel, path: Path | None) -> Profile:
     if isinstance(table, _SglangTokenTable):
         seconds = [1 / rate for rate in table.sample_steps_per_sec]
         start, verify = _rise(table.sample_batch_tokens, seconds, "sample_batch_tokens", path)
@@ -150,7 +173,7 @@ def _to_profile(table: BaseModel, path: Path) -> Profile:
     return table
 
 
-def _rise(probes: Sequence[float], seconds: Sequence[float], name: str, path: Path) -> tuple[float, Curve]:
+def _rise(probes: Sequence[float], seconds: Sequence[float], name: str, path: Path | None) -> tuple[float, Curve]:
     """Split one column of an SGLang table into its first value and a curve that rises from 0."""
     if len(probes) != len(seconds):
         raise ValueError(f"{name!r} has {len(probes)} probes but {len(seconds)} values; they must match")
@@ -159,6 +182,6 @@ def _rise(probes: Sequence[float], seconds: Sequence[float], name: str, path: Pa
     order = np.argsort(probes)
     measured = np.array(seconds)[order]
     rising = np.maximum.accumulate(measured)
-    if (rising > measured).any():
+    if path and (rising > measured).any():
         logger.warning("%s: cost falls as %r rises, which no hardware does; reading it as flat there.", path, name)
     return rising[0].item(), Curve(tuple(sorted(probes)), tuple((rising - rising[0]).tolist()))

@@ -34,4 +34,7 @@ def rotate_(x: torch.Tensor, cos_sin: torch.Tensor, *, interleaved: bool) -> Non
 
 def argmax(logits: torch.Tensor) -> torch.Tensor:
     """Over the last dimension. NumPy's is vectorised, and torch's is not."""
-    return torch.from_numpy(logits.float().numpy().argmax(-1))
+    values = logits.float().numpy()
+    if values.ndim == 2 and not values.flags.c_contiguous:  # NumPy would copy the rows first
+        return torch.from_numpy(np.array([row.argmax() for row in values]))
+    return torch.from_numpy(values.argmax(-1))

@@ -1,6 +1,6 @@
 """Speculative decoding of one batch. `Batch.round` is the whole method."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,12 @@ from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
 from dspark_plugin.drafter._model import Drafter
 from dspark_plugin.scheduler._step import Outcome, StepShape
+
+Lap = Callable[[str], None]
+
+
+def no_lap(phase: str) -> None:
+    return
 
 
 @dataclass
@@ -50,27 +56,27 @@ class Request:
 class Batch:
     """The caches hold every token of each live request but its last: the anchor of the next round."""
 
-    def __init__(self, target: Any, drafter: Drafter, requests: list[Request], sampling: Sampling) -> None:
-        self.live, self._drafter, self._sampling = requests, drafter, sampling
+    def __init__(
+        self, target: Any, drafter: Drafter, requests: list[Request], sampling: Sampling, lap: Lap = no_lap
+    ) -> None:
+        """`lap` is told the name of each phase of a round as it ends."""
+        self.live, self._drafter, self._sampling, self._lap = requests, drafter, sampling, lap
         self._caches = Caches(target, drafter, len(requests))
         logits = self._caches.extend([request.prompt for request in requests], last_logits_only=True)
         for request, last in zip(requests, logits, strict=True):
             request.emit([draw(self._law(request, last, [])[0], request.generator)])
         self._roll_back()
+        lap("prefill")
 
     def round(self, policy: Policy) -> None:
         requests, block_size = len(self.live), self._drafter.description.block_size
-        shape = StepShape(
-            requests=requests,
-            anchors=requests,
-            blocks=requests,
-            max_drafts=requests * block_size,
-            context_tokens=int(self._caches.lengths.sum()),
-        )
+        shape = StepShape.decoding(requests, block_size, int(self._caches.lengths.sum()))
         blocks, draft_probs, confidence_logits = self._draft()
         verify_lens, caps = policy.cut(shape, confidence_logits)
         drafts = [block[:length] for block, length in zip(blocks, verify_lens, strict=True)]
+        self._lap("schedule")
         logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
+        self._lap("verify")
 
         accepted = np.zeros(requests, dtype=np.intp)
         for row, request in enumerate(self.live):
@@ -78,12 +84,15 @@ class Batch:
             tokens = verify(target_probs, draft_probs[row], drafts[row], request.generator)[: caps[row] + 1]
             request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist())
             accepted[row] = len(tokens) - 1
+        self._lap("sample")
         self._roll_back()
+        self._lap("commit")
 
         proposed = np.full(requests, block_size)
         policy.observe(
             Outcome(proposed=proposed, verify_lens=verify_lens, accepted=accepted, confidence_logits=confidence_logits)
         )
+        self._lap("schedule")
 
     def _draft(self) -> tuple[list[list[int]], Tensor, NDArray[np.float64]]:
         """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""
@@ -98,7 +107,9 @@ class Batch:
             return torch.tensor(chosen, device=logits.device)
 
         anchors = torch.tensor([request.output[-1] for request in self.live], device=caches.positions.device)
-        block = drafter.draft(drafter(anchors, caches.lengths, caches.context, caches.positions), anchors, choose)
+        hidden = drafter(anchors, caches.lengths, caches.context, caches.positions)
+        self._lap("draft")
+        block = drafter.draft(hidden, anchors, choose)
         probs = torch.stack(laws, dim=1)
         if drafter.d2t is not None:
             target_ids = drafter.target_ids(torch.arange(probs.shape[-1], device=probs.device))
@@ -109,6 +120,7 @@ class Batch:
         if confidence_logits is None:
             # The drafter's belief in its best token. Like a head, it does not read the slot's own token.
             confidence_logits = block.logits.float().softmax(-1).amax(-1).logit(1e-6)
+        self._lap("head")
         return block.tokens.tolist(), probs, confidence_logits.double().cpu().numpy()
 
     def _law(self, request: Request, logits: Tensor, drafts: list[int]) -> Tensor:

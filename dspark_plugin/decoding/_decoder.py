@@ -1,31 +1,26 @@
 """The reference decoder's Python interface."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from os import PathLike
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import REFERENCE_POLICIES, Options
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.cost._model import CostModel
 from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.decoding._batch import Batch, Request
+from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
 from dspark_plugin.decoding._caches import attention_windows
 from dspark_plugin.decoding._policies import Controlled, EarlyStop, Policy, Threshold
 from dspark_plugin.decoding._sampling import Sampling
+from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._loading import empty_drafter, load_drafter
 from dspark_plugin.scheduler._controller import Controller
-
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,22 +50,22 @@ class Decoder:
         drafter_revision: str | None = None,
     ) -> None:
         """Each model is a folder or a hub id. `auto` is CUDA in the target's own type, or else the CPU in float32."""
-        where = _device(device)
-        if dtype != "auto" and dtype not in _DTYPES:
-            raise InputError(f"dtype is {dtype!r}; it must be auto, {', '.join(_DTYPES)}")
         checkpoint = Checkpoint(str(drafter), drafter_revision)
         empty_drafter(checkpoint.description(), drafter)  # so that a bad config fails before a large target loads
-        chosen = _DTYPES.get(dtype, torch.float32 if where.type == "cpu" else "auto")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(target, revision=target_revision)
-            self._target = AutoModelForCausalLM.from_pretrained(target, revision=target_revision, dtype=chosen)
-        except Exception as error:  # Transformers raises a dozen kinds for a wrong or damaged model
-            raise InputError(f"cannot load the target {target}: {str(error).strip().splitlines()[0]}") from error
-        self._target.to(where)
-        self._config = self._target.config.get_text_config()
-        attention_windows(self._config)
-        self._drafter = load_drafter(checkpoint, self._target)
+        self._pair(Target(target, dtype=dtype, device=device, revision=target_revision), checkpoint)
+
+    @classmethod
+    def _of(cls, target: Target, checkpoint: Checkpoint) -> "Decoder":
+        """With a target that is already loaded."""
+        (decoder := cls.__new__(cls))._pair(target, checkpoint)
+        return decoder
+
+    def _pair(self, target: Target, checkpoint: Checkpoint) -> None:
+        self._target = target
+        attention_windows(self._target.config)
+        self._drafter = load_drafter(checkpoint, self._target.model)
         self._timed: dict[int, CostModel] = {}
+        self._lap: Lap = no_lap
 
     def generate(
         self,
@@ -97,7 +92,7 @@ class Decoder:
         for name, value in (("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
             if not isinstance(value, int) or value < 1:
                 raise InputError(f"{name} is {value!r}; it must be a whole number, 1 or more")
-        stop_tokens = self._stop_tokens() if stop_token_ids is None else set(stop_token_ids)
+        stop_tokens = self._target.stop_tokens if stop_token_ids is None else set(stop_token_ids)
         first_seed = torch.Generator().seed() if seed is None else seed
         requests = [
             self._request(number, prompt, max_new_tokens, stop_tokens, (first_seed + number - 1) % 2**64)
@@ -113,14 +108,14 @@ class Decoder:
 
     @torch.inference_mode()
     def _run(self, requests: list[Request], sampling: Sampling, policy: Policy) -> list[Generation]:
-        batch = Batch(self._target, self._drafter, requests, sampling)
+        batch = Batch(self._target.model, self._drafter, requests, sampling, self._lap)
         while batch.live:
             batch.round(policy)
         return [
             Generation(
                 prompt_ids=request.prompt,
                 output_ids=request.output,
-                text=self._tokenizer.decode(request.output, skip_special_tokens=True),
+                text=self._target.tokenizer.decode(request.output, skip_special_tokens=True),
                 accepted_drafts_per_round=request.accepted,
                 verified_drafts_per_round=request.verified,
                 confidence_logits_per_round=request.confidence_logits,
@@ -128,39 +123,10 @@ class Decoder:
             for request in requests
         ]
 
-    def _stop_tokens(self) -> set[int]:
-        listed = self._target.generation_config.eos_token_id
-        return {*(listed if isinstance(listed, list) else [listed]), self._tokenizer.eos_token_id} - {None}
-
     def _request(self, number: int, prompt: Prompt, max_new_tokens: int, stop_tokens: set[int], seed: int) -> Request:
-        ids = self._encode(number, prompt)
-        if not ids:
-            raise InputError(f"prompt {number} has no tokens")
-        if outside := [token for token in ids if not 0 <= token < self._config.vocab_size]:
-            raise InputError(
-                f"prompt {number} has the id {outside[0]}, outside the target's {self._config.vocab_size} tokens"
-            )
-        room = getattr(self._config, "max_position_embeddings", 2**63) - len(ids)
-        if room < 1:
-            raise InputError(
-                f"prompt {number} has {len(ids)} tokens, and the target has room for {len(ids) + room - 1}. Shorten it"
-            )
+        ids = self._target.encode(prompt, number)
+        room = self._target.max_length - len(ids)
         return Request(ids, min(max_new_tokens, room), stop_tokens, torch.Generator().manual_seed(seed))
-
-    def _encode(self, number: int, prompt: Any) -> list[int]:
-        if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
-            return [int(token) for token in prompt]
-        if not self._tokenizer.chat_template:
-            if isinstance(prompt, str):
-                return self._tokenizer.encode(prompt)
-            raise InputError(
-                f"prompt {number} is a list of messages, but the target has no chat template. Give text or ids"
-            )
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        try:
-            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # a template may raise anything
-            raise InputError(f"the target's chat template refuses prompt {number}: {error}") from error
 
     def _policy(self, name: str | None, threshold: float | None, given: dict[str, Any], batch_size: int) -> Policy:
         name = name or (
@@ -193,16 +159,5 @@ class Decoder:
     @torch.inference_mode()
     def _own_costs(self, batch_size: int) -> CostModel:
         if batch_size not in self._timed:
-            self._timed[batch_size] = time_rounds(self._target, self._drafter, batch_size)
+            self._timed[batch_size] = time_rounds(self._target.model, self._drafter, batch_size)
         return self._timed[batch_size]
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device {name!r} cannot be used ({str(error).splitlines()[0]}). Try cpu") from None
-    return device

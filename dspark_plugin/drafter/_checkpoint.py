@@ -1,5 +1,6 @@
-"""Finding a drafter's config and tensors, in a folder or on the hub. Only safetensors are read."""
+"""Finding a model's config and tensors, in a folder or on the hub. Only safetensors are read."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,8 +23,24 @@ class Checkpoint:
 
     def description(self) -> Description:
         """It reads the config alone, so it is quick even for DeepSeek-V4."""
-        path = self._local if self._local.is_file() else self._require("config.json")
+        path = self.config_path()
         return describe_config(read_object(path), path)
+
+    def config_path(self) -> Path:
+        return self._local if self._local.is_file() else self._require("config.json")
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.exists(self._local)
+
+    @property
+    def folder(self) -> str:
+        """What Transformers loads: the folder, or the hub id."""
+        return str(self._local.parent if self._local.is_file() else self._local) if self.is_local else self.name
+
+    def has_weights(self) -> bool:
+        """In safetensors. For a hub id, this may fetch them."""
+        return bool(self.find(_INDEX) or self.find(_WEIGHTS))
 
     def tensors(self) -> dict[str, Any]:
         from safetensors.torch import load_file
@@ -42,9 +59,9 @@ class Checkpoint:
         return Path(self.name).expanduser()
 
     def _weight_files(self) -> list[Path]:
-        if whole := self._find(_WEIGHTS):
+        if whole := self.find(_WEIGHTS):
             return [whole]
-        if not (index := self._find(_INDEX)):
+        if not (index := self.find(_INDEX)):
             raise InputError(
                 f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Pickled weights (.bin, .pt) are not read; "
                 "convert them to safetensors"
@@ -56,12 +73,12 @@ class Checkpoint:
         return [self._require(name) for name in sorted(names)]
 
     def _require(self, filename: str) -> Path:
-        if not (path := self._find(filename)):
+        if not (path := self.find(filename)):
             raise InputError(f"{self.name} has no {filename}. Is the checkpoint complete?")
         return path
 
-    def _find(self, filename: str) -> Path | None:
-        if not self._local.exists():
+    def find(self, filename: str) -> Path | None:
+        if not self.is_local:
             return self._download(filename)
         if self.revision is not None:
             raise InputError(f"{self.name} is on this machine, so it has no revision {self.revision!r}; leave that out")
@@ -69,8 +86,13 @@ class Checkpoint:
         return path if path.is_file() else None
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        if self.name.endswith(".json") or self.name.startswith(("/", ".", "~")):
+            raise InputError(f"{self.name} is not a folder or a file. Check the path")
+        try:
+            from huggingface_hub import hf_hub_download
+            from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        except ImportError:
+            raise InputError(f"{self.name} is not a folder. For a hub id: pip install huggingface-hub") from None
 
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))

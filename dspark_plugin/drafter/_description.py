@@ -1,5 +1,6 @@
 """One typed description of a drafter, whichever dialect its config was written in."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -90,3 +91,16 @@ class Description(BaseModel):
                 f"but 'num_target_layers' is {self.num_target_layers}"
             )
         return self
+
+
+def size_misfits(description: Description, target: Mapping[str, Any]) -> dict[str, str]:
+    """How a drafter cannot be for the target with this text config, by the target's key. Each follows a name."""
+    ours = {"hidden_size": description.target_hidden_size, "vocab_size": description.vocab_size}
+    misfits = {
+        key: f"is for a target with a {what} of {ours[key]}; this one's is {target[key]}"
+        for key, what in (("hidden_size", "hidden size"), ("vocab_size", "vocabulary size"))
+        if target.get(key) not in (None, ours[key])
+    }
+    if isinstance(layers := target.get("num_hidden_layers"), int) and max(description.target_layer_ids) >= layers:
+        misfits["num_hidden_layers"] = f"taps layers {list(description.target_layer_ids)}, but the target has {layers}"
+    return misfits

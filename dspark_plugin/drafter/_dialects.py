@@ -92,7 +92,7 @@ def describe_config(config: Config, source: object) -> Description:
 def _flat_or_nested(config: Config) -> dict[str, Any]:
     keys = _Keys(config, "dflash_config", "dspark_config")
     for key, known in (("projector_type", "dspark"), ("attention_mode", "gqa")):
-        if keys(key, known) != known:
+        if str(keys(key, known)).lower() != known:
             raise InputError(f"{key!r} is {keys(key)!r}; only {known!r} is supported")
     dflash = config["architectures"][0] == "DFlashDraftModel" and not keys("projector_type", None)
     from_anchor = keys("sample_from_anchor", not dflash)
@@ -224,6 +224,7 @@ def _attention(keys: _Keys) -> dict[str, Any]:
     kinds = keys.typed(list, "layer_types", None) or ["full_attention"] * min(
         keys.typed(int, "num_hidden_layers"), 4096
     )
+    kinds = [str(kind).lower() for kind in kinds]
     if unknown := [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]:
         raise InputError(
             f"'layer_types' holds {unknown[0]!r:.60}; only full_attention and sliding_attention are supported"

@@ -1,6 +1,6 @@
 """Checking a checkpoint's tensors against its description, and building the drafter from them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from dspark_plugin._errors import InputError
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._description import Description, size_misfits
 from dspark_plugin.drafter._model import Drafter
 
 _EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 # What speculators keeps for training: the inverse of `d2t`, and copies of the target's last layers.
 _TRAINING_ONLY = {"t2d", "verifier_lm_head.weight", "verifier_norm.weight"}
+_DISPENSABLE = ("confidence_head.", "mask_embedding", "inv_freq")  # no draft token depends on them
+_HEAD_TENSORS = {"gated": "markov_head.gate_proj.weight", "rnn": "markov_head.joint_proj.weight"}
 _PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -50,9 +52,8 @@ def check_tensors(description: Description, tensors: Mapping[str, Tensor], sourc
         ],
     }
     if found := [f"Tensors {kind}: {_some(names)}." for kind, names in problems.items() if names]:
-        raise InputError(
-            f"{source} does not match its config. {' '.join(found)} Correct config.json, or fetch the weights again"
-        )
+        fix = _head_fix(description, given) or "Correct config.json, or fetch the weights again"
+        raise InputError(f"{source} does not match its config. {' '.join(found)} {fix}")
     if (offsets := given.get("d2t")) is not None:
         ids = offsets + torch.arange(len(offsets), device=offsets.device)
         if (
@@ -65,6 +66,35 @@ def check_tensors(description: Description, tensors: Mapping[str, Tensor], sourc
     return given
 
 
+def _head_fix(description: Description, tensors: Mapping[str, Tensor]) -> str | None:
+    if (table := tensors.get("markov_head.markov_w1.weight")) is None:
+        return None
+    head = next((head for head, name in _HEAD_TENSORS.items() if name in tensors), "vanilla")
+    if (head, table.shape[-1]) == (description.head, description.markov_rank):
+        return None
+    return f"By its tensors, set 'markov_head_type' to {head!r} and 'markov_rank' to {table.shape[-1]}"
+
+
+def check_served_tensors(
+    description: Description, tensors: Mapping[str, Tensor], engine_names: Collection[str], source: object
+) -> str | None:
+    """For an engine's own model, whose parameters are `engine_names`. What it can serve despite is only returned."""
+    given = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    if description.draft_vocab_size == description.vocab_size:  # an engine may pad these, or use the target's
+        given = {name: tensor for name, tensor in given.items() if name not in (_EMBEDDING, _LM_HEAD)}
+    try:
+        check_tensors(description, given, source)
+    except InputError as error:
+        bare = description.model_copy(update={"enable_confidence_head": False})
+        needed = {name: tensor for name, tensor in given.items() if not any(part in name for part in _DISPENSABLE)}
+        # Tensors that only the engine knows are of a drafter newer than our definition.
+        unknown = needed.keys() - empty_drafter(bare, source).state_dict().keys() - _TRAINING_ONLY - {"d2t"}
+        if description.head == "none" or not unknown & {name.removeprefix("model.") for name in engine_names}:
+            check_tensors(bare, needed, source)
+        return str(error)
+    return None
+
+
 def _some(names: list[str]) -> str:
     return "; ".join(names[:6]) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
 
@@ -73,7 +103,8 @@ def load_drafter(checkpoint: Checkpoint, target: Any) -> Drafter:
     """The drafter on the device and in the type of a Transformers `target`, which lends what it lacks."""
     description = checkpoint.description()
     drafter = empty_drafter(description, checkpoint.name)
-    _check_fit(description, target.config.get_text_config(), checkpoint.name)
+    if misfits := size_misfits(description, target.config.get_text_config().to_dict()):
+        raise InputError(f"{checkpoint.name} {next(iter(misfits.values()))}. Use the target that it was trained for")
     tensors = check_tensors(description, checkpoint.tensors(), checkpoint.name)
     tensors = {name: t.to(target.device, torch.long if name == "d2t" else target.dtype) for name, t in tensors.items()}
 
@@ -86,21 +117,3 @@ def load_drafter(checkpoint: Checkpoint, target: Any) -> Drafter:
             tensors[name] = tensors[name][offsets + torch.arange(len(offsets), device=offsets.device)]
     drafter.load_state_dict(tensors, assign=True)
     return drafter.to(target.device).requires_grad_(False).eval()
-
-
-def _check_fit(description: Description, target: Any, source: str) -> None:
-    for what, ours, theirs in (
-        ("hidden size", description.target_hidden_size, target.hidden_size),
-        ("vocabulary size", description.vocab_size, target.vocab_size),
-    ):
-        if ours != theirs:
-            raise InputError(
-                f"{source} is for a target with a {what} of {ours}; this one's is {theirs}. "
-                "Use the target that it was trained for"
-            )
-    if max(description.target_layer_ids) >= target.num_hidden_layers:
-        raise InputError(
-            f"{source} taps layers {list(description.target_layer_ids)}, "
-            f"but the target has {target.num_hidden_layers}. "
-            "Use the target that it was trained for"
-        )

@@ -53,31 +53,36 @@ class Drafter(nn.Module):
 
     def forward(
         self,
-        anchors: Tensor,  # [batch] token ids
-        anchor_positions: Tensor,  # [batch]
+        anchors: Tensor,  # [batch] token ids, or [batch, blocks] where several blocks share a context
+        anchor_positions: Tensor,  # the same shape
         context: Sequence[KeysValues],
         context_positions: Tensor,  # [batch, tokens]; negative for padding
     ) -> Tensor:
-        """[batch, rows, width], in one pass. The last `block_size` rows are the slots."""
+        """[*anchors.shape, rows, width], in one pass. The last `block_size` rows are the slots."""
         rows = self.description.block_size + (not self.description.sample_from_anchor)
-        tokens = torch.full((len(anchors), rows), self.description.mask_token_id, device=anchors.device)
-        tokens[:, 0] = anchors
-        positions = anchor_positions[:, None] + torch.arange(rows, device=anchors.device)
-        states = self.embed_tokens(tokens)
+        tokens = torch.full((*anchors.shape, rows), self.description.mask_token_id, device=anchors.device)
+        tokens[..., 0] = anchors
+        positions = (anchor_positions[..., None] + torch.arange(rows, device=anchors.device)).flatten(1)
+        states = self.embed_tokens(tokens.flatten(1))
         if self._backbone.family == "gemma4":
             states = states * states.new_full((), self.description.hidden_size**0.5)
         rotation = self.rotary_emb(states, positions)
         for layer, keys_values, window, causal in zip(
             self.layers, context, self._backbone.windows, self._backbone.causal, strict=True
         ):
-            states = layer(states, rotation, keys_values, self._visible(positions, context_positions, window, causal))
-        return self.norm(states)
+            visible = self._visible(positions, rows, context_positions, window, causal)
+            states = layer(states, rotation, keys_values, visible)
+        return self.norm(states).view(*tokens.shape, -1)
 
-    def _visible(self, positions: Tensor, context_positions: Tensor, window: int | None, causal: bool) -> Tensor:
-        anchors, queries = positions[:, :1, None], positions[..., None]
-        known = (context_positions >= 0) & (context_positions < positions[:, :1])
+    def _visible(
+        self, positions: Tensor, rows: int, context_positions: Tensor, window: int | None, causal: bool
+    ) -> Tensor:
+        """A row sees the context before its anchor, and its own block."""
+        blocks = torch.arange(positions.shape[1], device=positions.device) // rows
+        anchors, queries = positions[:, blocks * rows, None], positions[..., None]
+        known = (context_positions[:, None] >= 0) & (context_positions[:, None] < anchors)
         keys = torch.cat([context_positions, positions], dim=1)[:, None]
-        visible = torch.cat([known, torch.ones_like(positions, dtype=torch.bool)], dim=1)[:, None]
+        visible = torch.cat([known, (blocks[:, None] == blocks).expand(len(positions), -1, -1)], dim=2)
         if causal:
             visible = visible & (keys <= queries)
         if window is not None:
@@ -106,6 +111,22 @@ class Drafter(nn.Module):
         if self.confidence_head is not None:
             confidence_logits = self.confidence_head(hidden, torch.stack(embeddings, dim=1) if embeddings else None)
         return Block(torch.stack(tokens[1:], dim=1), torch.stack(logits, dim=1), confidence_logits)
+
+    def follow(self, hidden: Tensor, previous: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Teacher forcing, given the [blocks, block_size] tokens before the slots.
+
+        Returns the slots' states, `markov_w2`'s input, and the confidence logits.
+        """
+        slots, embeddings, mixed = hidden[:, -self.description.block_size :], None, None
+        if (head := self.markov_head) is not None:
+            embeddings, state, steps = head.markov_w1(previous), None, []
+            if self.description.head_reads_anchor:
+                _, state = head.mix(embeddings[:, 0], hidden[:, 0], None)
+            for embedding, slot in zip(embeddings.unbind(1), slots.unbind(1), strict=True):
+                step, state = head.mix(embedding, slot, state)
+                steps.append(step)
+            mixed = torch.stack(steps, dim=1)
+        return slots, mixed, None if self.confidence_head is None else self.confidence_head(slots, embeddings)
 
     def target_ids(self, draft_ids: Tensor) -> Tensor:
         return draft_ids if self.d2t is None else draft_ids + self.d2t[draft_ids]

@@ -143,13 +143,7 @@ class Server:
     def step(self) -> Step:
         scene, block_size = self.scene, self.scene.workload.block_size
         requests = min(scene.concurrency, self._plan.max_requests or scene.concurrency)
-        shape = StepShape(
-            requests=requests,
-            anchors=requests,
-            blocks=requests,
-            max_drafts=requests * block_size,
-            context_tokens=requests * scene.context,
-        )
+        shape = StepShape.decoding(requests, block_size, requests * scene.context)
         plan = self._plan = self.controller.plan(shape)
         rows = scene.workload.rows(self._steps, requests)
         self._steps += 1
@@ -171,8 +165,11 @@ class Server:
             )
         )
         if len(self._late) >= _OUTCOME_LAG:
-            self.controller.observe(self._late.popleft())
+            self.observe(self._late.popleft())
         return step
+
+    def observe(self, outcome: Outcome) -> None:
+        self.controller.observe(outcome)
 
     def run(self, steps: int) -> Step:
         return mean_step([self.step() for _ in range(steps)])

@@ -2,12 +2,14 @@
 
 import enum
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration
 from dspark_plugin.confidence._live import LiveCalibration
+from dspark_plugin.cost._fit import Floats, Samples, StepSample
 from dspark_plugin.cost._live import LiveCost
 from dspark_plugin.cost._model import CostModel
 from dspark_plugin.scheduler._allocation import survival
@@ -15,6 +17,7 @@ from dspark_plugin.scheduler._budget import Search
 from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
 from dspark_plugin.scheduler._trials import Intent, Trials
+from dspark_plugin.scheduler._watchdog import Watchdog
 
 # Drafting stops or resumes only for a gain of this much, so that it does not flap at the break-even point.
 _MARGIN = 0.01
@@ -61,6 +64,7 @@ class Controller:
         self._drafting = drafting if options.policy == "auto" else Drafting.ALWAYS
         self._learns_calibration = learns_calibration
         self._block_size = len(calibration.scale)
+        self.watchdog = Watchdog(self._block_size, options.max_p99_step_ms)
         self._forecast = Forecast(self._block_size, ragged=ragged)
         self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
         self._next = _DRAFT
@@ -74,17 +78,34 @@ class Controller:
         assert self._cost is not None
         return self._cost.model if isinstance(self._cost, LiveCost) else self._cost
 
+    @property
+    def falls_back(self) -> bool:
+        return self._drafting is not Drafting.ALWAYS and self.watchdog.falls_back
+
+    def predict(self, samples: Sequence[StepSample]) -> tuple[Floats, Floats] | None:
+        """The seconds that these steps should take just now, and would with no draft. None if there is no model."""
+        if self._cost is None:
+            return None
+        cost, steps, pace = self.cost, Samples.of(samples, self.cost.buckets), getattr(self.live_cost, "pace", 1.0)
+        tokens = np.where(steps.drafted, steps.requests, steps.tokens)
+        plain = cost.seconds(requests=steps.requests, tokens=tokens, context_tokens=steps.context_tokens, drafts=False)
+        return pace * steps.predicted_by(cost), pace * plain
+
     def plan(self, shape: StepShape) -> Plan:
         if self._options.policy == "fixed":
             return self._plan(shape, self._options.budget_fraction, draft=True)
         search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next
         if shape.anchors:
-            if self._may_coast(shape):
+            if self.falls_back:
+                self.drafts, intent = False, _PLAIN
+            if self._may_coast(shape) or self.falls_back:
                 self._forecast.age()
                 self._trials.idle()
             else:
                 search = self._search(shape.anchors, shape.context_tokens * shape.anchors // shape.requests)
                 intent = self._intend(search)
+            if not (self.drafts or intent.draft):
+                intent = self.watchdog.probe() or intent
             self._limit_requests(shape)
         if self._drafting is Drafting.AT_START:
             held = intent
@@ -115,14 +136,7 @@ class Controller:
         )
 
     def _search(self, requests: int, context_tokens: int) -> Search:
-        """For a step in which this many requests each hold a block, and none prefills."""
-        shape = StepShape(
-            requests=requests,
-            anchors=requests,
-            blocks=requests,
-            max_drafts=requests * self._block_size,
-            context_tokens=context_tokens,
-        )
+        shape = StepShape.decoding(requests, self._block_size, context_tokens)
         return Search(shape, self._forecast, self.cost, ragged=self._ragged)
 
     def _intend(self, search: Search) -> Intent:
@@ -171,19 +185,18 @@ class Controller:
         if self.live_cost is not None:
             for sample in outcome.timed:
                 self.live_cost.add(sample)
-        if outcome.confidence_logits is None or self._options.policy == "fixed":
+        if not self.watchdog.observe(outcome) or outcome.confidence_logits is None or self._options.policy == "fixed":
             return
         self._rounds_wanted = min(self._rounds_wanted + _ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST)
         if self._rounds_wanted < 0:
             return
         self._rounds_wanted -= len(outcome.proposed)
-        drafted = slice(None) if outcome.proposed.all() else outcome.proposed > 0
-        logits = outcome.confidence_logits[drafted]
-        kinds = np.zeros(len(logits), dtype=np.intp) if outcome.kinds is None else outcome.kinds[drafted]
-        confidences = self.calibration.confidences(logits, kinds)
-        if self._learns_calibration:
-            lengths = (outcome.verify_lens if outcome.caps is None else outcome.caps)[drafted]
-            if self.calibration.learn(logits, confidences, kinds, lengths, outcome.accepted[drafted]):
-                confidences = self.calibration.confidences(logits, kinds)
+        if (rounds := outcome.drafted()) is None:
+            return
+        confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
+        if self._learns_calibration and self.calibration.learn(
+            rounds.logits, confidences, rounds.kinds, rounds.verify_lens, rounds.accepted
+        ):
+            confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
         self._forecast.update(survival(confidences))
         self._news = True

@@ -12,6 +12,9 @@ _STEADY_IDLE_DECAY, _RECENT_IDLE_DECAY = 0.997, 0.97
 # Page's test, in standard deviations of a block's gain: the shift that is ignored, and the sum that is a change.
 _SLACK, _CHANGE = 0.4, 8.0
 _LARGEST_SHIFT = 2.5  # so that a few lucky blocks among poor ones are no change
+# Ranking bends the curve more in a larger batch. So what was seen in batches this many times larger or smaller
+# counts for only a few blocks.
+_OTHER_LOAD, _KEPT_FROM_OTHER_LOAD = 4, 6
 
 
 class _Mean:
@@ -38,7 +41,7 @@ class Forecast:
         self._drafts_per_block = np.linspace(0, block_size, block_size * _POINTS_PER_SLOT + 1)
         # Until a block is seen, all drafts survive.
         self._steady, self._recent = _Mean(self._drafts_per_block), _Mean(self._drafts_per_block)
-        self._variance = 1.0
+        self._variance = self._usual_blocks = 1.0
         self._rise = self._fall = 0.0
 
     def update(self, survivals: NDArray[np.float64]) -> None:
@@ -46,6 +49,7 @@ class Forecast:
         blocks, block_size = survivals.shape
         if not blocks:
             return
+        self._follow_load(blocks)
         admitted = np.sort(survivals, axis=None)[::-1] if self._ragged else survivals.sum(axis=0)
         gains = np.zeros(len(admitted) + 1)
         admitted.cumsum(out=gains[1:])
@@ -61,6 +65,12 @@ class Forecast:
         if max(self._rise, self._fall) > _CHANGE:
             self._steady.curve, self._steady.weight = self._recent.curve, self._recent.weight
             self._rise = self._fall = 0.0
+
+    def _follow_load(self, blocks: int) -> None:
+        if self._ragged and not 1 / _OTHER_LOAD < blocks / self._usual_blocks < _OTHER_LOAD:
+            self._steady.weight = min(self._steady.weight, max(_KEPT_FROM_OTHER_LOAD, blocks))
+            self._usual_blocks = blocks
+        self._usual_blocks += (blocks - self._usual_blocks) * blocks / (self._steady.weight + blocks)
 
     def age(self) -> None:
         """A step has gone by with no block to judge it by."""

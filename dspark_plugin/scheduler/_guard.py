@@ -17,7 +17,7 @@ class GuardedController:
         self.controller = controller
         self._watchers = watchers
         self.errors = self._taken = 0
-        self._blind = False
+        self._blind = self._logged = False
 
     def plan(self, shape: StepShape) -> Plan | None:
         """None stands for stock behaviour: verify every draft."""
@@ -33,8 +33,11 @@ class GuardedController:
         return plan
 
     def observe(self, outcome: Outcome) -> None:
+        self._blind = True  # a controller that cannot observe would go on with what it last knew
+        if outcome.failed:  # the worker has logged why
+            self.errors += 1
+            return
         try:
-            self._blind = True  # a controller that cannot observe would go on with what it last knew
             self.controller.observe(outcome)
             self._blind = False
             for watcher in self._watchers:
@@ -49,7 +52,8 @@ class GuardedController:
 
     def _note_error(self) -> None:
         self.errors += 1
-        if self.errors == 1:
+        if not self._logged:
+            self._logged = True
             logger.exception(
                 "The DSpark controller failed. Output stays exact: a step with no plan verifies every draft. "
                 "Further errors are only counted, in dspark_controller_errors_total."

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark_plugin.confidence._trace import Trace
 from dspark_plugin.cost._fit import StepSample
 
 
@@ -23,6 +25,17 @@ class StepShape:
     prefill_tokens: int = 0
     context_tokens: int = 0
     """Tokens already in the KV cache, summed over the requests."""
+
+    @classmethod
+    def decoding(cls, requests: int, block_size: int, context_tokens: int) -> Self:
+        """A step in which every request holds a whole block, and none prefills."""
+        return cls(
+            requests=requests,
+            anchors=requests,
+            blocks=requests,
+            max_drafts=requests * block_size,
+            context_tokens=context_tokens,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -51,6 +64,25 @@ class Outcome:
     caps: NDArray[np.integer] | None = None  # [rounds]; the most that could be accepted, if not `verify_lens`
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in, this one or earlier ones."""
+    failed: bool = False
+    """The plugin's work on the device failed, so confidences may be missing or stale."""
+
+    @property
+    def label_lens(self) -> NDArray[np.integer]:
+        """The slots that could have been accepted."""
+        return self.verify_lens if self.caps is None else self.caps
+
+    def drafted(self) -> Trace | None:
+        """The rounds that had a block, if any did and its confidences are known."""
+        if self.confidence_logits is None or not (count := np.count_nonzero(self.proposed)):
+            return None
+        rows = slice(None) if count == len(self.proposed) else self.proposed > 0
+        return Trace(
+            logits=self.confidence_logits[rows],
+            verify_lens=self.label_lens[rows],
+            accepted=self.accepted[rows],
+            kinds=np.zeros(count, dtype=np.intp) if self.kinds is None else self.kinds[rows],
+        )
 
 
 def untimed_sample(shape: StepShape, plan: Plan | None, *, drafted: bool) -> StepSample | None:

@@ -1,6 +1,7 @@
 """What passes between the controller and the device on each step. Buffers are made once, and nothing waits."""
 
 import dataclasses
+import logging
 import os
 import platform
 import re
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from dspark_plugin.cost._fit import StepSample
 
+logger = logging.getLogger(__name__)
+
 # Where an engine hands over probabilities, they are kept this far from 0 and 1, so that their logits are finite.
 CONFIDENCE_EPS = 1e-6
 
@@ -26,6 +29,29 @@ def hardware_name(device: torch.device) -> str:
     described = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
     name = found[1] if (found := re.search(r"model name\s*: (.*)", described)) else platform.machine()
     return f"{name} CPU, {torch.get_num_threads()} threads"
+
+
+class Shield:
+    """Around work that serving can do without. It must hold no collective, which other ranks would wait in."""
+
+    def __init__(self) -> None:
+        self._failed = self._logged = False
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, MemoryError | RuntimeError):  # torch's failed allocations are the second
+            return False
+        if not self._logged:
+            logger.error("dspark-plugin is short of memory. Meanwhile every draft is verified.", exc_info=error)
+        self._failed = self._logged = True
+        return True
+
+    def take_failure(self) -> bool:
+        """Whether anything failed since this was last asked."""
+        failed, self._failed = self._failed, False
+        return failed
 
 
 class HostRing:

@@ -1,15 +1,15 @@
 """Writing a server's files, on a thread of their own so that no step waits for a disk."""
 
+import abc
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from dspark_plugin._files import remove_stale_parts
 from dspark_plugin.confidence._trace import MAX_RECORDED_BYTES, Trace
 from dspark_plugin.cost._profile import Profile, save_profile
 from dspark_plugin.scheduler._step import Outcome
@@ -20,7 +20,7 @@ PAUSE_SECONDS = 1.0
 """A write follows this soon after the last step."""
 
 
-class _Keeper:
+class _Keeper(abc.ABC):
     """Writes when steps pause, and every so often while they do not. An idle server has no thread."""
 
     def __init__(self, path: Path, *, every_seconds: float) -> None:
@@ -34,7 +34,8 @@ class _Keeper:
         self._steps += 1
         if not (self._stopped or (self._thread and self._thread.is_alive())):
             self._thread = threading.Thread(target=self._run, name="dspark-keeper", daemon=True)
-            self._thread.start()
+            with suppress(RuntimeError):  # no thread to be had; the next step tries again
+                self._thread.start()
 
     def _run(self) -> None:
         written = None
@@ -50,14 +51,15 @@ class _Keeper:
                 self._stopped = True
                 logger.warning("Cannot write %s (%s). Serving goes on without it.", self.path, error)
 
-    def write(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def write(self) -> None: ...
 
 
 class ProfileKeeper(_Keeper):
     def __init__(self, path: Path, learned: Callable[[], Profile | None]) -> None:
         super().__init__(path, every_seconds=60)
         self._learned = learned
+        remove_stale_parts(self.path)
 
     def write(self) -> None:
         if (profile := self._learned()) is not None:
@@ -71,11 +73,8 @@ class TraceKeeper(_Keeper):
         self._waiting: deque[Trace] = deque(maxlen=4096)
 
     def __call__(self, outcome: Outcome) -> None:
-        if outcome.confidence_logits is not None and not self._stopped:
-            lengths = outcome.verify_lens if outcome.caps is None else outcome.caps
-            kinds = np.zeros_like(lengths) if outcome.kinds is None else outcome.kinds
-            columns: tuple[Any, ...] = outcome.confidence_logits, lengths, outcome.accepted, kinds
-            self._waiting.append(Trace(*(column[outcome.proposed > 0] for column in columns)))
+        if not self._stopped and (rounds := outcome.drafted()):
+            self._waiting.append(rounds)
             super().__call__(outcome)
 
     def write(self) -> None:

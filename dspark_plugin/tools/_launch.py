@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from dspark_plugin._environment import cpu_selected, plugin_enabled
@@ -24,9 +25,12 @@ class Launch:
     target: str
     drafter: str
     block_size: int
+    trace: Path | None = None
 
     @classmethod
-    def find(cls, engine: str | None, *, target: str, drafter: str, block_size: int | None = None) -> Self:
+    def find(
+        cls, engine: str | None, *, target: str, drafter: str, block_size: int | None = None, trace: Path | None = None
+    ) -> Self:
         wanted = [engine] if engine else list(ENGINES)
         if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
             raise InputError(
@@ -36,8 +40,10 @@ class Launch:
         if not plugin_enabled():
             raise InputError("DSPARK_PLUGIN turns the plugin off, so there is nothing to show. Unset it")
         block_size = block_size or Checkpoint(drafter).description().block_size
-        device = "GPU" if not cpu_selected() and _has_gpu() else "CPU"
-        return cls(engine=installed[0], device=device, target=target, drafter=drafter, block_size=block_size)
+        device = "GPU" if not cpu_selected() and has_gpu() else "CPU"
+        return cls(
+            engine=installed[0], device=device, target=target, drafter=drafter, block_size=block_size, trace=trace
+        )
 
     @contextmanager
     def serve(
@@ -73,18 +79,20 @@ class Launch:
     def _arguments(self, max_requests: int | None, max_length: int | None, gpu_share: float | None) -> list[str]:
         if self.engine == "vllm":
             speculation = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": self.block_size}
+            speculation |= {"speculator_options": {"trace": str(self.trace)}} if self.trace else {}
             fixed = [self.target, "--speculative-config", json.dumps(speculation)]
             flags = "--max-num-seqs", "--max-model-len", "--gpu-memory-utilization"
         else:
             fixed = [f"--model-path={self.target}", "--speculative-algorithm=DSPARK", "--enable-metrics"]
             fixed += [f"--speculative-draft-model-path={self.drafter}"]
             fixed += [f"--speculative-dspark-block-size={self.block_size}"]
+            fixed += [f"--speculative-dspark-trace={self.trace}"] if self.trace else []
             flags = "--max-running-requests", "--context-length", "--mem-fraction-static"
         given = zip(flags, (max_requests, max_length, gpu_share), strict=True)
         return [*fixed, *(f"{flag}={value}" for flag, value in given if value)]
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     """Asked of another process, so that this one holds neither torch nor the device."""
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 0

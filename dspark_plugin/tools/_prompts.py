@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dspark_plugin._errors import InputError
-from dspark_plugin._files import read_bytes
+from dspark_plugin._files import MAX_DEPTH, check_depth, read_bytes
 
 MAX_BYTES = 2**30
 
@@ -21,6 +21,11 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def read_prompts(path: Path) -> list[Prompt]:
+    return [prompt for _, prompt in read_domains(path)]
+
+
+def read_domains(path: Path) -> list[tuple[str, Prompt]]:
+    """Each prompt with its row's `domain` or `category`, or with an empty one."""
     text = _decode(read_bytes(path, MAX_BYTES), path)
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
@@ -29,9 +34,14 @@ def read_prompts(path: Path) -> list[Prompt]:
         rows = _json(text, path)
     else:
         rows = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    if not (prompts := [_prompt(row, f"{path}, {where}") for where, row in rows]):
+    if not (prompts := [(_domain(row), _prompt(row, f"{path}, {where}")) for where, row in rows]):
         raise InputError(f"{path} holds no prompts")
     return prompts
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most so many indices, from all over a file that may be sorted by topic."""
+    return [at * count // min(count, most) for at in range(min(count, most))]
 
 
 def _decode(raw: bytes, path: Path) -> str:
@@ -57,8 +67,11 @@ def _json(text: str, path: Path) -> Rows:
         line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
+            check_depth(value)
         except RecursionError:
-            raise InputError(f"{path}, line {line}: this is nested too deeply to be a prompt") from None
+            raise InputError(
+                f"{path}, line {line}: this is nested too deeply, over {MAX_DEPTH} levels, to be a prompt"
+            ) from None
         except ValueError as error:
             where = getattr(error, "lineno", line)
             raise InputError(
@@ -140,6 +153,11 @@ def _prompt(row: Any, where: str) -> Prompt:
     raise InputError(f"{where}: {key!r} must hold {wanted}, not {value!r:.40}")
 
 
+def _domain(row: Any) -> str:
+    fields = _lower(row) if isinstance(row, dict) else {}
+    return str(fields.get("domain") or fields.get("category") or "").strip().lower()
+
+
 def _lower(row: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in row.items()}
 
@@ -151,7 +169,9 @@ def _messages(listed: list[dict[str, Any]], where: str) -> list[dict[str, Any]]:
         role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if not isinstance(role, str) or not isinstance(content, str):
             raise InputError(f"{where}: each message needs a 'role' and text as its 'content' (or 'from' and 'value')")
-        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+        if not ((role := role.strip().lower()).isascii() and role.replace("-", "_").isidentifier()):
+            raise InputError(f"{where}: {role!r:.40} is no role. Use system, user or assistant")
+        messages.append({"role": _ROLES.get(role, role), "content": content})
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -58,17 +59,17 @@ class Server:
 
     def counters(self) -> Counter[str]:
         """Every counter on `/metrics`, summed over its labels."""
-        from prometheus_client.parser import text_string_to_metric_families  # comes with each engine
-
-        totals: Counter[str] = Counter()
-        for family in text_string_to_metric_families(self.get("/metrics")):
-            for sample in family.samples:
-                if sample.name.endswith("_total"):
-                    totals[sample.name] += round(sample.value)
-        return totals
+        return counters(self.get("/metrics"))
 
     def failure(self, what: str) -> EngineError:
         return EngineError("\n".join([f"{what}. Its log ends:", *self.log().splitlines()[-25:]]))
+
+
+def counters(metrics: str) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, value in re.findall(r"^([\w:]+_total)(?:\{.*\})? (\d[\d.e+-]*)", metrics, re.MULTILINE):
+        totals[name] += round(float(value))
+    return totals
 
 
 def free_port() -> int:

@@ -1,5 +1,6 @@
 """An out-of-tree platform that runs SGLang's GPU code on torch alone."""
 
+import numpy as np
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
@@ -37,7 +38,9 @@ def _cache_locs(
     device: object,
 ) -> Tensor:
     """Each request's cache slots from its start to its end, packed, and padded to whole blocks."""
-    positions = start_offset[:, None] + torch.arange(draft_token_num)
-    held = positions < end_offset[:, None]
-    slots = req_to_token[req_pool_indices[:, None].expand_as(held)[held], positions[held]].long()
-    return torch.nn.functional.pad(slots, (0, batch_size * draft_token_num - len(slots)))
+    positions = start_offset.numpy()[:, None] + np.arange(draft_token_num)
+    held = positions < end_offset.numpy()[:, None]
+    slots = np.zeros(batch_size * draft_token_num, dtype=np.int64)
+    rows = req_pool_indices.numpy()[held.nonzero()[0]]
+    slots[: len(rows)] = req_to_token.numpy()[rows, positions[held]]
+    return torch.from_numpy(slots)

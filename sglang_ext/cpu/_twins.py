@@ -29,6 +29,13 @@ def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
     return drawn[:, 0].clamp_(max=weights.shape[-1] - 1)
 
 
+def seeded_draw(original: Callable[..., Tensor], logprobs: Tensor, seed: Tensor, positions: Tensor) -> Tensor:
+    """SGLang's own needs its compiled kernels. This has the same law, and other numbers than a GPU for a seed."""
+    keys = zip(seed.tolist(), positions.tolist(), strict=True)
+    uniforms = [np.random.default_rng([key % 2**64, position]).random() for key, position in keys]
+    return _draw(logprobs.double().softmax(-1), torch.tensor(uniforms, dtype=torch.float64))[:, None]
+
+
 def markov_step(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
     """The same law as SGLang's, from one random number a row in place of one a token."""
     base, bias, temperatures = given["base_logits"], given["bias"], given["temperatures"]
@@ -100,6 +107,16 @@ def accept(original: Callable[..., Any], **given: Any) -> Any:
         "verify_num_draft_tokens": width,
     }
     return original(**given | narrowed)
+
+
+def out_tokens(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
+    """Each request's accepted drafts, its bonus token, and zeros."""
+    drafts, accepted = given["draft_tokens"].numpy(), given["correct_len"].numpy()
+    tokens = np.zeros((len(drafts), given["verify_num_draft_tokens"]), dtype=np.int64)
+    if accepted.any():
+        tokens[:, : given["gamma"]] = drafts * (np.arange(given["gamma"]) < accepted[:, None])
+    tokens[np.arange(len(drafts)), accepted] = given["bonus"].numpy()
+    return torch.from_numpy(tokens)
 
 
 def reject(original: Callable[..., None], **given: Any) -> None:

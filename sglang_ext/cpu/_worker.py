@@ -33,6 +33,7 @@ _HOOKS = (
         "sglang_ext.cpu._layers:target_logits",
     ),
     Hook(f"{_DRAFTER}:project_through_lm_head", "hidden lm_head", "sglang_ext.cpu._layers:draft_logits"),
+    Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._twins:seeded_draw"),
 )
 _TWINS = "sglang_ext.cpu._twins"
 _TWIN_HOOKS = (
@@ -45,6 +46,7 @@ _TWIN_HOOKS = (
     Hook("sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func", wrapper=f"{_TWINS}:assign_slots"),
     Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_TWINS}:markov_step"),
     Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_TWINS}:scatter"),
+    Hook(f"{_KERNELS}.dspark_verify_window:BuildOutTokens.execute", wrapper=f"{_TWINS}:out_tokens"),
     Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_TWINS}:reject"),
     Hook("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens", wrapper=f"{_TWINS}:accept"),
     Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_TWINS}:store_context"),

@@ -1,0 +1,1 @@
+"""`dspark audit`: a running server against a plain one. Private."""

@@ -1,0 +1,74 @@
+"""`dspark calibrate`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import add_loading, count, need_torch, progress, temperature
+
+
+def add_to(commands: Any) -> None:
+    summary = "fit a drafter's confidences to its acceptance, for the plugin or for stock SGLang"
+    parser = commands.add_parser("calibrate", help=summary, description=summary)
+    parser.add_argument(
+        "--trace", type=Path, nargs="+", action="extend", metavar="FILE", help="ours, or SGLang's .pt files"
+    )
+    parser.add_argument("--kind", choices=["greedy", "sampled", "constrained"], help="only such requests of our traces")
+    for model in ("--target", "--drafter"):
+        parser.add_argument(model, help="with no trace: a hub id or a folder")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="with no trace: to decode")
+    parser.add_argument("--temperature", type=temperature, default=0.0, help="default 0, which is greedy")
+    parser.add_argument("--max-new-tokens", type=count(2**20), default=128, help="default 128")
+    parser.add_argument("--batch-size", type=count(4096), default=16, help="default 16")
+    add_loading(parser)
+    parser.add_argument("--method", choices=["scale-bias", "sts"], default="scale-bias", help="for the plugin")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="the calibration")
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="HTML, with reliability diagrams; by default beside --out"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin._errors import InputError
+    from dspark_plugin._files import check_writable, write_bytes
+    from dspark_plugin.confidence._calibration import save_calibration
+    from dspark_plugin.evaluation._calibrating import calibrate
+    from dspark_plugin.evaluation._rounds import read_rounds
+    from dspark_plugin.tools._tables import as_text
+
+    decoding = args.target, args.drafter, args.prompts
+    if any(decoding) if args.trace else not all(decoding):
+        raise InputError("give either --trace, or --target, --drafter and --prompts")
+    report = args.report or (args.out and args.out.parent / f"{args.out.stem}.report.html")
+    for path in filter(None, (args.out, report)):
+        check_writable(path, inputs=[*(args.trace or ()), args.prompts])
+    rounds = read_rounds(args.trace, args.kind) if args.trace else _decode(args)
+    source = ", ".join(map(str, args.trace)) if args.trace else f"{args.drafter} at temperature {args.temperature:g}"
+    fitted = calibrate(rounds)
+    origin = (
+        f"Measured on {source}: fitted to {fitted.rounds['fitted']} rounds, with {fitted.rounds['held_out']} held out."
+    )
+    if args.out:
+        save_calibration(args.out, fitted.calibrations[args.method], fitted.calibrations["sts"])
+        progress(f"Wrote {args.out}")
+    if report:
+        write_bytes(report, fitted.html(origin).encode(errors="replace"))
+        progress(f"Wrote {report}")
+    print(json.dumps(fitted.content(args.method)) if args.json else f"{origin}\n\n{as_text(fitted.rows())}")
+    return 0
+
+
+def _decode(args: argparse.Namespace) -> Any:
+    from dspark_plugin.tools._prompts import read_prompts
+
+    prompts = read_prompts(args.prompts)
+    need_torch()
+    from dspark_plugin.decoding import Decoder
+    from dspark_plugin.evaluation._runs import record
+
+    decoder = Decoder(args.target, args.drafter, dtype=args.dtype, device=args.device)
+    options = {"max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
+    return record(decoder, prompts, args.temperature, progress=progress, **options)

@@ -1,0 +1,82 @@
+"""`dspark doctor`."""
+
+import argparse
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import count, progress
+
+_DRAFTER_KEYS = ("dialect", "block_size", "target_layer_ids", "markov_rank", "head", "sample_from_anchor")
+
+
+def add_to(commands: Any) -> None:
+    summary = "say what is wrong with a drafter, a target, a cost table or a calibration; given none, with the engine"
+    parser = commands.add_parser("doctor", help=summary, description=summary)
+    for model in ("--target", "--drafter"):
+        parser.add_argument(model, help="a folder, a hub id or a config file")
+    parser.add_argument("--sps", type=Path, metavar="FILE", help="a cost profile, ours or SGLang's")
+    parser.add_argument("--sts", type=Path, metavar="FILE", help="a calibration, ours or SGLang's")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="to measure acceptance on; by default the demo's")
+    parser.add_argument("--static", action="store_true", help="run no model, and fetch no weights")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="the one that you will serve in")
+    parser.add_argument("--block-size", type=count(1024), help="the speculative tokens that you will serve with")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin._errors import InputError
+    from dspark_plugin.doctor._examination import Examination
+    from dspark_plugin.doctor._findings import has_fault
+    from dspark_plugin.drafter._checkpoint import Checkpoint
+
+    if "" in (args.target, args.drafter):
+        raise InputError("--target or --drafter is empty. Give a folder, a hub id or a config file")
+    models: dict[str, Any] = {role: Checkpoint(name) for role in ("target", "drafter") if (name := getattr(args, role))}
+    options = {name: getattr(args, name) for name in ("sps", "sts", "prompts", "static", "dtype", "block_size")}
+    examination = Examination(**models | options, progress=progress)
+    examination.run()
+    description, acceptance = examination.description, examination.acceptance
+    report = {
+        "findings": [dataclasses.asdict(finding) for finding in examination.findings],
+        "drafter": description and {key: getattr(description, key) for key in _DRAFTER_KEYS},
+        "acceptance": acceptance and dataclasses.asdict(acceptance),
+    }
+    print(json.dumps(report) if args.json else _text(report))
+    return int(has_fault(examination.findings))
+
+
+def _text(report: dict[str, Any]) -> str:
+    parts = []
+    if drafter := report["drafter"]:
+        parts.append(
+            f"Drafter: {drafter['dialect']} dialect, blocks of {drafter['block_size']}, taps "
+            f"{list(drafter['target_layer_ids'])}, head {drafter['head']} of rank {drafter['markov_rank']}"
+        )
+    if acceptance := report["acceptance"]:
+        parts.append(_acceptance(acceptance))
+    for finding in report["findings"]:
+        cause = f"{finding['severity'].upper()} ({finding['check']}): {finding['cause']}."
+        parts.append(f"{_wrapped(cause, '')}\n{_wrapped(finding['fix'] + '.', '  Fix: ')}")
+    faults = sum(finding["severity"] == "fault" for finding in report["findings"])
+    return "\n\n".join([*parts, f"{faults or 'No'} fault{'s' * (faults > 1)} found."])
+
+
+def _wrapped(text: str, start: str) -> str:
+    return textwrap.fill(
+        text, 110, initial_indent=start, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _acceptance(found: dict[str, Any]) -> str:
+    lines = [f"Measured, greedy, over {found['anchors']} blocks: accepted length {found['accepted_length']:.2f}"]
+    lines.append(f"  {'position':20}" + "".join(f"{at:6}" for at in range(1, len(found["survival"]) + 1)))
+    for key in ("conditional", "survival", "predicted_survival"):
+        if found[key]:
+            cells = ("     -" if value is None else f"{value:6.2f}" for value in found[key])
+            lines.append(f"  {key.replace('_', ' '):20}{''.join(cells)}")
+    lines += [f"  with {name}: {length:.2f}" for name, length in list(found["variants"].items())[1:]]
+    return "\n".join(lines)

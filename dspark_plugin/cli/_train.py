@@ -1,0 +1,84 @@
+"""`dspark train`."""
+
+import argparse
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, positive, progress, temperature
+
+_DEFAULT_MINUTES = 60
+
+
+def _layer_ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in parts(text.strip(",; []"))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layers, such as 7,17,28") from None
+
+
+def add_to(commands: Any) -> None:
+    summary = "train a drafter for your own model; run it again to resume"
+    parser = commands.add_parser("train", help=summary, description=summary)
+    parser.add_argument("--target", required=True, help="a hub id or a folder")
+    parser.add_argument("--target-revision")
+    parser.add_argument("--prompts", required=True, type=Path, metavar="FILE", help="like those that you will serve")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument("--minutes", type=positive, help=f"for all of it; {_DEFAULT_MINUTES} unless --steps is given")
+    parser.add_argument("--steps", type=count(10**9))
+    parser.add_argument("--init", metavar="DRAFTER", help="fine-tune this drafter")
+    parser.add_argument("--json", action="store_true", help="print a summary as JSON")
+    add_loading(parser)
+
+    group = parser.add_argument_group("the drafter; by default it follows from the target")
+    group.add_argument("--block-size", type=count(64), help="default 7")
+    group.add_argument("--head", choices=["vanilla", "gated", "rnn", "none"], help="default vanilla")
+    group.add_argument("--markov-rank", type=count(4096))
+    group.add_argument("--layers", type=count(64))
+    group.add_argument("--taps", type=_layer_ids, metavar="N,N,...", help="the target's layers, from 0")
+    group.add_argument("--draft-vocab-size", type=count(2**24), help="draft only this many of the commonest tokens")
+    group.add_argument("--no-embeddings", action="store_true", help="save no copy of the target's; engines lend theirs")
+
+    group = parser.add_argument_group("answers")
+    group.add_argument("--url", help="an OpenAI-compatible server of the target, to answer in place of Transformers")
+    group.add_argument("--temperature", type=temperature, help="default 0.7")
+    group.add_argument("--max-new-tokens", type=count(2**16), help="default 256")
+    group.add_argument("--answers-per-prompt", type=count(10**4), help="as time allows; default 4")
+
+    group = parser.add_argument_group("steps")
+    group.add_argument("--batch-size", type=count(2**16), help="answers in a step, over all processes; default 8")
+    group.add_argument("--anchors", type=count(4096), help="in each answer, at most; default 128")
+    group.add_argument("--learning-rate", type=positive)
+    group.add_argument("--seed", type=lambda text: abs(int(text)))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin.tools._prompts import read_prompts
+
+    started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
+    for prompt in prompts:
+        digest.update(json.dumps(prompt).encode())
+    need_torch()
+    from dspark_plugin.training._recipe import Recipe
+    from dspark_plugin.training._run import train
+    from dspark_plugin.training._store import Clock
+
+    given = {name: value for name, value in vars(args).items() if name in Recipe.model_fields and value is not None}
+    defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}
+    recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
+    options = {"url": args.url, "dtype": args.dtype, "device": args.device, "embeddings": not args.no_embeddings}
+    facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), progress=progress, **options)
+    if facts is None:
+        return 0
+    progress(f"Wrote {args.out} after {facts['steps']} steps. It is served by {facts['served_by']}.")
+    if held_out := facts["held_out"]:
+        progress(
+            f"Measured at temperature {recipe.temperature:g}: accepted length {held_out['accepted_length']:.2f}, "
+            f"ECE {held_out['ece_before']:.1%} before calibration and {held_out['ece_after']:.1%} after."
+        )
+    if args.json:
+        print(json.dumps(facts))
+    return 0

@@ -1,0 +1,29 @@
+"""What the doctor says."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["fault", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    check: str
+    """One word for what was looked at."""
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.fix}."
+
+    @classmethod
+    def of_error(cls, check: str, error: Exception, otherwise: str) -> "Finding":
+        """An error's last sentence is its fix. `otherwise` serves for one that has a single sentence."""
+        cause, _, fix = str(error).rpartition(". ")
+        return cls("fault", check, cause, fix) if cause else cls("fault", check, fix, otherwise)
+
+
+def has_fault(findings: list[Finding]) -> bool:
+    return any(finding.severity == "fault" for finding in findings)

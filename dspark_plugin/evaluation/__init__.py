@@ -1,0 +1,1 @@
+"""`dspark eval` and `dspark calibrate`: judging a drafter by its rounds. Private."""

@@ -1,0 +1,77 @@
+"""The metrics that every adapter exports, under the same names."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dspark_plugin.scheduler._watchdog import Cause
+
+Report = dict[str, float]
+"""Increments of counters and values of gauges. A key is a name or, for one with a label, `name:label`."""
+
+COUNTERS = {
+    "dspark_steps_total": "Decode steps.",
+    "dspark_rounds_total": "Rounds: one request in one decode step.",
+    "dspark_plain_rounds_total": "Rounds for which no draft ran.",
+    "dspark_nan_rounds_total": "Rounds in which the drafter gave NaN.",
+    "dspark_proposed_tokens_total": "Draft tokens that the drafter proposed.",
+    "dspark_budget_tokens_total": "Draft tokens that the budget allowed.",
+    "dspark_verified_tokens_total": "Draft tokens that went through the target.",
+    "dspark_accepted_tokens_total": "Draft tokens that were accepted.",
+    "dspark_wasted_tokens_total": "Draft tokens that went through the target and were not accepted.",
+    "dspark_position_verified_total": "Rounds that verified the draft at this position.",
+    "dspark_position_reached_total": "Rounds in which it was within the budget, and all before it were accepted.",
+    "dspark_position_accepted_total": "Rounds that accepted it.",
+    "dspark_timed_steps_total": "Decode steps that were timed.",
+    "dspark_step_seconds_total": "Their measured time.",
+    "dspark_predicted_step_seconds_total": "Their time by the cost model.",
+    "dspark_step_error_seconds_total": "The absolute difference between the two.",
+    "dspark_graph_steps_total": "Timed steps that fitted a graph bucket.",
+    "dspark_graph_padding_tokens_total": "Tokens of padding in those steps.",
+    "dspark_controller_errors_total": "Errors in the plugin. None of them fails a request.",
+}
+GAUGES = {
+    "dspark_calibration_ece": "Expected calibration error of survival, over recent observed prefixes.",
+    "dspark_calibration_brier": "Brier score of the same.",
+    "dspark_estimated_speedup": "Recent tokens a second, over the cost model's for steps with no draft.",
+    "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
+    "dspark_alarm": "1 while the watchdog sees this fault.",
+    "dspark_fallback": "1 while the watchdog holds the server to plain decoding.",
+}
+
+
+def _label(name: str) -> str | None:
+    return "position" if name.startswith("dspark_position_") else "cause" if name == "dspark_alarm" else None
+
+
+@functools.cache
+def _families() -> dict[str, Any]:
+    # It comes with each engine, and must not be imported before the engine has set its folder for several processes.
+    from prometheus_client import Counter, Gauge
+
+    kinds = ((COUNTERS, Counter), (GAUGES, functools.partial(Gauge, multiprocess_mode="mostrecent")))
+    return {
+        name: make(name, text, ["model_name", "engine", *filter(None, [_label(name)])])
+        for metrics, make in kinds
+        for name, text in metrics.items()
+    }
+
+
+class Exporter:
+    """Every series is made here, at start, so none can grow with traffic."""
+
+    def __init__(self, model_and_engine: Sequence[object], block_size: int) -> None:
+        values: dict[str | None, Any] = {None: [None], "position": range(1, block_size + 1), "cause": list(Cause)}
+        self._update = {}
+        for name, family in _families().items():
+            for value in values[_label(name)]:
+                series = family.labels(*model_and_engine, *filter(None, [value]))
+                self._update[f"{name}:{value}" if value else name] = series.inc if name in COUNTERS else series.set
+                if name in GAUGES:
+                    series.set(0 if name in ("dspark_alarm", "dspark_fallback") else math.nan)
+
+    def __call__(self, report: Report) -> None:
+        for key, value in report.items():
+            if update := self._update.get(key):
+                update(value)

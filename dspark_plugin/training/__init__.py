@@ -1,0 +1,1 @@
+"""`dspark train`. Private."""

@@ -1,0 +1,131 @@
+"""A run's own files, under `training/` in its folder. They hold tokens and the optimiser, and no hidden states."""
+
+import io
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from dspark_plugin._errors import InputError
+from dspark_plugin._files import make_folder, read_object, validate, without_header, write_bytes, write_object, writing
+from dspark_plugin.training._recipe import Recipe, flag
+
+_FORMAT, _VERSION = "dspark-training", 1
+
+Text = tuple[list[int], list[int]]
+"""A prompt and its answer."""
+
+
+class Run(BaseModel):
+    recipe: Recipe
+    shards: list[int] | None = None
+    """Those to train on, once answering is over."""
+    seconds: float = 0.0
+    """Spent before the first step."""
+    finished: bool = False
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser()
+        self._own = self.folder / "training"
+        self._run, self._state = self._own / "run.json", self._own / "state.pt"
+        self.logs, self.summary = self._own / "logs", self._own / "summary.json"
+
+    def open(self, recipe: Recipe) -> Run:
+        """The run to go on with, or a new one. It writes nothing."""
+        if not self._run.exists():
+            if any((self.folder / name).exists() for name in ("config.json", "model.safetensors", "README.md")):
+                raise InputError(
+                    f"{self.folder} holds a model or a README, which would be overwritten. Name a new folder"
+                )
+            return Run(recipe=recipe)
+        run = validate(
+            Run, without_header(read_object(self._run), self._run, format=_FORMAT, version=_VERSION), self._run
+        )
+        if changed := [name for name, value in recipe if value != getattr(run.recipe, name)]:
+            raise InputError(
+                f"{self.folder} holds a run with another {', '.join(map(flag, changed))}. Repeat its command to resume "
+                f"it ({self._run} has its options), or name a new folder"
+            )
+        return run
+
+    def save(self, run: Run) -> None:
+        write_object(
+            make_folder(self._own) / self._run.name, {"format": _FORMAT, "version": _VERSION, **run.model_dump()}
+        )
+
+    def shards(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._own.glob("answers/[0-9]*.npy"))
+
+    def add_shard(self, number: int, texts: list[Text]) -> None:
+        """A row is a prompt's length, its answer's, and the tokens of both."""
+        rows = np.zeros((len(texts), 2 + max((len(a) + len(b) for a, b in texts), default=0)), dtype=np.int32)
+        for row, (prompt, answer) in zip(rows, texts, strict=True):
+            row[: 2 + len(prompt) + len(answer)] = len(prompt), len(answer), *prompt, *answer
+        np.save(content := io.BytesIO(), rows)
+        write_bytes(make_folder(self._own / "answers") / f"{number}.npy", content.getvalue())
+
+    def shard(self, number: int) -> Any:
+        path = self._own / "answers" / f"{number}.npy"
+        try:
+            return np.load(path, mmap_mode="r", allow_pickle=False)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"cannot read {path} ({error}). Restore it, or train into a new folder") from None
+
+    def save_state(self, state: dict[str, Any]) -> None:
+        with writing(self._state) as file:
+            torch.save(state, file)
+
+    def load_state(self) -> dict[str, Any] | None:
+        for partial in self._own.glob(".state.pt.*.partial"):  # of a run that was killed while it saved
+            partial.unlink(missing_ok=True)
+        try:
+            return torch.load(self._state, map_location="cpu", weights_only=True) if self._state.exists() else None
+        except Exception as error:  # torch raises many kinds for a damaged file
+            cause = type(error).__name__
+            raise InputError(
+                f"cannot read {self._state} ({cause}). Delete it to train again on the same answers"
+            ) from None
+
+    def drop_state(self) -> None:
+        self._state.unlink(missing_ok=True)
+
+
+class Corpus:
+    """The answers, read from disk as they are needed."""
+
+    def __init__(self, store: Store, shards: list[int]) -> None:
+        self._store, self._shards = store, shards
+        self._ends = np.cumsum([0, *(len(store.shard(number)) for number in shards)])
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: int) -> Text:
+        at = int(self._ends.searchsorted(index, side="right")) - 1
+        return _text(self._store.shard(self._shards[at])[index - self._ends[at]].tolist())
+
+    def __iter__(self) -> Iterator[Text]:
+        return (_text(row) for number in self._shards for row in self._store.shard(number).tolist())
+
+
+def _text(row: list[int]) -> Text:
+    return row[2 : 2 + row[0]], row[2 + row[0] : 2 + row[0] + row[1]]
+
+
+class Clock:
+    """Seconds of a run, over all its starts."""
+
+    def __init__(self, spent: float) -> None:
+        self._start = time.monotonic() - spent
+
+    def add(self, seconds: float) -> None:
+        self._start -= seconds
+
+    def __call__(self) -> float:
+        return time.monotonic() - self._start
