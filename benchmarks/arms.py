@@ -33,13 +33,14 @@ class TransformersArm:
         self.model.register_forward_pre_hook(lambda *_: turns.between_steps())
         self.turns = turns
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
         outputs, started = [], self.turns.now()
         for first in range(0, len(prompts), concurrency):
             batch = self.tokenizer.pad({"input_ids": prompts[first : first + concurrency]}, return_tensors="pt")
-            rows = self.model.generate(**batch, do_sample=False, max_new_tokens=new_tokens)
-            for row in rows[:, batch["input_ids"].shape[1] :].tolist():
-                stop = self.tokenizer.eos_token_id
+            limits = new_tokens[first : first + concurrency]
+            rows = self.model.generate(**batch, do_sample=False, max_new_tokens=max(limits))
+            for whole, limit in zip(rows[:, batch["input_ids"].shape[1] :].tolist(), limits, strict=True):
+                row, stop = whole[:limit], self.tokenizer.eos_token_id
                 outputs.append(row[: row.index(stop) + 1] if stop in row else row)
         return Run(outputs, self.turns.now() - started)
 
@@ -79,15 +80,16 @@ class VllmArm:
 
         return timed
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
         """Keeps `concurrency` requests in the engine for as long as prompts last."""
         from vllm import SamplingParams
 
-        engine, params = self.llm.llm_engine, SamplingParams(temperature=0, max_tokens=new_tokens)
+        engine = self.llm.llm_engine
         outputs: dict[int, list[int]] = {}
         sent, in_steps, in_model, started = 0, 0.0, 0.0, self.turns.now()
         while len(outputs) < len(prompts):
             while sent < len(prompts) and sent - len(outputs) < concurrency:
+                params = SamplingParams(temperature=0, max_tokens=new_tokens[sent])
                 engine.add_request(str(sent), {"prompt_token_ids": prompts[sent]}, params)
                 sent += 1
             self.turns.between_steps()
@@ -137,15 +139,16 @@ class SglangArm:
 
         LlamaForCausalLM.forward = timed
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
-        slots, params = asyncio.Semaphore(concurrency), {"temperature": 0, "max_new_tokens": new_tokens}
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
+        slots = asyncio.Semaphore(concurrency)
 
-        async def one(prompt: list[int]) -> list[int]:
+        async def one(prompt: list[int], limit: int) -> list[int]:
+            params = {"temperature": 0, "max_new_tokens": limit}
             async with slots:
                 return (await self.engine.async_generate(input_ids=prompt, sampling_params=params))["output_ids"]
 
         async def every() -> list[list[int]]:
-            return await asyncio.gather(*map(one, prompts))
+            return await asyncio.gather(*map(one, prompts, new_tokens))
 
         self.seconds[:], started = [0, 0], self.turns.now()
         outputs = self.engine.loop.run_until_complete(every())

@@ -27,6 +27,7 @@ from dspark_plugin.tools._demo import PROMPTS
 
 ARMS = ("transformers", "plain", "stock", "plugin")
 _COLD_STEPS = 200
+_GOLDEN = 0.618034  # its multiples fall evenly between 0 and 1
 
 # In each arm's process. The plugin times its steps on the arm's own clock.
 _arm: Any = None
@@ -49,11 +50,13 @@ def _load(engine: str, arm: str, drafter: str, cache: str) -> None:
         _arm = TransformersArm(_turns) if arm == "transformers" else engine_arm(_turns, arm, drafter)
 
 
-def _run(prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
+def _run(prompts: list[list[int]], concurrency: int, new_tokens: int, spread: float) -> Run:
+    shares = [2 * (number * _GOLDEN % 1) - 1 for number in range(1, len(prompts) + 1)]
+    limits = [max(round(new_tokens * (1 + spread * share)), 1) for share in shares]
     _turns.wait()
     try:
         with mock.patch("dspark_plugin.serving._device.time", _OWN_TIME):
-            return _arm.run(prompts, concurrency, new_tokens)
+            return _arm.run(prompts, concurrency, limits)
     finally:
         _turns.finish()
 
@@ -135,7 +138,9 @@ def main() -> int:
     parser.add_argument("--prompts", type=Path, help="JSON Lines with `turns`; by default the demo's prompts")
     parser.add_argument("--concurrency", default="1,8")
     parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--spread", type=float, default=0, help="answers are shorter or longer by up to this share")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--waves", type=int, default=2, help="prompts in a repeat, over the concurrency")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS, help="plain always runs")
     parser.add_argument("--useless-drafter", action="store_true", help="one that is almost never right")
     args = parser.parse_args()
@@ -154,11 +159,15 @@ def main() -> int:
             arms[arm].submit(_load, args.engine, arm, drafter, folder).result()
             stack.callback(arms[arm].submit, _close)
 
-        def race(chosen: list[list[int]], concurrency: int, new_tokens: Callable[[str], int]) -> dict[str, Run]:
+        def race(
+            chosen: list[list[int]], concurrency: int, new_tokens: Callable[[str], int], spread: float = 0
+        ) -> dict[str, Run]:
             for process in arms.values():
                 process.submit(_forget_prompts).result()
             turns.start()
-            running = {arm: process.submit(_run, chosen, concurrency, new_tokens(arm)) for arm, process in arms.items()}
+            running = {
+                arm: process.submit(_run, chosen, concurrency, new_tokens(arm), spread) for arm, process in arms.items()
+            }
             return {arm: future.result() for arm, future in running.items()}
 
         for concurrency in map(int, args.concurrency.split(",")):
@@ -168,10 +177,10 @@ def main() -> int:
                 concurrency,
                 lambda arm: _COLD_STEPS // 2 if arm == "plugin" else 2,
             )
-            count = max(3, 2 * concurrency)
+            count = max(3, args.waves * concurrency)
             for repeat in range(args.repeats):
                 chosen = [prompts[(repeat * count + i) % len(prompts)] for i in range(count)]
-                for arm, run in race(chosen, concurrency, lambda arm: args.new_tokens).items():
+                for arm, run in race(chosen, concurrency, lambda arm: args.new_tokens, args.spread).items():
                     runs.setdefault((concurrency, arm), []).append(run)
                     print(f"concurrency {concurrency}, {arm}: {run.tokens_per_s:.1f} tokens/s", file=sys.stderr)
     return 0 if _report(runs) else 1

@@ -8,7 +8,10 @@ import time
 import psutil
 import pytest
 
-from tests.support import CLEAN_ENV
+from benchmarks.training import reference_prompts
+from dspark_plugin.cli import main
+from dspark_plugin.decoding import Decoder
+from tests.support import CLEAN_ENV, PAIRS, expected
 
 DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]
 
@@ -38,3 +41,26 @@ def check_demo(engine):
         assert 0 <= answer["plain_share"] <= 1
         # Less the token of the prefill, and give or take what the last round ran over.
         assert answer["rounds"] * answer["accepted_length"] == pytest.approx(answer["tokens"] + 1.5, abs=2.6)
+
+
+def check_doctor(engine):
+    """With no arguments. The engine's list of plugins leaves this one out, which is the one fault."""
+    env = CLEAN_ENV | {f"{engine.upper()}_PLUGINS": "another"}
+    result = subprocess.run([*DEMO[:-1], "doctor", "--json"], env=env, capture_output=True, text=True)
+    findings = json.loads(result.stdout)["findings"]
+    assert result.returncode == 1
+    assert ["does not load the plugin" in each["cause"] for each in findings if each["severity"] == "fault"] == [True]
+    assert [each["severity"] for each in findings if each["check"] == "hooks"] == ["note"]
+
+
+def trained_through(server, folder):
+    """A drafter from a short run of `dspark train` on this server's answers, and its greedy rounds by the reference."""
+    prompts, target = reference_prompts(folder / "prompts.json", 90), PAIRS / "qwen3/target"
+    flags = f"--prompts={prompts}", f"--out={folder / 'd'}", "--steps=16", "--anchors=16", "--max-new-tokens=32"
+    assert main(["train", f"--target={target}", f"--url={server.url}/v1", "--device=cpu", *flags]) == 0
+    runs = Decoder(target, folder / "d", device="cpu").generate(
+        [row["prompt_ids"] for row in expected()], policy="fixed"
+    )
+    rounds = [len(run.accepted_drafts_per_round) for run in runs]
+    assert sum(rounds) < 0.8 * sum(len(row["output_ids"]) for row in expected())
+    return folder / "d", rounds

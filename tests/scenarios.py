@@ -4,11 +4,16 @@ import dataclasses
 from unittest import mock
 
 import numpy as np
+import pytest
+import torch
 from transformers import AutoTokenizer
 
+from dspark_plugin.cost._fit import Samples
+from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.drafter._bundled import TARGET
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.serving._device import StepClock
 from dspark_plugin.tools._demo import PROMPTS
 from tests.support import PAIRS, expected, linear_profile
 
@@ -18,6 +23,16 @@ _MORE = [
     ("chat", "Write a short toast for a friend who is moving abroad."),
     ("chat", "Why do some people prefer rainy days?"),
 ]
+
+
+DAMAGED_TENSORS = pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"drop": ["layers.1.mlp.up_proj.weight"]}, "missing: layers.1.mlp.up_proj.weight"),
+        ({"markov_head.gate_proj.weight": torch.zeros(32, 160)}, "not used by this config: markov_head.gate_proj"),
+        ({"fc.weight": torch.zeros(128, 384, dtype=torch.int8)}, r"packed or quantised weights: fc\.weight"),
+    ],
+)
 
 
 def smollm2_prompts():
@@ -32,6 +47,17 @@ def smollm2_prompts():
 def break_even_profile(folder):
     """For SmolLM2: drafting pays for one request of code, but not for chat, and not for sixteen of anything."""
     return linear_profile(folder / "break-even.json", fixed=0.03, per_token=0.004, draft=0.014, draft_per_request=0.004)
+
+
+def timed_by(profile):
+    """A step clock for a machine with these costs and 10% noise, so that what is learned does not hang on this one."""
+    cost, finished, rng = load_profile(profile).cost, StepClock.finished, np.random.default_rng(0)
+
+    def priced(sample):
+        seconds = Samples.of([sample], ()).predicted_by(cost).item()
+        return dataclasses.replace(sample, seconds=seconds * rng.lognormal(0, 0.1))
+
+    return lambda clock: list(map(priced, finished(clock)))
 
 
 def verified_share(count):
@@ -52,7 +78,7 @@ def check_budget_follows_text_and_load(generate, counted, plain):
 
 def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
     """`decisions` returns, for every decode step so far, whether drafting was thought to pay."""
-    prompts, lengths = smollm2_prompts(), []
+    prompts, accepted = smollm2_prompts(), []
     phases = [("code", 1, True), ("chat", 1, False), ("code", 1, True), ("code", 16, False), ("code", 1, True)]
     for domain, concurrency, pays in phases:
         start = len(decisions())
@@ -67,9 +93,9 @@ def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
         assert np.mean(phase[phase.index(pays) :]) > 0.7 if pays else np.mean(phase[phase.index(pays) :]) < 0.3
         assert pays or count["plain_rounds"] >= 0.7 * concurrency * phase.count(False)
         if pays:
-            lengths.append(1 + count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
-    # Accepted lengths also move with the budgets. That the drafter itself is unchanged by a pause is tested exactly.
-    assert lengths[-1] > 0.85 * lengths[0]
+            accepted.append(count["accepted_tokens"] / (count["rounds"] - count["plain_rounds"]))
+    print(accepted)
+    assert min(accepted[1:]) > 0.9 * accepted[0]
 
 
 PLANNED_PROMPTS = [row["prompt_ids"] for row in expected("weak")[:4]]

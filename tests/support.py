@@ -3,6 +3,10 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -27,6 +31,27 @@ def expected(drafter="markov", family="qwen3"):
     """DeepSpec's greedy runs: `prompt_ids`, `output_ids` and `accepted_drafts_per_round`."""
     lines = (PAIRS / family / "expected" / f"drafter-{drafter}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def kill_while_saving(profile, path):
+    """A process saves this profile there, and is killed as it saves it again."""
+    program = """
+import os, pathlib, sys
+from dspark_plugin.cost._profile import load_profile, save_profile
+profile, path = load_profile(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2])
+path.parent.mkdir(parents=True, exist_ok=True)
+save_profile(path, profile)
+os.fsync = lambda file: (os.ftruncate(file, 9), os.kill(os.getpid(), 9))
+save_profile(path, profile)
+"""
+    assert subprocess.run([sys.executable, "-c", program, profile, path]).returncode == -signal.SIGKILL
 
 
 def write_json(path, content):

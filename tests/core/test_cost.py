@@ -182,3 +182,20 @@ def test_operators_tables_load():
     paths = list((SHARED / "field/sps").glob("*.json"))
     assert paths
     assert all(0.01 < load_cost(path).seconds(requests=4, tokens=24, context_tokens=0) < 1 for path in paths)
+
+
+def test_no_timings_however_wild_make_a_step_free():
+    rng, shapes = np.random.default_rng(0), [(requests, length) for requests in (1, 2, 4, 8) for length in (0, 1, 3, 7)]
+    for _ in range(100):
+        samples = [
+            StepSample(
+                requests=requests,
+                tokens=requests * (1 + length),
+                context_tokens=32 * requests,
+                drafted=length > 0,
+                trimmed=False,
+                seconds=(0.01 + 0.001 * requests * length) * rng.lognormal(0, 2),
+            )
+            for requests, length in shapes
+        ]
+        assert fit_cost_model(samples).seconds(requests=1, tokens=1, context_tokens=0, drafts=False) > 0

@@ -7,6 +7,7 @@ from dspark_plugin._errors import InputError
 from dspark_plugin._files import MAX_BYTES, read_object
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.tools._prompts import read_prompts
 
 CURVE = {"at": [1, 8], "seconds": [0.01, 0.02]}
 FILES = [
@@ -79,3 +80,17 @@ def test_a_damaged_file_loads_or_is_refused_by_name(tmp_path, load, content):
             refusals.append(str(error))
     assert len(refusals) > 150
     assert all(str(path) in refusal for refusal in refusals)
+
+
+@pytest.mark.parametrize("read", [read_object, read_prompts])
+def test_nesting_is_limited_to_64_levels(read, tmp_path):
+    def nested(levels):
+        (path := tmp_path / "f.json").write_text(
+            '{"prompt": "a", "b": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
+        )
+        return path
+
+    assert read(nested(64))
+    for levels in (65, 10**6):
+        with pytest.raises(InputError, match="over 64 levels"):
+            read(nested(levels))

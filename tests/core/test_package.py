@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 from dspark_plugin import __version__
-from dspark_plugin._counters import COUNTERS
 from dspark_plugin._options import Options
+from dspark_plugin.monitoring._metrics import COUNTERS, GAUGES
 from tests.support import CLEAN_ENV, ROOT
 
 
@@ -76,9 +76,9 @@ print(select_platform(), dict(os.environ) == before)
     assert python("-c", program, **({} if value is None else {"DSPARK_CPU": value})).stdout == "None True\n"
 
 
-def test_the_reference_lists_every_option_and_counter():
+def test_the_reference_lists_every_option_and_metric():
     reference = (ROOT / "docs/reference.md").read_text()
-    assert [name for name in (*Options.model_fields, *COUNTERS) if f"`{name}`" not in reference] == []
+    assert [name for name in (*Options.model_fields, *COUNTERS, *GAUGES) if f"`{name}`" not in reference] == []
 
 
 def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):

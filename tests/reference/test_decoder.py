@@ -137,7 +137,7 @@ def test_a_real_model_of_another_family_equals_transformers():
     for result in real.generate(
         ["Write a python function to add two numbers.", "Hello!"], max_new_tokens=16, policy="fixed"
     ):
-        plain = real._target.generate(torch.tensor([result.prompt_ids]), max_new_tokens=16, do_sample=False)
+        plain = real._target.model.generate(torch.tensor([result.prompt_ids]), max_new_tokens=16, do_sample=False)
         assert result.output_ids == plain[0, len(result.prompt_ids) :].tolist()
         assert sum(result.accepted_drafts_per_round) > 0
 

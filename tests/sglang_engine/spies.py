@@ -1,6 +1,7 @@
 """Run in a test server before it starts. Its scheduler inherits what they patch."""
 
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._step import Plan
 from tests.sglang_engine.servers import note
 
 
@@ -31,3 +32,17 @@ def on_drafts():
         return calibrated(side, step, proposal)
 
     WorkerSide.calibrated = noted
+
+
+def plain_every_third_step():
+    plan, steps = Controller.plan, iter(range(10**9))
+    Controller.plan = lambda *args: plan(*args) if next(steps) % 3 else Plan(budget=0, draft=False)
+
+
+def lenient():
+    from sglang_ext.cpu import _twins
+
+    reject = _twins.reject
+    _twins.reject = lambda original, **given: reject(
+        original, **given | {"uniform_samples": given["uniform_samples"] / 1e3}
+    )

@@ -8,10 +8,10 @@ from importlib.metadata import version
 import psutil
 import pytest
 
-from dspark_plugin._counters import COUNTERS
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import engine_server
-from tests.commands import check_demo, family, idle_cores
+from tests.commands import check_demo, check_doctor, family, idle_cores
 from tests.sglang_engine.servers import server, speculation
 from tests.support import CLEAN_ENV, PAIRS, expected
 
@@ -45,6 +45,10 @@ def test_the_main_job():
     if version("sglang") == "0.5.23" and 0.05 <= idle < 0.15:
         pytest.xfail(f"a known miss: this release idles at {idle:.3f} of a core")
     assert idle < 0.05
+
+
+def test_the_doctor_checks_the_hooks():
+    check_doctor("sglang")
 
 
 def test_the_demo():

@@ -16,12 +16,16 @@ ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
 LONG = [(r["prompt_ids"] + r["output_ids"][:30], r["output_ids"][30:]) for r in ROWS if len(r["output_ids"]) > 40]
 LONG_PROMPTS, LONG_OUTPUTS = map(list, zip(*LONG, strict=True))
-TRIMMED = speculation(budget_fraction=0.5)
+
+
+@pytest.fixture
+def trimmed(steep):
+    return speculation(**steep)
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
-def test_chunked_prefill_and_the_radix_cache(page_size):
-    with server(*TRIMMED, "--chunked-prefill-size=16", f"--page-size={page_size}") as sglang:
+def test_chunked_prefill_and_the_radix_cache(page_size, trimmed):
+    with server(*trimmed, "--chunked-prefill-size=16", f"--page-size={page_size}") as sglang:
         with sglang.counted() as cold:
             assert sglang.generate(LONG_PROMPTS) == LONG_OUTPUTS
         with sglang.counted() as warm:
@@ -37,11 +41,22 @@ def retract_every_fourth_step():
     scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 4
 
 
-def test_retraction():
-    with server(*TRIMMED, spies=[retract_every_fourth_step]) as sglang:
+def test_retraction(trimmed):
+    with server(*trimmed, spies=[retract_every_fourth_step]) as sglang:
         outputs = sglang.outputs(PROMPTS)
     assert [output["output_ids"] for output in outputs] == OUTPUTS
     assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
+
+
+def test_a_tiny_kv_cache_preempts_and_acceptance_holds(trimmed):
+    rows = [row for row in ROWS if row["kind"] == "record"] * 3
+    with server(*trimmed, "--max-total-tokens=300", "--schedule-conservativeness=0.01") as sglang:
+        with sglang.counted() as count:
+            outputs = sglang.outputs([row["prompt_ids"] for row in rows], {"temperature": 0, "max_new_tokens": 67})
+        assert "DSpark alarm (acceptance)" not in sglang.log()
+    assert [output["output_ids"] for output in outputs] == [row["output_ids"] for row in rows]
+    assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
+    assert count["position_accepted"] > 0.75 * count["position_reached"]
 
 
 SCHEMA = {
@@ -66,12 +81,12 @@ def answers(sglang):
     return [output["text"] for output in outputs], [row[0] for row in scored["meta_info"]["output_token_logprobs"]]
 
 
-def test_grammars_and_sampling_options_answer_as_plain_decoding():
+def test_grammars_and_sampling_options_answer_as_plain_decoding(trimmed):
     with server() as sglang:
         texts, logprobs = answers(sglang)
         assert "dspark-plugin" not in sglang.log()
         assert "dspark_rounds" not in sglang.get("/metrics")
-    with server(*TRIMMED, spies=[spies.on_controller]) as sglang:
+    with server(*trimmed, spies=[spies.on_controller]) as sglang:
         found_texts, found_logprobs = answers(sglang)
         kinds = {kind for outcome in sglang.notes("outcome") for kind in outcome["kinds"]}
     assert found_texts == texts

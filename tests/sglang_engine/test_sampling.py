@@ -29,32 +29,15 @@ def test_trimmed_blocks_keep_the_law(drafter, kernels):
         assert 0 < count["accepted_tokens"] < count["verified_tokens"]
 
 
-def plain_every_third_step():
-    from dspark_plugin.scheduler._controller import Controller
-    from dspark_plugin.scheduler._step import Plan
-
-    plan, steps = Controller.plan, iter(range(10**9))
-    Controller.plan = lambda *args: plan(*args) if next(steps) % 3 else Plan(budget=0, draft=False)
-
-
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_the_other_policies_keep_the_law(policy, tmp_path):
     profile = linear_profile(tmp_path / "p.json", fixed=1.0, per_token=0.002)
-    watching = [spies.on_controller, *[plain_every_third_step] * (policy == "auto")]
+    watching = [spies.on_controller, *[spies.plain_every_third_step] * (policy == "auto")]
     with server(*speculation("weak", policy=policy, profile=profile), *WIDE, spies=watching) as sglang:
         with sglang.counted() as count:
             assert p_value(sglang) > UNSEEDED_SIGNIFICANCE
         assert any(0 < plan["budget"] < plan["most"] for plan in sglang.notes("plan"))
         assert (count["plain_rounds"] > 0) == (policy == "auto")
-
-
-def lenient():
-    from sglang_ext.cpu import _twins
-
-    reject = _twins.reject
-    _twins.reject = lambda original, **given: reject(
-        original, **given | {"uniform_samples": given["uniform_samples"] / 1e3}
-    )
 
 
 def looking_ahead(likeliest):
@@ -79,7 +62,9 @@ def looking_ahead(likeliest):
 @pytest.mark.parametrize("fault", ["lenient", "looking ahead"])
 def test_a_biased_server_fails_the_same_test(fault):
     likeliest = max(exact_law(), key=exact_law().get)
-    drafter, spy = ("weak", lenient) if fault == "lenient" else ("markov", functools.partial(looking_ahead, likeliest))
+    drafter, spy = (
+        ("weak", spies.lenient) if fault == "lenient" else ("markov", functools.partial(looking_ahead, likeliest))
+    )
     with server(
         *speculation(drafter, budget_fraction=0.4 if fault == "lenient" else 0.9), *WIDE, spies=[spy]
     ) as sglang:

@@ -1,8 +1,11 @@
 """A real model with the bundled drafter."""
 
+import functools
+
 import pytest
 
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.serving._device import StepClock
 from tests import scenarios
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
@@ -25,12 +28,16 @@ def test_output_is_plain_decodings_and_the_budget_follows_text_and_load(plain, t
         scenarios.check_budget_follows_text_and_load(generating(sglang), sglang.counted, plain)
 
 
+def time_steps_by(profile):
+    StepClock.finished = scenarios.timed_by(profile)
+
+
 def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path):
-    flags = (
-        *speculation(DRAFTER, profile=scenarios.break_even_profile(tmp_path), learn=False),
-        "--max-running-requests=16",
-    )
-    with server(*flags, target=TARGET, spies=[spies.on_controller]) as sglang:
+    profile = scenarios.break_even_profile(tmp_path)
+    flags = *speculation(DRAFTER, profile=profile), "--max-running-requests=16"
+    with server(
+        *flags, target=TARGET, spies=[spies.on_controller, functools.partial(time_steps_by, profile)]
+    ) as sglang:
         scenarios.check_drafting_stops_and_resumes(
             generating(sglang), sglang.counted, plain, lambda: [plan["pays"] for plan in sglang.notes("plan")]
         )

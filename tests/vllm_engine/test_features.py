@@ -38,6 +38,7 @@ def test_preemption(mode, steep):
     ):
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["vllm:num_preemptions"] > 0
+    assert count["position_accepted"] > 0.75 * count["position_reached"]
 
 
 REQUESTS = [
@@ -107,5 +108,6 @@ def test_a_drafter_with_no_confidence_head_uses_vllms_estimator(tmp_path, steep,
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", enable_confidence_head=False)
     with engine(speculation(options=steep, model=drafter)) as vllm, counted() as count:
         assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
-    assert "acceptance estimator" in plugin_log[0]
+    assert "not used by this config: confidence_head" in plugin_log[0]
+    assert "acceptance estimator" in plugin_log[1]
     assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from dspark_plugin._counters import COUNTERS
+from dspark_plugin.confidence._trace import load_trace
 from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import EngineError, engine_server
-from tests.commands import DEMO, check_demo, family, idle_cores
+from tests.commands import DEMO, check_demo, check_doctor, family, idle_cores
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
@@ -91,9 +92,11 @@ def test_the_profile_command(tmp_path, profile_cache):
         "--out",
         tmp_path / "p.json",
     ]
+    pair += ["--trace", tmp_path / "t.jsonl"]
     command = [sys.executable, "-m", "dspark_plugin", "profile", *pair, "--concurrency=1,4", "--steps=64", "--", *SMALL]
     result = subprocess.run(command, env=CLEAN_ENV, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+    assert len(load_trace(tmp_path / "t.jsonl")) > 10
     (saved,) = profile_cache.iterdir()
     assert load_profile(tmp_path / "p.json").key == load_profile(saved).key != {}
 
@@ -120,6 +123,10 @@ assert list(result.outputs[0].token_ids) == row["output_ids"][:4]
     env = CLEAN_ENV | {"DSPARK_CPU": "1"} | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_the_doctor_checks_the_hooks():
+    check_doctor("vllm")
 
 
 def test_the_demo():

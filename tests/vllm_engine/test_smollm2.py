@@ -5,6 +5,7 @@ from vllm import SamplingParams
 
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.serving._device import StepClock
 from tests import scenarios
 from tests.support import linear_profile
 from tests.vllm_engine.engines import counted, engine
@@ -14,8 +15,8 @@ def generating(vllm):
     return lambda prompts, length: vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=length))
 
 
-def speculation(profile):
-    return {"method": "dspark", "model": str(DRAFTER), "speculator_options": {"profile": str(profile), "learn": False}}
+def speculation(profile, learn=False):
+    return {"method": "dspark", "model": str(DRAFTER), "speculator_options": {"profile": str(profile), "learn": learn}}
 
 
 @pytest.fixture(scope="module")
@@ -32,5 +33,7 @@ def test_output_is_plain_decodings_and_the_budget_follows_text_and_load(plain, t
 def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path, monkeypatch):
     pays, plan = [], Controller.plan
     monkeypatch.setattr(Controller, "plan", lambda self, shape: (plan(self, shape), pays.append(self.drafts))[0])
-    with engine(speculation(scenarios.break_even_profile(tmp_path)), model=TARGET, max_num_seqs=16) as vllm:
+    profile = scenarios.break_even_profile(tmp_path)
+    monkeypatch.setattr(StepClock, "finished", scenarios.timed_by(profile))
+    with engine(speculation(profile, learn=True), model=TARGET, max_num_seqs=16) as vllm:
         scenarios.check_drafting_stops_and_resumes(generating(vllm), counted, plain, lambda: pays)

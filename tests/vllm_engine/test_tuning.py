@@ -1,7 +1,5 @@
 """What `auto` learns and decides in the real engine."""
 
-import time
-
 import numpy as np
 import pytest
 from vllm import SamplingParams
@@ -10,7 +8,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from dspark_plugin.confidence._trace import load_trace
 from dspark_plugin.scheduler._controller import Controller
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
-from tests.support import expected, linear_profile
+from tests.support import eventually, expected, linear_profile
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 
 ROWS = expected("weak")
@@ -74,13 +72,6 @@ def test_each_kind_of_request_is_told_apart_and_recorded(steep, tmp_path):
             rounds.append(count["rounds"])
     eventually(lambda: (tmp_path / "t.jsonl").read_text().count("\n") == 1 + sum(rounds))
     assert np.bincount(load_trace(tmp_path / "t.jsonl").kinds).tolist() == rounds
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_what_it_learned_starts_the_next_server_with_the_same_set_up(profile_cache, plugin_log):

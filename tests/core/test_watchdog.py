@@ -1,0 +1,165 @@
+"""Alarms, fallback and metrics, with the real controller in a simulated engine."""
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._scores import Reliability
+from dspark_plugin.monitoring._metrics import COUNTERS, GAUGES
+from dspark_plugin.monitoring._monitor import Monitor
+from dspark_plugin.planning._simulation import Server, plain
+from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome
+from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
+
+
+class Watched(Server):
+    def __init__(self, case, **options):
+        super().__init__(case, Options.parse(options))
+        self.metrics, monitor = Counter(), Monitor(GuardedController(self.controller), 7, case.cost.buckets)
+
+        def observe(outcome):
+            for key, value in monitor.observe(outcome).items():
+                name = key.partition(":")[0]
+                assert name in COUNTERS | GAUGES
+                self.metrics[key] = value + self.metrics[key] * (name in COUNTERS)
+
+        self.observe = observe
+
+    @property
+    def alarms(self):
+        return {key.partition(":")[2] for key, value in self.metrics.items() if "alarm" in key and value}
+
+    def steps_until(self, alarms, most):
+        return next(step for step in range(most) if self.step() and self.alarms == alarms)
+
+
+def useless(concurrency, cost=H100):
+    return scene(cost, 1.01, concurrency, overconfidence=8)
+
+
+def with_nan(case, rows=slice(None)):
+    logits = case.workload.logits.copy()
+    logits[rows] = np.nan
+    return dataclasses.replace(case, workload=dataclasses.replace(case.workload, logits=logits))
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+@pytest.mark.parametrize("length", [EASY, HARD, POOR])
+def test_a_healthy_server_raises_no_alarm(length, concurrency, caplog):
+    Watched(scene(STEEP, length, concurrency)).run(3000 // concurrency + 300)
+    assert "alarm" not in caplog.text
+
+
+@pytest.mark.parametrize("concurrency", [1, 4, 16])
+def test_a_drafter_that_never_worked_is_named_within_200_steps(concurrency, caplog):
+    server = Watched(useless(concurrency, STEEP))
+    server.steps_until({"acceptance"}, 200)
+    assert server.run(1000).drafted < 0.03
+    assert server.metrics["dspark_fallback"] == 1
+    assert caplog.text.count("DSpark alarm") == 1
+    assert "another target" in caplog.text
+
+
+@pytest.mark.parametrize("concurrency", [1, 16])
+@pytest.mark.parametrize("cause", ["acceptance", "nan"])
+def test_a_fault_mid_run_falls_back_logs_once_and_recovers(cause, concurrency, caplog):
+    good = scene(H100, EASY, concurrency)
+    server = Watched(good)
+    for _ in range(2):
+        assert server.run(300).drafted > 0.9
+        server.scene = useless(concurrency) if cause == "acceptance" else with_nan(good)
+        server.steps_until({cause}, 100)
+        assert server.run(300).drafted < 0.15
+        server.scene = good
+        server.steps_until(set(), 150)
+        assert server.metrics["dspark_fallback"] == 0
+    assert caplog.text.count(f"DSpark alarm ({cause})") == caplog.text.count(f"for {cause} has cleared") == 1
+    assert ("has fallen from" if cause == "acceptance" else "float16") in caplog.text
+
+
+def test_one_request_that_overflows_raises_the_alarm_and_slows_no_other():
+    server = Watched(with_nan(scene(H100, EASY, 16), slice(None, None, 16)))
+    assert server.run(300).drafted > 0.9
+    assert server.alarms == {"nan"}
+    assert server.metrics["dspark_nan_rounds_total"] == pytest.approx(290, abs=20)
+
+
+@pytest.mark.parametrize(("overconfidence", "alarms"), [(0, set()), (2, {"calibration"})])
+def test_drift_raises_an_alarm_and_no_fallback(overconfidence, alarms):
+    server = Watched(scene(H100, HARD, 8, overconfidence=overconfidence), policy="fixed")
+    assert server.run(300).drafted == 1
+    assert server.alarms == alarms
+    assert (server.metrics["dspark_calibration_ece"] > 0.1) == bool(alarms)
+
+
+def test_under_fixed_a_collapse_is_an_alarm_and_drafting_goes_on():
+    server = Watched(useless(4), policy="fixed")
+    assert server.run(200).drafted == 1
+    assert (server.alarms, server.metrics["dspark_fallback"]) == ({"acceptance"}, 0)
+
+
+def test_a_latency_limit_holds_the_server_to_plain_steps_until_the_load_falls():
+    light, heavy = scene(STEEP, EASY, 1), scene(STEEP, EASY, 4)
+    unlimited, server = Watched(heavy), Watched(light, max_p99_step_ms=110)
+    assert unlimited.run(300).seconds > 0.11 > plain(heavy).seconds
+    assert server.run(300).drafted > 0.9
+    assert server.alarms == unlimited.alarms == set()
+    server.scene = heavy
+    server.steps_until({"latency"}, 20)
+    assert server.run(300).drafted < 0.15
+    server.scene = light
+    server.steps_until(set(), 100)
+    assert server.run(100).drafted > 0.9
+
+
+def test_the_metrics_are_those_of_the_run():
+    case = scene(dataclasses.replace(H100, buckets=(16, 32, 64)), HARD, 5)
+    server = Watched(case)
+    step, metrics = server.run(1601), server.metrics
+    assert metrics["dspark_rounds_total"] == 5 * metrics["dspark_steps_total"] == 5 * 1600
+    assert metrics["dspark_verified_tokens_total"] == pytest.approx(1600 * step.verified, rel=0.01)
+    assert metrics["dspark_step_seconds_total"] == pytest.approx(1600 * step.seconds, rel=0.02)
+    assert metrics["dspark_predicted_step_seconds_total"] == pytest.approx(1600 * step.seconds, rel=0.03)
+    assert 0.05 < metrics["dspark_step_error_seconds_total"] / metrics["dspark_step_seconds_total"] < 0.15
+    assert metrics["dspark_estimated_speedup"] == pytest.approx(step.tokens_per_s / plain(case).tokens_per_s, rel=0.15)
+    assert metrics["dspark_graph_steps_total"] == metrics["dspark_timed_steps_total"] == 1600
+    padded = metrics["dspark_graph_padding_tokens_total"] + metrics["dspark_verified_tokens_total"] + 5 * 1600
+    assert padded % 16 == 0 < metrics["dspark_graph_padding_tokens_total"]
+    assert metrics["dspark_calibration_ece"] < 0.04
+
+
+def test_a_trimmed_slot_is_no_rejection_by_position():
+    lengths, accepted = np.array([3, 1, 2, 0]), np.array([3, 1, 0, 0])
+    report = Monitor(None, 3).observe(Outcome(proposed=np.array([3, 3, 3, 0]), verify_lens=lengths, accepted=accepted))
+    by_position = {
+        name: [report[f"dspark_position_{name}_total:{at}"] for at in (1, 2, 3)]
+        for name in ("verified", "reached", "accepted")
+    }
+    assert by_position == {"verified": [3, 2, 1], "reached": [3, 1, 1], "accepted": [2, 1, 1]}
+    assert (report["dspark_wasted_tokens_total"], report["dspark_plain_rounds_total"]) == (2, 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ece_tells_an_honest_head_from_a_hopeful_one_under_any_trimming(seed):
+    rng = np.random.default_rng(seed)
+    chances, lengths = rng.beta(4, 2, (4000, 5)), rng.integers(0, 6, 4000)
+    accepted = np.minimum((rng.random(chances.shape) < chances).cumprod(1).sum(1), lengths)
+    for confidences, honest in ((chances, True), (chances**0.6, False)):
+        reliability = Reliability(1e9)
+        reliability.add(survival(confidences), lengths, accepted)
+        ece, _, by_chance = reliability.scores()
+        assert (ece < by_chance) == honest
+
+
+def test_a_failure_in_monitoring_leaves_the_controller_learning(monkeypatch, caplog):
+    monkeypatch.setattr(Reliability, "add", lambda *args: np.empty(2**60, np.uint8))
+    server = Watched(scene(STEEP, HARD, 4))
+    server.run(100)
+    assert server.controller.live_cost.steps == 99
+    assert server.metrics["dspark_controller_errors_total"] > 10
+    assert caplog.text.count("monitoring failed") == 1

@@ -1,0 +1,120 @@
+"""`dspark doctor` with weights."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from dspark_plugin.doctor._diagnosis import _is_better
+from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.tools._demo import PROMPTS
+from tests.core.test_doctor import doctor, faults
+from tests.support import (
+    PAIRS,
+    REFERENCE_DRAFTERS,
+    SPECULATORS,
+    expected,
+    in_dialect,
+    with_config,
+    with_tensors,
+    write_json,
+)
+
+QWEN3, MARKOV = PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-markov"
+OWN_PROMPTS = PAIRS / "qwen3/expected/drafter-markov.jsonl"
+
+
+@pytest.mark.parametrize("own_prompts", [True, False], ids=["its prompts", "the default prompts"])
+@pytest.mark.parametrize(("family", "name"), REFERENCE_DRAFTERS)
+def test_every_reference_pair_passes(family, name, own_prompts, capsys):
+    prompts = ["--prompts", PAIRS / family / f"expected/drafter-{name}.jsonl"] * own_prompts
+    report = doctor(
+        capsys, "--target", PAIRS / family / "target", "--drafter", PAIRS / family / f"drafter-{name}", *prompts
+    )
+    assert {finding["severity"] for finding in report["findings"]} <= {"note"}
+    assert any("weak" in finding["cause"] for finding in report["findings"]) == (name == "weak")
+    if own_prompts:
+        rounds = [drafts for row in expected(name, family) for drafts in row["accepted_drafts_per_round"]]
+        assert report["acceptance"]["accepted_length"] == pytest.approx(1 + np.mean(rounds), abs=0.03)
+
+
+@pytest.mark.parametrize("embedding", ["its own", "the same"])
+def test_another_target_of_the_same_shape(embedding, tmp_path, capsys):
+    torch.manual_seed(0)
+    other = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(QWEN3))
+    if embedding == "the same":
+        other.set_input_embeddings(AutoModelForCausalLM.from_pretrained(QWEN3).get_input_embeddings())
+    other.save_pretrained(shutil.copytree(QWEN3, tmp_path / "t"))
+    report = doctor(capsys, "--target", tmp_path / "t", "--drafter", MARKOV, "--prompts", OWN_PROMPTS)
+    assert "another target" in faults(report)["acceptance"]
+    assert any(finding["check"] == "target" for finding in report["findings"]) == (embedding == "its own")
+
+
+@pytest.mark.parametrize("name", ["markov", "parallel", "rnn"])
+def test_a_wrong_layout(name, tmp_path, capsys):
+    drafter = with_config(PAIRS / f"qwen3/drafter-{name}", tmp_path / "d", sample_from_anchor=False)
+    assert (
+        "Set 'sample_from_anchor' to true" in faults(doctor(capsys, "--target", QWEN3, "--drafter", drafter))["layout"]
+    )
+
+
+@pytest.mark.parametrize(("name", "stated"), [("markov", "gated"), ("gated", "vanilla"), ("rnn", "gated")])
+def test_a_wrong_head_type(name, stated, tmp_path, capsys):
+    drafter = with_config(PAIRS / f"qwen3/drafter-{name}", tmp_path / "d", markov_head_type=stated)
+    right = name.replace("markov", "vanilla")
+    assert f"set 'markov_head_type' to '{right}'" in faults(doctor(capsys, "--drafter", drafter))["tensors"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"drop": ["fc.weight"]}, "missing: fc.weight"),
+        ({"stray": torch.zeros(1)}, "not used by this config: stray"),
+        ({"fc.weight": torch.zeros(128, 48, dtype=torch.int32)}, "packed"),
+        ({"norm.weight": torch.full([128], torch.inf)}, "NaN or infinity"),
+    ],
+)
+def test_damaged_tensors(change, words, tmp_path, capsys):
+    drafter = with_tensors(with_config(MARKOV, tmp_path / "d"), **change)
+    assert words in faults(doctor(capsys, "--target", QWEN3, "--drafter", drafter))["tensors"]
+
+
+def test_overflow_in_float16(tmp_path, capsys):
+    drafter = with_tensors(with_config(MARKOV, tmp_path / "d"), **{"fc.weight": torch.full((128, 384), 6e4)})
+    assert "bfloat16" in faults(doctor(capsys, "--target", QWEN3, "--drafter", drafter, "--dtype=float16"))["dtype"]
+
+
+def test_taps_off_by_one_between_dialects(tmp_path, capsys):
+    """The list was copied from DeepSpec's config, with no one added."""
+    in_dialect("speculators", MARKOV, tmp_path / "a")
+    drafter = with_config(tmp_path / "a", tmp_path / "b", aux_hidden_state_layer_ids=[0, 1, 2])
+    report = doctor(capsys, "--target", QWEN3, "--drafter", drafter, "--prompts", OWN_PROMPTS)
+    assert "counting from 1; the best tried is [1, 2, 3]" in json.dumps(report["findings"])
+
+
+def test_a_reduced_vocabulary_is_measured(capsys):
+    report = doctor(capsys, "--target", QWEN3, "--drafter", SPECULATORS / "reduced-vocabulary")
+    assert report["acceptance"]["anchors"] > 100
+    assert "tensors" not in faults(report)
+
+
+def test_noise_is_no_gain_and_a_real_one_is():
+    rng = np.random.default_rng(0)
+
+    def claims(gain):
+        """Runs of easy and hard text, on which two configs are lucky apart."""
+        own, variant = (rng.binomial(5, rng.beta(1, 5, 30).repeat(8).clip(max=0.25) * scale) for scale in (1, gain))
+        return _is_better(variant, own)
+
+    assert sum(claims(1) for _ in range(300)) <= 2
+    assert sum(claims(4) for _ in range(300)) > 270
+
+
+def test_smollm2_with_taps_1_2_3_and_with_its_own(tmp_path, capsys):
+    common = "--target", TARGET, "--prompts", write_json(tmp_path / "p.json", [text for _, text in PROMPTS[1:3]])
+    wrong = with_config(DRAFTER, tmp_path / "d", target_layer_ids=[1, 2, 3])
+    assert "The taps [1, 2, 3] are wrong" in faults(doctor(capsys, *common, "--drafter", wrong))["taps"]
+    assert {finding["severity"] for finding in doctor(capsys, *common, "--drafter", DRAFTER)["findings"]} <= {"note"}

@@ -1,0 +1,78 @@
+"""`dspark eval`, and `dspark calibrate` from prompts and from SGLang's recordings."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.training import reference_prompts
+from dspark_plugin.cli import main
+from tests.core.test_calibrating import overconfident
+from tests.support import PAIRS, expected, write_json
+
+TARGET = f"--target={PAIRS / 'qwen3/target'}"
+
+
+def test_drafters_side_by_side_have_deepspecs_lengths(tmp_path, capsys):
+    domains = {"markov": "markov", "weak": "<script>weak"}  # each was recorded on prompts of its own
+    rows = [{"prompt_ids": row["prompt_ids"], "domain": domains[name]} for name in domains for row in expected(name)]
+    drafters = [str(PAIRS / f"qwen3/drafter-{name}") for name in ("markov", "weak")]
+    flags = f"--prompts={write_json(tmp_path / 'p.json', rows)}", "--temperature=0,1", f"--out={tmp_path / 'r'}"
+    assert main(["eval", TARGET, "--drafter", *drafters, *flags, "--batch-size=24", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report == json.loads((tmp_path / "r/report.json").read_text())
+    assert [(run["drafter"], run["temperature"]) for run in report["runs"]] == [
+        (d, t) for d in drafters for t in (0, 1)
+    ]
+    for name, run in zip(("markov", "weak"), report["runs"][::2], strict=True):
+        answers = [row["accepted_drafts_per_round"] for row in expected(name)]
+        found, whole = run["domains"][domains[name]], np.concatenate([each[:-1] for each in answers])
+        assert found["accepted_length"] == pytest.approx(1 + np.concatenate(answers).mean())
+        assert found["survival"] == pytest.approx([(whole > slot).mean() for slot in range(7)])
+    for run in report["runs"]:
+        assert np.cumprod([each or 0 for each in run["conditional_acceptance"]]) == pytest.approx(run["survival"])
+        assert np.dot(run["distribution"], range(1, 9)) == pytest.approx(run["threshold_sweep"][0]["accepted_length"])
+        verified = [row["verified_per_round"] for row in run["threshold_sweep"]]
+        assert verified == sorted(verified, reverse=True)
+        assert verified[0] == 7 > verified[-1]
+        assert list(run["seconds"]) == ["draft", "head", "schedule", "verify", "sample", "commit"]
+        assert min(run["seconds"].values()) > 0
+    page = (tmp_path / "r/report.html").read_text()
+    assert page.count("<svg") == 2 * 3 * 5
+    assert "&lt;script&gt;weak" in page
+    assert not re.search("<script|src=|href=", page)
+
+
+def test_answers_of_one_token_give_no_figures_and_no_error(tmp_path, capsys):
+    flags = f"--drafter={PAIRS / 'qwen3/drafter-weak'}", "--max-new-tokens=1", f"--out={tmp_path / 'r.html'}"
+    assert main(["eval", TARGET, *flags]) == 0
+    assert json.loads((tmp_path / "r.json").read_text())["runs"][0]["accepted_length"] is None
+
+
+def test_calibrating_from_prompts(tmp_path, capsys):
+    flags = f"--drafter={PAIRS / 'qwen3/drafter-weak'}", f"--prompts={reference_prompts(tmp_path / 'p.json', 150)}"
+    assert main(["calibrate", TARGET, *flags, "--batch-size=50", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["after"]["ece"] <= 0.02 < report["before"]["ece"]
+
+
+class Trap:
+    def __reduce__(self):
+        return print, ("the pickle ran",)
+
+
+def test_sglangs_recordings_are_read_as_weights_only(tmp_path, capsys):
+    rounds = overconfident(np.random.default_rng(0), 4000, cut=False)
+    for number, rows in enumerate(np.split(np.arange(4000), 2)):
+        survived = np.arange(5) < rounds.accepted[rows, None]
+        shard = {"logits": torch.tensor(rounds.logits[rows]), "prefix_mask": torch.tensor(survived).float()}
+        torch.save(shard, tmp_path / f"sts.{number}.pt")
+    assert main(["calibrate", "--trace", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert sum(report["rounds"].values()) == 4000
+    assert report["after"]["ece"] < report["before"]["ece"] / 3
+    torch.save({"logits": Trap()}, tmp_path / "sts.2.pt")
+    assert main(["calibrate", "--trace", str(tmp_path)]) == 2
+    assert "the pickle ran" not in capsys.readouterr().out

@@ -1,0 +1,199 @@
+"""`dspark train` on the reference targets."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.training import reference_prompts
+from dspark_plugin.cli import main
+from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.decoding import Decoder
+from dspark_plugin.tools._server import free_port
+from dspark_plugin.training import _run
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, SPECULATORS, expected
+
+QWEN3 = PAIRS / "qwen3/target"
+SHORT = "--batch-size=4", "--anchors=8", "--max-new-tokens=16", "--device=cpu"
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    prompts = reference_prompts(tmp_path / "prompts.json", 90)
+    return lambda out, *more, target=QWEN3: [
+        *("train", f"--target={target}", f"--prompts={prompts}", f"--out={tmp_path / out}", "--json", *map(str, more))
+    ]
+
+
+@pytest.fixture
+def train(arguments, capsys, monkeypatch):
+    monkeypatch.setattr(_run, "_CALIBRATION_ROUNDS", 100)
+
+    def run(*more, **named):
+        capsys.readouterr()
+        assert main(arguments(*more, **named)) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def accepted_length(drafter, family="qwen3"):
+    rows = expected(family=family)
+    decoder = Decoder(PAIRS / family / "target", drafter, device="cpu")
+    runs = list(decoder.generate([row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96, batch_size=12))
+    assert [run.output_ids for run in runs] == [row["output_ids"] for row in rows]
+    rounds = [drafts for run in runs for drafts in run.accepted_drafts_per_round]
+    return 1 + sum(rounds) / len(rounds)
+
+
+def test_it_learns_and_leaves_a_calibrated_checkpoint_in_deepspecs_format(train, tmp_path):
+    facts = train("d", "--steps=40", "--anchors=24", "--max-new-tokens=72", "--device=cpu")
+    folder, theirs = tmp_path / "d", PAIRS / "qwen3/drafter-markov"
+    assert accepted_length(folder) > 1.3 * accepted_length(PAIRS / "qwen3/drafter-weak")
+    assert load_file(folder / "model.safetensors").keys() == load_file(theirs / "model.safetensors").keys()
+    assert load_calibration(folder / "calibration.json", 7).bias != (0,) * 7
+    assert facts["held_out"]["prompts"] > 0
+    assert facts["target_revision"] in (folder / "README.md").read_text()
+    assert b"loss/l1" in next(folder.glob("training/logs/events.*")).read_bytes()
+    assert sum(path.stat().st_size for path in folder.glob("training/**/*")) < 300_000, "tokens only"
+    assert main(["doctor", f"--target={QWEN3}", f"--drafter={folder}"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "has", "lacks"),
+    [
+        ("qwen3", ["--head=gated", "--block-size=3"], "markov_head.gate_proj.weight", "d2t"),
+        (
+            "qwen3",
+            ["--head=rnn", "--taps=0,2", "--layers=1"],
+            "markov_head.joint_proj.weight",
+            "layers.1.mlp.up_proj.weight",
+        ),
+        ("qwen3", ["--head=none", "--no-embeddings"], "confidence_head.proj.weight", "lm_head.weight"),
+        ("qwen3", ["--draft-vocab-size=200", "--no-embeddings"], "lm_head.weight", "embed_tokens.weight"),
+        ("gemma4", ["--temperature=0"], "embed_tokens.weight", "d2t"),
+    ],
+)
+def test_each_kind_of_drafter_trains(family, flags, has, lacks, train, tmp_path):
+    facts = train("d", "--steps=12", *SHORT, *flags, target=PAIRS / family / "target")
+    names = load_file(tmp_path / "d/model.safetensors").keys()
+    assert has in names
+    assert lacks not in names
+    assert facts["loss"]["total"] < 2.5  # it starts at 3
+
+
+def test_fine_tuning_starts_from_the_drafter_and_improves_it(train, tmp_path):
+    weak = PAIRS / "qwen3/drafter-weak"
+    train("same", "--steps=1", f"--init={weak}", "--learning-rate=1e-12", *SHORT)
+    before, after = (load_file(folder / "model.safetensors") for folder in (weak, tmp_path / "same"))
+    assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
+    train("better", "--steps=30", f"--init={weak}", "--anchors=16", "--max-new-tokens=48", "--device=cpu")
+    assert accepted_length(tmp_path / "better") > 1.1 * accepted_length(weak)
+
+
+def test_fine_tuning_keeps_another_dialect(train, tmp_path):
+    train("d", "--steps=2", f"--init={SPECULATORS / 'masks-predict'}", *SHORT)
+    assert "speculators_config" in json.loads((tmp_path / "d/config.json").read_text())
+    assert accepted_length(tmp_path / "d") >= 1
+
+
+def test_a_run_that_is_killed_and_resumed_ends_where_an_unbroken_one_does(arguments, train, tmp_path, capsys):
+    flags = "--steps=24", *SHORT
+    program = f"""
+import os, sys, torch
+from dspark_plugin.cli import main
+from dspark_plugin.training import _loop
+torch.set_num_threads({torch.get_num_threads()})
+take_step = _loop.Loop._take_step
+def dying(loop, rate):
+    if loop.step == 9:
+        loop._save()
+    if loop.step == 14:
+        os.fsync = lambda file: os.kill(os.getpid(), 9)
+        loop._save()
+    take_step(loop, rate)
+_loop.Loop._take_step = dying
+main()
+"""
+    killed = subprocess.run([sys.executable, "-c", program, *arguments("broken", *flags)], env=CLEAN_ENV)
+    assert killed.returncode == -signal.SIGKILL
+    assert main(arguments("broken", *flags)) == 0
+    assert "Resuming at step" in capsys.readouterr().err
+    train("whole", *flags)
+    train("other", *flags, "--seed=1")
+    broken, whole, other = (
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "whole", "other")
+    )
+    assert broken == whole != other
+    assert not list(tmp_path.glob("broken/training/*state*"))
+
+
+def test_a_run_that_is_stopped_while_it_answers_keeps_its_answers(arguments, train, tmp_path, monkeypatch):
+    flags, shard, asked = ("--steps=40", *SHORT), _run._answers.shard, []
+
+    def stopping(number, *rest):
+        asked.append(number)
+        if asked == [0, 1]:
+            raise KeyboardInterrupt
+        return shard(number, *rest)
+
+    monkeypatch.setattr(_run._answers, "shard", stopping)
+    assert main(arguments("broken", *flags)) == 130
+    assert train("broken", *flags)["loss"] == train("whole", *flags)["loss"]
+    assert asked[:4] == [0, 1, 1, 2]
+
+
+def test_two_processes_give_the_loss_of_one(arguments, train):
+    flags = "--steps=8", *SHORT, "--batch-size=9"
+    torchrun = "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    command = [sys.executable, "-m", *torchrun, "-m", "dspark_plugin", *arguments("two", *flags)]
+    result = subprocess.run(command, env=CLEAN_ENV | PRIVATE_ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    two, one = json.loads(result.stdout), train("one", *flags)
+    assert two["hardware"].startswith("2 ×")
+    assert two["loss"] == pytest.approx(one["loss"], rel=1e-3)
+    assert two["loss"] != pytest.approx(train("half", *flags, "--batch-size=4")["loss"], rel=1e-2)
+
+
+def test_minutes_end_a_run(train):
+    facts = train("d", "--minutes=0.05", "--answers-per-prompt=1000", *SHORT)
+    assert facts["steps"] >= 1
+    assert facts["answers"] < 50_000, "its prompts would allow over 80,000"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--taps=1,3"], "last layer"),
+        (["--taps=-1,1"], "embedding"),
+        (["--draft-vocab-size=640"], "under the target's 640"),
+        (["--head=none", "--markov-rank=8"], "no effect"),
+        ([f"--init={PAIRS / 'qwen3/drafter-weak'}", "--block-size=3"], "--block-size cannot change"),
+        (["--url=nowhere://a"], "not a server's address"),
+    ],
+)
+def test_bad_input_is_named_before_any_work(flags, words, arguments, tmp_path, capsys):
+    assert main(arguments("d", "--steps=1", *flags)) == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / "d").exists()
+
+
+def test_it_overwrites_neither_a_model_nor_another_run(arguments, train, tmp_path, capsys):
+    shutil.copytree(PAIRS / "qwen3/drafter-weak", tmp_path / "model")
+    assert main(arguments("model", "--steps=1")) == 2
+    assert "would be overwritten" in capsys.readouterr().err
+    first = train("d", "--steps=1", *SHORT)
+    assert main(arguments("d", "--steps=2", *SHORT)) == 2
+    assert "another --steps" in capsys.readouterr().err
+    assert train("d", "--steps=1", *SHORT) == first
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_learns_in_bfloat16(needs_gpu, train, tmp_path):
+    train("d", "--steps=60", "--device=cuda")
+    assert accepted_length(tmp_path / "d") > 1.3 * accepted_length(PAIRS / "qwen3/drafter-weak")

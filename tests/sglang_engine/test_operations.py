@@ -1,0 +1,94 @@
+"""One server under `auto` beside a plain one: requests of every kind, the audit, and Prometheus."""
+
+from importlib.metadata import version
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests import operations
+from tests.commands import trained_through
+from tests.prometheus import check_dashboard_and_rules, needs_prometheus
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import server, speculation
+from tests.support import PAIRS
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with server() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def sglang(steep):
+    with server(*speculation(**steep), spies=[spies.plain_every_third_step]) as running:
+        yield running
+
+
+@needs_prometheus
+def test_the_dashboard_and_the_rules(sglang):
+    check_dashboard_and_rules(sglang, lambda: operations.texts(sglang, [(row, {}) for row in operations.ROWS] * 2))
+
+
+def test_schemas_stop_strings_and_several_choices(sglang, plain):
+    operations.check_schemas_stop_strings_and_several_choices(sglang, plain)
+
+
+OLD = version("sglang") == "0.5.23"
+
+
+@pytest.mark.skipif(not OLD, reason="SGLang 1.0 gets them right")
+def test_stock_sglang_gets_penalties_wrong_and_the_plugin_says_so(sglang, plain):
+    requests, wanted = operations.penalised(plain)
+    with server(*speculation(), env={"DSPARK_PLUGIN": "off"}) as stock:
+        assert operations.texts(stock, requests) != wanted
+    assert "gets penalties wrong" in sglang.log()
+
+
+@pytest.mark.xfail(OLD, reason="so does that release with the plugin off", strict=True)
+def test_penalties(sglang, plain):
+    requests, wanted = operations.penalised(plain)
+    assert operations.with_trimmed_blocks(sglang, requests) == wanted
+
+
+def test_logprobs(sglang, plain):
+    operations.check_logprobs(sglang, plain)
+
+
+def test_sampled_choices(sglang):
+    operations.check_sampled_choices(sglang, AutoTokenizer.from_pretrained(PAIRS / "qwen3/target").decode)
+
+
+def test_length_limits(sglang, plain):
+    found, wanted = operations.check_length_limits(sglang, plain)
+    assert (found["choices"], found["usage"]) == (wanted["choices"], wanted["usage"])
+
+
+def test_cancelled_streams(sglang, plain):
+    operations.check_cancelled_streams(sglang, plain)
+
+
+def test_the_audit_passes(sglang, plain, capsys):
+    operations.check_audit_passes(sglang, plain, capsys)
+
+
+def test_the_audit_fails_a_server_that_is_lenient_when_it_samples(plain, capsys):
+    with server(*speculation("weak", policy="fixed"), spies=[spies.lenient]) as lossy:
+        report = operations.audit(lossy, plain, capsys, "--sampled-tokens=1000", "--max-new-tokens=32")
+    assert (report["greedy"]["passed"], report["distribution"]["passed"]) == (True, False)
+
+
+def test_the_audit_fails_a_server_that_accepts_drafts_unseen(plain, capsys):
+    with server(*speculation("weak"), env={"SGLANG_SIMULATE_ACC_LEN": "2"}) as lossy:
+        report = operations.audit(lossy, plain, capsys, "--sampled-tokens=1", "--max-new-tokens=16")
+    assert "fault" in {difference["kind"] for difference in report["greedy"]["differences"]}
+
+
+def test_a_drafter_trained_on_its_answers_is_served_with_its_calibration_and_no_plugin(plain, tmp_path):
+    drafter, rounds = trained_through(plain, tmp_path)
+    flags = speculation(drafter, confidence_sts_path=drafter / "calibration.json")
+    with server(*flags, env={"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": "compact"}) as stock:
+        outputs = stock.outputs([row["prompt_ids"] for row in operations.ROWS])
+        assert "STS calibration loaded" in stock.log()
+    assert [output["output_ids"] for output in outputs] == [row["output_ids"] for row in operations.ROWS]
+    assert [output["meta_info"]["spec_verify_ct"] for output in outputs] == rounds
