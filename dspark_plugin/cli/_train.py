@@ -39,6 +39,9 @@ def add_to(commands: Any) -> None:
     group.add_argument("--layers", type=count(64))
     group.add_argument("--taps", type=_layer_ids, metavar="N,N,...", help="the target's layers, from 0")
     group.add_argument("--draft-vocab-size", type=count(2**24), help="draft only this many of the commonest tokens")
+    group.add_argument(
+        "--pad-vocab", action="store_true", default=None, help="save those as a full vocabulary, for stock SGLang"
+    )
     group.add_argument("--no-embeddings", action="store_true", help="save no copy of the target's; engines lend theirs")
 
     group = parser.add_argument_group("answers")
@@ -51,6 +54,7 @@ def add_to(commands: Any) -> None:
     group.add_argument("--batch-size", type=count(2**16), help="answers in a step, over all processes; default 8")
     group.add_argument("--anchors", type=count(4096), help="in each answer, at most; default 128")
     group.add_argument("--learning-rate", type=positive)
+    group.add_argument("--cache-gb", type=positive, default=0, help="keep this much of the target's states in memory")
     group.add_argument("--seed", type=lambda text: abs(int(text)))
     parser.set_defaults(run=run)
 
@@ -69,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if name in Recipe.model_fields and value is not None}
     defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}
     recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
-    options = {"url": args.url, "dtype": args.dtype, "device": args.device, "embeddings": not args.no_embeddings}
+    options = {"url": args.url, "dtype": args.dtype, "device": args.device, "cache_gb": args.cache_gb}
+    options["embeddings"] = not args.no_embeddings
     facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), progress=progress, **options)
     if facts is None:
         return 0

@@ -4,7 +4,6 @@ Rows are padded to the longest. A cache entry carries its position, or -1 if it 
 built from positions alone. So requests of any lengths, verifying any numbers of drafts, share a pass.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from dspark_plugin._errors import InputError
+from dspark_plugin.decoding._plain import cache_argument
 from dspark_plugin.drafter._layers import KeysValues
 from dspark_plugin.drafter._model import Drafter
 
@@ -35,8 +35,7 @@ class Caches:
         self._target, self._drafter = target, drafter
         self._windows = attention_windows(target.config.get_text_config())
         self._target_cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
-        # Transformers is renaming it.
-        self._cache_argument = "cache" if "cache" in inspect.signature(target.forward).parameters else "past_key_values"
+        self._cache_argument = cache_argument(target)
         self.context: list[KeysValues] = []
         self.positions = torch.empty((requests, 0), dtype=torch.long, device=target.device)
 

@@ -1,6 +1,7 @@
 """The target's own answers to the prompts, from Transformers or from a server."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,15 +10,18 @@ import torch
 from dspark_plugin._errors import InputError
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.tools._http import FIRST_SECONDS, Http
+from dspark_plugin.training._ranks import Ranks
 from dspark_plugin.training._recipe import Recipe
-from dspark_plugin.training._store import Text
+from dspark_plugin.training._store import Clock, Corpus, Run, Store, Text
+from dspark_plugin.training._teacher import Teacher
 
-SHARD = 64  # prompts
+SHARD = 128  # prompts
 MAX_PROMPT_TOKENS = 4096
 _SHARDS_PER_GROUP = 8
 GROUP = SHARD * _SHARDS_PER_GROUP
 """Prompts that are sorted together, so that those of a like length share a batch."""
-_TOKENS_AT_ONCE = 2**15
+_TOKENS_AT_ONCE = 2**16
+_SHARE_OF_TIME = 0.4
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 256
 
 Answerer = Callable[[list[list[int]], int], list[list[int]]]
@@ -43,24 +47,31 @@ def usable(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
 def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answerer, seed: int) -> list[Text]:
     """The prompts come round again when they run out. An answer needs two tokens to teach anything."""
     group, place = divmod(number, _SHARDS_PER_GROUP)
-    together = sorted((prompts[at % len(prompts)] for at in range(group * GROUP, (group + 1) * GROUP)), key=_length)
+    group_prompts = [prompts[at % len(prompts)] for at in range(group * GROUP, (group + 1) * GROUP)]
     # Middling lengths come first, since a short run may see only a few shards.
-    place = (3 * place + 3) % _SHARDS_PER_GROUP
-    chosen = usable(target, together[place * SHARD : (place + 1) * SHARD])
+    place, together = (3 * place + 3) % _SHARDS_PER_GROUP, sorted(usable(target, group_prompts), key=len)
+    size = math.ceil(len(together) / _SHARDS_PER_GROUP)
+    chosen = together[place * size : (place + 1) * size]
     answers = answer(chosen, (seed + 1) * 1_000_003 % 2**31 + number * SHARD) if chosen else []
     return [(prompt, tokens) for prompt, tokens in zip(chosen, answers, strict=True) if len(tokens) > 1]
 
 
-def _length(prompt: Prompt) -> int:
-    return len(str(prompt))
+def _batches(prompts: list[list[int]], max_new_tokens: int) -> Iterator[list[list[int]]]:
+    """Runs of prompts, the shortest first, that fit in memory and need little padding."""
+    first = 0
+    for end, prompt in enumerate(prompts):
+        tokens = (end + 1 - first) * (len(prompt) + max_new_tokens)
+        if end > first and (tokens > _TOKENS_AT_ONCE or len(prompt) > 1.25 * len(prompts[first]) + 32):
+            yield prompts[first:end]
+            first = end
+    yield prompts[first:]
 
 
-def local(target: Target, recipe: Recipe) -> Answerer:
+def local(teacher: Teacher, recipe: Recipe) -> Answerer:
     def answer(prompts: list[list[int]], seed: int) -> list[list[int]]:
         torch.manual_seed(seed)
-        size = max(_TOKENS_AT_ONCE // (max(map(len, prompts)) + recipe.max_new_tokens), 1)
-        batches = (prompts[first : first + size] for first in range(0, len(prompts), size))
-        answers = (target.answer(batch, recipe.max_new_tokens, temperature=recipe.temperature) for batch in batches)
+        batches = _batches(prompts, recipe.max_new_tokens)
+        answers = (teacher.answer(batch, recipe.max_new_tokens, recipe.temperature) for batch in batches)
         return [tokens for batch in answers for tokens in batch]
 
     return answer
@@ -95,3 +106,40 @@ def remote(url: str, target: Target, recipe: Recipe) -> Answerer:
             return list(pool.map(one, prompts, range(seed, seed + len(prompts))))
 
     return answer
+
+
+def gather(
+    run: Run,
+    store: Store,
+    ranks: Ranks,
+    clock: Clock,
+    make: Callable[[int], list[Text]],
+    prompts: int,
+    say: Callable[[str], None],
+) -> None:
+    """Until each prompt has its answers, or the steps could use no more, or the time for it is up."""
+    recipe, there = run.recipe, set(store.shards())
+    most = prompts * (recipe.answers_per_prompt if recipe.temperature else 1)
+    answers = min(math.ceil(most / GROUP) * GROUP, (recipe.steps or math.inf) * recipe.batch_size)
+    wanted, seconds = math.ceil(answers / SHARD), _SHARE_OF_TIME * 60 * (recipe.minutes or math.inf)
+    ranks.meet()
+    if ranks.first:
+        store.save(run)
+    for number in range(ranks.rank, wanted, ranks.size):
+        if number >= ranks.size and clock() > seconds:
+            break
+        if number not in there:
+            store.add_shard(number, make(number))
+            say(f"Answered {(number + 1) * SHARD} prompts, of at most {wanted * SHARD}")
+            if ranks.first:
+                store.save(run.model_copy(update={"seconds": clock()}))
+    ranks.meet()
+    shards, run.seconds = ranks.agreed((store.shards(), clock()))
+    if not len(Corpus(store, shards)):
+        raise InputError(
+            f"no prompt got an answer of two tokens or more. Give prompts of at most {MAX_PROMPT_TOKENS} "
+            "tokens that the target answers, and a new folder"
+        )
+    run.shards = shards
+    if ranks.first:
+        store.save(run)

@@ -20,10 +20,12 @@ class Example:
     ids: list[int]
     anchors: list[int]
     """Positions, each with an answer's token at it and after it."""
+    answer_at: int = 0
 
 
 @dataclass(frozen=True)
 class Batch:
+    examples: Sequence[Example]
     ids: Tensor  # [texts, tokens], padded on the right
     anchors: Tensor  # [texts, anchors] positions
     weights: Tensor  # [texts, anchors, block_size]; 0 for padding, and past a text's end
@@ -38,7 +40,7 @@ class Batch:
         lengths = torch.tensor([len(each.ids) for each in examples], device=device)[:, None, None]
         slots = torch.arange(block_size, device=device)
         real = (anchors[..., None] >= 0) & (anchors[..., None] + 1 + slots < lengths)
-        return cls(ids, anchors.clamp(min=0), real * torch.exp(-slots / _SLOT_DECAY))
+        return cls(examples, ids, anchors.clamp(min=0), real * torch.exp(-slots / _SLOT_DECAY))
 
 
 @functools.lru_cache(maxsize=2)
@@ -53,7 +55,7 @@ def examples_of(step: int, corpus: Corpus, recipe: Recipe) -> list[Example]:
         epoch, at = divmod(count, len(corpus))
         prompt, answer = corpus[_order(recipe.seed, epoch, len(corpus))[at]]
         anchors = np.sort(rng.permutation(len(answer) - 1)[: recipe.anchors]) + len(prompt)
-        examples.append(Example(prompt + answer, anchors.tolist()))
+        examples.append(Example(prompt + answer, anchors.tolist(), len(prompt)))
     return sorted(examples, key=lambda example: len(example.ids))
 
 

@@ -6,20 +6,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save
+from torch import Tensor
 
 from dspark_plugin import __version__
 from dspark_plugin._files import write_bytes, write_object
 from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._dialects import describe_config
 from dspark_plugin.training._initial import FROZEN
 from dspark_plugin.training._loss import Student
+from dspark_plugin.training._recipe import Recipe
+
+_HELD_DOWN = -1000.0
 
 
-def save_drafter(folder: Path, student: Student, config: dict[str, Any], *, embeddings: bool) -> None:
+def save_drafter(
+    folder: Path, student: Student, config: dict[str, Any], recipe: Recipe, *, embeddings: bool
+) -> Description:
     """An engine lends the target's embedding and LM head to a checkpoint that has none, but cannot reduce the head."""
     drafter = student.drafter
     tensors = drafter.state_dict() | {"fc.weight": drafter.fc.weight.detach() * student.feature_scale}
-    for name in () if embeddings else FROZEN[: 2 if drafter.d2t is None else 1]:
+    if recipe.pad_vocab:
+        tensors = _padded(tensors, student)
+        config = {key: value + 1 if key == "markov_rank" else value for key, value in config.items()}
+        del config["draft_vocab_size"]
+    for name in () if embeddings else FROZEN[: 1 if "d2t" in tensors else 2]:
         del tensors[name]
     tensors = {
         name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
@@ -27,6 +39,21 @@ def save_drafter(folder: Path, student: Student, config: dict[str, Any], *, embe
     }
     write_bytes(folder / "model.safetensors", save(tensors, metadata={"format": "pt"}))
     write_object(folder / "config.json", config)
+    return describe_config(config, str(folder))
+
+
+def _padded(tensors: dict[str, Tensor], student: Student) -> dict[str, Tensor]:
+    """The same law over the target's whole vocabulary."""
+    w1, w2, confidence = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight", "confidence_head.proj.weight"
+    kept = student.drafter.target_ids(torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device))
+    biases = F.pad(torch.zeros_like(tensors[w1]), (0, 1), value=_HELD_DOWN)
+    biases[kept] = F.pad(tensors[w2], (0, 1))
+    return {name: tensor for name, tensor in tensors.items() if name != "d2t"} | {
+        w1: F.pad(tensors[w1], (0, 1), value=1.0),
+        w2: biases,
+        confidence: F.pad(tensors[confidence], (0, 1)),
+        FROZEN[1]: student.teacher.rows_for(torch.arange(len(biases), device=kept.device)),
+    }
 
 
 def engines_that_serve(description: Description) -> str:

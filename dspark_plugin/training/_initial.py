@@ -11,9 +11,11 @@ from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._loading import empty_drafter, load_drafter
 from dspark_plugin.drafter._model import Drafter
-from dspark_plugin.training._loss import Student, Teacher
+from dspark_plugin.training._batches import Example
+from dspark_plugin.training._loss import Student
 from dspark_plugin.training._recipe import Recipe
 from dspark_plugin.training._store import Corpus, Text
+from dspark_plugin.training._teacher import Teacher
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _TEXTS_SAMPLED = 16
@@ -22,7 +24,7 @@ _TEXTS_SAMPLED = 16
 def student(recipe: Recipe, description: Description, target: Target, teacher: Teacher, corpus: Corpus) -> Student:
     torch.manual_seed(recipe.seed)
     sample = [corpus[at * len(corpus) // _TEXTS_SAMPLED] for at in range(_TEXTS_SAMPLED)]
-    sizes = _sizes(teacher, sample, [*description.target_layer_ids, -2], target.model.device)
+    sizes = _sizes(teacher, sample)
     scale = 1 / torch.cat(sizes[:-1])
     if recipe.init:
         drafter = load_drafter(Checkpoint(recipe.init), target.model)
@@ -37,14 +39,12 @@ def student(recipe: Recipe, description: Description, target: Target, teacher: T
     return Student(drafter, teacher, scale)
 
 
-def _sizes(teacher: Teacher, texts: Iterable[Text], taps: list[int], device: torch.device) -> list[Tensor]:
+def _sizes(teacher: Teacher, texts: Iterable[Text]) -> list[Tensor]:
     """The root mean square of each feature, over answers: a text's first token has huge ones."""
-    rows: list[list[Tensor]] = [[] for _ in taps]
-    for prompt, answer in texts:
-        states = teacher.states(torch.tensor([prompt + answer], device=device))
-        for tap, kept in zip(taps, rows, strict=True):
-            kept.append(states[tap + 1][0, len(prompt) :].float().square())
-    sizes = [torch.cat(kept).mean(dim=0).sqrt() for kept in rows]
+    rows = [
+        teacher.read([Example(prompt + answer, [], len(prompt))]).states[0, len(prompt) :] for prompt, answer in texts
+    ]
+    sizes = torch.cat(rows).float().square().mean(dim=0).sqrt().split(teacher.width)
     return [size.clamp(min=float(size.median()) / 4 + 1e-6) for size in sizes]
 
 
@@ -69,7 +69,7 @@ def _fresh(description: Description, target: Target, corpus: Corpus, *, last_sta
     embedding_size = float(embedding[:: len(embedding) // 512 + 1].float().square().mean().sqrt())
     for name in (name for name in tensors if name.endswith(("o_proj.weight", "down_proj.weight"))):
         tensors[name] *= embedding_size
-    tensors["norm.weight"] = last_state_size / 2
+    tensors["norm.weight"] = torch.full_like(last_state_size, float(last_state_size.median()) / 2)  # not its outliers
     if description.markov_rank:
         tensors["markov_head.markov_w1.weight"] = _components(embedding, description.markov_rank)
     drafter.load_state_dict({name: tensor.to(device) for name, tensor in tensors.items()}, assign=True)

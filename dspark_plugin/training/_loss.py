@@ -1,40 +1,16 @@
 """The paper's loss: 0.1 · cross-entropy + 0.9 · ‖q − p‖₁ + the confidence head's BCE against 1 − ½‖q − p‖₁."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dspark_plugin._errors import InputError
 from dspark_plugin.drafter._model import Drafter
 from dspark_plugin.training._batches import Batch
+from dspark_plugin.training._teacher import Reading, Teacher
 
 TERMS = {"ce": 0.1, "l1": 0.9, "confidence": 1.0}
 _LOGITS_AT_ONCE = {"cpu": 2**22}
 _LOGITS_AT_ONCE_ELSEWHERE = 2**27
-
-
-class Teacher:
-    """The frozen target. It gives states for whole texts, and logits only for the few positions in hand."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._head = model, model.get_output_embeddings()
-        self._cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-        with torch.no_grad():
-            output = model(input_ids=torch.arange(4, device=model.device)[None], output_hidden_states=True)
-        if not torch.allclose(self.logits(output.hidden_states[-1]), output.logits.float(), rtol=0.03, atol=0.1):
-            raise InputError("this target scales its logits in a way that a drafter with its LM head could not follow")
-
-    @torch.no_grad()
-    def states(self, ids: Tensor) -> Sequence[Tensor]:
-        return self._model(input_ids=ids, output_hidden_states=True, use_cache=False, logits_to_keep=1).hidden_states
-
-    @torch.no_grad()
-    def logits(self, last_states: Tensor) -> Tensor:
-        logits = self._head(last_states).float()
-        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
 
 
 class Student(nn.Module):
@@ -45,26 +21,28 @@ class Student(nn.Module):
 
     def __init__(self, drafter: Drafter, teacher: Teacher, feature_scale: Tensor) -> None:
         super().__init__()
-        self.drafter, self._teacher = drafter, teacher
+        self.drafter, self.teacher = drafter, teacher
         self.register_buffer("feature_scale", feature_scale)
         description, device = drafter.description, feature_scale.device
         self._vocabulary = drafter.target_ids(torch.arange(description.draft_vocab_size, device=device))
         self._draft_ids = torch.full([description.vocab_size], -1, device=device)
         self._draft_ids[self._vocabulary] = torch.arange(description.draft_vocab_size, device=device)
+        self._teacher_rows = None if drafter.d2t is None else teacher.rows_for(self._vocabulary)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The weighted sum of the loss, and those of its `TERMS`."""
-        drafter, ids, states = self.drafter, batch.ids, self._teacher.states(batch.ids)
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        context = drafter.context(drafter.features(states).float() * self.feature_scale, positions)
+        drafter, ids, reading = self.drafter, batch.ids, self.teacher.read(batch.examples)
+        features, last_states = reading.states.tensor_split([-self.teacher.width], dim=-1)
+        positions = torch.arange(ids.shape[1] - 1, device=ids.device).expand(len(ids), -1)
+        context = drafter.context(features.float() * self.feature_scale, positions)
         hidden = drafter(ids.gather(1, batch.anchors), batch.anchors, context, positions)
 
         texts, blocks = (batch.weights[..., 0] > 0).nonzero(as_tuple=True)
         weights = batch.weights[texts, blocks]
         # Slot k follows the token at the anchor's position + k, where the target's own prediction is too.
         before = batch.anchors[texts, blocks, None] + torch.arange(weights.shape[1], device=ids.device)
-        before = before.clamp(max=ids.shape[1] - 2) + texts[:, None] * ids.shape[1]
-        slots, mixed, confidence_logits = drafter.follow(hidden[texts, blocks], ids.flatten()[before])
+        before = before.clamp(max=positions.shape[1] - 1) + texts[:, None] * positions.shape[1]
+        slots, mixed, confidence_logits = drafter.follow(hidden[texts, blocks], ids[:, :-1].flatten()[before])
         real = weights > 0
         weights, before = weights[real], before[real]
         loss, ce, l1 = self._distil(
@@ -72,8 +50,8 @@ class Student(nn.Module):
             None if mixed is None else mixed[real],
             weights,
             before,
-            ids.flatten(),
-            states[-1].flatten(0, 1),
+            self._draft_ids[ids[:, 1:].flatten()[before]],
+            Reading(last_states.flatten(0, 1), reading.normalisers.flatten()),
         )
         confidence = loss.new_zeros(())
         if confidence_logits is not None:
@@ -84,7 +62,7 @@ class Student(nn.Module):
         return loss + TERMS["confidence"] * confidence, torch.stack([weights @ ce, weights @ l1, confidence.detach()])
 
     def _distil(
-        self, slots: Tensor, mixed: Tensor | None, weights: Tensor, before: Tensor, ids: Tensor, last_states: Tensor
+        self, slots: Tensor, mixed: Tensor | None, weights: Tensor, before: Tensor, labels: Tensor, last: Reading
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The two terms over the vocabulary, a few slots at a time.
 
@@ -101,7 +79,7 @@ class Student(nn.Module):
             logits = self.drafter.base_logits(leaves[0].requires_grad_()).float()
             if len(leaves) > 1:
                 logits = logits + F.linear(leaves[1].requires_grad_(), leaves[2].requires_grad_())
-            ce[rows], l1[rows], slopes = self._compare(logits.detach(), before[rows], ids, last_states)
+            ce[rows], l1[rows], slopes = self._compare(logits.detach(), before[rows], labels[rows, None], last)
             if torch.is_grad_enabled():
                 found = torch.autograd.grad(logits, leaves, slopes.mul_(weights[rows, None]))
                 for at, (gradient, part) in enumerate(zip(gradients, found, strict=True)):
@@ -110,16 +88,15 @@ class Student(nn.Module):
         assert isinstance(linear, Tensor)
         return weights @ (TERMS["ce"] * ce + TERMS["l1"] * l1) + (linear - linear.detach()), ce, l1
 
-    def _compare(
-        self, logits: Tensor, before: Tensor, ids: Tensor, last_states: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _compare(self, logits: Tensor, before: Tensor, labels: Tensor, last: Reading) -> tuple[Tensor, Tensor, Tensor]:
         """Each slot's cross-entropy and distance, and the slope of their share of the loss in its logits."""
         places, place_of = before.unique(return_inverse=True)
-        target_probs = self._teacher.logits(last_states[places]).softmax(-1)
-        if self.drafter.d2t is not None:
-            target_probs = target_probs[:, self._vocabulary]
+        target_logits = self.teacher.logits(last.states[places], self._teacher_rows)
+        if self._teacher_rows is None:
+            target_probs = target_logits.softmax(-1)
+        else:
+            target_probs = target_logits.sub_(last.normalisers[places, None]).exp_()
         outside = (1 - target_probs.sum(-1))[place_of]  # the chance of a token that the drafter lacks
-        labels = self._draft_ids[ids[before + 1], None]
         known, labels = (labels >= 0).float(), labels.clamp(min=0)
 
         draft_logprobs = logits.log_softmax(-1)

@@ -30,6 +30,8 @@ class Recipe(BaseModel):
     layers: int | None = None
     taps: list[int] | None = None
     draft_vocab_size: int | None = None
+    pad_vocab: bool | None = None
+    """Save a reduced vocabulary as a full one, in which the Markov head's last column holds the other tokens down."""
 
     temperature: float = 0.7
     max_new_tokens: int = 256
@@ -42,7 +44,7 @@ class Recipe(BaseModel):
 
     @property
     def shape_flags(self) -> list[str]:
-        shape = ("block_size", "head", "markov_rank", "layers", "taps", "draft_vocab_size")
+        shape = ("block_size", "head", "markov_rank", "layers", "taps", "draft_vocab_size", "pad_vocab")
         return [flag(name) for name in shape if getattr(self, name) is not None]
 
 
@@ -59,6 +61,10 @@ def drafter_config(recipe: Recipe, target: Any, mask_token_id: int) -> dict[str,
     if (recipe.draft_vocab_size or 0) >= target.vocab_size:
         raise InputError(f"--draft-vocab-size must be under the target's {target.vocab_size}, or left out")
     rank = 0 if head == "none" else recipe.markov_rank or (256 if large else 64)
+    if recipe.pad_vocab:
+        if head != "vanilla" or rank < 2 or not recipe.draft_vocab_size:
+            raise InputError("--pad-vocab needs --draft-vocab-size, and a vanilla head of rank 2 or more")
+        rank -= 1  # the column is added when the drafter is saved
     depth, uniform = recipe.layers or (5 if large else 2), target.to_dict()
     config = {
         "architectures": ["Qwen3DSparkModel"],

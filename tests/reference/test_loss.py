@@ -11,15 +11,16 @@ from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._loading import load_drafter
 from dspark_plugin.training import _loss
 from dspark_plugin.training._batches import Batch, Example
+from dspark_plugin.training._teacher import Teacher
 from tests.support import PAIRS, REFERENCE_DRAFTERS, SPECULATORS
 
 
 def student_and_batch(family, folder, recorded):
-    target, saved = Target(PAIRS / family / "target", device="cpu").model, load_file(recorded)
-    drafter = load_drafter(Checkpoint(str(folder)), target).requires_grad_()
+    target, saved = Target(PAIRS / family / "target", device="cpu"), load_file(recorded)
+    drafter = load_drafter(Checkpoint(str(folder)), target.model).requires_grad_()
     rows = zip(*(saved[f"loss.{name}"] for name in ("input_ids", "loss_mask", "anchor_positions")), strict=True)
     examples = [Example(ids[: mask.nonzero().max() + 1].tolist(), anchors.tolist()) for ids, mask, anchors in rows]
-    student = _loss.Student(drafter, _loss.Teacher(target), torch.ones(drafter.fc.in_features))
+    student = _loss.Student(drafter, Teacher(target, drafter.description), torch.ones(drafter.fc.in_features))
     return student, Batch.of(examples, drafter.description.block_size, "cpu"), saved
 
 
@@ -38,14 +39,15 @@ def plainly(student, batch):
     """One block at a time, over the whole vocabulary, through the path that drafts."""
     drafter, total = student.drafter, 0
     for ids, anchors, weights in zip(batch.ids, batch.anchors, batch.weights, strict=True):
-        states, positions = student._teacher.states(ids[None]), torch.arange(len(ids))[None]
+        output = student.teacher._target.model(ids[None], output_hidden_states=True)
+        states, positions = output.hidden_states, torch.arange(len(ids))[None]
         context = drafter.context(drafter.features(states), positions)
         for anchor, weight in zip(anchors, weights, strict=True):
             places = (anchor + torch.arange(len(weight))).clamp(max=len(ids) - 2)
             forced, drafter.target_ids = iter(ids[places + 1, None]), lambda chosen: chosen
             hidden = drafter(ids[anchor, None], anchor[None], context, positions)
             block = drafter.draft(hidden, ids[anchor, None], lambda logits, forced=forced: next(forced))
-            target_probs = student._teacher.logits(states[-1][0, places]).softmax(-1)
+            target_probs = output.logits[0, places].softmax(-1)
             logits = torch.full_like(target_probs, -torch.inf).index_copy(1, student._vocabulary, block.logits[0])
             ce = F.cross_entropy(logits, ids[places + 1], reduction="none")
             l1 = (logits.softmax(-1) - target_probs).abs().sum(-1)

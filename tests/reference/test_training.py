@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,7 +16,7 @@ from dspark_plugin.cli import main
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.tools._server import free_port
-from dspark_plugin.training import _run
+from dspark_plugin.training import _answers, _held_out
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, SPECULATORS, expected
 
 QWEN3 = PAIRS / "qwen3/target"
@@ -32,7 +33,7 @@ def arguments(tmp_path):
 
 @pytest.fixture
 def train(arguments, capsys, monkeypatch):
-    monkeypatch.setattr(_run, "_CALIBRATION_ROUNDS", 100)
+    monkeypatch.setattr(_held_out, "_ROUNDS", 100)
 
     def run(*more, **named):
         capsys.readouterr()
@@ -87,6 +88,19 @@ def test_each_kind_of_drafter_trains(family, flags, has, lacks, train, tmp_path)
     assert facts["loss"]["total"] < 2.5  # it starts at 3
 
 
+def test_a_padded_vocabulary_drafts_as_the_reduced_one_does(train, tmp_path):
+    flags, drafted = ("--steps=12", *SHORT, "--draft-vocab-size=200", "--no-embeddings"), []
+    train("reduced", *flags, "--markov-rank=15")
+    assert "SGLang with or without" in train("padded", *flags, "--markov-rank=16", "--pad-vocab")["served_by"]
+    assert not {"d2t", "lm_head.weight"} & load_file(tmp_path / "padded/model.safetensors").keys()
+    for name in ("reduced", "padded"):
+        decoder = Decoder(QWEN3, tmp_path / name, device="cpu")
+        [run] = decoder.generate([expected()[0]["prompt_ids"]], policy="fixed", max_new_tokens=48)
+        drafted.append(run)
+    assert drafted[0].accepted_drafts_per_round == drafted[1].accepted_drafts_per_round
+    assert np.allclose(*(run.confidence_logits_per_round for run in drafted), atol=1e-3)
+
+
 def test_fine_tuning_starts_from_the_drafter_and_improves_it(train, tmp_path):
     weak = PAIRS / "qwen3/drafter-weak"
     train("same", "--steps=1", f"--init={weak}", "--learning-rate=1e-12", *SHORT)
@@ -134,18 +148,18 @@ main()
 
 
 def test_a_run_that_is_stopped_while_it_answers_keeps_its_answers(arguments, train, tmp_path, monkeypatch):
-    flags, shard, asked = ("--steps=40", *SHORT), _run._answers.shard, []
+    flags, shard, asked = ("--steps=40", *SHORT), _answers.shard, []
 
-    def stopping(number, *rest):
+    def stopping(number, **rest):
         asked.append(number)
         if asked == [0, 1]:
             raise KeyboardInterrupt
-        return shard(number, *rest)
+        return shard(number, **rest)
 
-    monkeypatch.setattr(_run._answers, "shard", stopping)
+    monkeypatch.setattr(_answers, "shard", stopping)
     assert main(arguments("broken", *flags)) == 130
     assert train("broken", *flags)["loss"] == train("whole", *flags)["loss"]
-    assert asked[:4] == [0, 1, 1, 2]
+    assert asked == [0, 1, 1, 0, 1]
 
 
 def test_two_processes_give_the_loss_of_one(arguments, train):
@@ -173,6 +187,7 @@ def test_minutes_end_a_run(train):
         (["--taps=-1,1"], "embedding"),
         (["--draft-vocab-size=640"], "under the target's 640"),
         (["--head=none", "--markov-rank=8"], "no effect"),
+        (["--pad-vocab"], "needs --draft-vocab-size"),
         ([f"--init={PAIRS / 'qwen3/drafter-weak'}", "--block-size=3"], "--block-size cannot change"),
         (["--url=nowhere://a"], "not a server's address"),
     ],
