@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._loading import check_served_tensors
+from dspark_plugin.drafter._loading import check_first_load
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +21,8 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
         return original(drafter, weights)
     description, tensors = Description.model_validate_json(described), dict(weights)
     reduced = description.draft_vocab_size < description.vocab_size
-    # Later calls update the weights, perhaps only some.
-    if not (getattr(drafter.config, "quantization_config", None) or hasattr(drafter, "dspark_checked")):
-        drafter.dspark_checked = True
-        if flaw := check_served_tensors(description, tensors, drafter.state_dict(), "The drafter"):
-            logger.warning("%s. SGLang loads it as it would without dspark-plugin.", flaw)
+    if not getattr(drafter.config, "quantization_config", None):
+        check_first_load(drafter, tensors, source="The drafter", engine="SGLang", warn=logger.warning)
     if reduced:
         _widen(drafter, tensors, description.vocab_size)
     drafter.markov_head.dspark_reads_anchor = description.head_reads_anchor

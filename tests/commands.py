@@ -11,7 +11,7 @@ import pytest
 from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder
-from tests.support import CLEAN_ENV, PAIRS, expected
+from tests.support import CLEAN_ENV, PAIRS, expected, write_json
 
 DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]
 
@@ -51,6 +51,26 @@ def check_doctor(engine):
     assert result.returncode == 1
     assert ["does not load the plugin" in each["cause"] for each in findings if each["severity"] == "fault"] == [True]
     assert [each["severity"] for each in findings if each["check"] == "hooks"] == ["note"]
+
+
+def benched(folder, *flags):
+    """`dspark bench` on the tiny pair: its JSON, and its rows by arm and concurrency."""
+    prompts = write_json(folder / "p.json", [{"prompt_ids": row["prompt_ids"], "domain": "<b>"} for row in expected()])
+    pair = f"--target={PAIRS / 'qwen3/target'}", f"--drafter={PAIRS / 'qwen3/drafter-markov'}", f"--prompts={prompts}"
+    load = "--concurrency=1,3", "--repeats=2", "--requests=2", "--max-new-tokens=64", f"--out={folder}", "--json"
+    result = subprocess.run([*DEMO[:-1], "bench", *pair, *load, *flags], env=CLEAN_ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    report, page = json.loads(result.stdout), (folder / "report.html").read_text()
+    assert "<polyline" in page
+    assert "<td><b>" not in page
+    assert "<th>&lt;b&gt;</th>" in page
+    assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]
+    for row in report["rows"]:
+        assert row["same_as_plain"] == 1
+        assert row["requests"] == {1: 4, 3: 12}[row["concurrency"]]
+        assert row["kv_tokens"] > 0
+        assert (row["accepted_length"] is None) == (row["arm"] == "plain")
+    return report, {(row["arm"], row["concurrency"]): row for row in report["rows"]}
 
 
 def trained_through(server, folder):

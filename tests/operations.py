@@ -25,7 +25,7 @@ PENALTIES = [{"repetition_penalty": 2.0}, {"frequency_penalty": 2.0, "presence_p
 
 
 def complete(server, row, **more):
-    model = json.loads(server.get("/v1/models"))["data"][0]["id"]
+    model = server.model()
     body = {"model": model, "prompt": row["prompt_ids"], "temperature": 0, "max_tokens": 40}
     return server.post("/v1/completions", body | more)
 
@@ -98,7 +98,7 @@ def check_length_limits(server, plain):
 
 def cancel_a_stream(server, row):
     body = {"model": "", "prompt": row["prompt_ids"], "max_tokens": 200, "ignore_eos": True, "stream": True}
-    body["model"] = json.loads(server.get("/v1/models"))["data"][0]["id"]
+    body["model"] = server.model()
     request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode())
     request.add_header("Content-Type", "application/json")
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as stream:

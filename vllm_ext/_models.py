@@ -11,9 +11,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
-from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._heads import sequential_head
-from dspark_plugin.drafter._loading import check_served_tensors, check_tensors
+from dspark_plugin.drafter._loading import check_first_load, check_tensors
 from vllm_ext._launch import launch_of
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -104,12 +103,8 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
 
 
 def _check_once(drafter: Any, tensors: dict[str, Tensor]) -> None:
-    """Later calls update the weights, perhaps only some."""
-    if drafter.draft_model_config.quantization is None and not hasattr(drafter, "dspark_checked"):
-        drafter.dspark_checked = True
-        description = Description.model_validate_json(drafter.config.dspark_plugin_description)
-        if flaw := check_served_tensors(description, tensors, drafter.state_dict(), drafter.draft_model_config.model):
-            logger.warning("%s. vLLM loads it as it would without dspark-plugin.", flaw)
+    if (config := drafter.draft_model_config).quantization is None:
+        check_first_load(drafter, tensors, source=config.model, engine="vLLM", warn=logger.warning)
 
 
 def sample_drafts(original: Callable[..., None], speculator: Any, num_reqs: int, head_hidden: Tensor) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from dspark_plugin import __version__
-from dspark_plugin.cli import _audit, _calibrate, _demo, _doctor, _eval, _generate, _plan, _profile, _train
+from dspark_plugin.cli import _audit, _bench, _calibrate, _demo, _doctor, _eval, _generate, _plan, _profile, _train
 
 __all__ = ["main"]
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dspark", description="Confidence-scheduled DSpark speculative decoding.")
     parser.add_argument("--version", action="version", version=f"dspark-plugin {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (_demo, _doctor, _audit, _generate, _profile, _plan, _train, _calibrate, _eval):
+    for command in (_demo, _doctor, _audit, _generate, _profile, _plan, _bench, _train, _calibrate, _eval):
         command.add_to(commands)
     args = parser.parse_args(argv)
 

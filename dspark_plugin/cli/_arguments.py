@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 
 def count(most: int) -> Callable[[str], int]:
@@ -22,8 +24,11 @@ def parts(text: str) -> list[str]:
     return re.split(r"[,;\s]+", text.strip(",; "))
 
 
-def concurrencies(text: str) -> list[int]:
-    return sorted({count(4096)(part) for part in parts(text)})
+def counts(most: int) -> Callable[[str], list[int]]:
+    return lambda text: sorted({count(most)(part) for part in parts(text)})
+
+
+concurrencies = counts(4096)
 
 
 def progress(message: str) -> None:
@@ -39,6 +44,35 @@ def positive(text: str) -> float:
 
 def temperature(text: str) -> float:
     return 0.0 if re.fullmatch(r"\s*0*\.?0+\.?\s*", text) else positive(text)
+
+
+def temperatures(text: str) -> list[float]:
+    return list(dict.fromkeys(map(temperature, parts(text))))
+
+
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, help="NAME.html or NAME.json, to write both; or a folder, for report.*")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def report_writer(out: Path | None, *, inputs: list[Path | None]) -> Callable[[str, dict[str, Any]], None]:
+    """Checks now that the page and its JSON can be written."""
+    from dspark_plugin._files import check_writable, make_folder, write_bytes, write_object
+
+    if out is None:
+        return lambda html, content: None
+    if out.suffix.lower() not in (".html", ".json"):
+        out = make_folder(out) / "report.html"
+    page, figures = out.with_suffix(".html"), out.with_suffix(".json")
+    for path in (page, figures):
+        check_writable(path, inputs=inputs)
+
+    def write(html: str, content: dict[str, Any]) -> None:
+        write_bytes(page, html.encode(errors="replace"))
+        write_object(figures, content)
+        progress(f"Wrote {page} and {figures}")
+
+    return write
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, progress, temperature
-
-
-def _temperatures(text: str) -> list[float]:
-    return [temperature(part) for part in parts(text)]
+from dspark_plugin.cli._arguments import (
+    add_loading,
+    add_report,
+    count,
+    need_torch,
+    progress,
+    report_writer,
+    temperatures,
+)
 
 
 def add_to(commands: Any) -> None:
@@ -18,18 +22,16 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--target", required=True, help="a hub id or a folder")
     parser.add_argument("--drafter", required=True, nargs="+", action="extend", help="one or more")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="rows may have a `domain`; by default the demo's")
-    parser.add_argument("--temperature", type=_temperatures, action="extend", metavar="T,T,...", help="default 0")
+    parser.add_argument("--temperature", type=temperatures, action="extend", metavar="T,T,...", help="default 0")
     parser.add_argument("--max-new-tokens", type=count(2**20), default=96, help="default 96")
     parser.add_argument("--batch-size", type=count(4096), default=8, help="default 8")
     parser.add_argument("--seed", type=int, default=0)
     add_loading(parser)
-    parser.add_argument("--out", type=Path, help="NAME.html or NAME.json, to write both; or a folder, for report.*")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_report(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._files import check_writable, make_folder, write_bytes, write_object
     from dspark_plugin.drafter._checkpoint import Checkpoint
     from dspark_plugin.evaluation import _report
     from dspark_plugin.tools._demo import PROMPTS
@@ -39,20 +41,14 @@ def run(args: argparse.Namespace) -> int:
     prompts, drafters = read_domains(args.prompts) if args.prompts else PROMPTS, list(dict.fromkeys(args.drafter))
     for drafter in drafters:  # so that a mistake in the last one costs no run of the first
         Checkpoint(drafter).description()
-    if (out := args.out) and out.suffix.lower() not in (".html", ".json"):
-        out = make_folder(out) / "report.html"
-    for suffix in (".html", ".json") if out else ():
-        check_writable(out.with_suffix(suffix), inputs=[args.prompts])
+    write = report_writer(args.out, inputs=[args.prompts])
     need_torch()
     from dspark_plugin.evaluation._runs import compare
 
     options = {name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device")}
-    temperatures = list(dict.fromkeys(args.temperature or [0.0]))
-    report = compare(args.target, drafters, prompts, temperatures, progress=progress, **options)
-    if out:
-        write_bytes(out.with_suffix(".html"), _report.html(report).encode(errors="replace"))
-        write_object(out.with_suffix(".json"), report)
-        progress(f"Wrote {out.with_suffix('.html')} and {out.with_suffix('.json')}")
+    heats = list(dict.fromkeys(args.temperature or [0.0]))
+    report = compare(args.target, drafters, prompts, heats, progress=progress, **options)
+    write(_report.html(report), report)
     tables = (as_text(rows(report)) for rows in (_report.length_rows, _report.position_rows, _report.time_rows))
     print(json.dumps(report) if args.json else "\n\n".join([report["origin"], *tables]))
     return 0

@@ -119,7 +119,7 @@ class Examination:
     def _measure(
         self, name: Checkpoint, checkpoint: Checkpoint, description: Description, prompts: list[Prompt]
     ) -> Iterator[Finding]:
-        from dspark_plugin.confidence._calibration import load_calibration
+        from dspark_plugin.confidence._calibration import load_calibration, read_calibration
         from dspark_plugin.decoding._target import Target
         from dspark_plugin.doctor._acceptance import measure
         from dspark_plugin.doctor._diagnosis import diagnose, summarise, variants_of
@@ -136,8 +136,12 @@ class Examination:
         variants = variants_of(description, target.config.num_hidden_layers)
         self.progress(f"Drafting from every token of its answers, under {len(variants)} configs")
         measured = measure(target, drafter, texts, variants)
-        usable = not has_fault([each for each in self.findings if each.check == "calibration"]) and not self.block_size
-        self.acceptance = summarise(measured, load_calibration(self.sts if usable else None, description.block_size))
+        sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts
+        if sts and (positions := len(read_calibration(sts).scale)) < description.block_size:
+            cause = f"{sts} covers {positions} of the {description.block_size} positions measured, so it is left out"
+            yield Finding("note", "calibration", cause, "Read the predicted survival as the head's own")
+            sts = None
+        self.acceptance = summarise(measured, load_calibration(sts, description.block_size))
         dtype = str(target.model.dtype).removeprefix("torch.")
         odd_taps = any(each.check == "taps" for each in self.findings)
         yield from diagnose(self.acceptance, measured, variants, dtype, odd_taps=odd_taps)

@@ -1,6 +1,6 @@
 """Checking a checkpoint's tensors against its description, and building the drafter from them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def _head_fix(description: Description, tensors: Mapping[str, Tensor]) -> str | 
     return f"By its tensors, set 'markov_head_type' to {head!r} and 'markov_rank' to {table.shape[-1]}"
 
 
-def check_served_tensors(
+def _check_served(
     description: Description, tensors: Mapping[str, Tensor], engine_names: Collection[str], source: object
 ) -> str | None:
     """For an engine's own model, whose parameters are `engine_names`. What it can serve despite is only returned."""
@@ -93,6 +93,17 @@ def check_served_tensors(
             check_tensors(bare, needed, source)
         return str(error)
     return None
+
+
+def check_first_load(
+    model: Any, tensors: Mapping[str, Tensor], *, source: object, engine: str, warn: Callable[..., None]
+) -> None:
+    """For an engine's own model, whose config holds our description. Later loads are updates, perhaps of a part."""
+    if not hasattr(model, "dspark_checked"):
+        model.dspark_checked = True
+        description = Description.model_validate_json(model.config.dspark_plugin_description)
+        if flaw := _check_served(description, tensors, model.state_dict(), source):
+            warn("%s. %s loads it as it would without dspark-plugin.", flaw, engine)
 
 
 def _some(names: list[str]) -> str:

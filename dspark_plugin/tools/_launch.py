@@ -56,9 +56,7 @@ class Launch:
         more: Sequence[str] = (),
     ) -> Iterator[tuple[Server, str]]:
         """The server, and the plugin's start-up line. `more` holds the engine's own arguments."""
-        name, env = ENGINES[self.engine], dict(os.environ, VLLM_LOGGING_LEVEL="INFO")
-        if self.device == "CPU" and not cpu_selected():
-            env["DSPARK_CPU"] = "1"
+        name = ENGINES[self.engine]
         progress(f"Starting {name} with {self.target} on the {self.device}.")
         next_notice = 10.0
 
@@ -68,28 +66,41 @@ class Launch:
                 progress(f"  still starting ({seconds:.0f} s)")
                 next_notice += 10
 
-        arguments = self._arguments(max_requests, max_length, gpu_share if self.device == "GPU" else None)
-        with engine_server(self.engine, [*arguments, *more], env=env, waiting=waiting) as server:
-            if not (started := re.search(r"dspark-plugin \d\S*: .*", server.log())):
-                raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
-            progress(started[0])
-            yield server, started[0]
+        arguments = [*self.serving(max_requests, max_length, gpu_share), *self.speculation(self.block_size), *more]
+        with engine_server(self.engine, arguments, env=self.environment(), waiting=waiting) as server:
+            progress(line := self.startup_line(server))
+            yield server, line
             progress(f"\nStopping {name}.")
 
-    def _arguments(self, max_requests: int | None, max_length: int | None, gpu_share: float | None) -> list[str]:
+    def environment(self) -> dict[str, str]:
+        on_cpu = {"DSPARK_CPU": "1"} if self.device == "CPU" and not cpu_selected() else {}
+        return dict(os.environ, VLLM_LOGGING_LEVEL="INFO", **on_cpu)
+
+    def serving(self, max_requests: int | None, max_length: int | None, gpu_share: float | None = None) -> list[str]:
+        """The engine's arguments for the target alone."""
         if self.engine == "vllm":
-            speculation = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": self.block_size}
-            speculation |= {"speculator_options": {"trace": str(self.trace)}} if self.trace else {}
-            fixed = [self.target, "--speculative-config", json.dumps(speculation)]
-            flags = "--max-num-seqs", "--max-model-len", "--gpu-memory-utilization"
+            fixed, flags = [self.target], ("--max-num-seqs", "--max-model-len", "--gpu-memory-utilization")
         else:
-            fixed = [f"--model-path={self.target}", "--speculative-algorithm=DSPARK", "--enable-metrics"]
-            fixed += [f"--speculative-draft-model-path={self.drafter}"]
-            fixed += [f"--speculative-dspark-block-size={self.block_size}"]
-            fixed += [f"--speculative-dspark-trace={self.trace}"] if self.trace else []
+            fixed = [f"--model-path={self.target}", "--enable-metrics"]
             flags = "--max-running-requests", "--context-length", "--mem-fraction-static"
-        given = zip(flags, (max_requests, max_length, gpu_share), strict=True)
+        given = zip(flags, (max_requests, max_length, self.device == "GPU" and gpu_share), strict=True)
         return [*fixed, *(f"{flag}={value}" for flag, value in given if value)]
+
+    def speculation(self, length: int, **for_vllm: object) -> list[str]:
+        """And those that add the drafter."""
+        if self.engine == "vllm":
+            config = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": length, **for_vllm}
+            config |= {"speculator_options": {"trace": str(self.trace)}} if self.trace else {}
+            return ["--speculative-config", json.dumps(config)]
+        flags = ["--speculative-algorithm=DSPARK", f"--speculative-draft-model-path={self.drafter}"]
+        flags += [f"--speculative-dspark-block-size={length}"]
+        return flags + [f"--speculative-dspark-trace={self.trace}"] * bool(self.trace)
+
+    def startup_line(self, server: Server) -> str:
+        if not (started := re.search(r"dspark-plugin \d\S*: .*", server.log())):
+            name = ENGINES[self.engine]
+            raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
+        return started[0]
 
 
 def has_gpu() -> bool:

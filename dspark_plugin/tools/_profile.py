@@ -38,9 +38,9 @@ def measure(
     """The profile, and where the next server with the same set-up will find it."""
     steps = max(steps, STEPS_WORTH_SAVING)
     with launch.serve(max_requests=None, more=engine_arguments, progress=progress) as (server, startup_line):
-        if not (learning := re.search(r"learning into (.*?\.json)", startup_line)):
+        if not (path := learning_path(startup_line)):
             raise InputError(f"this server learns no costs, so there is nothing to profile. It says: {startup_line}")
-        path, (model,) = Path(learning[1]), json.loads(server.get("/v1/models"))["data"][:1]
+        model = json.loads(server.get("/v1/models"))["data"][0]
         # The made-up long prompt goes first, so that real text has the last word on the calibration.
         if (length := min(context, model["max_model_len"] - 2 * _NEW_TOKENS)) > 0:
             progress(f"Timing {steps} steps with {length} tokens of context")
@@ -49,12 +49,21 @@ def measure(
         for concurrency in concurrencies:
             progress(f"Timing {steps} steps at concurrency {concurrency}")
             _load(server, model["id"], prompts or [text for _, text in PROMPTS], concurrency, steps)
-        ended = time.time()
-        while not (os.path.exists(path) and path.stat().st_mtime > ended):
-            if time.time() > ended + _SAVE_SECONDS:
-                raise server.failure(f"the server did not save {path}")
-            time.sleep(PAUSE_SECONDS / 4)
-    return load_profile(path), path
+        return saved_profile(server, path, ended=time.time()), path
+
+
+def learning_path(startup_line: str) -> Path | None:
+    learning = re.search(r"learning into (.*?\.json)", startup_line)
+    return Path(learning[1]) if learning else None
+
+
+def saved_profile(server: Server, path: Path, *, ended: float) -> Profile:
+    """With all that was learned until the time `ended`. A server saves when its steps pause."""
+    while not (os.path.exists(path) and path.stat().st_mtime > ended):
+        if time.time() > ended + _SAVE_SECONDS:
+            raise server.failure(f"the server did not save {path}")
+        time.sleep(PAUSE_SECONDS / 4)
+    return load_profile(path)
 
 
 def _load(server: Server, model: str, prompts: Sequence[Prompt], concurrency: int, steps: int) -> None:

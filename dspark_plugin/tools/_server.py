@@ -57,6 +57,9 @@ class Server:
         except OSError as error:
             raise self.failure(f"the engine failed a request ({error})") from None
 
+    def model(self) -> str:
+        return json.loads(self.get("/v1/models"))["data"][0]["id"]
+
     def counters(self) -> Counter[str]:
         """Every counter on `/metrics`, summed over its labels."""
         return counters(self.get("/metrics"))

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.training import reference_prompts
 from dspark_plugin import cli
-from dspark_plugin.training import _run
+from dspark_plugin.training import _held_out
 from tests.support import PAIRS, ROOT
 
 TARGET, DRAFTER = PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak"
@@ -31,7 +31,7 @@ def test_only_the_search_with_hindsight_is_biased():
 
 @pytest.mark.parametrize("number", [2, 3, 4])
 def test_those_that_need_no_engine_run_and_leave_a_report(number, tmp_path, monkeypatch):
-    monkeypatch.setattr(_run, "_CALIBRATION_ROUNDS", 100)
+    monkeypatch.setattr(_held_out, "_ROUNDS", 100)
     prompts, out = reference_prompts(tmp_path / "p.json", 9), tmp_path / "a folder"
     arguments = {2: (prompts, prompts, out, 1), 3: (DRAFTER, prompts, prompts, out, 1), 4: (DRAFTER, prompts, out)}
     for command in commands(number, tmp_path, TARGET, *arguments[number]):
@@ -39,9 +39,9 @@ def test_those_that_need_no_engine_run_and_leave_a_report(number, tmp_path, monk
     assert list(out.glob("*report.html"))
 
 
-@pytest.mark.parametrize(("number", "count"), [(5, 2), (6, 4), (7, 4)])
+@pytest.mark.parametrize(("number", "count"), [(5, 3), (6, 4), (7, 4)])
 def test_the_others_give_commands_that_parse(number, count, tmp_path, monkeypatch):
-    for module in (cli._audit, cli._doctor, cli._plan, cli._profile):
+    for module in (cli._audit, cli._bench, cli._doctor, cli._plan, cli._profile):
         monkeypatch.setattr(module, "run", lambda args: 0)
     arguments = {5: ("t", "d", tmp_path), 6: ("p",), 7: "tdpur"}[number]
     assert [cli.main(command) for command in commands(number, tmp_path, *arguments)] == [0] * count

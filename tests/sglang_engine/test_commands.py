@@ -11,7 +11,7 @@ import pytest
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import engine_server
-from tests.commands import check_demo, check_doctor, family, idle_cores
+from tests.commands import benched, check_demo, check_doctor, family, idle_cores
 from tests.sglang_engine.servers import server, speculation
 from tests.support import CLEAN_ENV, PAIRS, expected
 
@@ -53,6 +53,13 @@ def test_the_doctor_checks_the_hooks():
 
 def test_the_demo():
     check_demo("sglang")
+
+
+def test_the_bench_command(tmp_path):
+    report, rows = benched(tmp_path, "--arms=adaptive")
+    assert report["failed"] == {}
+    assert {"plain", "stock-adaptive", "plugin"} <= {arm for arm, _ in rows}
+    assert 1 < rows["stock-adaptive", 1]["accepted_length"] <= 8
 
 
 def test_a_profile_serves_the_next_start_and_stock_sglang(tmp_path, profile_cache):

@@ -14,7 +14,7 @@ from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import EngineError, engine_server
-from tests.commands import DEMO, check_demo, check_doctor, family, idle_cores
+from tests.commands import DEMO, benched, check_demo, check_doctor, family, idle_cores
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
@@ -99,6 +99,15 @@ def test_the_profile_command(tmp_path, profile_cache):
     assert len(load_trace(tmp_path / "t.jsonl")) > 10
     (saved,) = profile_cache.iterdir()
     assert load_profile(tmp_path / "p.json").key == load_profile(saved).key != {}
+
+
+def test_the_bench_command(tmp_path):
+    short = json.dumps(speculation() | {"num_speculative_tokens": 2})
+    report, rows = benched(tmp_path, "--arms=adaptive", f"--arm=mine=--speculative-config '{short}'")
+    assert {arm for arm, _ in rows} == {"plain", "mine", "plugin"}
+    assert "CUDA graphs" in report["failed"]["stock-adaptive"]
+    assert 1 < (length := rows["mine", 1]["accepted_length"]) <= 3
+    assert rows["mine", 1]["verify_waste"] == pytest.approx(1 - (length - 1) / 2, abs=0.05)
 
 
 def test_a_misspelt_option_stops_the_server():

@@ -1,0 +1,1 @@
+"""`dspark bench`. Private."""

@@ -1,0 +1,53 @@
+"""Step costs and rounds, measured before the comparison. They set up stock SGLang, and bound the speed-up."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dspark_plugin.bench._load import take_turn
+from dspark_plugin.bench._traffic import Cell, Traffic
+from dspark_plugin.confidence._live import Kind
+from dspark_plugin.confidence._trace import Trace, load_trace
+from dspark_plugin.cost._profile import Profile
+from dspark_plugin.evaluation._calibrating import FEWEST_ROUNDS
+from dspark_plugin.planning import _simulation
+from dspark_plugin.planning._workload import replayed
+from dspark_plugin.tools._profile import learning_path, saved_profile
+from dspark_plugin.tools._server import Server
+
+_STEPS, _MOST_TURNS = 150, 50  # in each cell
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    profile: Profile
+    trace: Trace
+
+    def allowed_speed_up(self, cell: Cell, traffic: Traffic, answer_tokens: float) -> float | None:
+        """Simulated: the oracle over plain decoding, if an idle drafter and trimming cost nothing. Both prefill."""
+        rounds = self.trace.select(self.trace.kinds == (Kind.SAMPLED if cell.temperature else Kind.GREEDY))
+        if len(rounds) < FEWEST_ROUNDS:
+            return None
+        cost, users = replace(self.profile.cost, ragged_seconds=0.0), cell.concurrency
+        context = traffic.cached_length(cell.context)
+        scene = _simulation.Scene(cost=cost, workload=replayed(rounds), concurrency=users, context=context)
+        plain, best = _simulation.plain(scene), _simulation.oracle(scene)
+        with_prompt = float(scene.seconds(users, round(traffic.prompt_length(cell.context)), drafted=False))
+        prefill = (with_prompt - plain.seconds) / answer_tokens
+        return (1 / plain.tokens_per_s + prefill) / (1 / best.tokens_per_s + prefill)
+
+
+def rehearse(server: Server, traffic: Traffic, cells: list[Cell], trace: Path) -> Rehearsal | None:
+    """On a server under the plugin that records `trace`. None if it learns no costs."""
+    if not (path := learning_path(server.log())):
+        return None
+    asked = 0
+    for cell in cells:
+        wanted = server.counters()["dspark_steps_total"] + _STEPS
+        for _ in range(_MOST_TURNS):
+            take_turn(server, traffic, cell, range(asked, asked := asked + cell.concurrency))
+            if server.counters()["dspark_steps_total"] >= wanted:
+                break
+    ended = time.time()  # a turn ends in a pause, in which the server may have saved already
+    take_turn(server, traffic, replace(cells[-1], concurrency=1), range(1))
+    return Rehearsal(saved_profile(server, path, ended=ended), load_trace(trace))

@@ -1,0 +1,105 @@
+"""`dspark bench`."""
+
+import argparse
+import json
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.cli._arguments import (
+    add_report,
+    concurrencies,
+    count,
+    counts,
+    parts,
+    positive,
+    progress,
+    report_writer,
+    temperatures,
+)
+
+_KINDS = ("stock", "fixed", "adaptive")
+
+
+def _kinds(text: str) -> set[str]:
+    if unknown := sorted((kinds := set(parts(text.lower()))) - {*_KINDS, "plain", "plugin"}):
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of plain, {', '.join(_KINDS)}, plugin")
+    return kinds
+
+
+def add_to(commands: Any) -> None:
+    summary = "measure the plugin against plain decoding and stock DSpark, in a real engine"
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    for model in ("--target", "--drafter"):
+        parser.add_argument(model, required=True, help="a hub id or a folder")
+    parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
+    parser.add_argument("--block-size", type=count(64), help="by default the drafter's")
+    add_report(parser)
+    parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="for every arm")
+
+    group = parser.add_argument_group("the load")
+    group.add_argument("--prompts", type=Path, metavar="FILE", help="by default, the demo's")
+    group.add_argument("--concurrency", type=concurrencies, default="1,4,16", metavar="N,N,...")
+    group.add_argument("--temperature", type=temperatures, default="0", metavar="T,T,...")
+    group.add_argument(
+        "--context", type=counts(2**24), default=[0], metavar="N,N,...", help="lengthen prompts to these"
+    )
+    group.add_argument("--max-new-tokens", type=count(2**16), default=128, help="default 128")
+    group.add_argument("--repeats", type=count(1000), default=3, help="default 3")
+    group.add_argument("--requests", type=count(10**6), default=6, help="in a repeat, at least (default 6)")
+    for latency in ("ttft", "tpot"):
+        group.add_argument(f"--max-{latency}-ms", type=positive, metavar="MS", help="for goodput")
+
+    group = parser.add_argument_group("the arms; plain decoding and the plugin always run")
+    group.add_argument("--arms", type=_kinds, default=",".join(_KINDS), help=f"default {','.join(_KINDS)}")
+    group.add_argument(
+        "--lengths", type=counts(64), metavar="N,N,...", help="for fixed; by default all under the block"
+    )
+    group.add_argument("--arm", action="append", default=[], metavar="NAME=FLAGS", help="add one, of the stock engine")
+    group.add_argument("--relaunch", action="store_true", help="hold one server at a time, as is always done on a GPU")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from dspark_plugin import __version__
+    from dspark_plugin._errors import InputError
+    from dspark_plugin.tools._demo import PROMPTS
+    from dspark_plugin.tools._launch import Launch
+    from dspark_plugin.tools._prompts import read_domains
+
+    write = report_writer(args.out, inputs=[args.prompts])
+    prompts = read_domains(args.prompts) if args.prompts else PROMPTS
+    launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
+
+    from dspark_plugin.bench._arms import added
+    from dspark_plugin.bench._figures import Figures, Limits
+    from dspark_plugin.bench._report import Report
+    from dspark_plugin.bench._run import Design, compare
+    from dspark_plugin.bench._traffic import Cell, Traffic
+
+    own = list(map(added, args.arm))
+    if len({arm.name for arm in own}) < len(own):
+        raise InputError("two of --arm have the same name. Give each its own")
+    loads = product(args.context, args.temperature, args.concurrency)
+    design = Design(
+        cells=[Cell(context=context, temperature=heat, concurrency=users) for context, heat, users in loads],
+        kinds=args.arms,
+        lengths=args.lengths or range(1, launch.block_size),
+        added=own,
+        **{name: getattr(args, name) for name in ("repeats", "requests", "relaunch", "engine_arguments")},
+    )
+    traffic = Traffic(args.target, prompts, args.max_new_tokens)
+    results = compare(launch, traffic, design, progress)
+    setup = {
+        **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},
+        **{name: getattr(args, name) for name in ("max_new_tokens", "repeats")},
+        "engine_version": version(launch.engine),
+        "plugin_version": __version__,
+        "hardware": results.rehearsal and results.rehearsal.profile.key["hardware"],
+        "together": results.together,
+    }
+    report = Report(setup, Figures(results, traffic, Limits(args.max_ttft_ms, args.max_tpot_ms)), results.failed)
+    print(json.dumps(report.content()) if args.json else report.text(), flush=True)
+    write(report.html(), report.content())
+    return int(bool({"plain", "plugin"} & results.failed.keys()))

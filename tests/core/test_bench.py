@@ -1,0 +1,85 @@
+"""`dspark bench`: its traffic, its order and its figures. Each engine's tests run it whole."""
+
+from collections import Counter
+from itertools import groupby
+
+import pytest
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.bench._arms import Arm, added
+from dspark_plugin.bench._figures import Figures, Limits
+from dspark_plugin.bench._load import Answer, Turn
+from dspark_plugin.bench._run import Design, Results, _order
+from dspark_plugin.bench._traffic import Cell, Question, Traffic
+from tests.support import PAIRS
+
+ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
+
+
+@pytest.fixture(scope="module")
+def traffic():
+    prompts = [("a", [10, 11]), ("a", [12, 13, 14]), ("a", [15]), ("b", [20, 21])]
+    return Traffic(str(PAIRS / "qwen3/target"), prompts, 8)
+
+
+def test_domains_take_turns_and_prompts_are_lengthened_in_front(traffic):
+    assert [(each := traffic.question(n, 0)).domain + str(each.lap) for n in range(5)] == ["a0", "b0", "a0", "a0", "a1"]
+    long = [traffic.question(n, 20).ids for n in range(4)]
+    assert [len(ids) for ids in long] == [20] * 4
+    assert long[1][-2:] == [20, 21]
+    assert len({tuple(ids[:2]) for ids in long}) == 4, "none is in the prefix cache of another"
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_every_arm_gets_the_same_questions_and_none_is_always_first(together):
+    options = {"kinds": (), "lengths": (), "added": (), "relaunch": False, "engine_arguments": ()}
+    arms = [Arm("a"), Arm("b"), Arm("c"), Arm("for long prompts", context=512)]
+    order = _order(arms, Design(cells=[ONE, FOUR], repeats=3, requests=6, **options), together=together)
+    for cell, count in ((ONE, 18), (FOUR, 24)):
+        for arm in arms[:3]:
+            assert [n for who, at, _, numbers in order if (who, at) == (arm, cell) for n in numbers] == [*range(count)]
+    assert len({next(arm.name for arm, at, n, _ in order if (at, n) == (FOUR, repeat)) for repeat in range(3)}) > 1
+    changes = len(list(groupby(arm.name for arm, *_ in order)))
+    assert changes > 50 if together else changes <= 9
+
+
+def turn(number, *, ttft, tpot, text="same"):
+    arrivals = [(ttft, 1), (ttft + 4 * tpot, 4), (ttft + 10 * tpot, 6)]
+    return Turn([Answer(Question(number, "code", [1], 0), 0, arrivals, text)], 11, arrivals[-1][0])
+
+
+def test_the_figures_of_turns_that_are_worked_out_by_hand(traffic):
+    timings = {
+        "plain": [{"ttft": 1, "tpot": 1}, {"ttft": 1, "tpot": 1}],
+        "slow": [{"ttft": 3, "tpot": 3}, {"ttft": 1, "tpot": 1, "text": "other"}],
+        "quick": [{"ttft": 1, "tpot": 0.7}, {"ttft": 1, "tpot": 0.7}],
+        "plugin": [{"ttft": 1, "tpot": 0.3}, {"ttft": 1, "tpot": 0.7}],
+    }
+    results = Results(
+        turns={(ONE, arm): {n: [turn(n, **each)] for n, each in enumerate(both)} for arm, both in timings.items()},
+        drafts={(ONE, arm): Counter(rounds=10, verified=40, accepted=10) for arm in timings},
+        memory={(ONE, arm): (2**30, None) for arm in timings},
+    )
+    figures = Figures(results, traffic, Limits(None, None))
+    rows, [verdict] = {row.arm: row for row in figures.rows}, figures.verdicts
+    assert figures.limits.tpot_ms == pytest.approx(2000)
+    assert (rows["slow"].tokens_per_s.value, rows["slow"].goodput, rows["slow"].same_as_plain) == (0.5, 0.25, 0.5)
+    assert (rows["slow"].ttft_ms["p50"], rows["slow"].user_tokens_per_s) == (2000, 0.5)
+    assert (rows["plugin"].accepted_length, rows["plugin"].verify_waste) == (2, 0.75)
+    assert rows["plugin"].speed_up_by_domain == {"code": pytest.approx(22 / 12)}
+    assert verdict.best_other == "quick"
+    assert vars(verdict.over_best_other) == pytest.approx({"value": 16 / 12, "low": 1, "high": 2})
+    assert Figures(results, traffic, Limits(500, None)).rows[0].goodput == 0
+
+
+def test_an_added_arm_has_variables_and_flags():
+    arm = added("""eagle3=A_B=1 --speculative-config '{"method": "eagle3"}' --x=Y=2""")
+    assert arm == Arm("eagle3", ["--speculative-config", '{"method": "eagle3"}', "--x=Y=2"], {"A_B": "1"})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("--flag", "a name, then ="), ("mine='open", "Quote"), ("stock-3=--x", "built-in")]
+)
+def test_a_bad_arm_is_named(text, words):
+    with pytest.raises(InputError, match=words):
+        added(text)
