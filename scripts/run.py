@@ -22,7 +22,7 @@ VENVS = ROOT / ".venvs"
 NEWEST = {"vllm": "0.35", "sglang": "1.0"}
 OLDER = {"vllm": "0.34", "sglang": "0.5.23"}
 # The tests that need no engine are shared out, so that the two environments take about as long.
-TESTS = {"vllm": ["tests/vllm_engine"], "sglang": ["tests/core", "tests/reference", "tests/sglang_engine"]}
+TESTS = {"vllm": ["tests/core", "tests/vllm_engine"], "sglang": ["tests/reference", "tests/sglang_engine"]}
 _NO_TESTS_SELECTED = 5
 _PRINT_PINS = """
 from importlib.metadata import requires

@@ -46,7 +46,7 @@ def smollm2_prompts():
 
 def break_even_profile(folder):
     """For SmolLM2: drafting pays for one request of code, but not for chat, and not for sixteen of anything."""
-    return linear_profile(folder / "break-even.json", fixed=0.03, per_token=0.004, draft=0.014, draft_per_request=0.004)
+    return linear_profile(folder / "break-even.json", fixed=0.03, per_token=0.004, draft=0.014, draft_per_request=0.008)
 
 
 def timed_by(profile):

@@ -72,7 +72,7 @@ class Teacher:
                 states = padded[: len(example.ids) - 1].clone()
                 readings[tuple(example.ids)] = reading = Reading(states, self._normalisers(states, example.answer_at))
                 self._keep(example.ids, reading)
-        found = [reading for each in examples if (reading := readings[tuple(each.ids)])]
+        found = [known for each in examples if (known := readings[tuple(each.ids)])]
         return Reading(
             pad_sequence([each.states for each in found], batch_first=True),
             pad_sequence([each.normalisers for each in found], batch_first=True),

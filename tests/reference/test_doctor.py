@@ -113,8 +113,8 @@ def test_noise_is_no_gain_and_a_real_one_is():
     assert sum(claims(4) for _ in range(300)) > 270
 
 
-def test_smollm2_with_taps_1_2_3_and_with_its_own(tmp_path, capsys):
+def test_smollm2_with_the_first_layers_as_taps_and_with_its_own(tmp_path, capsys):
     common = "--target", TARGET, "--prompts", write_json(tmp_path / "p.json", [text for _, text in PROMPTS[1:3]])
-    wrong = with_config(DRAFTER, tmp_path / "d", target_layer_ids=[1, 2, 3])
-    assert "The taps [1, 2, 3] are wrong" in faults(doctor(capsys, *common, "--drafter", wrong))["taps"]
+    wrong = with_config(DRAFTER, tmp_path / "d", target_layer_ids=[1, 2, 3, 4])
+    assert "The taps [1, 2, 3, 4] are wrong" in faults(doctor(capsys, *common, "--drafter", wrong))["taps"]
     assert {finding["severity"] for finding in doctor(capsys, *common, "--drafter", DRAFTER)["findings"]} <= {"note"}
