@@ -85,8 +85,8 @@ def check_drafting_stops_and_resumes(generate, counted, plain, decisions):
         with counted() as count:
             if concurrency == 1:
                 assert [generate([prompt], 48)[0] for prompt in prompts[domain]] == plain[domain]
-            else:
-                assert generate(prompts[domain] * 4, 48) == plain[domain] * 4
+            else:  # twice, since the early probes at a new load finish one batch in some 24 steps
+                assert [generate(prompts[domain] * 4, 48) for _ in range(2)] == [plain[domain] * 4] * 2
         phase = decisions()[start:]
         print(domain, concurrency, "".join(".D"[drafts] for drafts in phase))
         assert pays in phase[:100]

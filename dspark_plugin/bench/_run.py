@@ -23,7 +23,7 @@ from dspark_plugin.tools._server import EngineError
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
 _MEMORY_MARGIN = 1.25
-_WARM_UP_TOKENS = 200  # for each user, so no arm gets more steps than this
+_WARM_UP_TOKENS = 200  # for each user, roughly
 
 
 @dataclass(frozen=True, kw_only=True)
