@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice, zip_longest
+from itertools import chain, islice, zip_longest
 from statistics import fmean
 
 from dspark_plugin.tools._prompts import Prompt
@@ -48,7 +48,7 @@ class Traffic:
         lap, place = divmod(number, len(self._prompts))
         domain, ids = self._prompts[place]
         start = place * len(self._text) // len(self._prompts) + 1
-        filler = islice(cycle(self._text), start, start + max(context - len(ids), 0))
+        filler = (self._text[at % len(self._text)] for at in range(start, start + context - len(ids)))
         return Question(number, domain, [*filler, *ids], lap)
 
     def prompt_length(self, context: int) -> float:

@@ -11,8 +11,8 @@ from dspark_plugin.cost._model import CostModel, Curve
 
 Floats = NDArray[np.float64]
 
-# How much a bend in a curve counts against it, next to a relative error of the same size in one sample.
 _LEAST_FIXED_SHARE = 0.02  # of the fastest sample
+# How much a bend in a curve counts against it, next to a relative error of the same size in one sample.
 # Enough to carry a slope across a stretch with no sample; too little to flatten a real knee.
 _STIFFNESS = 0.15
 # The curve in requests is stiffer, or it could trade places with the curve in tokens.

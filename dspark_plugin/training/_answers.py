@@ -1,7 +1,7 @@
 """The target's own answers to the prompts, from Transformers or from a server."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from dspark_plugin._errors import InputError
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.tools._http import FIRST_SECONDS, Http
+from dspark_plugin.training._batches import runs
 from dspark_plugin.training._ranks import Ranks
 from dspark_plugin.training._recipe import Recipe
 from dspark_plugin.training._store import Clock, Corpus, Run, Store, Text
@@ -56,21 +57,11 @@ def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answer
     return [(prompt, tokens) for prompt, tokens in zip(chosen, answers, strict=True) if len(tokens) > 1]
 
 
-def _batches(prompts: list[list[int]], max_new_tokens: int) -> Iterator[list[list[int]]]:
-    """Runs of prompts, the shortest first, that fit in memory and need little padding."""
-    first = 0
-    for end, prompt in enumerate(prompts):
-        tokens = (end + 1 - first) * (len(prompt) + max_new_tokens)
-        if end > first and (tokens > _TOKENS_AT_ONCE or len(prompt) > 1.25 * len(prompts[first]) + 32):
-            yield prompts[first:end]
-            first = end
-    yield prompts[first:]
-
-
 def local(teacher: Teacher, recipe: Recipe) -> Answerer:
     def answer(prompts: list[list[int]], seed: int) -> list[list[int]]:
         torch.manual_seed(seed)
-        batches = _batches(prompts, recipe.max_new_tokens)
+        sizes = [(len(prompt), recipe.max_new_tokens) for prompt in prompts]
+        batches = (prompts[run] for run in runs(sizes, most_tokens=_TOKENS_AT_ONCE, slack=32))
         answers = (teacher.answer(batch, recipe.max_new_tokens, recipe.temperature) for batch in batches)
         return [tokens for batch in answers for tokens in batch]
 

@@ -64,13 +64,16 @@ def total_weight(examples: Sequence[Example], block_size: int) -> float:
 
 
 def micro_batches(examples: Sequence[Example], block_size: int) -> Iterator[Sequence[Example]]:
-    """Runs of examples, the shortest first, that fit in memory and need little padding."""
+    sizes = [(len(each.ids), len(each.anchors) * block_size) for each in examples]
+    return (examples[run] for run in runs(sizes, most_tokens=_TOKENS_AT_ONCE, slack=16))
+
+
+def runs(sizes: Sequence[tuple[int, int]], *, most_tokens: int, slack: int) -> Iterator[slice]:
+    """Of texts, the shortest first, that fit in memory and need little padding. Each has a length, and added rows."""
     first = 0
-    for end, example in enumerate(examples):
-        size = len(example.ids) + len(example.anchors) * block_size
-        if end > first and (
-            (end + 1 - first) * size > _TOKENS_AT_ONCE or len(example.ids) > 1.25 * len(examples[first].ids) + 16
-        ):
-            yield examples[first:end]
+    for end, (length, added) in enumerate(sizes):
+        too_many = (end + 1 - first) * (length + added) > most_tokens
+        if end > first and (too_many or length > 1.25 * sizes[first][0] + slack):
+            yield slice(first, end)
             first = end
-    yield examples[first:]
+    yield slice(first, None)
