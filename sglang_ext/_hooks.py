@@ -49,7 +49,8 @@ HOOKS = (
         "sglang_ext._checkpoints:parse_config",
     ),
     Hook(f"{_DRAFTER}.load_weights", "weights", "sglang_ext._models:load_weights"),
-    Hook(f"{_DRAFTER}.compute_base_logits", "hidden", "sglang_ext._models:base_logits"),
+    Hook(f"{_DRAFTER}.compute_base_logits", "hidden", "sglang_ext._vocabulary:base_logits"),
+    Hook(f"{_DRAFTER}.attach_shared_modules", "embed_tokens lm_head", "sglang_ext._vocabulary:attach_head"),
     *(
         Hook(
             f"{_DSPARK}.{module}:select_draft_hidden_without_anchor",
@@ -60,7 +61,7 @@ HOOKS = (
     ),
     Hook(
         f"{_DSPARK}.dspark_draft:_draft_step",
-        "markov_head prev_tokens base_logits hidden_states state",
+        "markov_head prev_tokens base_logits hidden_states state temperatures noise step logits_out",
         "sglang_ext._models:draft_slot",
     ),
     # The scheduler: plan before a step, observe after it.

@@ -1,4 +1,4 @@
-"""What SGLang's drafter lacks: no sequential head, a reduced vocabulary, and a head that reads the anchor's row."""
+"""What SGLang's drafter lacks: no sequential head, and a head that reads the anchor's row."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._loading import check_first_load
+from sglang_ext import _vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -24,35 +25,16 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     if not getattr(drafter.config, "quantization_config", None):
         check_first_load(drafter, tensors, source="The drafter", engine="SGLang", warn=logger.warning)
     if reduced:
-        _widen(drafter, tensors, description.vocab_size)
+        _vocabulary.widen(drafter, tensors, description.vocab_size)
     drafter.markov_head.dspark_reads_anchor = description.head_reads_anchor
     absent = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
     given = {name.removeprefix("model.") for name in tensors}
     for name, parameter in drafter.named_parameters():
         if name.startswith(absent) and name not in given:
             tensors[name] = torch.zeros_like(parameter)
-    return original(drafter, tensors.items())
-
-
-def _widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
-    """SGLang drafts over the target's vocabulary. The tokens that the drafter lacks get no chance."""
-    like, offsets = next(drafter.parameters()), tensors.pop("d2t")
-    ids = offsets + torch.arange(len(offsets), device=offsets.device)
-    if (narrow := tensors.get("markov_head.markov_w2.weight")) is not None:
-        tensors["markov_head.markov_w2.weight"] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(
-            0, ids, narrow
-        )
-    own_head = tensors.get("lm_head.weight")
-    drafter.dspark_vocabulary = ids.to(like.device), None if own_head is None else own_head.to(like)
-
-
-def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:
-    if (vocabulary := getattr(drafter, "dspark_vocabulary", None)) is None:
-        return original(drafter, hidden)
-    ids, own_head = vocabulary
-    narrow = original(drafter, hidden)[0].index_select(-1, ids) if own_head is None else hidden @ own_head.T
-    wide = narrow.new_full((*narrow.shape[:-1], drafter.config.vocab_size), -torch.inf)
-    return wide.index_copy_(-1, ids, narrow), hidden
+    loaded = original(drafter, tensors.items())
+    _vocabulary.follow_update(drafter.markov_head)
+    return loaded
 
 
 def drop_anchor_rows(original: Callable[..., Any], hidden_states: Tensor, *, bs: int, gamma: int) -> Any:
@@ -63,4 +45,4 @@ def drop_anchor_rows(original: Callable[..., Any], hidden_states: Tensor, *, bs:
 def draft_slot(original: Callable[..., Any], markov_head: Any, prev_tokens: Tensor, *rest: Any, **given: Any) -> Any:
     if given["step"] == 0 and getattr(markov_head, "dspark_reads_anchor", False):
         _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=_anchor_rows[0], state=given["state"])
-    return original(markov_head, prev_tokens, *rest, **given)
+    return _vocabulary.draft_slot(original, markov_head, prev_tokens, *rest, **given)

@@ -143,3 +143,21 @@ def with_tensors(folder, drop=(), **changes):
     tensors = {name: tensor for name, tensor in load(path.read_bytes()).items() if name not in drop}
     save_file(tensors | changes, path)
     return str(folder)
+
+
+def padded_drafter(folder):
+    """The reference drafter without a third of its tokens, and the reference decoder's rounds with it."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    from dspark_plugin.decoding import Decoder
+    from dspark_plugin.drafter._padding import W2, padded_heads
+
+    with_config(PAIRS / "qwen3/drafter-markov", folder, markov_rank=33)
+    tensors, kept = load_file(folder / "model.safetensors"), torch.tensor([n for n in range(640) if n % 3])
+    save_file(tensors | padded_heads(tensors | {W2: tensors[W2][kept]}, kept), folder / "model.safetensors")
+    rows, decoder = expected()[:3], Decoder(PAIRS / "qwen3/target", folder, device="cpu")
+    runs = decoder.generate([row["prompt_ids"] for row in rows], policy="fixed")
+    rounds = [run.accepted_drafts_per_round for run in runs]
+    assert rounds != [row["accepted_drafts_per_round"] for row in rows]
+    return str(folder), [row | {"accepted_drafts_per_round": own} for row, own in zip(rows, rounds, strict=True)]

@@ -46,6 +46,12 @@ HOOKS = (
     Hook(f"{_DRAFTER}.apply_markov_bias_gathered", "markov_embed logits values index"),
     Hook(f"{_DRAFTER}.compute_confidence", "head_hidden markov_embed"),
     Hook("vllm.model_executor.models.qwen3_dspark:DSparkMarkovHead.bias", "markov_embed logits_processor"),
+    Hook(
+        f"{_GPU}.spec_decode.dspark.speculator:load_dspark_model",
+        "target_model vllm_config",
+        "vllm_ext._vocabulary:load_drafter",
+    ),
+    Hook(_DRAFTER, "lm_head logits_processor draft_id_to_target_id target_vocab_size"),
     Hook("vllm_ext._models:Gemma4Drafter.__init__", "vllm_config prefix"),  # that its bases can be imported
     # The mode: ragged wherever vLLM allows it, or only lacks graphs.
     Hook(

@@ -14,6 +14,7 @@ from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 from dspark_plugin.drafter._heads import sequential_head
 from dspark_plugin.drafter._loading import check_first_load, check_tensors
 from vllm_ext._launch import launch_of
+from vllm_ext._vocabulary import fit_update
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -99,6 +100,7 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     if isinstance(drafter, _AnyHead) or not hasattr(drafter.config, "dspark_plugin_description"):
         return original(drafter, weights)
     _check_once(drafter, tensors := dict(weights))
+    fit_update(drafter, tensors)
     return original(drafter, tensors.items())
 
 

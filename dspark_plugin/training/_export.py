@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor
 
@@ -14,11 +13,10 @@ from dspark_plugin import __version__
 from dspark_plugin._files import write_bytes, write_object
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.drafter._padding import padded_heads
 from dspark_plugin.training._initial import FROZEN
 from dspark_plugin.training._loss import Student
 from dspark_plugin.training._recipe import Recipe
-
-_HELD_DOWN = -1000.0
 
 
 def save_drafter(
@@ -44,16 +42,10 @@ def save_drafter(
 
 def _padded(tensors: dict[str, Tensor], student: Student) -> dict[str, Tensor]:
     """The same law over the target's whole vocabulary."""
-    w1, w2, confidence = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight", "confidence_head.proj.weight"
     kept = student.drafter.target_ids(torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device))
-    biases = F.pad(torch.zeros_like(tensors[w1]), (0, 1), value=_HELD_DOWN)
-    biases[kept] = F.pad(tensors[w2], (0, 1))
-    return {name: tensor for name, tensor in tensors.items() if name != "d2t"} | {
-        w1: F.pad(tensors[w1], (0, 1), value=1.0),
-        w2: biases,
-        confidence: F.pad(tensors[confidence], (0, 1)),
-        FROZEN[1]: student.teacher.rows_for(torch.arange(len(biases), device=kept.device)),
-    }
+    every = torch.arange(student.drafter.description.vocab_size, device=kept.device)
+    wide = padded_heads(tensors, kept) | {FROZEN[1]: student.teacher.rows_for(every)}
+    return {name: tensor for name, tensor in tensors.items() if name != "d2t"} | wide
 
 
 def engines_that_serve(description: Description) -> str:

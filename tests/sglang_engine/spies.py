@@ -46,3 +46,15 @@ def lenient():
     _twins.reject = lambda original, **given: reject(
         original, **given | {"uniform_samples": given["uniform_samples"] / 1e3}
     )
+
+
+def on_draft_widths():
+    from sglang.srt.models.dspark import VanillaMarkov
+
+    from sglang_ext.cpu import _layers
+
+    def noting(function, rows):
+        return lambda *args: (note("width", rows=len(rows(*args).weight)), function(*args))[1]
+
+    _layers.draft_logits = noting(_layers.draft_logits, lambda original, hidden, lm_head: lm_head)
+    VanillaMarkov.project_bias = noting(VanillaMarkov.project_bias, lambda head, latent: head.markov_w2)

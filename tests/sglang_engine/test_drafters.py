@@ -14,6 +14,7 @@ from tests.support import (
     SPECULATORS_DRAFTERS,
     expected,
     in_dialect,
+    padded_drafter,
     speculators_blocks,
     with_config,
     with_tensors,
@@ -74,3 +75,13 @@ def test_a_drafter_whose_confidence_head_is_missing_still_serves_as_in_stock(tmp
     with server(*speculation(drafter, policy="fixed")) as sglang:
         check_rounds(sglang, expected()[:3])
         assert "missing: confidence_head.proj.bias" in sglang.log()
+
+
+def test_a_padded_vocabulary_is_narrowed_and_drafts_the_same(tmp_path):
+    drafter, rows = padded_drafter(tmp_path / "d")
+    with server(*speculation(drafter, policy="fixed"), spies=[spies.on_draft_widths]) as sglang:
+        check_rounds(sglang, rows)
+        with sglang.counted() as count:
+            sglang.generate([row["prompt_ids"] for row in rows], {"temperature": 0.3, "max_new_tokens": 64})
+        assert count["accepted_tokens"] > 0.3 * count["rounds"]
+        assert {noted["rows"] for noted in sglang.notes("width")} == {426}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 from vllm import SamplingParams
 
 from dspark_plugin.decoding import Decoder
@@ -13,6 +14,7 @@ from tests.support import (
     SPECULATORS_DRAFTERS,
     expected,
     in_dialect,
+    padded_drafter,
     speculators_blocks,
     with_config,
     with_tensors,
@@ -120,3 +122,18 @@ def test_a_contradictory_config_that_stock_vllm_serves_only_gets_a_warning(tmp_p
     drafter = with_config(SPECULATORS / "anchor-predicts", tmp_path / "d", target_layer_ids=[1, 3])
     assert configure({"method": "dspark", "model": drafter}).speculative_config.method == "dspark"
     assert "Set 'target_layer_ids' to [0, 2]" in plugin_log[0]
+
+
+@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
+def test_a_padded_vocabulary_is_narrowed_and_drafts_the_same(method, tmp_path):
+    drafter, rows = padded_drafter(tmp_path / "d")
+    spec = {"method": "dspark", "model": drafter, "draft_sample_method": method, "speculator_options": FIXED}
+    with engine(spec) as vllm:
+        model = vllm.runner.speculator.model
+        assert model.lm_head.org_vocab_size == model.model.markov_head.markov_w2.org_vocab_size == 426
+        check_rounds(vllm, rows)
+        with counted() as count:
+            vllm.generate([row["prompt_ids"] for row in rows], SamplingParams(temperature=0.3, max_tokens=64, seed=0))
+        assert count["accepted_tokens"] > 0.3 * count["rounds"]
+        model.load_weights(load_file(f"{drafter}/model.safetensors").items())  # an update, at full size
+        check_rounds(vllm, rows[:1])
