@@ -70,7 +70,7 @@ class Controller:
         self._next = _DRAFT
         self._news = False
         self._rounds_wanted = _ROUNDS_IN_A_BURST
-        self._steps = self._anchors = 0
+        self._steps = self._anchors = self._lone_context = 0
         self._max_requests: int | None = None
 
     @property
@@ -96,6 +96,7 @@ class Controller:
             return self._plan(shape, self._options.budget_fraction, draft=True)
         search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next
         if shape.anchors:
+            self._notice_turnover(shape)
             if self.falls_back:
                 self.drafts, intent = False, _PLAIN
             if self._may_coast(shape) or self.falls_back:
@@ -116,6 +117,14 @@ class Controller:
                 search = Search(shape, self._forecast, self.cost, ragged=self._ragged)
             share = search.best / (len(search.budgets) - 1)
         return self._plan(shape, share or 0.0, draft=intent.draft)
+
+    def _notice_turnover(self, shape: StepShape) -> None:
+        """A lone request's context grows by a block at most. So one that jumps is another request's."""
+        if shape.requests == 1:
+            before, self._lone_context = self._lone_context, shape.context_tokens
+            if abs(shape.context_tokens - before) > 2 * (self._block_size + 1):
+                self._forecast.expect_other_text()
+                self._anchors = 0  # no coasting
 
     def _may_coast(self, shape: StepShape) -> bool:
         """Plain steps must cost next to nothing, so while nothing changes, only one in a few is weighed."""

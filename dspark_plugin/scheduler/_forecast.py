@@ -1,6 +1,7 @@
 """What a budget is likely to gain in the next step, judged from blocks that are already verified."""
 
 import math
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ _LARGEST_SHIFT = 2.5  # so that a few lucky blocks among poor ones are no change
 # Ranking bends the curve more in a larger batch. So what was seen in batches this many times larger or smaller
 # counts for only a few blocks.
 _OTHER_LOAD, _KEPT_FROM_OTHER_LOAD = 4, 6
+_LONE_REQUESTS_KEPT, _BLOCKS_TO_JUDGE_ONE = 6, 8
 
 
 class _Mean:
@@ -40,7 +42,8 @@ class Forecast:
         self._ragged = ragged
         self._drafts_per_block = np.linspace(0, block_size, block_size * _POINTS_PER_SLOT + 1)
         # Until a block is seen, all drafts survive.
-        self._steady, self._recent = _Mean(self._drafts_per_block), _Mean(self._drafts_per_block)
+        self._steady, self._recent, self._lone = (_Mean(self._drafts_per_block) for _ in range(3))
+        self._earlier_lone: deque[NDArray[np.float64]] = deque(maxlen=_LONE_REQUESTS_KEPT)
         self._variance = self._usual_blocks = 1.0
         self._rise = self._fall = 0.0
 
@@ -62,6 +65,8 @@ class Forecast:
         self._fall = max(self._fall - blocks * (shift + _SLACK), 0.0)
         self._recent.add(curve, blocks, _RECENT_DECAY)
         self._steady.add(curve, blocks, _STEADY_DECAY)
+        if blocks == 1:
+            self._lone.add(curve, blocks, _STEADY_DECAY)
         if max(self._rise, self._fall) > _CHANGE:
             self._steady.curve, self._steady.weight = self._recent.curve, self._recent.weight
             self._rise = self._fall = 0.0
@@ -71,6 +76,20 @@ class Forecast:
             self._steady.weight = min(self._steady.weight, max(_KEPT_FROM_OTHER_LOAD, blocks))
             self._usual_blocks = blocks
         self._usual_blocks += (blocks - self._usual_blocks) * blocks / (self._steady.weight + blocks)
+
+    def expect_other_text(self) -> None:
+        """One lone request follows another. It starts as the best of the last few did.
+
+        Too much hope is corrected by the very blocks that it causes. Too little would wait for a probe.
+        """
+        if self._lone.weight >= _BLOCKS_TO_JUDGE_ONE:
+            self._earlier_lone.append(self._lone.curve)
+        self._lone.weight = 0.0
+        best = max((self._steady.curve, *self._earlier_lone), key=lambda curve: curve[-1])
+        if best is not self._steady.curve:
+            self._steady.curve = self._recent.curve = best
+            self._steady.weight = min(self._steady.weight, _BLOCKS_TO_JUDGE_ONE)
+            self._rise = self._fall = 0.0
 
     def age(self) -> None:
         """A step has gone by with no block to judge it by."""

@@ -176,3 +176,17 @@ def test_memory_is_bounded_under_any_load():
         gc.collect()
         sizes.append(len(pickle.dumps([server.controller.live_cost, server.controller.calibration])))
     assert sizes[2] < 1.1 * sizes[0]
+
+
+@pytest.mark.parametrize("noticed", [True, False], ids=["as it is", "negative control"])
+def test_a_lone_request_is_not_judged_by_the_one_before(noticed):
+    """Good and poor text take turns. With one context for both, nothing shows that the request is another."""
+    good, poor = scene(STEEP, 3.0, 1, 512), scene(STEEP, 1.1, 1, 640 if noticed else 512)
+    server, first_steps = Server(good, Options()), []
+    for _ in range(12):
+        server.scene = good
+        first_steps.append(server.run(10).drafted)
+        server.run(30)
+        server.scene = poor
+        server.run(80)
+    assert (np.mean(first_steps[2:]) > 0.85) == noticed
