@@ -1,7 +1,9 @@
-"""The two environment variables."""
+"""The environment variables."""
 
 import os
 
+FROZEN_SECONDS = "_DSPARK_FROZEN_SECONDS"
+"""Private: a file in which `dspark bench` keeps the time for which it has frozen this server, as one float64."""
 _NO = ("0", "off", "false", "no")
 
 

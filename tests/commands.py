@@ -67,7 +67,7 @@ def benched(folder, *flags):
     assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]
     for row in report["rows"]:
         assert row["same_as_plain"] == 1
-        assert row["requests"] == {1: 4, 3: 12}[row["concurrency"]]
+        assert row["requests"] == {1: 4, 3: 6}[row["concurrency"]]
         assert row["kv_tokens"] > 0
         assert (row["accepted_length"] is None) == (row["arm"] == "plain")
     return report, {(row["arm"], row["concurrency"]): row for row in report["rows"]}

@@ -28,6 +28,8 @@ class Arm:
     """Verified in every round, where that is fixed."""
     context: int | None = None
     """The only one that it runs at, if it is tuned for one."""
+    learns: bool = True
+    """Or may, and so gets time to at each load."""
 
 
 def added(text: str) -> Arm:
@@ -46,7 +48,8 @@ def added(text: str) -> Arm:
 
 
 def fixed(launch: Launch, length: int) -> Arm:
-    return Arm("stock" if length == launch.block_size else f"stock-{length}", launch.speculation(length), drafts=length)
+    name = "stock" if length == launch.block_size else f"stock-{length}"
+    return Arm(name, launch.speculation(length), drafts=length, learns=False)
 
 
 def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsal | None, folder: Path) -> list[Arm]:
@@ -55,7 +58,7 @@ def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsa
     if launch.engine == "vllm":
         flags = launch.speculation(launch.block_size, enable_adaptive_verification=True)
         env = {"VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN": str(cached)}
-        return [Arm("stock-adaptive", flags, env, context=context)]
+        return [Arm("stock-adaptive", flags, env, context=context, learns=False)]
     if rehearsal is None:
         raise InputError("it needs a table of costs, and none can be measured where SGLang takes only whole blocks")
     table, sts = folder / f"table-{context}.json", folder / "sts.json"
@@ -66,10 +69,10 @@ def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsa
     try:
         temperatures = calibrate(rehearsal.trace).calibrations["sts"]
     except InputError:  # too few rounds to fit to
-        return [Arm("stock-adaptive", flags, env, context=context), estimator]
+        return [Arm("stock-adaptive", flags, env, context=context, learns=False), estimator]
     save_calibration(sts, temperatures, temperatures)
     with_sts = [*flags, f"--speculative-dspark-confidence-sts-path={sts}"]
-    return [Arm("stock-adaptive", with_sts, env, context=context), estimator]
+    return [Arm("stock-adaptive", with_sts, env, context=context, learns=False), estimator]
 
 
 def plugin(launch: Launch) -> Arm:

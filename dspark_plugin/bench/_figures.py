@@ -105,7 +105,7 @@ class Figures:
         ]
 
     def _turns(self, cell: Cell, arm: str) -> list[Turn]:
-        return [turn for turns in self._results.turns[cell, arm].values() for turn in turns]
+        return self._results.turns[cell, arm]
 
     def _answers(self, cell: Cell, arm: str, domain: str | None = None) -> list[Answer]:
         answers = (answer for turn in self._turns(cell, arm) for answer in turn.answers)
@@ -113,11 +113,15 @@ class Figures:
 
     def _spread(self, cell: Cell, arm: str, over: str | None = None) -> Spread:
         """A ratio is taken within each repeat."""
-        repeats = self._results.turns
-        each = [
-            _rate(turns) / (_rate(repeats[cell, over][n]) if over else 1) for n, turns in repeats[cell, arm].items()
-        ]
-        whole = _rate(self._turns(cell, arm)) / (_rate(self._turns(cell, over)) if over else 1)
+        turns = self._turns(cell, arm)
+        if over is None:
+            whole, each = _rate(turns), [_rate([turn]) for turn in turns]
+        else:
+            others = self._turns(cell, over)
+            whole, each = (
+                _rate(turns) / _rate(others),
+                [_rate([a]) / _rate([b]) for a, b in zip(turns, others, strict=True)],
+            )
         return Spread(whole, min(each), max(each))
 
     def _row(self, cell: Cell, arm: str) -> Row:

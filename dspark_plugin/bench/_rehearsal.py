@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dspark_plugin.bench._load import take_turn
+from dspark_plugin.bench._player import Player
 from dspark_plugin.bench._traffic import Cell, Traffic
 from dspark_plugin.confidence._live import Kind
 from dspark_plugin.confidence._trace import Trace, load_trace
@@ -13,9 +14,8 @@ from dspark_plugin.evaluation._calibrating import FEWEST_ROUNDS
 from dspark_plugin.planning import _simulation
 from dspark_plugin.planning._workload import replayed
 from dspark_plugin.tools._profile import learning_path, saved_profile
-from dspark_plugin.tools._server import Server
 
-_STEPS, _MOST_TURNS = 150, 50  # in each cell
+_STEPS, _MOST_TURNS = 100, 50  # in each cell
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,23 @@ class Rehearsal:
         return (1 / plain.tokens_per_s + prefill) / (1 / best.tokens_per_s + prefill)
 
 
-def rehearse(server: Server, traffic: Traffic, cells: list[Cell], trace: Path) -> Rehearsal | None:
+def rehearse(player: Player, traffic: Traffic, cells: list[Cell], trace: Path) -> Rehearsal | None:
     """On a server under the plugin that records `trace`. None if it learns no costs."""
-    if not (path := learning_path(server.log())):
+    if not (path := learning_path(player.server.log())):
         return None
+
+    def steps() -> int:
+        with player.awake() as server:
+            return server.counters()["dspark_steps_total"]
+
     asked = 0
     for cell in cells:
-        wanted = server.counters()["dspark_steps_total"] + _STEPS
+        wanted = steps() + _STEPS
         for _ in range(_MOST_TURNS):
-            take_turn(server, traffic, cell, range(asked, asked := asked + cell.concurrency))
-            if server.counters()["dspark_steps_total"] >= wanted:
+            take_turn(player, traffic, cell, range(asked, asked := asked + cell.concurrency))
+            if steps() >= wanted:
                 break
     ended = time.time()  # a turn ends in a pause, in which the server may have saved already
-    take_turn(server, traffic, replace(cells[-1], concurrency=1), range(1))
-    return Rehearsal(saved_profile(server, path, ended=ended), load_trace(trace))
+    take_turn(player, traffic, replace(cells[-1], concurrency=1), range(1))
+    with player.awake() as server:
+        return Rehearsal(saved_profile(server, path, ended=ended), load_trace(trace))

@@ -47,7 +47,7 @@ class Report:
         setup, limits = self.setup, self.figures.limits
         yield f"Measured in {setup['engine']} {setup['engine_version']} on {setup['hardware'] or setup['device']}."
         yield f"Target {setup['target']}, drafter {setup['drafter']}, at most {setup['max_new_tokens']} new tokens."
-        how = "The arms took turns." if setup["together"] else "Each arm was started afresh for each."
+        how = "The arms ran in alternating slices." if setup["together"] else "Each arm was started afresh for each."
         yield f"In brackets are the lowest and the highest of {setup['repeats']} repeats. {how}"
         given = (
             f"{name} at most {ms:.0f} ms" for name, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms

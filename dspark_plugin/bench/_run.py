@@ -1,10 +1,9 @@
 """`dspark bench`: start the arms, and give them the same turns."""
 
-import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -14,7 +13,8 @@ import psutil
 from dspark_plugin._errors import InputError
 from dspark_plugin.bench import _arms, _readings
 from dspark_plugin.bench._arms import Arm
-from dspark_plugin.bench._load import Turn, take_turn
+from dspark_plugin.bench._load import Turn, take_turn, take_turns
+from dspark_plugin.bench._player import Player
 from dspark_plugin.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.bench._servers import Servers
 from dspark_plugin.bench._traffic import Cell, Traffic
@@ -22,7 +22,7 @@ from dspark_plugin.tools._launch import Launch
 from dspark_plugin.tools._server import EngineError
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
-_MEMORY_MARGIN = 1.25
+_MEMORY_MARGIN = 1.1
 _WARM_UP_TOKENS = 200  # for each user, roughly
 
 
@@ -38,17 +38,15 @@ class Design:
     relaunch: bool
     engine_arguments: Sequence[str]
 
-    def turns(self, cell: Cell, repeat: int) -> list[range]:
-        """The questions of each. One user needs no lead-in, and so can take the shortest turns."""
-        size = 1 if cell.concurrency == 1 else 2 * cell.concurrency
-        count = math.ceil(self.requests / size)
-        return [range(turn * size, (turn + 1) * size) for turn in range(repeat * count, (repeat + 1) * count)]
+    def questions(self, cell: Cell, repeat: int) -> range:
+        count = max(self.requests, cell.concurrency)
+        return range(repeat * count, (repeat + 1) * count)
 
 
 @dataclass
 class Results:
-    turns: dict[tuple[Cell, str], dict[int, list[Turn]]] = field(default_factory=dict)
-    """By repeat."""
+    turns: dict[tuple[Cell, str], list[Turn]] = field(default_factory=dict)
+    """One for each repeat."""
     drafts: dict[tuple[Cell, str], Counter[str]] = field(default_factory=dict)
     memory: dict[tuple[Cell, str], tuple[int, int | None]] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
@@ -63,22 +61,31 @@ def compare(launch: Launch, traffic: Traffic, design: Design, progress: Callable
     with tempfile.TemporaryDirectory(prefix="dspark-bench-") as name:
         folder = Path(name)
         with closing(Servers(launch, common, folder, progress)) as servers:
-            recording = _arms.plugin(replace(launch, trace=folder / "rounds.jsonl"))
-            server = servers.only(replace(recording, name="a rehearsal, to measure costs and acceptance"))
-            launch.startup_line(server)
-            results.rehearsal = rehearse(server, traffic, cells, folder / "rounds.jsonl")
-            size = _MEMORY_MARGIN * _readings.host_bytes(server)
-            servers.close()
+            results.rehearsal, size = _rehearsed(servers, launch, traffic, cells, folder)
             arms = _chosen(launch, traffic, design, results, folder)
-            fits = launch.device == "CPU" and size * len(arms) < psutil.virtual_memory().available
-            servers.together = results.together = fits and not design.relaunch
-            _play(servers, arms, traffic, design, results, progress)
+            at_once = max(sum(arm.context in (None, cell.context) for arm in arms) for cell in cells)
+            fits = launch.device == "CPU" and _MEMORY_MARGIN * size * at_once < psutil.virtual_memory().available
+            results.together = fits and not design.relaunch
+            _Match(servers, traffic, design, results, progress).play(arms)
     return results
+
+
+def _rehearsed(
+    servers: Servers, launch: Launch, traffic: Traffic, cells: list[Cell], folder: Path
+) -> tuple[Rehearsal | None, int]:
+    """With the bytes that one server takes."""
+    name, trace = "a rehearsal, to measure costs and acceptance", folder / "rounds.jsonl"
+    with closing(servers):
+        player = servers.only([replace(_arms.plugin(replace(launch, trace=trace)), name=name)])[name]
+        if isinstance(player, EngineError):
+            raise player
+        launch.startup_line(player.server)
+        return rehearse(player, traffic, cells, trace), _readings.host_bytes(player.server)
 
 
 def _chosen(launch: Launch, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:
     lengths = [launch.block_size] * ("stock" in design.kinds) + [*design.lengths] * ("fixed" in design.kinds)
-    arms = [Arm("plain"), *(_arms.fixed(launch, length) for length in dict.fromkeys(lengths))]
+    arms = [Arm("plain", learns=False), *(_arms.fixed(launch, length) for length in dict.fromkeys(lengths))]
     for context in sorted({cell.context for cell in design.cells}) if "adaptive" in design.kinds else ():
         try:
             arms += _arms.adaptive(launch, traffic, context, results.rehearsal, folder)
@@ -87,51 +94,73 @@ def _chosen(launch: Launch, traffic: Traffic, design: Design, results: Results, 
     return [*arms, *design.added, _arms.plugin(launch)]
 
 
-def _order(arms: list[Arm], design: Design, *, together: bool) -> list[tuple[Arm, Cell, int, range]]:
-    """As finely interleaved as the servers allow. Another arm goes first each time."""
-
-    def rotated(by: int) -> list[Arm]:
-        return arms[by % len(arms) :] + arms[: by % len(arms)]
-
+def _order(arms: list[Arm], design: Design, *, together: bool) -> list[tuple[list[Arm], Cell, int]]:
+    """The arms that run side by side, in each cell and repeat. Where each runs alone, another goes first each time."""
     repeats = range(design.repeats)
     if together:
-        turns = [(cell, n, numbers) for cell, n in product(design.cells, repeats) for numbers in design.turns(cell, n)]
-        order = [(arm, *turn) for count, turn in enumerate(turns) for arm in rotated(count)]
+        order = [(arms, cell, n) for cell, n in product(design.cells, repeats)]
     else:
-        visits = [(arm, cell, n) for n in repeats for arm, cell in product(rotated(n), design.cells)]
-        order = [(arm, cell, n, numbers) for arm, cell, n in visits for numbers in design.turns(cell, n)]
-    return [turn for turn in order if turn[0].context in (None, turn[1].context)]
+        places = product(repeats, range(len(arms)), design.cells)
+        order = [([arms[(n + place) % len(arms)]], cell, n) for n, place, cell in places]
+    fitting = (([arm for arm in group if arm.context in (None, cell.context)], cell, n) for group, cell, n in order)
+    return [heat for heat in fitting if heat[0]]
 
 
-def _play(
-    servers: Servers,
-    arms: list[Arm],
-    traffic: Traffic,
-    design: Design,
-    results: Results,
-    progress: Callable[[str], None],
-) -> None:
-    warm_for: dict[Path, Cell] = {}  # by each server's log
-    order = _order(arms, design, together=servers.together)
-    for count, (arm, cell, repeat, numbers) in enumerate(order, 1):
-        if arm.name in results.failed:
-            continue
+class _Match:
+    def __init__(
+        self, servers: Servers, traffic: Traffic, design: Design, results: Results, progress: Callable[[str], None]
+    ) -> None:
+        self._servers, self._traffic, self._design = servers, traffic, design
+        self._results, self._progress = results, progress
+        self._warm_for: dict[Player, Cell] = {}
+
+    def play(self, arms: list[Arm]) -> None:
+        results, order = self._results, _order(arms, self._design, together=self._results.together)
+        for count, (group, cell, repeat) in enumerate(order, 1):
+            group = [arm for arm in group if arm.name not in results.failed]
+            ready = self._ready(group, cell) if group else []
+            players, numbers = [player for _, player, _ in ready], self._design.questions(cell, repeat)
+            for (arm, player, before), turn in zip(
+                ready, take_turns(players, self._traffic, cell, numbers), strict=True
+            ):
+                with self._or_leave_out(arm), player.awake() as server:
+                    if isinstance(turn, EngineError):
+                        raise turn
+                    key, drafts = (cell, arm.name), _readings.drafts_so_far(server, arm.drafts) - before
+                    results.drafts.setdefault(key, Counter()).update(drafts)
+                    results.turns.setdefault(key, []).append(turn)
+                    if repeat == self._design.repeats - 1:
+                        results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
+                    self._progress(
+                        f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s"
+                    )
+
+    def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, Player, Counter[str]]]:
+        """Those that start, warm, with their drafts so far."""
+        ready = []
+        for arm, player in zip(arms, self._servers.only(arms).values(), strict=True):
+            with self._or_leave_out(arm):
+                if isinstance(player, EngineError):
+                    raise player
+                self._warm(arm, player, cell)
+                with player.awake() as server:
+                    ready.append((arm, player, _readings.drafts_so_far(server, arm.drafts)))
+        return ready
+
+    def _warm(self, arm: Arm, player: Player, cell: Cell) -> None:
+        before, self._warm_for[player] = self._warm_for.get(player), cell
+        if arm.learns and before != cell:
+            waves = max(_WARM_UP_TOKENS // self._traffic.max_new_tokens - (cell.concurrency > 1), 1)
+            take_turn(player, self._traffic, cell, range(-min(waves, 4) * cell.concurrency, 0))
+        elif before is None or before.temperature != cell.temperature:  # kernels are compiled at first use
+            take_turn(player, self._traffic, replace(cell, concurrency=1), range(-1, 0))
+
+    @contextmanager
+    def _or_leave_out(self, arm: Arm) -> Iterator[None]:
         try:
-            server = servers.only(arm)
-            if warm_for.get(server.log_path) != cell:
-                warm_for[server.log_path] = cell
-                waves = max(_WARM_UP_TOKENS // traffic.max_new_tokens - (cell.concurrency > 1), 1)
-                take_turn(server, traffic, cell, range(-min(waves, 4) * cell.concurrency, 0))
-            before = _readings.drafts_so_far(server, arm.drafts)
-            turn, key = take_turn(server, traffic, cell, numbers), (cell, arm.name)
-            results.drafts.setdefault(key, Counter()).update(_readings.drafts_so_far(server, arm.drafts) - before)
+            yield
         except (EngineError, OSError) as error:
-            results.failed[arm.name] = _readings.refusal(error)
-            if arm.name in ("plain", "plugin") and not any(name == arm.name for _, name in results.turns):
+            if arm.name in ("plain", "plugin") and not any(name == arm.name for _, name in self._results.turns):
                 raise EngineError(f"{arm.name}: {error}") from None
-            progress(f"Leaving out {arm.name}: {results.failed[arm.name]}")
-            continue
-        results.turns.setdefault(key, {}).setdefault(repeat, []).append(turn)
-        if numbers == design.turns(cell, design.repeats - 1)[-1]:
-            results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
-        progress(f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s")
+            self._results.failed[arm.name] = _readings.refusal(error)
+            self._progress(f"Leaving out {arm.name}: {self._results.failed[arm.name]}")

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dspark_plugin._environment import FROZEN_SECONDS
 from dspark_plugin.cost._fit import StepSample
 
 logger = logging.getLogger(__name__)
@@ -86,8 +87,12 @@ class Calibrator:
 class _HostEvent:
     """A CPU has done its work by the time that it is asked for more."""
 
+    def __init__(self) -> None:
+        path = os.environ.get(FROZEN_SECONDS)
+        self._frozen = np.asarray(np.memmap(path, np.float64, "r")) if path else np.zeros(1)
+
     def record(self) -> None:
-        self._seconds = time.perf_counter()
+        self._seconds = time.perf_counter() - self._frozen.item()
 
     def query(self) -> bool:
         return True

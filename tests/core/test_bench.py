@@ -1,17 +1,25 @@
 """`dspark bench`: its traffic, its order and its figures. Each engine's tests run it whole."""
 
+import subprocess
+import sys
+import time
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, product
+from types import SimpleNamespace
 
+import numpy as np
+import psutil
 import pytest
 
+from dspark_plugin._environment import FROZEN_SECONDS
 from dspark_plugin._errors import InputError
 from dspark_plugin.bench._arms import Arm, added
 from dspark_plugin.bench._figures import Figures, Limits
 from dspark_plugin.bench._load import Answer, Turn
+from dspark_plugin.bench._player import Player
 from dspark_plugin.bench._run import Design, Results, _order
 from dspark_plugin.bench._traffic import Cell, Question, Traffic
-from tests.support import PAIRS
+from tests.support import CLEAN_ENV, PAIRS
 
 ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
 
@@ -31,16 +39,39 @@ def test_domains_take_turns_and_prompts_are_lengthened_in_front(traffic):
 
 
 @pytest.mark.parametrize("together", [True, False])
-def test_every_arm_gets_the_same_questions_and_none_is_always_first(together):
+def test_every_arm_runs_every_repeat_and_none_is_always_first(together):
     options = {"kinds": (), "lengths": (), "added": (), "relaunch": False, "engine_arguments": ()}
     arms = [Arm("a"), Arm("b"), Arm("c"), Arm("for long prompts", context=512)]
     order = _order(arms, Design(cells=[ONE, FOUR], repeats=3, requests=6, **options), together=together)
-    for cell, count in ((ONE, 18), (FOUR, 24)):
-        for arm in arms[:3]:
-            assert [n for who, at, _, numbers in order if (who, at) == (arm, cell) for n in numbers] == [*range(count)]
-    assert len({next(arm.name for arm, at, n, _ in order if (at, n) == (FOUR, repeat)) for repeat in range(3)}) > 1
-    changes = len(list(groupby(arm.name for arm, *_ in order)))
-    assert changes > 50 if together else changes <= 9
+    for cell, arm in product((ONE, FOUR), arms[:3]):
+        assert [repeat for group, at, repeat in order if at == cell and arm in group] == [0, 1, 2]
+    assert {len(group) for group, _, _ in order} == {3 if together else 1}
+    if not together:
+        assert {next(group[0].name for group, _, n in order if n == repeat) for repeat in range(3)} == {"a", "b", "c"}
+        assert len(list(groupby(group[0].name for group, _, _ in order))) <= 9, "starts"
+
+
+def test_a_frozen_process_and_its_player_keep_the_same_time(tmp_path):
+    """The plugin must not take a freeze for a slow step."""
+    program = """
+from dspark_plugin.serving._device import _HostEvent
+first, second = _HostEvent(), _HostEvent()
+first.record(), print(flush=True), input(), second.record(), print(first.elapsed_time(second))
+"""
+    np.zeros(1).tofile(path := tmp_path / "frozen")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", program], env=CLEAN_ENV | {FROZEN_SECONDS: str(path)}, **pipes
+    ) as child:
+        player = Player(SimpleNamespace(pid=child.pid, model=str), path)
+        child.stdout.readline()
+        player.freeze()
+        stood_at = player.now()
+        time.sleep(2)
+        assert (player.now(), psutil.Process(child.pid).status()) == (stood_at, psutil.STATUS_STOPPED)
+        player.thaw()
+        assert 0 <= float(child.communicate("\n")[0]) < 1500
+    assert stood_at < player.now() < time.perf_counter() - 2
 
 
 def turn(number, *, ttft, tpot, text="same"):
@@ -56,7 +87,7 @@ def test_the_figures_of_turns_that_are_worked_out_by_hand(traffic):
         "plugin": [{"ttft": 1, "tpot": 0.3}, {"ttft": 1, "tpot": 0.7}],
     }
     results = Results(
-        turns={(ONE, arm): {n: [turn(n, **each)] for n, each in enumerate(both)} for arm, both in timings.items()},
+        turns={(ONE, arm): [turn(n, **each) for n, each in enumerate(both)] for arm, both in timings.items()},
         drafts={(ONE, arm): Counter(rounds=10, verified=40, accepted=10) for arm in timings},
         memory={(ONE, arm): (2**30, None) for arm in timings},
     )
