@@ -1,4 +1,4 @@
-"""SmolLM2-135M in Transformers, vLLM and SGLang, each ready to be timed. Greedy, float32, prefill included."""
+"""Plain SmolLM2-135M in Transformers, vLLM and SGLang, each ready to be timed. Greedy, float32, prefill included."""
 
 import asyncio
 import multiprocessing
@@ -33,27 +33,25 @@ class TransformersArm:
         self.model.register_forward_pre_hook(lambda *_: turns.between_steps())
         self.turns = turns
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
         outputs, started = [], self.turns.now()
         for first in range(0, len(prompts), concurrency):
             batch = self.tokenizer.pad({"input_ids": prompts[first : first + concurrency]}, return_tensors="pt")
-            limits = new_tokens[first : first + concurrency]
-            rows = self.model.generate(**batch, do_sample=False, max_new_tokens=max(limits))
-            for whole, limit in zip(rows[:, batch["input_ids"].shape[1] :].tolist(), limits, strict=True):
-                row, stop = whole[:limit], self.tokenizer.eos_token_id
+            rows = self.model.generate(**batch, do_sample=False, max_new_tokens=new_tokens)
+            stop = self.tokenizer.eos_token_id
+            for row in rows[:, batch["input_ids"].shape[1] :].tolist():
                 outputs.append(row[: row.index(stop) + 1] if stop in row else row)
         return Run(outputs, self.turns.now() - started)
 
 
 class VllmArm:
-    def __init__(self, turns: Turns, arm: str, drafter: str) -> None:
+    def __init__(self, turns: Turns) -> None:
         self.turns = turns
-        os.environ.update(DSPARK_CPU="1", DSPARK_PLUGIN="on" if arm == "plugin" else "off")
+        os.environ.update(DSPARK_CPU="1")
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
         from vllm import LLM
 
-        speculation = {"method": "dspark", "model": drafter, "num_speculative_tokens": 5}
-        self.llm = LLM(TARGET, speculative_config=None if arm == "plain" else speculation, disable_log_stats=False)
+        self.llm = LLM(TARGET, disable_log_stats=False)
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.model_seconds, self.prefilled = 0.0, False
         runner = self.core.model_executor.driver_worker.worker.model_runner
@@ -80,7 +78,7 @@ class VllmArm:
 
         return timed
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
         """Keeps `concurrency` requests in the engine for as long as prompts last."""
         from vllm import SamplingParams
 
@@ -89,7 +87,7 @@ class VllmArm:
         sent, in_steps, in_model, started = 0, 0.0, 0.0, self.turns.now()
         while len(outputs) < len(prompts):
             while sent < len(prompts) and sent - len(outputs) < concurrency:
-                params = SamplingParams(temperature=0, max_tokens=new_tokens[sent])
+                params = SamplingParams(temperature=0, max_tokens=new_tokens)
                 engine.add_request(str(sent), {"prompt_token_ids": prompts[sent]}, params)
                 sent += 1
             self.turns.between_steps()
@@ -105,9 +103,9 @@ class VllmArm:
 
 
 class SglangArm:
-    def __init__(self, turns: Turns, arm: str, drafter: str) -> None:
+    def __init__(self, turns: Turns) -> None:
         self.turns = turns
-        os.environ.update(DSPARK_CPU="1", DSPARK_PLUGIN="on" if arm == "plugin" else "off")
+        os.environ.update(DSPARK_CPU="1")
         from sglang.srt.plugins import load_plugins
 
         load_plugins()
@@ -115,8 +113,7 @@ class SglangArm:
 
         self.seconds = multiprocessing.Array("d", 2, lock=False)  # in decode steps, and in their model
         self._time_the_scheduler()
-        speculation = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": drafter}
-        self.engine = sglang.Engine(model_path=TARGET, **({} if arm == "plain" else speculation))
+        self.engine = sglang.Engine(model_path=TARGET)
 
     def _time_the_scheduler(self) -> None:
         """It runs in a process of its own, which is forked so that it inherits this."""
@@ -139,16 +136,16 @@ class SglangArm:
 
         LlamaForCausalLM.forward = timed
 
-    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: list[int]) -> Run:
+    def run(self, prompts: list[list[int]], concurrency: int, new_tokens: int) -> Run:
         slots = asyncio.Semaphore(concurrency)
 
-        async def one(prompt: list[int], limit: int) -> list[int]:
-            params = {"temperature": 0, "max_new_tokens": limit}
+        async def one(prompt: list[int]) -> list[int]:
+            params = {"temperature": 0, "max_new_tokens": new_tokens}
             async with slots:
                 return (await self.engine.async_generate(input_ids=prompt, sampling_params=params))["output_ids"]
 
         async def every() -> list[list[int]]:
-            return await asyncio.gather(*map(one, prompts, new_tokens))
+            return await asyncio.gather(*map(one, prompts))
 
         self.seconds[:], started = [0, 0], self.turns.now()
         outputs = self.engine.loop.run_until_complete(every())

@@ -3,7 +3,7 @@
 
     python3 scripts/run.py demo [--engine sglang]
     python3 scripts/run.py test [--older] [--engine E] [pytest arguments]
-    python3 scripts/run.py bench [--engine sglang] [benchmark arguments]
+    python3 scripts/run.py bench [--engine sglang] [arguments of benchmarks/back_ends.py]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
 """
@@ -119,7 +119,7 @@ def main() -> None:
     command = {
         "demo": ["-m", "dspark_plugin", "demo", "--engine", engine],
         "test": ["-m", "pytest"],
-        "bench": ["-m", "benchmarks.engines", "--engine", engine],
+        "bench": ["-m", "benchmarks.back_ends", "--engine", engine],
     }[args.task]
     os.chdir(ROOT)
     os.execv(python, [python, *command, *rest])

@@ -2,11 +2,11 @@
 
 import json
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.soak import stream
 from dspark_plugin.cli import main
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import PAIRS, chi_square, eventually, expected
@@ -97,12 +97,8 @@ def check_length_limits(server, plain):
 
 
 def cancel_a_stream(server, row):
-    body = {"model": "", "prompt": row["prompt_ids"], "max_tokens": 200, "ignore_eos": True, "stream": True}
-    body["model"] = server.model()
-    request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode())
-    request.add_header("Content-Type", "application/json")
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as stream:
-        assert stream.readline().startswith(b"data: ")
+    body = {"model": server.model(), "prompt": row["prompt_ids"], "max_tokens": 200, "ignore_eos": True}
+    assert stream(server, body, cancel_after=0)
 
 
 def check_cancelled_streams(server, plain):
