@@ -74,6 +74,7 @@ class SchedulerSide:
             accepted=accepted,
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
             kinds=None if step is None else step.kinds[rows],
+            overruns=len(live) - len(rows),
             timed=side.clock.finished() if side else (),
             failed=side is not None and side.shield.take_failure(),
         )

@@ -70,13 +70,14 @@ class SchedulerSide:
         """Call before vLLM takes in the output, while `requests` still stand as the step found them."""
         offered, drafts = getattr(step, "dspark_offered", {}), step.scheduled_spec_decode_tokens
         orders = getattr(step, "dspark_orders", None)
-        rounds = []
+        rounds, overruns = [], 0
         for row, (request_id, tokens) in enumerate(zip(output.req_ids, output.sampled_token_ids or (), strict=False)):
             request = requests.get(request_id)
             scheduled = len(drafts.get(request_id, ()))
             # Async scheduling runs a request one step past its end; that and a prefill are no rounds.
-            live = request is not None and not request.is_finished() and request.num_output_tokens > 0
-            if tokens and live and step.num_scheduled_tokens[request_id] - scheduled == 1:
+            if request is None or request.is_finished():
+                overruns += 1
+            elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
                 kind = orders.kinds.get(request_id, 0) if orders else 0
                 rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind))
         rows, proposed, verify_lens, accepted, kinds = np.array(rounds, dtype=np.int64).reshape(-1, 5).T
@@ -93,6 +94,7 @@ class SchedulerSide:
             accepted=accepted,
             confidence_logits=logits,
             kinds=kinds,
+            overruns=overruns,
             timed=getattr(output, "dspark_timed", ()),
             failed=getattr(output, "dspark_failed", False),
         )

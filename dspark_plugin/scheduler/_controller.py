@@ -26,6 +26,8 @@ _STEPS_BETWEEN_LIMITS = 16
 # Large batches bring more rounds than there is to learn from, so after a while some of their steps are left out.
 _ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST = 64, 20_000
 _PLAIN_STEPS_PER_SEARCH = 8
+_OVERRUN_MEMORY = 1000  # rounds
+_MOST_OVERRUN = 0.08  # so that a burst of cancelled requests cannot keep drafting off
 _DRAFT, _PLAIN = Intent(draft=True), Intent(draft=False)
 
 
@@ -69,6 +71,7 @@ class Controller:
         self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
         self._next = _DRAFT
         self._news = False
+        self._overrun_share = 0.0
         self._rounds_wanted = _ROUNDS_IN_A_BURST
         self._steps = self._anchors = self._lone_context = 0
         self._max_requests: int | None = None
@@ -151,7 +154,7 @@ class Controller:
     def _intend(self, search: Search) -> Intent:
         plain_seconds, may_skip = search.plain_seconds(), self._drafting is not Drafting.ALWAYS
         if may_skip:
-            speed_up = search.rates[search.best] * plain_seconds / search.shape.anchors
+            speed_up = (1 - self._overrun_share) * search.rates[search.best] * plain_seconds / search.shape.anchors
             if self.drafts:
                 self.drafts = bool(speed_up > 1 - _MARGIN) or self._forecast.evidence < _BLOCKS_BEFORE_STOPPING
             else:
@@ -194,6 +197,7 @@ class Controller:
         if self.live_cost is not None:
             for sample in outcome.timed:
                 self.live_cost.add(sample)
+        self._count_overruns(outcome)
         if not self.watchdog.observe(outcome) or outcome.confidence_logits is None or self._options.policy == "fixed":
             return
         self._rounds_wanted = min(self._rounds_wanted + _ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST)
@@ -209,3 +213,10 @@ class Controller:
             confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
         self._forecast.update(survival(confidences))
         self._news = True
+
+    def _count_overruns(self, outcome: Outcome) -> None:
+        """Each answer's last block or two are wasted. With short answers, that can outweigh a small gain."""
+        rows = len(outcome.proposed) + outcome.overruns
+        if rows and (self.drafts or outcome.proposed.any()):
+            change = (outcome.overruns - rows * self._overrun_share) / max(rows, _OVERRUN_MEMORY)
+            self._overrun_share = min(self._overrun_share + change, _MOST_OVERRUN)

@@ -16,7 +16,7 @@ _LARGEST_SHIFT = 2.5  # so that a few lucky blocks among poor ones are no change
 # Ranking bends the curve more in a larger batch. So what was seen in batches this many times larger or smaller
 # counts for only a few blocks.
 _OTHER_LOAD, _KEPT_FROM_OTHER_LOAD = 4, 6
-_LONE_REQUESTS_KEPT, _BLOCKS_TO_JUDGE_ONE = 6, 8
+_LONE_REQUESTS_KEPT, _BLOCKS_TO_JUDGE_ONE = 2, 8
 
 
 class _Mean:
@@ -78,7 +78,7 @@ class Forecast:
         self._usual_blocks += (blocks - self._usual_blocks) * blocks / (self._steady.weight + blocks)
 
     def expect_other_text(self) -> None:
-        """One lone request follows another. It starts as the best of the last few did.
+        """One lone request follows another. It starts as the better of the last two did.
 
         Too much hope is corrected by the very blocks that it causes. Too little would wait for a probe.
         """

@@ -64,6 +64,8 @@ class Outcome:
     caps: NDArray[np.integer] | None = None  # [rounds]; the most that could be accepted, if not `verify_lens`
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in, this one or earlier ones."""
+    overruns: int = 0
+    """Requests that had already ended. An engine that plans ahead runs each for one more step, which is no round."""
     failed: bool = False
     """The plugin's work on the device failed, so confidences may be missing or stale."""
 

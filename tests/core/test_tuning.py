@@ -7,6 +7,7 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy.optimize import brentq
 
 from dspark_plugin._options import Options
 from dspark_plugin.cost._model import CostModel, Curve
@@ -91,11 +92,17 @@ def test_drafting_stops_and_resumes_within_100_steps(change, seed):
         assert steps_until(server, True) < 100
 
 
+def gaining(gain):
+    """A scene in which the draft pass costs just so much that drafting gives this many times plain decoding."""
+
+    def case(draft_seconds):
+        return scene(dataclasses.replace(STEEP, draft=Curve((0,), (draft_seconds,))), HARD, 4)
+
+    return case(brentq(lambda d: oracle(case(d)).tokens_per_s / plain(case(d)).tokens_per_s - gain, 0, 0.05, xtol=1e-5))
+
+
 def test_it_does_not_flap_at_the_break_even_point():
-    case = scene(STEEP, HARD, 4)
-    spare = oracle(case).tokens / plain(case).tokens_per_s - oracle(case).seconds
-    even = dataclasses.replace(STEEP, draft=Curve((0,), (float(STEEP.draft(4)) + spare,)))
-    server = Server(dataclasses.replace(case, cost=even), Options())
+    server = Server(gaining(1.001), Options())
     server.run(500)
     choices = [server.step() and server.controller.drafts for _ in range(3000)]
     assert np.count_nonzero(np.diff(choices)) < 3000 / 100
@@ -190,3 +197,12 @@ def test_a_lone_request_is_not_judged_by_the_one_before(noticed):
         server.scene = poor
         server.run(80)
     assert (np.mean(first_steps[2:]) > 0.85) == noticed
+
+
+@pytest.mark.parametrize(("overruns", "drafts"), [(0, True), (1, False)])
+def test_steps_past_the_ends_of_short_answers_outweigh_a_small_gain(overruns, drafts):
+    server = Server(gaining(1.04), Options())
+    observe = server.controller.observe
+    server.controller.observe = lambda outcome: observe(dataclasses.replace(outcome, overruns=overruns))
+    server.run(600)
+    assert (server.run(1000).drafted > 0.5) == drafts
