@@ -1,5 +1,6 @@
 """From turns to figures."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -84,6 +85,10 @@ def _own_rate(answers: Sequence[Answer]) -> float:
     return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
 
 
+def _accepted_length(drafts: Counter[str]) -> float | None:
+    return 1 + drafts["accepted"] / drafts["rounds"] if drafts["rounds"] else None
+
+
 def _percentiles(seconds: list[float]) -> dict[str, float]:
     return {f"p{share}": 1000 * float(np.percentile(seconds or [0], share)) for share in _PERCENTILES}
 
@@ -142,7 +147,7 @@ class Figures:
                 domain: _own_rate(self._answers(cell, arm, domain)) / _own_rate(self._answers(cell, "plain", domain))
                 for domain in sorted({answer.question.domain for answer in answers} - {""})
             },
-            accepted_length=1 + drafts["accepted"] / drafts["rounds"] if drafts["rounds"] else None,
+            accepted_length=_accepted_length(drafts),
             verify_waste=1 - drafts["accepted"] / drafts["verified"] if drafts["verified"] else None,
             same_as_plain=None if cell.temperature else fmean(a.text == plain[a.question.number] for a in answers),
             host_mib=host_bytes // 2**20,
@@ -152,7 +157,8 @@ class Figures:
     def _verdict(self, cell: Cell, others: list[str], traffic: Traffic) -> Verdict:
         best, rehearsal = max(others, key=lambda arm: _rate(self._turns(cell, arm))), self._results.rehearsal
         speed_up, length = self._spread(cell, "plugin", "plain"), fmean(a.tokens for a in self._answers(cell, "plain"))
-        allowed = rehearsal.allowed_speed_up(cell, traffic, length) if rehearsal else None
+        whole = self._results.drafts[cell, "stock"] if "stock" in others else Counter[str]()
+        allowed = rehearsal.allowed_speed_up(cell, traffic, length, _accepted_length(whole)) if rehearsal else None
         return Verdict(
             **vars(cell),
             best_other=best,

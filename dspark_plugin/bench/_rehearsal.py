@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 
 from dspark_plugin.bench._load import take_turn
@@ -15,7 +16,7 @@ from dspark_plugin.planning import _simulation
 from dspark_plugin.planning._workload import replayed
 from dspark_plugin.tools._profile import learning_path, saved_profile
 
-_STEPS, _MOST_TURNS = 100, 50  # in each cell
+_STEPS, _MOST_TURNS = 100, 50  # at each load
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,20 @@ class Rehearsal:
     profile: Profile
     trace: Trace
 
-    def allowed_speed_up(self, cell: Cell, traffic: Traffic, answer_tokens: float) -> float | None:
-        """Simulated: the oracle over plain decoding, if an idle drafter and trimming cost nothing. Both prefill."""
-        rounds = self.trace.select(self.trace.kinds == (Kind.SAMPLED if cell.temperature else Kind.GREEDY))
-        if len(rounds) < FEWEST_ROUNDS:
+    def allowed_speed_up(
+        self, cell: Cell, traffic: Traffic, answer_tokens: float, accepted_length: float | None
+    ) -> float | None:
+        """Simulated: the oracle over plain decoding, if an idle drafter and trimming cost nothing. Both prefill.
+
+        `accepted_length` is that of whole blocks on the very prompts that were timed, if an arm verified them.
+        """
+        own_kind = self.trace.kinds == (Kind.SAMPLED if cell.temperature else Kind.GREEDY)
+        if len(rounds := self.trace if accepted_length else self.trace.select(own_kind)) < FEWEST_ROUNDS:
             return None
+        workload = replayed(rounds).at_length(accepted_length) if accepted_length else replayed(rounds)
         cost, users = replace(self.profile.cost, ragged_seconds=0.0), cell.concurrency
         context = traffic.cached_length(cell.context)
-        scene = _simulation.Scene(cost=cost, workload=replayed(rounds), concurrency=users, context=context)
+        scene = _simulation.Scene(cost=cost, workload=workload, concurrency=users, context=context)
         plain, best = _simulation.plain(scene), _simulation.oracle(scene)
         with_prompt = float(scene.seconds(users, round(traffic.prompt_length(cell.context)), drafted=False))
         prefill = (with_prompt - plain.seconds) / answer_tokens
@@ -46,8 +53,9 @@ def rehearse(player: Player, traffic: Traffic, cells: list[Cell], trace: Path) -
         with player.awake() as server:
             return server.counters()["dspark_steps_total"]
 
-    asked = 0
-    for cell in cells:
+    asked, temperatures = 0, cycle(sorted({cell.temperature for cell in cells}))
+    for load, temperature in zip(sorted({replace(cell, temperature=0) for cell in cells}), temperatures, strict=False):
+        cell = replace(load, temperature=temperature)
         wanted = steps() + _STEPS
         for _ in range(_MOST_TURNS):
             take_turn(player, traffic, cell, range(asked, asked := asked + cell.concurrency))

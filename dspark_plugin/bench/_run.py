@@ -86,11 +86,13 @@ def _rehearsed(
 def _chosen(launch: Launch, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:
     lengths = [launch.block_size] * ("stock" in design.kinds) + [*design.lengths] * ("fixed" in design.kinds)
     arms = [Arm("plain", learns=False), *(_arms.fixed(launch, length) for length in dict.fromkeys(lengths))]
-    for context in sorted({cell.context for cell in design.cells}) if "adaptive" in design.kinds else ():
+    wanted = {f"stock-{kind}" for kind in ("adaptive", "estimator") if kind in design.kinds}
+    for context in sorted({cell.context for cell in design.cells}) if wanted else ():
         try:
-            arms += _arms.adaptive(launch, traffic, context, results.rehearsal, folder)
+            trimming = _arms.adaptive(launch, traffic, context, results.rehearsal, folder)
+            arms += [arm for arm in trimming if arm.name in wanted]
         except InputError as error:
-            results.failed["stock-adaptive"] = str(error)
+            results.failed |= dict.fromkeys(sorted(wanted), str(error))
     return [*arms, *design.added, _arms.plugin(launch)]
 
 

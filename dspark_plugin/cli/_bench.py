@@ -19,7 +19,7 @@ from dspark_plugin.cli._arguments import (
     temperatures,
 )
 
-_KINDS = ("stock", "fixed", "adaptive")
+_KINDS = ("stock", "fixed", "adaptive", "estimator")
 
 
 def _kinds(text: str) -> set[str]:

@@ -1,11 +1,11 @@
 """Blocks to replay: what the confidence head said of each slot, and its true chance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from dspark_plugin._errors import InputError
 from dspark_plugin.confidence._calibration import Calibration
@@ -31,6 +31,18 @@ class Workload:
     def accepted_length(self) -> float:
         """With whole blocks, the bonus token included."""
         return 1 + float(survival(self.chances).sum(axis=1).mean())
+
+    def at_length(self, accepted_length: float) -> "Workload":
+        """With every slot's log-odds moved alike, so that whole blocks have this accepted length."""
+        odds, wanted = (
+            logit(self.chances.clip(1e-9, 1 - 1e-9)),
+            np.clip(accepted_length, 1.001, self.block_size + 0.999),
+        )
+
+        def moved(by: float) -> Workload:
+            return replace(self, chances=expit(odds + by))
+
+        return moved(brentq(lambda by: moved(by).accepted_length - wanted, -50, 50, xtol=1e-4))
 
     def rows(self, step: int, requests: int) -> NDArray[np.intp]:
         """The blocks of one step, in recorded order and round again."""

@@ -17,8 +17,11 @@ from dspark_plugin.bench._arms import Arm, added
 from dspark_plugin.bench._figures import Figures, Limits
 from dspark_plugin.bench._load import Answer, Turn
 from dspark_plugin.bench._player import Player
+from dspark_plugin.bench._rehearsal import Rehearsal
 from dspark_plugin.bench._run import Design, Results, _order
 from dspark_plugin.bench._traffic import Cell, Question, Traffic
+from dspark_plugin.confidence._trace import Trace
+from dspark_plugin.cost._model import CostModel, Curve
 from tests.support import CLEAN_ENV, PAIRS
 
 ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
@@ -114,3 +117,18 @@ def test_an_added_arm_has_variables_and_flags():
 def test_a_bad_arm_is_named(text, words):
     with pytest.raises(InputError, match=words):
         added(text)
+
+
+@pytest.mark.parametrize(("accepted_length", "allowed"), [(3.0, 2.0), (1.2, 1.0)])
+def test_the_allowed_speed_up_follows_the_acceptance_that_was_measured(accepted_length, allowed, traffic):
+    """Drafts are free to verify, and a draft pass takes half a step."""
+    cost = CostModel(fixed_seconds=1.0, draft=Curve((0,), (0.5,)))
+    rng, rounds = np.random.default_rng(0), 2000
+    trace = Trace(
+        logits=rng.normal(size=(rounds, 5)),
+        verify_lens=np.full(rounds, 5),
+        accepted=rng.integers(0, 6, rounds),
+        kinds=np.zeros(rounds, dtype=int),
+    )
+    found = Rehearsal(SimpleNamespace(cost=cost), trace).allowed_speed_up(ONE, traffic, 64, accepted_length)
+    assert found == pytest.approx(allowed, abs=0.01)
