@@ -8,10 +8,10 @@ from importlib.metadata import version
 import psutil
 import pytest
 
-from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import engine_server
 from tests.commands import benched, check_demo, check_doctor, family, idle_cores
+from tests.manual import launch_line
 from tests.sglang_engine.servers import server, speculation
 from tests.support import CLEAN_ENV, PAIRS, expected
 
@@ -19,14 +19,7 @@ DSPARK = [sys.executable, "-m", "dspark_plugin"]
 
 
 def test_the_main_job():
-    flags = [
-        "--model-path",
-        TARGET,
-        "--speculative-algorithm",
-        "DSPARK",
-        "--speculative-draft-model-path",
-        str(DRAFTER),
-    ]
+    flags = launch_line("python", "-m", "sglang.launch_server")
     with engine_server("sglang", [*flags, "--enable-metrics"], env=CLEAN_ENV | {"DSPARK_CPU": "1"}) as sglang:
         assert all(f"\n{name}{{" in sglang.get("/metrics") for name in COUNTERS)
         before = sglang.counters()
@@ -56,7 +49,7 @@ def test_the_demo():
 
 
 def test_the_bench_command(tmp_path):
-    report, rows = benched(tmp_path, "--arms=adaptive")
+    report, rows = benched(tmp_path, "--arms=adaptive,estimator")
     assert report["failed"] == {}
     assert {"plain", "stock-adaptive", "plugin"} <= {arm for arm, _ in rows}
     assert 1 < rows["stock-adaptive", 1]["accepted_length"] <= 8

@@ -11,10 +11,10 @@ import pytest
 
 from dspark_plugin.confidence._trace import load_trace
 from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import EngineError, engine_server
 from tests.commands import DEMO, benched, check_demo, check_doctor, family, idle_cores
+from tests.manual import launch_line
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
@@ -36,7 +36,7 @@ def complete_all(server, rows):
 
 
 def test_the_main_job():
-    with serve(TARGET, {"method": "dspark", "model": str(DRAFTER), "num_speculative_tokens": 5}) as server:
+    with engine_server("vllm", launch_line("vllm", "serve"), env=CLEAN_ENV | {"DSPARK_CPU": "1"}) as server:
         assert all(f"\n{name}{{" in server.get("/metrics") for name in COUNTERS), "exported before any request"
         chat = {"messages": [{"role": "user", "content": "Write a python function to add two numbers."}]}
         reply = server.post("/v1/chat/completions", chat | {"temperature": 0, "max_tokens": 32})

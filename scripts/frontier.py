@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""Draw the README's picture from reports of `dspark bench`, one panel for each."""
+
+import argparse
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rcParams
+from matplotlib.figure import Figure
+
+from dspark_plugin._files import write_bytes
+from dspark_plugin.tools._server import ENGINES
+
+_STYLES = {
+    "plain": ("plain decoding", "#000000"),
+    "stock": ("stock DSpark", "#d55e00"),
+    "plugin": ("with the plugin", "#0072b2"),
+}
+_OTHER = "stock, tuned by hand", "#bbbbbb"
+
+
+def draw(axes: Any, report: dict[str, Any]) -> None:
+    rows = [row for row in report["rows"] if not (row["temperature"] or row["context"])]
+    for arm in sorted({row["arm"] for row in rows}, key=lambda arm: (arm in _STYLES, arm == "plugin", arm)):
+        own, (label, colour) = [row for row in rows if row["arm"] == arm], _STYLES.get(arm, _OTHER)
+        points = [(row["user_tokens_per_s"], row["tokens_per_s"]["value"]) for row in own]
+        shown = label in axes.get_legend_handles_labels()[1]
+        axes.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=None if shown else label)
+        for row, point in zip(own, points, strict=True) if arm == "plugin" else ():
+            axes.annotate(row["concurrency"], point, xytext=(5, 4), textcoords="offset points", color=colour)
+    title = f"{ENGINES[report['engine']]} {report['engine_version']}, measured on a {report['device']}"
+    axes.set(title=title, xlabel="tokens a second for each user", xlim=(0, None), ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+    parser.add_argument("--out", type=Path, required=True, metavar="PICTURE.svg")
+    args = parser.parse_args()
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dspark", "font.size": 9})
+    figure = Figure(figsize=(4.4 * len(args.reports), 3.3), layout="constrained")
+    panels = figure.subplots(1, len(args.reports), squeeze=False)[0]
+    for axes, path in zip(panels, args.reports, strict=True):
+        draw(axes, json.loads(path.read_text()))
+    panels[0].set(ylabel="tokens a second in all")
+    panels[0].legend(frameon=False, loc="upper right")
+    figure.savefig(picture := io.BytesIO(), format=args.out.suffix[1:], metadata={"Date": None, "Creator": None})
+    write_bytes(args.out, picture.getvalue())
+
+
+if __name__ == "__main__":
+    main()

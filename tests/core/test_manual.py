@@ -1,0 +1,104 @@
+"""The manual against the product. Each engine's tests run the README's launch line."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dspark_plugin import cli
+from dspark_plugin._options import Options
+from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.confidence._trace import load_trace
+from dspark_plugin.cost._profile import load_profile
+from tests.manual import PAGES, blocks, commands
+from tests.support import ROOT
+
+NAMES = ["demo", "doctor", "audit", "generate", "profile", "plan", "bench", "train", "calibrate", "eval"]
+REFERENCE = ROOT / "docs/reference.md"
+
+
+def test_every_dspark_command_parses(monkeypatch):
+    for name in NAMES:
+        monkeypatch.setattr(getattr(cli, f"_{name}"), "run", lambda args: 0)
+    shown = [words[1:] for page in PAGES for words in commands(page, "dspark")]
+    assert {words[0] for words in shown} >= set(NAMES) - {"demo"}
+    assert [cli.main(words) for words in shown] == [0] * len(shown)
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "more", "printed"),
+    [
+        ("tuning", "plan", [], "oracle"),
+        ("troubleshooting", "doctor", ["--static"], "5"),
+        ("drafters", "generate", ["--max-new-tokens=16"], "def "),
+    ],
+)
+def test_those_that_need_no_engine_and_no_file_of_yours_run(page, name, more, printed, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    [words] = commands(ROOT / f"docs/{page}.md", "dspark", name)
+    assert cli.main([*words[1:], *more]) == 0
+    assert printed in capsys.readouterr().out
+
+
+def test_every_speculative_config_holds_options_that_exist():
+    lines = [words for page in PAGES for words in commands(page, "vllm", "serve")]
+    configs = [json.loads(words[words.index("--speculative-config") + 1]) for words in lines]
+    assert {config["method"] for config in configs} == {"dspark"}
+    assert {Options.parse(config.get("speculator_options", {})).policy for config in configs} == {"auto", "fixed"}
+
+
+def test_the_examples_of_files_load(tmp_path):
+    paths = [tmp_path / name for name in ("profile.json", "calibration.json", "trace.jsonl")]
+    for path, text in zip(paths, blocks(REFERENCE, "json"), strict=True):
+        path.write_text(text)
+    assert load_profile(paths[0]).cost.fixed_seconds == 0.006
+    assert list(load_calibration(paths[1], 3).scale) == [1.0, 0.9, 0.8]
+    assert load_trace(paths[2]).accepted.tolist() == [1]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_reference_lists_every_flag(name, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([name, "--help"])
+    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert flags
+    assert flags <= set(re.findall(r"--[\w-]+", REFERENCE.read_text()))
+
+
+def test_every_module_and_script_that_is_named_exists():
+    text = "".join(page.read_text() for page in PAGES)
+    named = {f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)}
+    named |= set(re.findall(r"\b(?:scripts|tests|dspark_plugin)/[\w/*]+\.py", text))
+    assert len(named) > 10
+    assert [name for name in named if not list(ROOT.glob(name))] == []
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    assert len(links) > 50
+    for page, name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists(), (page, name)
+        assert not anchor or anchor in anchors(target), (page, name, anchor)
+
+
+def test_the_picture_is_drawn_from_a_report(tmp_path):
+    rows = [
+        {"arm": arm, "concurrency": n, "temperature": 0, "context": 0, "user_tokens_per_s": 9 / n}
+        | {"tokens_per_s": {"value": 9, "low": 8, "high": 10}}
+        for arm in ("plain", "stock", "stock-2", "plugin")
+        for n in (1, 4)
+    ]
+    (tmp_path / "r.json").write_text(
+        json.dumps({"engine": "vllm", "engine_version": "0", "device": "CPU", "rows": rows})
+    )
+    command = [sys.executable, ROOT / "scripts/frontier.py", tmp_path / "r.json", "--out", tmp_path / "f.svg"]
+    subprocess.run(command, check=True, env=os.environ | {"MPLCONFIGDIR": str(tmp_path)})
+    assert "vLLM 0, measured on a CPU" in (tmp_path / "f.svg").read_text()
