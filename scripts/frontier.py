@@ -18,7 +18,7 @@ _STYLES = {
     "stock": ("stock DSpark", "#d55e00"),
     "plugin": ("with the plugin", "#0072b2"),
 }
-_OTHER = "stock, tuned by hand", "#bbbbbb"
+_OTHER = "stock, other settings", "#bbbbbb"
 
 
 def draw(axes: Any, report: dict[str, Any]) -> None:
