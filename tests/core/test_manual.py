@@ -32,8 +32,8 @@ def test_every_dspark_command_parses(monkeypatch):
     ("page", "name", "more", "printed"),
     [
         ("tuning", "plan", [], "oracle"),
-        ("troubleshooting", "doctor", ["--static"], "5"),
-        ("drafters", "generate", ["--max-new-tokens=16"], "def "),
+        ("troubleshooting", "doctor", ["--static"], "blocks of 5"),
+        ("drafters", "generate", ["--max-new-tokens=24"], "def "),
     ],
 )
 def test_those_that_need_no_engine_and_no_file_of_yours_run(page, name, more, printed, monkeypatch, capsys):
