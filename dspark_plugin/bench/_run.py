@@ -22,6 +22,9 @@ from dspark_plugin.tools._launch import Launch
 from dspark_plugin.tools._server import EngineError
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
+# With a block drafter, SGLang holds new requests back until up to four slots are free. Plain decoding is not held, so
+# a load at the limit would compare two ways of admitting requests.
+_SPARE_SLOTS = {"vllm": 0, "sglang": 8}
 _MEMORY_MARGIN = 1.1
 _WARM_UP_TOKENS = 200  # for each user, roughly
 
@@ -57,7 +60,8 @@ class Results:
 def compare(launch: Launch, traffic: Traffic, design: Design, progress: Callable[[str], None]) -> Results:
     results, cells = Results(), design.cells
     longest = traffic.longest(max(cell.context for cell in cells)) + _SPARE_TOKENS
-    common = [*launch.serving(max(cell.concurrency for cell in cells), longest), *design.engine_arguments]
+    slots = max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine]
+    common = [*launch.serving(slots, longest), *design.engine_arguments]
     with tempfile.TemporaryDirectory(prefix="dspark-bench-") as name:
         folder = Path(name)
         with closing(Servers(launch, common, folder, progress)) as servers:
