@@ -19,6 +19,11 @@ def cpu_selected() -> bool:
     return _read("DSPARK_CPU") not in ("", *_NO)
 
 
+def cpu_captures_graphs() -> bool:
+    """Whether the CPU back end has the engine capture and replay graphs, on a stand-in for CUDA's."""
+    return _read("DSPARK_CPU") == "graphs"
+
+
 def cpu_interprets_all_kernels() -> bool:
     """Whether the CPU back end runs the engine's own kernels, slowly, in place of their torch twins."""
     return _read("DSPARK_CPU") == "interpret"

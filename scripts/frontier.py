@@ -11,7 +11,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 from dspark_plugin._files import write_bytes
-from dspark_plugin.tools._server import ENGINES
+from dspark_plugin._releases import ENGINES
 
 _STYLES = {
     "plain": ("plain decoding", "#000000"),

@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
+from dspark_plugin.cpu._graph import kernel_with_result
+
 # Up to this many numbers, the time of a call is its overhead, and NumPy's is a third of torch's.
 _SMALL = 32768
 
 
+@kernel_with_result
 def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
     """`weight` must broadcast against `x`."""
     if x.dtype != torch.float32:
@@ -32,6 +35,7 @@ def rotate_(x: torch.Tensor, cos_sin: torch.Tensor, *, interleaved: bool) -> Non
     second.mul_(cos).add_(first_sin)
 
 
+@kernel_with_result
 def argmax(logits: torch.Tensor) -> torch.Tensor:
     """Over the last dimension. NumPy's is vectorised, and torch's is not."""
     values = logits.float().numpy()

@@ -19,17 +19,29 @@ def prepare_interpreter() -> None:
     from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction
 
+    from dspark_plugin.cpu._graph import kernel
+
     def elementwise(function: Any) -> Any:
         return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
     # In the interpreter these are stubs that return None.
     libdevice.log1p, libdevice.tanh = elementwise(np.log1p), elementwise(np.tanh)
 
+    # A comparison of two scalars is given their type, and would then be refused as a mask.
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_masks_as_masks(builder: Any, shape: Any, scalar: Any) -> Any:
+        is_mask = scalar.data.dtype == np.bool_
+        return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_masks_as_masks
+
     # A nested call patches the language again, which takes longer than most kernels. A module needs
     # it once for each launch.
     patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched_modules: set[str] = set()
 
+    @kernel
     def launch_afresh(executor: Any, *args: Any, **kwargs: Any) -> Any:
         patched_modules.clear()
         with np.errstate(all="ignore"):  # masked lanes compute on infinities

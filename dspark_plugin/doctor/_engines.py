@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
 from dspark_plugin._environment import cpu_selected, plugin_enabled
+from dspark_plugin._releases import ENGINES
 from dspark_plugin.doctor._findings import Finding
 from dspark_plugin.tools._launch import has_gpu
-from dspark_plugin.tools._server import ENGINES
 
 _ENTRY_POINT_GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 _PROBE_SECONDS = 600

@@ -12,6 +12,7 @@ Report = dict[str, float]
 
 COUNTERS = {
     "dspark_steps_total": "Decode steps.",
+    "dspark_replayed_steps_total": "Decode steps whose verify pass was a replayed graph.",
     "dspark_rounds_total": "Rounds: one request in one decode step.",
     "dspark_plain_rounds_total": "Rounds for which no draft ran.",
     "dspark_nan_rounds_total": "Rounds in which the drafter gave NaN.",

@@ -68,6 +68,8 @@ class Monitor:
         self._steps += 1
         self._gained += 1
         report["dspark_steps_total"], report["dspark_rounds_total"] = 1, rounds
+        if outcome.replayed:
+            report["dspark_replayed_steps_total"] = 1
         if plain := rounds - int(np.count_nonzero(outcome.proposed)):
             report["dspark_plain_rounds_total"] = plain
         if plain < rounds:

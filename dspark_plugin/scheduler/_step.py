@@ -66,6 +66,8 @@ class Outcome:
     """Steps whose times have come in, this one or earlier ones."""
     overruns: int = 0
     """Requests that had already ended. An engine that plans ahead runs each for one more step, which is no round."""
+    replayed: bool = False
+    """The target's pass was a replayed graph."""
     failed: bool = False
     """The plugin's work on the device failed, so confidences may be missing or stale."""
 

@@ -14,8 +14,9 @@ from typing import Self
 
 from dspark_plugin._environment import cpu_selected, plugin_enabled
 from dspark_plugin._errors import InputError
+from dspark_plugin._releases import ENGINES
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.tools._server import ENGINES, Server, engine_server
+from dspark_plugin.tools._server import Server, engine_server
 
 
 @dataclass(frozen=True, kw_only=True)

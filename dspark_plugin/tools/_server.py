@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _PRIVATE_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
