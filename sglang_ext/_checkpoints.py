@@ -1,12 +1,10 @@
 """Putting a drafter's config, in any dialect, into the keys that SGLang's DSpark classes read."""
 
-import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.speculative.dspark_components.dspark_planner import DSparkVerifyPlanner
 from transformers import PretrainedConfig, Qwen3Config
 
 from dspark_plugin._errors import InputError
@@ -70,11 +68,6 @@ def _flat_keys(description: Description) -> dict[str, Any]:
         "target_layer_ids": list(description.target_layer_ids),
         "markov_rank": description.markov_rank or _ZERO_HEAD_RANK,
         "markov_head_type": description.head if description.markov_rank else "vanilla",
-        # With no estimator, a head of zeros leaves each position's rate to the calibration.
-        "enable_confidence_head": description.enable_confidence_head or not has_estimator(),
+        # The estimator cannot score a greedy draft. A head of zeros leaves each position's rate to the calibration.
+        "enable_confidence_head": description.enable_confidence_head or envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get(),
     }
-
-
-def has_estimator() -> bool:
-    in_this_release = "online_confidence" in inspect.signature(DSparkVerifyPlanner).parameters  # 1.0 and later
-    return in_this_release and not envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get()

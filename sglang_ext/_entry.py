@@ -7,22 +7,32 @@ hooks one by one, and only logs one that fails.
 
 import functools
 import logging
+import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
 from dspark_plugin._environment import plugin_enabled
+from dspark_plugin._errors import InputError
 from dspark_plugin._hooks import install
-from sglang_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+from dspark_plugin._releases import refuse_dropped, supported
+from sglang_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger(__name__)
 
 
 @functools.cache
 def register() -> None:
-    if plugin_enabled() and (mismatches := install(DOORS)):
-        logger.warning("%s DSpark runs as in stock SGLang.", _explain(mismatches))
+    if not (plugin_enabled() and (mismatches := install(DOORS))):
+        return
+    # With no way in to the arguments, the command line is all that can tell a DSpark launch.
+    if re.search(r"--speculative-algo\w*[= ]dspark\b", " ".join(sys.argv), re.IGNORECASE):
+        try:
+            refuse_dropped("sglang")
+        except InputError as error:
+            raise SystemExit(str(error)) from None  # SGLang only logs an Exception
+    logger.warning("%s DSpark runs as in stock SGLang.", _explain(mismatches))
 
 
 @functools.cache
@@ -33,7 +43,7 @@ def activate() -> str | None:
 
 def _explain(mismatches: list[str]) -> str:
     return (
-        f"dspark-plugin works with SGLang {SUPPORTED_VERSIONS}, and does not fit this SGLang {version('sglang')}: "
+        f"dspark-plugin works with SGLang {supported('sglang')}, and does not fit this SGLang {version('sglang')}: "
         f"{'; '.join(mismatches[:3])}."
     )
 
@@ -53,9 +63,10 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         if typed:
             raise ValueError("The options of dspark-plugin need --speculative-algorithm DSPARK.")
         return original(args)
+    refuse_dropped("sglang")
     if mismatch := activate():
         if typed:
-            raise ValueError(f"{mismatch} Install one of those versions, or remove the plugin's flags.")
+            raise ValueError(f"{mismatch} Install that release, or remove the plugin's flags.")
         logger.warning("%s DSpark runs as in stock SGLang.", mismatch)
         return original(args)
 

@@ -1,10 +1,6 @@
 """Everything in SGLang that the adapter relies on. To follow a new release, start here."""
 
-from importlib.util import find_spec
-
 from dspark_plugin._hooks import Hook
-
-SUPPORTED_VERSIONS = "0.5.23 and 1.0"
 
 _ARGS = "sglang.srt.server_args:ServerArgs"
 
@@ -22,9 +18,6 @@ _PLANNER = f"{_DSPARK}.dspark_planner:DSparkVerifyPlanner"
 _PROPOSER = f"{_DSPARK}.dspark_draft:DraftBlockProposer"
 _OBSERVERS = f"{_DSPARK}.dspark_observability:DsparkStepObservers"
 _DRAFTER = "sglang.srt.models.dspark:DSparkDraftMixin"
-_CONFIGS = (
-    "sglang.srt.hf_transformers" if find_spec("sglang.srt.hf_transformers") else "sglang.srt.utils.hf_transformers"
-)
 
 HOOKS = (
     # The launch and its mode.
@@ -44,7 +37,7 @@ HOOKS = (
     Hook(f"{_SCHEDULER}.__init__", "server_args", "sglang_ext._start:create"),
     # Checkpoints: every dialect and every head.
     Hook(
-        f"{_CONFIGS}.config:HfModelConfigParser.parse",
+        "sglang.srt.hf_transformers.config:HfModelConfigParser.parse",
         "model trust_remote_code revision",
         "sglang_ext._checkpoints:parse_config",
     ),

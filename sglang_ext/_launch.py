@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
@@ -91,8 +90,6 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
 def _warn_of_stock_faults(resolved: Any) -> None:
     if resolved.enable_deterministic_inference:
         logger.warning("SGLang's DSpark ignores sampling_seed, so a sampled request will not repeat.")
-    if version("sglang").startswith("0."):
-        logger.warning("This SGLang's DSpark gets penalties wrong. If your requests set any, use SGLang 1.0.")
 
 
 def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:

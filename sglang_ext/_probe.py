@@ -1,10 +1,11 @@
 """For `dspark doctor`, which runs this as a program: how the hooks fit the installed SGLang, as a line of JSON."""
 
 from dspark_plugin._hooks import print_fit
-from sglang_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+from dspark_plugin._releases import supported
+from sglang_ext._hooks import DOORS, HOOKS
 
 if __name__ == "__main__":
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    print_fit([*DOORS, *HOOKS], SUPPORTED_VERSIONS)
+    print_fit([*DOORS, *HOOKS], supported("sglang"))

@@ -127,7 +127,7 @@ def record_labels(original: Callable[..., None], observers: Any, **given: Any) -
         return original(observers, **given)
     from sglang.srt.speculative.dspark_components import dspark_observability
 
-    correct: Any = given.get("num_correct_drafts", given.get("correct_len"))  # renamed in 1.0.1
+    correct = given["num_correct_drafts" if "num_correct_drafts" in given else "correct_len"]  # renamed in 1.0.1
     labels = correct + given["cap_trim_lens"], None
     with swapped(dspark_observability, "compute_dflash_correct_drafts_and_bonus", lambda **_: labels):
         return original(observers, **given)

@@ -60,11 +60,8 @@ class TorchAttention(TorchNativeAttnBackend):
 
     def _cache(self, layer: int) -> tuple[Tensor, Tensor]:
         if layer not in self._caches:
-            pool = self.token_to_kv_pool
-            if router := getattr(pool, "layer_router", None):  # SGLang 1.0
-                self._caches[layer] = router.read(layer).key(), router.read(layer).value()
-            else:
-                self._caches[layer] = pool.get_key_buffer(layer), pool.get_value_buffer(layer)
+            stored = self.token_to_kv_pool.layer_router.read(layer)
+            self._caches[layer] = stored.key(), stored.value()
         return self._caches[layer]
 
     def _plan(self, batch: Any, window: int | None, causal: bool, heads: int, kv_heads: int) -> _Plan:
@@ -83,7 +80,7 @@ class TorchAttention(TorchNativeAttnBackend):
         return self._in_pool(batch.out_cache_loc, window).numpy(), plan
 
     def _in_pool(self, slots: Tensor, window: int | None) -> Tensor:
-        """Sliding layers may have a pool of their own. The base class knows each release's way to it."""
+        """Sliding layers may have a pool of their own. The base class knows the way to it."""
         if window is None or not self.use_sliding_window_kv_pool:
             return slots
         super().init_forward_metadata(SimpleNamespace(out_cache_loc=slots.flatten()))

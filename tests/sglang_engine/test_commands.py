@@ -3,10 +3,8 @@
 import json
 import subprocess
 import sys
-from importlib.metadata import version
 
 import psutil
-import pytest
 
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import engine_server
@@ -35,8 +33,6 @@ def test_the_main_job():
     assert memory < 8 * 2**30
     assert addresses == {"127.0.0.1"}
     assert psutil.wait_procs(processes, timeout=10)[1] == []
-    if version("sglang") == "0.5.23" and 0.05 <= idle < 0.15:
-        pytest.xfail(f"a known miss: this release idles at {idle:.3f} of a core")
     assert idle < 0.05
 
 

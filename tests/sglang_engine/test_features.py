@@ -1,7 +1,6 @@
 """SGLang's features on the CPU back end, with trimmed blocks, against plain decoding or Transformers."""
 
 import json
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -94,7 +93,6 @@ def test_grammars_and_sampling_options_answer_as_plain_decoding(trimmed):
     assert kinds == {0, 1, 2}
 
 
-@pytest.mark.skipif(version("sglang") == "0.5.23", reason="that release cannot read this Gemma 4 config")
 def test_a_target_with_sliding_windows_matches_transformers():
     target, prompts = PAIRS / "gemma4/target", [row["prompt_ids"] for row in expected("markov", "gemma4")[:4]]
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)

@@ -73,10 +73,34 @@ def test_on_a_mismatch_nothing_is_patched_and_options_fail():
     DSparkVerifyPlanner.schedule_layout = lambda self, renamed: None
     with mock.patch("sglang_ext._entry.logger") as logger:
         assert launch(*speculation()) is None
-    assert "works with SGLang 0.5.23 and 1.0" in logger.warning.call_args.args[1]
+    assert "works with SGLang 1.0," in logger.warning.call_args.args[1]
     assert not any(hooked(hook) for hook in HOOKS if hook.wrapper)
     with pytest.raises(ValueError, match="schedule_layout takes"):
         launch(*speculation(policy="auto"))
+
+
+@in_sglang
+def test_a_dspark_launch_on_a_dropped_release_stops_with_the_upgrade_step():
+    from sglang.srt.server_args import ServerArgs
+
+    from sglang_ext._entry import register
+
+    upgrade = 'this is SGLang 0.5.23. Upgrade it with pip install "sglang>=1.0,<1.1"'
+    mock.patch("dspark_plugin._releases.version", return_value="0.5.23").start()
+    with pytest.raises(ValueError, match=upgrade):
+        launch(*speculation())
+    assert launch() is None
+    with mock.patch.dict(os.environ, DSPARK_PLUGIN="off"):
+        assert launch(*speculation()) is None
+
+    del ServerArgs.resolve_once  # a release whose arguments the plugin cannot even hook
+    with mock.patch("sys.argv", arguments(*speculation())):
+        with pytest.raises(SystemExit, match=upgrade):
+            register.__wrapped__()
+        with mock.patch.dict(os.environ, DSPARK_PLUGIN="off"):
+            register.__wrapped__()
+    with mock.patch("sys.argv", arguments()):
+        register.__wrapped__()
 
 
 @in_sglang

@@ -1,7 +1,5 @@
 """One server under `auto` beside a plain one: requests of every kind, the audit, and Prometheus."""
 
-from importlib.metadata import version
-
 import pytest
 from transformers import AutoTokenizer
 
@@ -34,18 +32,6 @@ def test_schemas_stop_strings_and_several_choices(sglang, plain):
     operations.check_schemas_stop_strings_and_several_choices(sglang, plain)
 
 
-OLD = version("sglang") == "0.5.23"
-
-
-@pytest.mark.skipif(not OLD, reason="SGLang 1.0 gets them right")
-def test_stock_sglang_gets_penalties_wrong_and_the_plugin_says_so(sglang, plain):
-    requests, wanted = operations.penalised(plain)
-    with server(*speculation(), env={"DSPARK_PLUGIN": "off"}) as stock:
-        assert operations.texts(stock, requests) != wanted
-    assert "gets penalties wrong" in sglang.log()
-
-
-@pytest.mark.xfail(OLD, reason="so does that release with the plugin off", strict=True)
 def test_penalties(sglang, plain):
     requests, wanted = operations.penalised(plain)
     assert operations.with_trimmed_blocks(sglang, requests) == wanted
