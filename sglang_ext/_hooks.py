@@ -17,6 +17,10 @@ _WORKER = f"{_DSPARK}.dspark_worker_v2:DSparkWorkerV2"
 _PLANNER = f"{_DSPARK}.dspark_planner:DSparkVerifyPlanner"
 _PROPOSER = f"{_DSPARK}.dspark_draft:DraftBlockProposer"
 _OBSERVERS = f"{_DSPARK}.dspark_observability:DsparkStepObservers"
+_EXECUTOR = f"{_DSPARK}.dspark_verify:TargetVerifyExecutor"
+_EPILOGUE = f"{_DSPARK}.dspark_verify:DsparkVerifyEpilogue"
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_LAYOUT = "sglang.srt.speculative.ragged_verify:RaggedVerifyLayout"
 _DRAFTER = "sglang.srt.models.dspark:DSparkDraftMixin"
 
 HOOKS = (
@@ -33,8 +37,25 @@ HOOKS = (
         "SGLANG_DSPARK_USE_GREEDY_DRAFT SGLANG_SIMULATE_ACC_LEN SGLANG_OPT_USE_ONLINE_COMPRESS",
     ),
     Hook(f"{_ARGS}.check_server_args", wrapper="sglang_ext._launch:check_arguments"),
-    Hook("sglang.srt.layers.attention.base_attn_backend:AttentionBackend", "supports_ragged_verify_graph"),
+    Hook(
+        "sglang.srt.layers.attention.base_attn_backend:AttentionBackend",
+        "supports_ragged_verify_graph needs_cpu_seq_lens",
+    ),
+    Hook("sglang.srt.runtime_context:get_platform"),
+    Hook("sglang.srt.configs.model_config:ModelConfig", "has_asymmetric_kv"),
     Hook(f"{_SCHEDULER}.__init__", "server_args", "sglang_ext._start:create"),
+    Hook(f"{_SCHEDULER}.maybe_init_draft_worker", wrapper="sglang_ext._start:build_drafter"),
+    # The memory that the mode takes.
+    Hook(f"{_SCHEDULER}.init_memory_pools", wrapper="sglang_ext._start:build_pools"),
+    Hook("sglang.srt.model_executor.model_runner:ModelRunner", "capture_tail_hooks"),
+    Hook(_CONFIGURATOR, "server_args is_draft_worker model_config spec_aux_config"),
+    Hook(f"{_CONFIGURATOR}._profile_available_bytes", wrapper="sglang_ext._memory:kv_bytes"),
+    Hook(
+        "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state:SpecAuxHiddenStateConfig",
+        "dflash_target_layer_ids",
+    ),
+    Hook(_EPILOGUE, "max_bs"),
+    Hook(f"{_EPILOGUE}.capture_hook", "runner", "sglang_ext._memory:capture_epilogue"),
     # Checkpoints: every dialect and every head.
     Hook(
         "sglang.srt.hf_transformers.config:HfModelConfigParser.parse",
@@ -59,13 +80,26 @@ HOOKS = (
     ),
     # The scheduler: plan before a step, observe after it.
     Hook("sglang.srt.managers.schedule_batch:Req", "seqlen finished is_retracted grammar sampling_params"),
-    Hook("sglang.srt.managers.schedule_batch:ScheduleBatch", "reqs forward_mode is_extend_in_batch"),
-    Hook("sglang.srt.managers.utils:GenerationBatchResult", "accept_lens cap_lens copy_done __dict__"),
+    Hook(
+        "sglang.srt.managers.schedule_batch:ScheduleBatch",
+        "reqs forward_mode is_extend_in_batch after_idle_gap seq_lens_cpu seq_lens_sum",
+    ),
+    Hook(
+        "sglang.srt.managers.utils:GenerationBatchResult", "accept_lens cap_lens can_run_cuda_graph copy_done __dict__"
+    ),
     Hook(f"{_SCHEDULER}.run_batch", "batch", "sglang_ext._scheduling:run_batch"),
     Hook(f"{_SCHEDULER}.process_batch_result", "batch result", "sglang_ext._scheduling:process_result"),
     Hook(f"{_SCHEDULER}.get_num_allocatable_reqs", "running_bs", "sglang_ext._scheduling:admissible"),
+    Hook(f"{_SCHEDULER}._on_step_launch", "batch", "sglang_ext._scheduling:launch_step"),
+    Hook(f"{_SCHEDULER}._record_scheduler_state_for_paused_engine", wrapper="sglang_ext._scheduling:pause"),
+    Hook(f"{_SCHEDULER}.get_max_running_requests"),
+    Hook(
+        "sglang.srt.disaggregation.decode:SchedulerDisaggregationDecodeMixin._get_new_prebuilt_batch",
+        "running_batch",
+        "sglang_ext._scheduling:admit_prefilled",
+    ),
     # The worker: carry out the plan.
-    Hook(_WORKER, "gamma _hosts_draft _tp_sync _verify_planner _proposer draft_model model_runner"),
+    Hook(_WORKER, "gamma _hosts_draft _tp_sync _verify_planner _verify_epilogue _proposer draft_model model_runner"),
     Hook(f"{_WORKER}.forward_batch_generation", "batch", "sglang_ext._worker:forward"),
     Hook("sglang.srt.speculative.spec_tp_sync:SpecTpSync", "_tp_group enabled"),
     Hook("sglang.srt.speculative.spec_tp_sync:SpecTpSyncSite", "DSPARK_PLAN"),
@@ -76,13 +110,27 @@ HOOKS = (
     ),
     Hook(f"{_DSPARK}.dspark_draft:DraftProposal", "draft_block_ids draft_block confidence confidence_raw"),
     Hook(f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft"),
-    Hook(_PLANNER, "gamma is_compact_mode _is_verify_all _schedule_cfg _budget_planner"),
+    # The layout of a step.
+    Hook(
+        _PLANNER, "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner"
+    ),
     Hook(f"{_DSPARK}.dspark_planner:DSparkScheduleConfig", "survival_eps"),
     Hook(f"{_DSPARK}.dspark_planner:HostConfidenceBudgetPlanner", "forced_budget_frac"),
+    Hook("sglang.srt.managers.overlap_utils:FutureMap", "needs_confidence_relay"),
+    Hook(f"{_PLANNER}.prepare_verify_budget", "batch future_map", "sglang_ext._layout:prepare_budget"),
     # With overlap the budget is asked for twice: ahead of the step, to agree on a graph, and within it.
-    Hook(f"{_PLANNER}._budget_from_resolved", "resolved", "sglang_ext._worker:budget"),
-    Hook(f"{_PLANNER}.resolve_verify_token_budget", "draft_input confidence", "sglang_ext._worker:budget"),
-    Hook(f"{_PLANNER}.schedule_layout", "req_pool_indices prefix_lens device confidence", "sglang_ext._worker:layout"),
+    Hook(f"{_PLANNER}._budget_from_resolved", "resolved", "sglang_ext._layout:budget"),
+    Hook(f"{_PLANNER}.resolve_verify_token_budget", "draft_input confidence", "sglang_ext._layout:budget"),
+    Hook(f"{_PLANNER}.schedule_layout", "req_pool_indices prefix_lens device confidence", "sglang_ext._layout:layout"),
+    Hook(f"{_PLANNER}._schedule_verify_lens", "req_pool_indices prefix_lens device confidence budget"),
+    Hook(f"{_PLANNER}._budget_aligned_to_graph_tier", "req_pool_indices budget global_num_reqs dp_tier_num_tokens"),
+    Hook(_LAYOUT, "verify_lens_cpu total_verify_tokens"),
+    Hook(f"{_LAYOUT}.from_verify_lens_device", "verify_lens graph_num_tokens"),
+    Hook(f"{_EXECUTOR}._run_ragged", "batch layout", "sglang_ext._layout:run_ragged"),
+    Hook(f"{_EPILOGUE}.begin_step", "verify_lens armed", "sglang_ext._layout:begin_step"),
+    Hook(f"{_EXECUTOR}.accept_and_finalize", "folded_accept", "sglang_ext._layout:accept"),
+    Hook("sglang.srt.sampling.verify_accept:BlockAccept", "new_seq_lens"),
+    # SGLang's own recorder of confidences.
     Hook(_OBSERVERS, "_sts_collect_path"),
     Hook(f"{_DSPARK}.dspark_observability:compute_dflash_correct_drafts_and_bonus"),
     Hook(f"{_OBSERVERS}.observe_verify_step", wrapper="sglang_ext._worker:record_labels"),

@@ -41,6 +41,20 @@ class Launch:
     insisted: bool
     """The user set the mode, so it is not the plugin's to change."""
 
+    @property
+    def may_fall_back(self) -> bool:
+        return not self.insisted and self.mode is not Mode.STATIC
+
+    def fall_back(self, reason: str) -> None:
+        """To stock's mode, for the rest of this scheduler's process."""
+        self.mode, self.reason = Mode.STATIC, reason
+        os.environ[MODE_VARIABLE] = self.mode.value
+
+
+def in_brief(error: Exception) -> str:
+    """The first sentence, for the start-up line."""
+    return str(error).partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__
+
 
 def launch_of(server_args: Any) -> Launch | None:
     """None unless this is DSpark under the plugin. Every hook is inert without it."""
@@ -114,7 +128,7 @@ def _refusal(resolve: Callable[[Any], None], args: Any, mode: Mode) -> str | Non
             trial.check_server_args()
         model_type = model_config_of(trial).hf_config.model_type
     except Exception as error:  # if the mode was not the cause, the real resolution raises it again
-        return f"SGLang refuses any other here ({str(error).split('. ')[0].rstrip('.')})"
+        return f"SGLang refuses any other here ({in_brief(error)})"
     finally:
         logging.disable(silenced)
         for name in os.environ.keys() - environment.keys():

@@ -21,19 +21,20 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
         return original(drafter, weights)
     description, tensors = Description.model_validate_json(described), dict(weights)
-    reduced = description.draft_vocab_size < description.vocab_size
+    first = not hasattr(drafter.markov_head, "dspark_reads_anchor")
     if not getattr(drafter.config, "quantization_config", None):
         check_first_load(drafter, tensors, source="The drafter", engine="SGLang", warn=logger.warning)
-    if reduced:
+    if description.draft_vocab_size < description.vocab_size:
         _vocabulary.widen(drafter, tensors, description.vocab_size)
     drafter.markov_head.dspark_reads_anchor = description.head_reads_anchor
-    absent = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
+    # SGLang wants these in every load. A checkpoint that lacks them gets zeros, and an update keeps what is there.
+    wanted = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
     given = {name.removeprefix("model.") for name in tensors}
     for name, parameter in drafter.named_parameters():
-        if name.startswith(absent) and name not in given:
-            tensors[name] = torch.zeros_like(parameter)
+        if name.startswith(wanted) and name not in given:
+            tensors[name] = torch.zeros_like(parameter) if first else parameter.detach().clone()
     loaded = original(drafter, tensors.items())
-    _vocabulary.follow_update(drafter.markov_head)
+    _vocabulary.follow_update(drafter)
     return loaded
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_platform
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
 from sglang_ext._launch import MODE_VARIABLE
@@ -22,6 +22,7 @@ RAGGED_BACKENDS = {
     "dsv4": f"{_BACKENDS}.deepseek_v4_backend:DeepseekV4AttnBackend",
     "dspark_cpu": "sglang_ext.cpu._attention:TorchAttention",
 }
+_COMMON_HEAD_SIZES = (64, 128, 256)
 
 
 def uses_graphs() -> bool:
@@ -62,8 +63,36 @@ def _backend_obstacle(args: Any, model_config: Any, graphs: bool) -> str | None:
     name = name or args.attention_backend
     if name == "flashinfer" and model_config.attention_arch.name == "MLA":
         name = "flashinfer with MLA"
+    if not (flaw := _backend_flaw(name, graphs)):
+        return None
+    better = _ragged_backend(args, model_config)
+    return f"the {name} attention back end {flaw}" + (
+        f" (on this device --attention-backend {better} can)" if better else ""
+    )
+
+
+def _backend_flaw(name: str, graphs: bool) -> str | None:
     if name not in RAGGED_BACKENDS:
-        return f"the {name} attention back end takes no ragged batch"
-    if graphs and not pkgutil.resolve_name(RAGGED_BACKENDS[name]).supports_ragged_verify_graph:
-        return f"the {name} attention back end cannot replay a ragged batch in a CUDA graph (fa3 and trtllm_mha can)"
-    return None
+        return "cannot take a ragged batch"
+    # Its class claims ragged graphs everywhere, but there it runs XQA, which refuses them.
+    if name == "trtllm_mha" and (get_platform().is_sm90 or get_platform().is_sm120):
+        return "cannot take a ragged batch except on SM100"
+    if not graphs:
+        return None
+    backend = pkgutil.resolve_name(RAGGED_BACKENDS[name])
+    if not backend.supports_ragged_verify_graph:
+        return "cannot replay a ragged batch in a CUDA graph"
+    return "cannot plan a ragged batch without waiting for the GPU" if backend.needs_cpu_seq_lens else None
+
+
+def _ragged_backend(args: Any, model_config: Any) -> str | None:
+    """One that would trim this model's blocks on this device. Where that is in doubt, there is no advice."""
+    platform, mla = get_platform(), model_config.attention_arch.name == "MLA"
+    split = args.prefill_attention_backend or args.decode_attention_backend
+    if split or args.kv_cache_dtype != "auto" or not platform.is_cuda:
+        return None
+    if not mla and (model_config.head_dim not in _COMMON_HEAD_SIZES or model_config.has_asymmetric_kv):
+        return None
+    if platform.is_sm100:
+        return "trtllm_mla" if mla else "trtllm_mha"
+    return "fa3" if platform.is_sm90 or (platform.device_sm // 10 == 8 and not mla) else None

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dspark_plugin._hooks import swapped
 from dspark_plugin.confidence._live import Kind
 from dspark_plugin.monitoring._metrics import Exporter
 from dspark_plugin.monitoring._monitor import Monitor
@@ -75,6 +76,7 @@ class SchedulerSide:
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
             kinds=None if step is None else step.kinds[rows],
             overruns=len(live) - len(rows),
+            replayed=bool(result.can_run_cuda_graph),
             timed=side.clock.finished() if side else (),
             failed=side is not None and side.shield.take_failure(),
         )
@@ -96,6 +98,23 @@ def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *rest: A
     return result
 
 
+def launch_step(original: Callable[..., Any], scheduler: Any, batch: Any) -> Any:
+    launched = original(scheduler, batch)
+    if batch.after_idle_gap:
+        _note_wait(scheduler)
+    return launched
+
+
+def pause(original: Callable[..., None], scheduler: Any) -> None:
+    _note_wait(scheduler)
+    return original(scheduler)
+
+
+def _note_wait(scheduler: Any) -> None:
+    if (side := vars(scheduler).get("dspark")) and side.worker_side:
+        side.worker_side.waited = True
+
+
 def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
     if not ((side := vars(scheduler).get("dspark")) and batch.forward_mode.is_decode()):
         return original(scheduler, batch, result)
@@ -110,3 +129,12 @@ def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, res
 def admissible(original: Callable[..., int], scheduler: Any, running_bs: int, *rest: Any, **kwargs: Any) -> int:
     room, side = original(scheduler, running_bs, *rest, **kwargs), vars(scheduler).get("dspark")
     return min(room, side.max_requests - running_bs) if side and side.max_requests else room
+
+
+def admit_prefilled(original: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
+    """A server that only decodes admits requests by another way."""
+    if not ((side := vars(scheduler).get("dspark")) and side.max_requests):
+        return original(scheduler, running_batch)
+    most = min(side.max_requests, scheduler.get_max_running_requests())
+    with swapped(scheduler, "get_max_running_requests", lambda: most):
+        return original(scheduler, running_batch)

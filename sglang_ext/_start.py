@@ -1,5 +1,9 @@
-"""Starting a scheduler: settle the mode, make the controller, and say in one line what will run."""
+"""Starting a scheduler: settle the mode, make the controller, and say in one line what will run.
 
+The mode is the one thing that the plugin changes in a launch. Wherever it cannot hold, the launch becomes stock's.
+"""
+
+import gc
 import logging
 import os
 from collections.abc import Callable
@@ -15,14 +19,17 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin import __version__
+from dspark_plugin._errors import InputError
 from dspark_plugin.drafter._dialects import dialect_of
 from dspark_plugin.monitoring._metrics import Exporter
 from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
+from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.serving._cache import Key, fingerprint
-from dspark_plugin.serving._device import Shield, hardware_name
+from dspark_plugin.serving._device import hardware_name
 from dspark_plugin.serving._start import start_controller
-from sglang_ext._launch import MODE_VARIABLE, Launch, launch_of
+from sglang_ext._launch import MODE_VARIABLE, Launch, in_brief, launch_of
+from sglang_ext._memory import NoRoom
 from sglang_ext._modes import obstacle, uses_graphs
 from sglang_ext._scheduling import SchedulerSide
 from sglang_ext._worker import WorkerSide
@@ -40,15 +47,53 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
     if not (launch := launch_of(server_args)):
         return original(scheduler, server_args, *rest, **kwargs)
     args = resolved_view(server_args)
-    if not launch.insisted and launch.mode is not Mode.STATIC:
-        model, confident = model_config_of(server_args), _has_confidences(args)
-        if reason := obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident):
-            launch.mode, launch.reason = Mode.STATIC, reason
     os.environ[MODE_VARIABLE] = launch.mode.value
+    if launch.may_fall_back and (reason := _foreseen(launch, server_args)):
+        launch.fall_back(reason)
     original(scheduler, server_args, *rest, **kwargs)
     if isinstance(scheduler.draft_worker, DSparkWorkerV2) and scheduler.draft_worker._hosts_draft:
         scheduler.dspark = _scheduler_side(scheduler, launch, args)
     return None
+
+
+def _foreseen(launch: Launch, server_args: Any) -> str | None:
+    args = resolved_view(server_args)
+    try:
+        model, confident = model_config_of(server_args), _has_confidences(args)
+        return obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident)
+    except Exception as error:
+        return f"the plugin could not check this set-up ({in_brief(error)})"
+
+
+def build_drafter(original: Callable[[Any], None], scheduler: Any) -> None:
+    """The mode is built into the drafter's worker, which makes checks of its own."""
+    if not ((launch := launch_of(scheduler.server_args)) and launch.may_fall_back):
+        return original(scheduler)
+    try:
+        return original(scheduler)
+    except InputError:
+        raise
+    except ValueError as error:  # if the mode was not the cause, the second try raises it again
+        launch.fall_back(f"SGLang refuses any other here ({in_brief(error)})")
+    gc.collect()
+    return original(scheduler)
+
+
+def build_pools(original: Callable[[Any], None], scheduler: Any) -> None:
+    """What is free is known only once both models are loaded, so a lack of room costs one more load of the drafter."""
+    try:
+        return original(scheduler)
+    except NoRoom as error:
+        reason = str(error)
+    launch = launch_of(scheduler.server_args)
+    assert launch is not None
+    launch.fall_back(reason)
+    if (epilogue := scheduler.draft_worker._verify_epilogue) is not None:
+        scheduler.tp_worker.model_runner.capture_tail_hooks.remove(epilogue.capture_hook)
+    scheduler.draft_worker = epilogue = None
+    gc.collect()
+    scheduler.maybe_init_draft_worker()
+    return original(scheduler)
 
 
 def _has_confidences(args: Any) -> bool:
@@ -64,23 +109,25 @@ def _has_confidences(args: Any) -> bool:
 
 def _scheduler_side(scheduler: Any, launch: Launch, args: Any) -> SchedulerSide:
     worker = scheduler.draft_worker
-    first = worker._tp_sync._tp_group.rank_in_group == 0
+    group = worker._tp_sync._tp_group
+    first = group.rank_in_group == 0
+    buckets = tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ())
     guard, worker_side, line = None, None, f"{_MODE_NAMES[launch.mode]}, because {launch.reason}"
-    if launch.mode is not Mode.STATIC and not (worker_side := _worker_side(scheduler)):
-        line = f"{_MODE_NAMES[Mode.STATIC]}, because there is no memory for the plugin's buffers"
-    buckets: tuple[int, ...] = ()
-    if worker_side and first:
-        buckets = tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ())
-        guard, policy = start_controller(
-            launch.settings,
-            _key(worker, args),
-            ragged=True,
-            # Data-parallel ranks step together, and may share the drafter's collectives.
-            drafting=Drafting.ALWAYS if args.attn_dp_size > 1 else Drafting.AT_START,
-            buckets=buckets,
-        )
-        source = "SGLang's acceptance estimator" if worker.draft_model.confidence_head is None else "the drafter"
-        line += f". {policy}; confidences from {source}"
+    if launch.mode is not Mode.STATIC:
+        failure = None
+        try:
+            worker_side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
+            if first:
+                guard, policy = _controller(worker, launch, args, buckets)
+                line += f". {policy}"
+        except Exception as error:
+            logger.exception("dspark-plugin could not start its scheduler.")
+            failure = in_brief(error)
+        if _on_any_rank(failure is not None, group):
+            guard = worker_side = None
+            line = f"{_MODE_NAMES[Mode.STATIC]}, because its scheduler did not start ({failure or 'on another rank'})"
+    if worker_side:
+        worker_side.attach(worker)
     monitor = export = None
     if first:
         logger.info("dspark-plugin %s: %s.", __version__, line)
@@ -90,18 +137,24 @@ def _scheduler_side(scheduler: Any, launch: Launch, args: Any) -> SchedulerSide:
     return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
 
 
-def _worker_side(scheduler: Any) -> WorkerSide | None:
-    """Every rank has one, or none does."""
-    worker, side = scheduler.draft_worker, None
-    with Shield():
-        side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
-    failures, group = torch.tensor(int(side is None), device="cpu"), worker._tp_sync._tp_group
+def _controller(worker: Any, launch: Launch, args: Any, buckets: tuple[int, ...]) -> tuple[GuardedController, str]:
+    guard, policy = start_controller(
+        launch.settings,
+        _key(worker, args),
+        ragged=True,
+        # Data-parallel ranks step together, and may share the drafter's collectives.
+        drafting=Drafting.ALWAYS if args.attn_dp_size > 1 else Drafting.AT_START,
+        buckets=buckets,
+    )
+    source = "SGLang's acceptance estimator" if worker.draft_model.confidence_head is None else "the drafter"
+    return guard, f"{policy}; confidences from {source}"
+
+
+def _on_any_rank(happened: bool, group: Any) -> bool:
+    count = torch.tensor(int(happened), device="cpu")
     if group.world_size > 1:
-        torch.distributed.all_reduce(failures, group=group.cpu_group)
-    if side is None or failures:
-        return None
-    side.attach(worker)
-    return side
+        torch.distributed.all_reduce(count, group=group.cpu_group)
+    return bool(count)
 
 
 def _key(worker: Any, args: Any) -> Key:

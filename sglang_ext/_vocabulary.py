@@ -12,13 +12,20 @@ from dspark_plugin.drafter._padding import W2, kept_tokens
 
 
 def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
-    """For a checkpoint with a reduced vocabulary, before SGLang loads it."""
-    like, offsets = next(drafter.parameters()), tensors.pop("d2t")
-    ids = offsets + torch.arange(len(offsets), device=offsets.device)
+    """For a checkpoint with a reduced vocabulary, or any part of one, before SGLang loads it."""
+    like, own_head = next(drafter.parameters()), tensors.get("lm_head.weight")
+    offsets = tensors.pop("d2t", None)
+    given_ids = None if offsets is None else offsets.to(like.device) + torch.arange(len(offsets), device=like.device)
+    if not hasattr(drafter, "dspark_vocabulary"):
+        drafter.dspark_vocabulary = given_ids, None if own_head is None else own_head.to(like, copy=True)
+    # An update is made in place, since graphs hold these. It may also bring the target's own, wider head.
+    ids, rows = drafter.dspark_vocabulary
+    if given_ids is not None:
+        ids.copy_(given_ids)
+    if rows is not None and own_head is not None and own_head.shape == rows.shape:
+        rows.copy_(own_head)
     if (narrow := tensors.get(W2)) is not None:
-        tensors[W2] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(0, ids, narrow)
-    own_head = tensors.get("lm_head.weight")
-    drafter.dspark_vocabulary = ids.to(like.device), None if own_head is None else own_head.to(like)
+        tensors[W2] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(0, ids.to(narrow.device), narrow)
 
 
 def attach_head(original: Callable[..., None], drafter: Any, **given: Any) -> None:
@@ -40,7 +47,7 @@ def attach_head(original: Callable[..., None], drafter: Any, **given: Any) -> No
     narrow = copy.copy(markov)
     narrow._modules = markov._modules | {"markov_w2": _linear(markov.markov_w2.weight[ids])}
     # Not as submodules: SGLang must not take them for weights to load.
-    vars(drafter).update(dspark_vocabulary=(ids, None), dspark_lm_rows=lm_rows)
+    vars(drafter).update(dspark_vocabulary=(ids, own_head), dspark_lm_rows=lm_rows)
     vars(markov).update(dspark_narrow=(ids, narrow))
 
 
@@ -50,11 +57,13 @@ def _linear(weight: Tensor) -> nn.Linear:
     return layer
 
 
-def follow_update(markov_head: Any) -> None:
-    """After new weights for a running drafter. In place, since graphs hold the copy."""
-    if narrowed := getattr(markov_head, "dspark_narrow", None):
-        ids, narrow = narrowed
-        narrow.markov_w2.weight.data.copy_(markov_head.markov_w2.weight[ids])
+def follow_update(drafter: Any) -> None:
+    """After new weights for a running drafter. In place, since graphs hold the copies."""
+    if narrowed := getattr(drafter.markov_head, "dspark_narrow", None):
+        (ids, narrow), (_, own_head) = narrowed, drafter.dspark_vocabulary
+        narrow.markov_w2.weight.data.copy_(drafter.markov_head.markov_w2.weight[ids])
+        if own_head is None:
+            drafter.dspark_lm_rows.weight.data.copy_(drafter.lm_head.weight[ids])
 
 
 def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """The worker's side of a step: carry out the plan, calibrate the block, and send its logits to the host.
 
-All of it is device work outside the captured graphs, and none waits. SGLang's own planner still ranks the
-slots and lays out the batch; it only no longer chooses the budget.
+All of it is device work outside the captured graphs, and none waits.
 """
 
 from collections.abc import Callable
@@ -40,6 +39,8 @@ class WorkerSide:
         device, block_size = torch.empty(0, device=worker.device).device, worker.gamma
         self.step: Step | None = None
         """The one being launched. None leaves a step to SGLang."""
+        self.waited = False
+        """The engine has idled or been paused since the last step, so the next one's time would count that too."""
         self.plain_layouts: dict[int, Any] = {}
         """By the number of requests, which is all that the layout of a step with no draft depends on."""
         self.clock = StepClock(_STEPS_IN_FLIGHT, device)
@@ -64,6 +65,8 @@ class WorkerSide:
             pinned, step.logits = self._ring.next(len(logits))
             pinned.copy_(logits, non_blocking=True)
             confidences = self._calibrate(logits, step.calibration, step.kinds)
+        if confidences is proposal.confidence:
+            confidences.nan_to_num_(0.0)  # a NaN's share of the budget would go unspent, and the layout counts on it
         if not self._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN):
             # Ranks can differ in the last bit, and must still rank the slots alike.
             self._tp_sync._tp_group.broadcast(confidences, src=0)
@@ -83,7 +86,7 @@ class WorkerSide:
         return DraftProposal(draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs])
 
 
-def _step(owner: Any) -> Step | None:
+def step_of(owner: Any) -> Step | None:
     side = vars(owner).get("dspark")
     return side and side.step
 
@@ -91,34 +94,16 @@ def _step(owner: Any) -> Step | None:
 def forward(original: Callable[..., Any], worker: Any, *rest: Any, **kwargs: Any) -> Any:
     result = original(worker, *rest, **kwargs)
     if side := vars(worker).get("dspark"):
-        side.clock.mark(side.step and side.step.sample)
+        side.clock.mark(None if side.waited or side.step is None else side.step.sample)
+        side.waited = False
     return result
 
 
 def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
-    if (step := _step(proposer)) is None:
+    if (step := step_of(proposer)) is None:
         return original(proposer, **given)
     side = proposer.dspark
     return side.calibrated(step, original(proposer, **given)) if step.draft else side.no_proposal(**given)
-
-
-def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> int | None:
-    """SGLang offers confidences here, without overlap the very ones being cut. The budget never reads them."""
-    return step.budget if (step := _step(planner)) else original(planner, **given)
-
-
-def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
-    if (step := _step(planner)) is None:
-        return original(planner, **given)
-    alone, known = given.get("dp_tier_num_tokens") is None, planner.dspark.plain_layouts
-    if alone and not step.draft and len(step.kinds) in known:
-        return known[len(step.kinds)]
-    # For whole blocks SGLang has a cache of its own.
-    with swapped(planner, "_is_verify_all", alone and step.budget == len(step.kinds) * planner.gamma):
-        made = original(planner, **given)
-    if alone and not step.draft:
-        known[len(step.kinds)] = made
-    return made
 
 
 def record_labels(original: Callable[..., None], observers: Any, **given: Any) -> None:
@@ -127,7 +112,6 @@ def record_labels(original: Callable[..., None], observers: Any, **given: Any) -
         return original(observers, **given)
     from sglang.srt.speculative.dspark_components import dspark_observability
 
-    correct = given["num_correct_drafts" if "num_correct_drafts" in given else "correct_len"]  # renamed in 1.0.1
-    labels = correct + given["cap_trim_lens"], None
+    labels = given["num_correct_drafts"] + given["cap_trim_lens"], None
     with swapped(dspark_observability, "compute_dflash_correct_drafts_and_bonus", lambda **_: labels):
         return original(observers, **given)

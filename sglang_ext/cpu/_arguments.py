@@ -11,9 +11,11 @@ from typing import Any
 from sglang.srt.arg_groups import choices, speculative_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
+from dspark_plugin._environment import cpu_captures_graphs
 from dspark_plugin._hooks import Hook, install, swapped
 
 BACKEND = "dspark_cpu"
+_GRAPH_REQUESTS = 8
 _RENDEZVOUS = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 _RENDEZVOUS_PREFIX = f"file://{Path(tempfile.gettempdir(), 'dspark-rendezvous-')}"
 
@@ -43,8 +45,11 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
             raise ValueError("DSPARK_CPU has no quantised KV cache. Leave --kv-cache-dtype at auto.")
         args.device = "cpu"
         args.dtype = "float32" if args.dtype == "auto" else args.dtype  # a 16-bit type runs too, but no faster
-        args.attention_backend = args.attention_backend or BACKEND
-        args.disable_decode_cuda_graph = args.disable_prefill_cuda_graph = True
+        args.disable_prefill_cuda_graph = True
+        if cpu_captures_graphs():
+            _few_graphs(args)
+        else:
+            args.attention_backend, args.disable_decode_cuda_graph = args.attention_backend or BACKEND, True
         args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         # The ranks meet in a file, since torch's TCP store listens on every interface.
@@ -55,6 +60,15 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
 
         prepare_process(lora=bool(args.enable_lora or args.lora_paths))
     original(args)
+
+
+def _few_graphs(args: Any) -> None:
+    """Capture runs the model three times for each size, which on a CPU takes seconds."""
+    args.attention_backend = args.attention_backend or "fa3"
+    if args.cuda_graph_bs_decode is None and args.cuda_graph_max_bs_decode is None:
+        args.cuda_graph_max_bs_decode = _GRAPH_REQUESTS
+    if args.max_running_requests is None:
+        args.max_running_requests = max(_GRAPH_REQUESTS, *args.cuda_graph_bs_decode or [args.cuda_graph_max_bs_decode])
 
 
 class _AsIfOnGpu:

@@ -4,12 +4,18 @@ import numpy as np
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
-from sglang.srt.platforms.interface import SRTPlatform
+from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 from torch import Tensor
+
+from dspark_plugin._environment import cpu_captures_graphs
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT  # as CPU, SGLang would import a build of its kernels that the wheel lacks
+
+    @property
+    def capabilities(self) -> PlatformCapabilities:
+        return PlatformCapabilities(graph_capture=cpu_captures_graphs())
 
     def get_default_attention_backend(self) -> str:
         return "dspark_cpu"

@@ -16,6 +16,7 @@ from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
 from dspark_plugin.cpu._deferred import DeferredWrites
+from dspark_plugin.cpu._graph import kernel
 from dspark_plugin.cpu._layers import argmax
 
 _context = DeferredWrites()
@@ -43,15 +44,27 @@ def markov_step(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tens
         return original(cls, **given)
     logits = torch.add(base, bias, out=given.get("logits_out"))
     tokens = argmax(logits)
-    if given.get("has_sampled_rows") is not False and (sampled := temperatures != 0).any():
-        uniforms = np.random.default_rng([given["key"], int(given["offset"]), given["step"]]).random(len(logits))
-        probs = (logits[sampled].float() / temperatures[sampled, None]).softmax(-1)
-        tokens[sampled] = _draw(probs, torch.from_numpy(uniforms)[sampled])
+    if given.get("has_sampled_rows") is not False:
+        _draw_sampled_rows(tokens, logits, temperatures, given["key"], given["offset"], given["step"])
     return tokens
 
 
+@kernel
+def _draw_sampled_rows(
+    tokens: Tensor, logits: Tensor, temperatures: Tensor, key: int, offset: Tensor, step: int
+) -> None:
+    if (sampled := temperatures != 0).any():
+        uniforms = np.random.default_rng([key, int(offset), step]).random(len(logits))
+        probs = (logits[sampled].float() / temperatures[sampled, None]).softmax(-1)
+        tokens[sampled] = _draw(probs, torch.from_numpy(uniforms)[sampled])
+
+
+def best_tokens(original: Callable[..., Tensor], logits: Tensor) -> Tensor:
+    return argmax(logits)
+
+
 def ragged_window(original: Callable[..., Any], cls: Any, *, batch: Any, layout: Any, **given: Any) -> Any:
-    """The verified rows of every block, packed."""
+    """The verified rows of every block, packed, and padded to the graph's size."""
     lengths, stride = layout.verify_lens.numpy(), given["verify_num_draft_tokens"]
     requests, slots = (np.arange(stride) < lengths[:, None]).nonzero()
     positions = batch.seq_lens.numpy()[requests] + slots
@@ -63,7 +76,13 @@ def ragged_window(original: Callable[..., Any], cls: Any, *, batch: Any, layout:
         "verify_ids": tokens[requests, slots],
         "window_index": requests * stride + slots,
     }
-    return RaggedVerifyWindow(**{name: torch.from_numpy(values) for name, values in window.items()})
+    padding = np.zeros(layout.graph_num_tokens - len(slots), dtype=np.int64)
+    return RaggedVerifyWindow(
+        **{
+            name: torch.from_numpy(np.concatenate([values, padding - (name == "window_index")]))
+            for name, values in window.items()
+        }
+    )
 
 
 def best_lengths(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
@@ -81,6 +100,22 @@ def scatter(original: Callable[..., Tensor], cls: Any, *, compact: Tensor, layou
     strided = _strided[purpose][: len(verified)]
     strided[verified] = compact.numpy()[: verified.sum()]
     return torch.from_numpy(strided.reshape(-1, compact.shape[1]))
+
+
+def scatter_into(original: Callable[..., Tensor], *, out: Tensor, **given: Any) -> Tensor:
+    _scatter_into(out, **given)
+    return out
+
+
+@kernel
+def _scatter_into(
+    out: Tensor, *, compact: Tensor, verify_lens: Tensor, stride: int, fill_value: float, point_mass_fill: bool = False
+) -> None:
+    rows = torch.from_numpy(np.flatnonzero(np.arange(stride) < verify_lens.numpy()[:, None]))
+    out.fill_(fill_value)
+    if point_mass_fill:
+        out[:, 0] = 0
+    out.index_copy_(0, rows, compact[: len(rows)])
 
 
 def accept(original: Callable[..., Any], **given: Any) -> Any:
@@ -111,12 +146,17 @@ def accept(original: Callable[..., Any], **given: Any) -> Any:
 
 def out_tokens(original: Callable[..., Tensor], cls: Any, **given: Any) -> Tensor:
     """Each request's accepted drafts, its bonus token, and zeros."""
-    drafts, accepted = given["draft_tokens"].numpy(), given["correct_len"].numpy()
-    tokens = np.zeros((len(drafts), given["verify_num_draft_tokens"]), dtype=np.int64)
-    if accepted.any():
-        tokens[:, : given["gamma"]] = drafts * (np.arange(given["gamma"]) < accepted[:, None])
-    tokens[np.arange(len(drafts)), accepted] = given["bonus"].numpy()
-    return torch.from_numpy(tokens)
+    tokens = torch.zeros(len(given["bonus"]), given["verify_num_draft_tokens"], dtype=torch.long)
+    _write_tokens(tokens, given["draft_tokens"], given["correct_len"], given["bonus"])
+    return tokens
+
+
+@kernel
+def _write_tokens(tokens: Tensor, drafts: Tensor, accepted: Tensor, bonus: Tensor) -> None:
+    rows, counts, block_size = tokens.numpy(), accepted.numpy(), drafts.shape[1]
+    if counts.any():
+        rows[:, :block_size] = drafts.numpy() * (np.arange(block_size) < counts[:, None])
+    rows[np.arange(len(rows)), counts] = bonus.numpy()
 
 
 def reject(original: Callable[..., None], **given: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, get_server_args
 
-from dspark_plugin._environment import cpu_interprets_all_kernels
+from dspark_plugin._environment import cpu_captures_graphs, cpu_interprets_all_kernels
 from dspark_plugin._hooks import Hook, install
 from dspark_plugin.cpu._triton import prepare_interpreter
 
@@ -39,16 +39,25 @@ _TWINS = "sglang_ext.cpu._twins"
 _TWIN_HOOKS = (
     Hook(f"{_KERNELS}.dspark_verify_window:BuildRaggedVerifyWindow.execute", wrapper=f"{_TWINS}:ragged_window"),
     Hook(f"{_KERNELS}.dspark_schedule:ScheduleVerifyLensTopk.execute", wrapper=f"{_TWINS}:best_lengths"),
-    Hook(
-        "sglang.srt.speculative.dspark_components.dspark_draft:DraftBlockProposer._run_forward",
-        wrapper=f"{_TWINS}:run_drafter",
-    ),
     Hook("sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func", wrapper=f"{_TWINS}:assign_slots"),
     Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_TWINS}:markov_step"),
     Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_TWINS}:scatter"),
     Hook(f"{_KERNELS}.dspark_verify_window:BuildOutTokens.execute", wrapper=f"{_TWINS}:out_tokens"),
     Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_TWINS}:reject"),
     Hook("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens", wrapper=f"{_TWINS}:accept"),
+    Hook(f"{_KERNELS}.dspark_accept:sampling_argmax", wrapper=f"{_TWINS}:best_tokens"),
+    Hook(
+        "sglang.srt.speculative.dspark_components.dspark_verify:scatter_compact_to_strided_into",
+        "compact verify_lens out stride fill_value point_mass_fill",
+        f"{_TWINS}:scatter_into",
+    ),
+)
+# A GPU brings the drafter's cache up to date on every step, so under graphs these are left out.
+_DEFERRING_HOOKS = (
+    Hook(
+        "sglang.srt.speculative.dspark_components.dspark_draft:DraftBlockProposer._run_forward",
+        wrapper=f"{_TWINS}:run_drafter",
+    ),
     Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_TWINS}:store_context"),
 )
 
@@ -56,7 +65,15 @@ _TWIN_HOOKS = (
 @functools.cache
 def prepare_process(*, lora: bool) -> None:
     prepare_interpreter()
-    if mismatches := install(_HOOKS + (() if cpu_interprets_all_kernels() else _TWIN_HOOKS)):
+    hooks: tuple[Hook, ...] = _HOOKS
+    if cpu_captures_graphs():
+        from sglang_ext.cpu._graphs import GRAPH_HOOKS, stand_in_for_cuda
+
+        stand_in_for_cuda()
+        hooks += _TWIN_HOOKS + GRAPH_HOOKS
+    elif not cpu_interprets_all_kernels():
+        hooks += _TWIN_HOOKS + _DEFERRING_HOOKS
+    if mismatches := install(hooks):
         raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
     # A CPU does its work as it is asked for, so there is never anything to wait for.
     torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign, assignment]

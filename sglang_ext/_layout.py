@@ -1,0 +1,105 @@
+"""Laying out a planned step: it verifies what was planned, in a graph or past the largest, and the host never waits.
+
+SGLang's own planner still ranks the slots and picks the graph. It only no longer chooses the budget.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from sglang.srt.runtime_context import get_schedule
+from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_max_slots
+from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
+
+from dspark_plugin._hooks import swapped
+from sglang_ext._worker import Step, step_of
+
+
+def prepare_budget(original: Callable[..., None], planner: Any, batch: Any, future_map: Any) -> None:
+    """SGLang would wait for earlier confidences to reach the host, and a planned budget needs none."""
+    if step_of(planner) is None:
+        return original(planner, batch, future_map)
+    with swapped(future_map, "needs_confidence_relay", False):
+        return original(planner, batch, future_map)
+
+
+def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> int | None:
+    """SGLang offers confidences here, without overlap the very ones being cut. The budget never reads them."""
+    return step.budget if (step := step_of(planner)) else original(planner, **given)
+
+
+def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
+    if (step := step_of(planner)) is None:
+        return original(planner, **given)
+    requests, known = len(step.kinds), planner.dspark.plain_layouts
+    if not step.draft and requests in known:
+        return known[requests]
+    whole = planner.is_compact_mode and step.budget == requests * planner.gamma
+    in_graph = requests <= (ragged_capture_max_slots(model_runner=planner.model_runner) or 0)
+    # Data-parallel ranks must agree on a shape, so theirs is always SGLang's to choose.
+    if whole or in_graph or not planner._dynamic_graph_tier:
+        # For whole blocks SGLang has a cache of its own.
+        with swapped(planner, "_is_verify_all", whole and given.get("dp_tier_num_tokens") is None):
+            made = original(planner, **given)
+    else:
+        made = _unpadded(planner, step, given)
+    if made is None:
+        _ran_whole_blocks(step, planner.gamma)
+    elif made.verify_lens_cpu is None:
+        made = _with_what_the_host_knows(made, planner, step, given)
+    if not step.draft and planner._dynamic_graph_tier:
+        known[requests] = made
+    return made
+
+
+def _unpadded(planner: Any, step: Step, given: dict[str, Any]) -> Any:
+    """Past its largest graph SGLang would verify whole blocks, and with no graphs read the lengths on the host."""
+    lengths = planner._schedule_verify_lens(
+        **{name: given[name] for name in ("req_pool_indices", "prefix_lens", "device", "confidence", "budget")}
+    )
+    return RaggedVerifyLayout.from_verify_lens_device(
+        verify_lens=lengths, graph_num_tokens=len(step.kinds) + step.budget
+    )
+
+
+def _with_what_the_host_knows(made: Any, planner: Any, step: Step, given: dict[str, Any]) -> Any:
+    """SGLang leaves the total out of a layout that is made on the device, and FlashInfer sizes a buffer by it."""
+    requests = len(step.kinds)
+    drafts = planner._budget_aligned_to_graph_tier(
+        **{name: given.get(name) for name in ("req_pool_indices", "budget", "global_num_reqs", "dp_tier_num_tokens")}
+    )
+    return msgspec.structs.replace(
+        made, total_verify_tokens=requests + drafts, verify_lens_cpu=None if drafts else [1] * requests
+    )
+
+
+def _ran_whole_blocks(step: Step, block_size: int) -> None:
+    """Its time is then a sample of that, and not of the plan."""
+    if step.sample is not None:
+        step.sample = dataclasses.replace(step.sample, tokens=len(step.kinds) * (block_size + 1), trimmed=False)
+
+
+def run_ragged(original: Callable[..., Any], executor: Any, *, batch: Any, layout: Any, **given: Any) -> Any:
+    """Whenever the host holds the requests' lengths, SGLang waits to add the layout's, even if nothing reads them.
+
+    It holds them without overlap, and for a drafter on FlashInfer.
+    """
+    if layout.verify_lens_cpu is not None or executor.model_runner.attn_backend.needs_cpu_seq_lens:
+        return original(executor, batch=batch, layout=layout, **given)
+    with swapped(batch, "seq_lens_cpu", None), swapped(batch, "seq_lens_sum", None):
+        return original(executor, batch=batch, layout=layout, **given)
+
+
+def begin_step(original: Callable[..., None], epilogue: Any, verify_lens: Any, armed: bool) -> None:
+    """A batch past the largest graph does not fit the graphs' buffers, and has no use for them."""
+    fits = verify_lens is not None and len(verify_lens) <= epilogue.max_bs
+    return original(epilogue, verify_lens if fits else None, armed=armed and fits)
+
+
+def accept(original: Callable[..., Any], executor: Any, **given: Any) -> Any:
+    """Without overlap the batch keeps these lengths, and reads them after the next replay has overwritten its own."""
+    accepted = original(executor, **given)
+    if not given["folded_accept"] or get_schedule().launches_before_result:
+        return accepted
+    return msgspec.structs.replace(accepted, new_seq_lens=accepted.new_seq_lens.clone())

@@ -1,0 +1,52 @@
+"""The memory that ragged verification takes beyond whole blocks, which SGLang does not reserve.
+
+It spreads the packed logits and hidden states out to whole blocks again: for its graphs into buffers that stay, and
+outside them into a copy for the step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
+from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
+
+from dspark_plugin._hooks import swapped
+from sglang_ext._launch import launch_of
+from sglang_ext._modes import uses_graphs
+
+_MOST_OF_THE_KV_CACHE = 0.25
+_LOGIT_BYTES = 4
+
+
+class NoRoom(Exception):
+    """Raised before any pool is allocated, and on every rank alike, since they agree on what is free."""
+
+
+def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwargs: Any) -> int:
+    available, launch = original(configurator, *rest, **kwargs), launch_of(configurator.server_args)
+    if not launch or launch.mode is not Mode.COMPACT or configurator.is_draft_worker:
+        return available
+    if (needed := _ragged_bytes(configurator)) <= _MOST_OF_THE_KV_CACHE * available:
+        return available - needed
+    if launch.insisted:
+        return available
+    raise NoRoom(
+        f"trimming them would take {needed / 2**20:,.1f} MiB of the {available / 2**20:,.1f} MiB that are left for "
+        "the KV cache; lower --max-running-requests to make room"
+    )
+
+
+def _ragged_bytes(configurator: Any) -> int:
+    parallel, model = get_parallel(), configurator.model_config
+    # SGLang may round the largest graph up to a multiple of the ranks.
+    running = -(-get_schedule().max_running_requests // parallel.attn_dp_size) + parallel.attn_tp_size - 1
+    in_graphs = min(running, max(get_exec().graph.cuda_graph_config.decode.bs)) if uses_graphs() else 0
+    rows = (in_graphs + (running if running > in_graphs else 0)) * get_spec().speculative_num_draft_tokens
+    hidden_width = len(configurator.spec_aux_config.dflash_target_layer_ids or [None]) * model.hidden_size
+    return rows * (model.vocab_size * _LOGIT_BYTES + hidden_width * model.dtype.itemsize)
+
+
+def capture_epilogue(original: Callable[..., None], epilogue: Any, runner: Any, *rest: Any) -> None:
+    """SGLang would size the buffers for its default graph limit, which is far above its default for requests."""
+    with swapped(epilogue, "max_bs", min(epilogue.max_bs, runner.max_bs)):
+        return original(epilogue, runner, *rest)
