@@ -4,6 +4,8 @@ import os
 
 FROZEN_SECONDS = "_DSPARK_FROZEN_SECONDS"
 """Private: a file in which `dspark bench` keeps the time for which it has frozen this server, as one float64."""
+DRILL = "_DSPARK_DRILL"
+"""Private: a file in which `dspark doctor --serve` tells this server what kind of step to take."""
 _NO = ("0", "off", "false", "no")
 
 

@@ -17,7 +17,10 @@ class Hook:
     target: str
     """`module:name` or `module:Class.name`."""
     needs: str = ""
-    """Space-separated: for a function, its leading parameters after `self`; for a class, its attributes."""
+    """Space-separated: for a function, its leading parameters after `self`; for a class, its attributes.
+
+    Where releases differ in a function's parameters, a bar parts the lists that are understood.
+    """
     wrapper: str | None = None
     """`module:function`, called with the original and then the original's arguments."""
 
@@ -29,15 +32,15 @@ class Hook:
                 pkgutil.resolve_name(self.wrapper)
         except Exception as error:
             return f"{self.target} cannot be used ({type(error).__name__}: {error})"
-        needs = self.needs.split()
         if inspect.isclass(found):
-            missing = sorted(set(needs) - _attributes(found))
+            missing = sorted(set(self.needs.split()) - _attributes(found))
             return f"{self.target} has no {', '.join(missing)}" if missing else None
         if not callable(found):
             return f"{self.target} is not a function"
         parameters = [name for name in inspect.signature(found).parameters if name != "self"]
-        if parameters[: len(needs)] != needs:
-            return f"{self.target} takes ({', '.join(parameters)}), not ({', '.join(needs)}, ...)"
+        understood = [each.split() for each in self.needs.split("|")]
+        if all(parameters[: len(each)] != each for each in understood):
+            return f"{self.target} takes ({', '.join(parameters)}), not ({', '.join(understood[0])}, ...)"
         return None
 
     def apply(self) -> None:

@@ -49,11 +49,6 @@ class Options(BaseModel):
         except ValidationError as error:
             raise InputError(describe(error, cls.model_fields)) from None
 
-    @property
-    def may_trim(self) -> bool:
-        """Whether some step may send less than the whole block through the target."""
-        return self.policy == "auto" or self.budget_fraction < 1
-
     @field_validator("budget_fraction", "min_user_tokens_per_s", "max_p99_step_ms", mode="before")
     @classmethod
     def _not_a_boolean(cls, value: Any) -> Any:

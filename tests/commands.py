@@ -31,7 +31,8 @@ def idle_cores(processes):
 
 
 def check_demo(engine):
-    result = subprocess.run([*DEMO, "--engine", engine, "--json"], env=CLEAN_ENV, capture_output=True, text=True)
+    env = CLEAN_ENV | {"DSPARK_CPU": "graphs"}
+    result = subprocess.run([*DEMO, "--engine", engine, "--json"], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     answers = json.loads(result.stdout)["answers"]
     assert {answer["domain"] for answer in answers} == {"maths", "code", "chat"}
@@ -51,6 +52,29 @@ def check_doctor(engine):
     assert result.returncode == 1
     assert ["does not load the plugin" in each["cause"] for each in findings if each["severity"] == "fault"] == [True]
     assert [each["severity"] for each in findings if each["check"] == "hooks"] == ["note"]
+
+
+def doctor_serves(engine, *engine_flags, env=None):
+    """The report of `dspark doctor --serve` on the tiny pair: on the GPU if there is one, and else under graphs."""
+    pair = f"--target={PAIRS / 'qwen3/target'}", f"--drafter={PAIRS / 'qwen3/drafter-markov'}"
+    prompts = f"--prompts={PAIRS / 'qwen3/expected/drafter-markov.jsonl'}"
+    command = [*DEMO[:-1], "doctor", "--serve", f"--engine={engine}", *pair, prompts, "--json", "--", *engine_flags]
+    result = subprocess.run(command, env=CLEAN_ENV | (env or {}), capture_output=True, text=True)
+    print(result.stdout, result.stderr[-3000:])
+    report = json.loads(result.stdout)
+    assert result.returncode == any(finding["severity"] == "fault" for finding in report["findings"])
+    return report
+
+
+def check_doctor_serves(engine, *engine_flags, **more):
+    """It finds no fault. Returns its start-up line, the drills by name, and the causes of its warnings about them."""
+    report = doctor_serves(engine, *engine_flags, **more)
+    assert [finding for finding in report["findings"] if finding["severity"] == "fault"] == []
+    drills = {drill["name"]: drill for drill in report["serving"]["drills"]}
+    assert len(drills) == 5
+    assert drills["whole blocks"]["accepted_tokens"] > drills["whole blocks"]["rounds"]
+    warnings = [finding["cause"] for finding in report["findings"] if finding["check"] in ("serve", "graphs")]
+    return report["serving"]["startup_line"], drills, warnings
 
 
 def benched(folder, *flags):

@@ -53,8 +53,6 @@ def _rewrite(spec: Any, description: Description) -> None:
     hf_config.update({key: getattr(description, key) for key in _SAME_KEYS})
     hf_config.target_layer_ids = list(description.target_layer_ids)
     hf_config.dspark_plugin_description = description.model_dump_json()
-    if nested := getattr(hf_config, "dflash_config", None):  # vLLM 0.34 refuses this key here, even for DSpark
-        nested.pop("sample_from_anchor", None)
     if any(backbone.windows) and not any(backbone.causal):  # by default vLLM makes a sliding layer causal
         hf_config.is_causal = False
     if backbone.family == "gemma4":

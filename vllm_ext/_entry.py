@@ -1,6 +1,6 @@
 """The `vllm.general_plugins` entry point.
 
-Every vLLM process loads it, whatever it serves. So it hooks only the three doors by which a DSpark
+Every vLLM process loads it, whatever it serves. So it hooks only the doors by which a DSpark
 configuration enters a process, and the rest of the table is checked and applied when one does.
 """
 
@@ -11,7 +11,8 @@ from typing import Any
 
 from dspark_plugin._environment import plugin_enabled
 from dspark_plugin._hooks import install
-from vllm_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+from dspark_plugin._releases import refuse_dropped, supported
+from vllm_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -39,9 +40,26 @@ def _explain(mismatches: list[str]) -> str:
     import vllm
 
     return (
-        f"dspark-plugin works with vLLM {SUPPORTED_VERSIONS}, and does not fit this vLLM {vllm.__version__}: "
+        f"dspark-plugin works with vLLM {supported('vllm')}, and does not fit this vLLM {vllm.__version__}: "
         f"{'; '.join(mismatches[:3])}."
     )
+
+
+def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
+    """vLLM's own checks choose the mode: a configuration that they refuse is made again, in the next best one.
+
+    So a restriction that a new release adds is honoured with no change here.
+    """
+    try:
+        while True:
+            try:
+                return original(args, *rest, **kwargs)
+            except Exception as refusal:
+                spec = vars(args).get("dspark_tried")
+                if spec is None or not spec.dspark_launch.step_down(spec, refusal):
+                    raise
+    finally:
+        vars(args).pop("dspark_tried", None)
 
 
 def create_speculative_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
@@ -52,14 +70,19 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
     if (typed.get("method") or args.spec_method) not in (None, "dspark"):
         return original(args, *rest, **kwargs)
 
+    if "dspark" in (typed.get("method"), args.spec_method):
+        refuse_dropped("vllm")
+
     from vllm_ext import _launch
 
     mismatch = activate()  # first, because a hook reads the drafter's config
     spec = _launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
     if spec is None or spec.method != "dspark":
         return spec
+    refuse_dropped("vllm")  # the method may have been left to the checkpoint
     if not mismatch:
-        _launch.attach(spec, typed)
+        _launch.attach(spec, typed, earlier=vars(args).get("dspark_tried"))
+        args.dspark_tried = spec
     elif typed.get("speculator_options"):
         raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")
     else:
@@ -69,17 +92,22 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
 
 def start_worker(original: Callable[..., None], worker: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
     """A worker's door."""
-    _activate_for(vllm_config)
+    ours = _activate_for(vllm_config)
     original(worker, vllm_config, *rest, **kwargs)
+    if ours:
+        from vllm_ext._fallback import guard_worker
+
+        guard_worker(worker)
 
 
 def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
     """The engine core's door. Once this returns the workers are warm, and the scheduler is yet to be made."""
     if not _activate_for(vllm_config):
         return original(core, vllm_config)
+    from vllm_ext._fallback import size_kv_cache
     from vllm_ext._start import prepare
 
-    kv_cache_config = original(core, vllm_config)
+    kv_cache_config = size_kv_cache(lambda: original(core, vllm_config), core, vllm_config)
     prepare(core, vllm_config)
     return kv_cache_config
 

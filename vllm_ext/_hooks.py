@@ -2,14 +2,13 @@
 
 from dspark_plugin._hooks import Hook
 
-SUPPORTED_VERSIONS = "0.34 and 0.35"
-
 DOORS = (
     Hook("vllm.engine.arg_utils:EngineArgs", "speculative_config spec_method spec_model"),
     Hook(
         "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
         wrapper="vllm_ext._entry:create_speculative_config",
     ),
+    Hook("vllm.engine.arg_utils:EngineArgs.create_engine_config", wrapper="vllm_ext._entry:create_engine_config"),
     Hook("vllm.v1.worker.worker_base:WorkerBase.__init__", "vllm_config", "vllm_ext._entry:start_worker"),
     Hook(
         "vllm.v1.engine.core:EngineCore._initialize_kv_caches",
@@ -26,9 +25,13 @@ _ADAPTIVE = f"{_GPU}.spec_decode.adaptive_verification"
 _MANAGER = f"{_ADAPTIVE}:AdaptiveVerificationManager"
 _SPECULATOR = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
 _DRAFTER = "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkForCausalLM"
+_GRAPHS = f"{_GPU}.cudagraph_utils"
 _LOGGER = "vllm.v1.metrics.loggers:PrometheusStatLogger"
 
 HOOKS = (
+    # That the modules which no wrapper names can import what they use.
+    Hook("vllm_ext._start:prepare"),
+    Hook("vllm_ext._fallback:guard_worker"),
     # Checkpoints: every dialect and every head.
     Hook(
         f"{_GPU}.spec_decode.speculator_config:_resolve_checkpoint_config_class",
@@ -56,12 +59,10 @@ HOOKS = (
     # The mode: ragged wherever vLLM allows it, or only lacks graphs.
     Hook(
         "vllm.config.speculative:SpeculativeConfig",
-        "enable_adaptive_verification speculator_options use_local_argmax_reduction",
+        "enable_adaptive_verification speculator_options use_local_argmax_reduction prefill_context_kv_only "
+        "rejection_sample_method",
     ),
     Hook(f"{_CONFIG}._validate_adaptive_verification", wrapper="vllm_ext._modes:validate_without_graphs"),
-    Hook(f"{_CONFIG}._verify_sampling_replay_config", wrapper="vllm_ext._modes:validate"),
-    Hook(f"{_CONFIG}._verify_aux_output_compatibility", wrapper="vllm_ext._modes:validate"),
-    Hook(f"{_CONFIG}.get_decode_cudagraph_query_lens", "decode_query_len", "vllm_ext._modes:graph_query_lens"),
     Hook("vllm.v1.attention.selector:AttentionSelectorConfig", "use_adaptive_verification"),
     Hook(
         "vllm.v1.attention.selector:_cached_get_attn_backend",
@@ -76,16 +77,37 @@ HOOKS = (
         "vllm_ext._modes:create_manager",
     ),
     Hook(f"{_GPU}.model_runner:resolve_adaptive_cudagraph_mode", "mode", "vllm_ext._modes:resolve_graph_mode"),
+    # Graphs.
+    Hook(f"{_CONFIG}._set_cudagraph_sizes", wrapper="vllm_ext._graphs:set_sizes"),
+    Hook(
+        "vllm.config.compilation:CompilationConfig",
+        "cudagraph_capture_sizes decode_cudagraph_capture_request_sizes max_decode_cudagraph_capture_requests",
+    ),
+    Hook(f"{_GRAPHS}:decode_cudagraph_capture_shapes", "sizes query_lens max_tokens"),
+    Hook(f"{_GRAPHS}:BatchExecutionDescriptor", "uniform_token_count"),
+    Hook(
+        f"{_GRAPHS}:CudaGraphManager",
+        "graphs varlen_decode max_num_reqs needs_capture captured_token_counts "
+        "_candidates _decode_descs _capture_descs",
+    ),
+    Hook(f"{_GRAPHS}:CudaGraphManager._init_candidates", wrapper="vllm_ext._graphs:choose_graphs"),
+    Hook(f"{_GRAPHS}:ModelCudaGraphManager.run_fullgraph", "desc", "vllm_ext._graphs:note_replay"),
+    # Falling back to stock at start.
+    Hook("vllm.v1.worker.gpu_worker:Worker", "determine_available_memory compile_or_warm_up_model elastic_ep_executor"),
+    Hook("vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor._release_cuda_graphs"),
+    Hook("vllm.v1.engine.core:finalize_extensible_kv_cache", "vllm_config kv_cache_config compilation_times"),
     # The scheduler's process: plan before a step, observe after it.
     Hook("vllm.v1.engine.core:EngineCore.collective_rpc", "method"),
     Hook("vllm.v1.request:Request", "num_computed_tokens num_output_tokens is_finished use_structured_output"),
     Hook(
         "vllm.v1.core.sched.output:SchedulerOutput",
-        "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule",
+        "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule "
+        "scheduled_new_reqs",
     ),
     Hook("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
     Hook(_SCHEDULER, "max_num_active_reqs"),
     Hook(f"{_SCHEDULER}.__init__", "vllm_config", "vllm_ext._scheduling:create"),
+    Hook(f"{_SCHEDULER}.set_pause_state", "pause_state", "vllm_ext._scheduling:set_pause_state"),
     Hook(f"{_SCHEDULER}._update_after_schedule", "scheduler_output", "vllm_ext._scheduling:plan"),
     Hook(
         f"{_SCHEDULER}.update_from_output",
@@ -98,6 +120,7 @@ HOOKS = (
         "adaptive_verification speculator rejection_sampler cudagraph_manager main_stream output_copy_stream "
         "kv_connector eplb max_num_reqs max_num_tokens max_model_len vocab_size",
     ),
+    Hook(f"{_RUNNER}.load_model", wrapper="vllm_ext._worker:make_buffers"),
     Hook(f"{_RUNNER}.gather_batch_req_state", "scheduler_output", "vllm_ext._worker:begin_step"),
     Hook(f"{_RUNNER}.sample", "hidden_states input_batch", "vllm_ext._worker:sample"),
     Hook(f"{_RUNNER}.sample_tokens", "grammar_output", "vllm_ext._worker:sample_tokens"),
@@ -108,7 +131,10 @@ HOOKS = (
     Hook(_SPECULATOR, "enable_adaptive_verification use_acceptance_estimator draft_token_confidence_probs"),
     Hook(f"{_SPECULATOR}.load_model", "target_model", "vllm_ext._worker:load_drafter"),
     Hook(_MANAGER, "_batch_budget _confidence_probs _draft_survival _max_total_logits num_bonus_tokens"),
-    Hook(f"{_MANAGER}.get_num_tokens", "num_tokens_per_req draft_tokens"),
+    Hook(
+        f"{_MANAGER}.get_num_tokens",
+        "scheduled_tokens scheduled_drafts slots | num_tokens_per_req draft_tokens",  # the second is vLLM 0.35's
+    ),
     Hook(f"{_MANAGER}.record_confidences", "confidence_probs input_batch"),
     Hook(f"{_MANAGER}.add_request", "req_idx"),
     Hook(f"{_MANAGER}.batches_to_profile", "capture_sizes"),
@@ -120,7 +146,6 @@ HOOKS = (
     # Timing steps at start.
     Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
     Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
-    Hook(f"{_GPU}.cudagraph_utils:CudaGraphManager.captured_token_counts"),
     # Metrics.
     Hook("vllm.v1.engine:EngineCoreOutputs", "scheduler_stats"),
     Hook(

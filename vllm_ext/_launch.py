@@ -2,9 +2,12 @@
 
 import enum
 import logging
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from pydantic import ValidationError
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
@@ -16,13 +19,24 @@ logger = logging.getLogger("vllm.dspark_plugin")
 
 # Packages under `vllm.models` whose own kernels refuse adaptive verification, or are switched off by it.
 # DeepSeek-V4 is among them everywhere but on CUDA.
-SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
+SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
+# The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
+_EXACT_REJECTION = ("standard", "block")
 
 
 class Mode(enum.Enum):
     RAGGED = "ragged verification"
     UNIFORM = "one verify length for the whole batch"
     WHOLE = "whole blocks, as in stock vLLM"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphSizing:
+    """What held when vLLM first worked out the sizes of its graphs."""
+
+    ragged: bool
+    max_requests: int | None
+    """The user's own limit on a decode graph, if there is one."""
 
 
 @dataclass(kw_only=True)
@@ -32,17 +46,36 @@ class Launch:
     """The user set `enable_adaptive_verification`; without the plugin it would be off."""
     mode: Mode = Mode.RAGGED
     reason: str = "the attention back end and every feature in use allow it"
+    sizing: GraphSizing | None = None
 
     def settle(self, spec: Any, mode: Mode, reason: str) -> None:
         self.mode, self.reason = mode, reason
         spec.enable_adaptive_verification = mode is Mode.RAGGED
 
     def give_up_ragged(self, spec: Any, reason: str) -> None:
-        if spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe:
-            # Such ranks step together, and share a decode graph only if their lengths agree.
+        if steps_in_lockstep(spec):
+            # Such ranks share a decode graph only if their lengths agree.
             self.settle(spec, Mode.WHOLE, f"{reason}, and data-parallel MoE ranks need equal lengths")
         else:
             self.settle(spec, Mode.UNIFORM, reason)
+
+    def step_down(self, spec: Any, refusal: Exception) -> bool:
+        """Take the next best mode, if there is one."""
+        # Its first sentence. The rest is advice to turn adaptive verification off.
+        cause = str(refusal.errors()[0]["msg"] if isinstance(refusal, ValidationError) else refusal)
+        cause = re.split(r"[.;](?:\s|$)", cause.removeprefix("Value error, "))[0]
+        if self.mode is Mode.RAGGED:
+            self.give_up_ragged(spec, f"vLLM refuses ragged batches here ({cause})")
+        elif self.mode is Mode.UNIFORM:
+            self.settle(spec, Mode.WHOLE, f"vLLM refuses any other mode here ({cause})")
+        else:
+            return False
+        return True
+
+
+def steps_in_lockstep(spec: Any) -> bool:
+    """The data-parallel ranks of an MoE model take each step together."""
+    return spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
 
 
 def launch_of(vllm_config: Any) -> Launch | None:
@@ -66,15 +99,23 @@ def build_stock_config(build: Callable[[], Any], args: Any, typed: dict[str, Any
     return spec if spec.method == "dspark" else build()
 
 
-def attach(spec: Any, typed: dict[str, Any]) -> None:
-    """Read the options and their files, and choose the mode as far as it can be known now."""
+def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
+    """Read the options and their files, and choose the mode as far as it can be known now.
+
+    `earlier` is the config of a try that vLLM refused, and holds the mode to try next.
+    """
+    if earlier is not None:
+        spec.dspark_launch = launch = replace(earlier.dspark_launch, sizing=None)
+        launch.settle(spec, launch.mode, launch.reason)
+        return
     given = typed.get("speculator_options")
     try:
         settings = Settings.read(Options.parse({} if given is None else given), spec.num_speculative_tokens)
     except InputError as error:
         raise InputError(f"speculator_options: {error}") from None
+    only_prefills = spec.prefill_context_kv_only or getattr(spec, "prefill_skip_draft_verification", False)
     turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
-    if turned_off and given and not getattr(spec, "prefill_context_kv_only", False):
+    if turned_off and given and not only_prefills:
         raise InputError(
             "speculator_options have no effect with enable_adaptive_verification set to false: remove one of the two"
         )
@@ -90,14 +131,21 @@ def attach(spec: Any, typed: dict[str, Any]) -> None:
 
     parallel = spec.target_parallel_config
     insisted = launch.asked_for_ragged or bool(given)
-    if getattr(spec, "prefill_context_kv_only", False):  # vLLM 0.35 and later
-        launch.settle(spec, Mode.WHOLE, "prefill_context_kv_only drafts nothing")
+    if only_prefills:
+        launch.settle(spec, Mode.WHOLE, "this server only prefills, and verifies no drafts")
     elif turned_off:
         launch.settle(spec, Mode.WHOLE, "enable_adaptive_verification is false")
     elif spec.use_local_argmax_reduction and not getattr(
         spec.draft_model_config.hf_config, "enable_confidence_head", False
     ):
         launch.settle(spec, Mode.WHOLE, "with use_local_argmax_reduction, this drafter gives no confidences")
+    elif not insisted and spec.rejection_sample_method not in _EXACT_REJECTION:
+        launch.settle(
+            spec,
+            Mode.WHOLE,
+            f"what rejection_sample_method {spec.rejection_sample_method!r} accepts is set for whole blocks; "
+            "set enable_adaptive_verification to true to schedule anyway",
+        )
     elif not insisted and (family := _special_family(spec)):
         launch.settle(
             spec,

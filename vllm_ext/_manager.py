@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
 
@@ -24,19 +25,27 @@ class BudgetManager(adaptive_verification.AdaptiveVerificationManager):
         """The most anchors and drafts that vLLM can verify in one ragged step."""
         return self._max_total_logits
 
-    def get_num_tokens(self, num_tokens_per_req: dict[str, int], draft_tokens: dict[str, list[int]]) -> int:
-        drafts = {request: len(draft_tokens.get(request, ())) for request in num_tokens_per_req}
-        others = {request: tokens - drafts[request] for request, tokens in num_tokens_per_req.items()}
-        most = min(sum(drafts.values()), max(0, self.max_logits - len(drafts) * self.num_bonus_tokens))
+    def get_num_tokens(self, scheduled_tokens: Any, scheduled_drafts: Any, slots: Any = None) -> int:
+        """Each request's counts come as arrays in batch order, or from vLLM 0.35 by its id."""
+        if isinstance(scheduled_tokens, dict):
+            drafts = {request: len(scheduled_drafts.get(request, ())) for request in scheduled_tokens}
+            others = {request: tokens - drafts[request] for request, tokens in scheduled_tokens.items()}
+            offered, rest = sum(drafts.values()), sum(others.values())
+        else:
+            drafts, others = scheduled_drafts, scheduled_tokens - scheduled_drafts
+            offered, rest = int(scheduled_drafts.sum()), int((scheduled_tokens - scheduled_drafts).sum())
+        most = min(offered, max(0, self.max_logits - len(drafts) * self.num_bonus_tokens))
         budget = most if self.budget is None else min(self.budget, most)
         self._batch_budget = (drafts, others, budget)
-        return sum(others.values()) + budget
+        return rest + budget
 
     def keep_best(self, lengths: torch.Tensor, idx_mapping: torch.Tensor, budget: int) -> None:
         """Cut [requests] `lengths` in place to the `budget` best slots, which must be fewer than all."""
         adaptive_verification.assign_draft_token_budget(
             self.confidences, idx_mapping, lengths, budget, self._draft_survival
         )
+        # Ranks can differ in a confidence's last bit. vLLM does the same wherever it cuts blocks itself.
+        get_tp_group().broadcast(lengths, src=0)
 
     def add_request(self, req_idx: int) -> None:
         # Before its first draft a request can hold only padding, which deserves no budget.

@@ -24,6 +24,7 @@ class OutputWithRounds(ModelRunnerOutput):
     """[requests, block_size + 1]: the verified block's raw confidences, then its verify length or cap."""
     dspark_timed: Sequence[StepSample] = ()
     dspark_failed: bool = False
+    dspark_replayed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -75,12 +75,12 @@ class _AnyHead(Qwen3DSparkForCausalLM):
         tensors = dict(weights)
         if self._description.head == "vanilla":
             _check_once(self, tensors)
-        elif self.draft_model_config.quantization is None:
+        elif self.draft_model_config.quantization is None and not _is_update(self):
             check_tensors(self._description, tensors, self.draft_model_config.model)
         if self.sequential_head is not None:
             # Taken out first, or vLLM would rename the head's `gate_proj` as if it were an MLP's.
-            own = {name: tensors.pop(_HEAD + name) for name in self.sequential_head.state_dict()}
-            self.sequential_head.load_state_dict(own)
+            names = [name for name in self.sequential_head.state_dict() if _HEAD + name in tensors]
+            self.sequential_head.load_state_dict({name: tensors.pop(_HEAD + name) for name in names}, strict=False)
         super().load_weights(tensors.items())
 
 
@@ -104,8 +104,13 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     return original(drafter, tensors.items())
 
 
+def _is_update(drafter: Any) -> bool:
+    """Weights that reach a drafter once it serves may be any part of it. The first may have been dummies."""
+    return hasattr(drafter, "dspark_serves")
+
+
 def _check_once(drafter: Any, tensors: dict[str, Tensor]) -> None:
-    if (config := drafter.draft_model_config).quantization is None:
+    if (config := drafter.draft_model_config).quantization is None and not _is_update(drafter):
         check_first_load(drafter, tensors, source=config.model, engine="vLLM", warn=logger.warning)
 
 

@@ -1,7 +1,7 @@
-"""Turning vLLM's refusals of ragged batches into the next best mode.
+"""Fitting the mode to the attention back ends, which only a worker knows.
 
-vLLM's own checks decide, so a restriction that a new release adds is honoured with no change here.
-The one that is lifted is the need for full CUDA graphs: stock has it only because it profiles them.
+vLLM's own checks decide. The one that is lifted is the need for full CUDA graphs: stock has it only because it profiles
+them.
 """
 
 from collections.abc import Callable
@@ -21,45 +21,16 @@ def _ragged_launch(vllm_config: Any) -> Launch | None:
     return launch if launch and launch.mode is Mode.RAGGED else None
 
 
-def _reason(refusal: ValueError) -> str:
-    """vLLM's first sentence. The rest is advice to turn adaptive verification off."""
-    return f"vLLM refuses ragged batches here ({str(refusal).split('. ')[0].split('; ')[0].rstrip('.')})"
-
-
-def validate(original: Callable[[Any], None], vllm_config: Any) -> None:
-    try:
-        original(vllm_config)
-    except ValueError as refusal:
-        if not (launch := _ragged_launch(vllm_config)):
-            raise
-        launch.give_up_ragged(vllm_config.speculative_config, _reason(refusal))
-        original(vllm_config)  # raises again if something else is wrong
-
-
 def validate_without_graphs(original: Callable[[Any], None], vllm_config: Any) -> None:
     compilation = vllm_config.compilation_config
     if not _ragged_launch(vllm_config) or compilation.cudagraph_mode.has_full_cudagraphs():
-        return validate(original, vllm_config)
+        return original(vllm_config)
     with swapped(compilation, "cudagraph_mode", CUDAGraphMode.FULL):
-        return validate(original, vllm_config)
+        return original(vllm_config)
 
 
 def resolve_graph_mode(original: Callable[..., Any], mode: Any, **kwargs: Any) -> Any:
     return original(mode, **kwargs) if mode.has_full_cudagraphs() else mode
-
-
-def graph_query_lens(
-    original: Callable[..., dict[int, int]], vllm_config: Any, decode_query_len: int
-) -> dict[int, int]:
-    """With one length for the batch, capture decode graphs for each length, as vLLM's own schedule does."""
-    most_requests = original(vllm_config, decode_query_len)
-    launch = launch_of(vllm_config)
-    if not (launch and launch.mode is Mode.UNIFORM and launch.settings.options.may_trim):
-        return most_requests
-    return {
-        length: max(requests for longer, requests in most_requests.items() if longer >= length)
-        for length in range(1, max(most_requests) + 1)
-    }
 
 
 def select_attention(
@@ -77,7 +48,6 @@ def select_attention(
 
 
 def create_manager(original: Callable[..., Any], **kwargs: Any) -> Any:
-    """Only a worker knows its attention back ends, so the last word on the mode is here."""
     vllm_config = kwargs["vllm_config"]
     if not (launch := launch_of(vllm_config)):
         return original(**kwargs)
@@ -95,5 +65,5 @@ def create_manager(original: Callable[..., Any], **kwargs: Any) -> Any:
         with swapped(adaptive_verification, "AdaptiveVerificationManager", BudgetManager):
             return original(**kwargs)
     except ValueError as refusal:
-        launch.give_up_ragged(spec, _reason(refusal))
+        launch.step_down(spec, refusal)
         return None

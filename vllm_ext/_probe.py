@@ -1,10 +1,11 @@
 """For `dspark doctor`, which runs this as a program: how the hooks fit the installed vLLM, as a line of JSON."""
 
 from dspark_plugin._hooks import print_fit
-from vllm_ext._hooks import DOORS, HOOKS, SUPPORTED_VERSIONS
+from dspark_plugin._releases import supported
+from vllm_ext._hooks import DOORS, HOOKS
 
 if __name__ == "__main__":
     from vllm.platforms import current_platform
 
     current_platform.pre_register_and_update()
-    print_fit([*DOORS, *HOOKS], SUPPORTED_VERSIONS)
+    print_fit([*DOORS, *HOOKS], supported("vllm"))

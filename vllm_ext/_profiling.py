@@ -7,7 +7,7 @@ are whole steps of made-up requests that verify real drafts, so a request and a 
 import logging
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 from vllm import SamplingParams, envs
-from vllm.distributed.parallel_state import get_world_group
-from vllm.distributed.utils import all_reduce_int
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu import warmup
 
 from dspark_plugin.cost._fit import StepSample
+from vllm_ext._ranks import agreed, together
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -33,21 +32,24 @@ _LONG_CONTEXT_REQUESTS = 4
 _SLOW_STEP_MS = 300
 
 
-def time_steps(worker: Any) -> list[StepSample]:
-    """Every rank must call this. They run the same steps, since all that steers it is agreed between them."""
+def time_steps(worker: Any, captured: Sequence[int] = ()) -> list[StepSample]:
+    """Every rank must call this. They run the same steps, and give up at the same one if any of them fails.
+
+    Where only some verify lengths have graphs, `captured` lists them.
+    """
     try:
-        return _time_steps(worker)
+        return _time_steps(worker, captured)
     except Exception:
         logger.exception("dspark-plugin could not time the engine's steps.")
         return []
 
 
-def _time_steps(worker: Any) -> list[StepSample]:
+def _time_steps(worker: Any, captured: Sequence[int]) -> list[StepSample]:
     if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:  # the other ranks are serving, and would not join in
         return []
     runner = worker.model_runner
     block_size = runner.num_speculative_steps
-    lengths = sorted({block_size, min(3, block_size), 1, 0}, reverse=True)
+    lengths = sorted({block_size, 0, *(captured or (min(3, block_size), 1))}, reverse=True)
     room = runner.max_model_len - (len(lengths) * (_TIMED_STEPS + 1) + 2) * (block_size + 1)
     if room < 2:
         return []
@@ -58,7 +60,7 @@ def _time_steps(worker: Any) -> list[StepSample]:
             context = min(_SHORT_CONTEXT, room)
             for requests in _doublings(_most_requests(runner, context, lengths)):
                 samples += _time_batch(worker, requests, context, lengths)
-                if _agreed(round(1000 * max(sample.seconds for sample in samples)), ReduceOp.MAX) > _SLOW_STEP_MS:
+                if agreed(round(1000 * max(sample.seconds for sample in samples)), ReduceOp.MAX) > _SLOW_STEP_MS:
                     break
             context = min(_LONG_CONTEXT, room)
             if long_requests := min(_LONG_CONTEXT_REQUESTS, requests // 8 or 1, _most_requests(runner, context, [0])):
@@ -68,10 +70,6 @@ def _time_steps(worker: Any) -> list[StepSample]:
     return samples
 
 
-def _agreed(value: int, op: Any) -> int:
-    return all_reduce_int(get_world_group().cpu_group, value, op)
-
-
 def _doublings(most: int) -> list[int]:
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
@@ -79,9 +77,7 @@ def _doublings(most: int) -> list[int]:
 def _blocks_per_group(runner: Any, context: int, lengths: list[int]) -> list[int]:
     tokens = context + (_TIMED_STEPS + 1) * (sum(lengths) + len(lengths) + 1)
     count = warmup._warmup_block_counter(runner)
-    # vLLM 0.34 counts by a group's spec, and 0.35 by the group.
-    groups = runner.kv_cache_config.kv_cache_groups
-    return [count(tokens, group if hasattr(group, "block_size") else group.kv_cache_spec) for group in groups]
+    return [count(tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
 
 
 def _most_requests(runner: Any, context: int, lengths: list[int]) -> int:
@@ -89,7 +85,7 @@ def _most_requests(runner: Any, context: int, lengths: list[int]) -> int:
     in_step = warmup._cap_num_warmup_reqs(runner, runner.max_num_reqs, runner.decode_query_len)
     if (manager := runner.adaptive_verification) is not None:
         in_step = min(in_step, manager.max_logits // runner.decode_query_len)
-    return _agreed(min(in_cache, in_step), ReduceOp.MIN)
+    return agreed(min(in_cache, in_step), ReduceOp.MIN)
 
 
 def _time_batch(worker: Any, requests: int, context: int, lengths: list[int]) -> list[StepSample]:
@@ -115,9 +111,12 @@ class _Batch:
         return step
 
     def launch(self, step: SchedulerOutput) -> Any:
-        self.worker.execute_model(step)
+        def run() -> Any:
+            self.worker.execute_model(step)
+            return self.worker.sample_tokens(None)
+
         self.computed += step.total_num_scheduled_tokens // len(self.request_ids)
-        return self.worker.sample_tokens(None)
+        return together(run)
 
     def time(self, length: int, *, draft: bool) -> StepSample:
         requests, context = len(self.request_ids), self.computed
@@ -150,10 +149,8 @@ class _Batch:
 
 
 def _wait(output: Any) -> float:
-    if isinstance(output, AsyncModelRunnerOutput):
-        output.get_output()
-    else:  # an earlier pipeline stage
-        torch.accelerator.synchronize()
+    # An earlier pipeline stage has no tokens to wait for.
+    together(output.get_output if isinstance(output, AsyncModelRunnerOutput) else torch.accelerator.synchronize)
     return time.perf_counter()
 
 

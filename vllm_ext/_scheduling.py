@@ -4,7 +4,7 @@ The controller lives here, in the engine core, and its plan travels with the bat
 decision for all ranks, with no collective to agree on it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,51 +24,55 @@ class SchedulerSide:
         self.guard, self.monitor = guard, monitor
         self.max_requests: int | None = None
         self._max_logits = max_logits
+        self.paused = False
+        """The scheduler has been paused since its last step."""
 
     def plan(self, step: Any, requests: dict[str, Any]) -> None:
-        drafts = step.scheduled_spec_decode_tokens
-        step.dspark_offered = offered = {request: len(block) for request, block in drafts.items() if block}
-        if self.guard is None or not step.num_scheduled_tokens:
+        drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
+        # A request that joins with its prompt in the cache has never been drafted for. vLLM pads it with placeholders.
+        joining = {request.req_id for request in step.scheduled_new_reqs}  # after a preemption too
+        step.dspark_padded = padded = joining & drafts.keys()
+        offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
+        step.dspark_offered = offered
+        if self.guard is None or not scheduled:
             return
         shape = self._shape(step, offered, requests)
         plan = self.guard.plan(shape)
+        self.max_requests = plan.max_requests if plan else None
+        if plan is not None and not plan.cap_only:
+            if not plan.draft:  # vLLM still hands the drafter the target's states
+                step.num_spec_tokens_to_schedule = 0
+            # Padding serves only to give a request its neighbours' length.
+            _cut(step, padded, min(plan.length or 0, max(offered.values(), default=0)))
+            if plan.length is not None:
+                _cut(step, offered, plan.length)
+        # A step is timed from the end of the last. With no request to carry on, the engine may have idled in between.
+        follows_on, self.paused = not (self.paused or scheduled.keys() <= joining), False
+        as_priced = not padded & drafts.keys()
         step.dspark_orders = Orders(
             plan=plan,
-            sample=untimed_sample(shape, plan, drafted=bool(offered)),
+            sample=untimed_sample(shape, plan, drafted=bool(offered)) if follows_on and as_priced else None,
             calibration=self.guard.controller.calibration.table,
-            kinds={request: kind for request in step.num_scheduled_tokens if (kind := _kind(requests[request]))},
+            kinds={request: kind for request in scheduled if (kind := _kind(requests[request]))},
         )
-        self.max_requests = plan.max_requests if plan else None
-        if plan is None or plan.cap_only:
-            return
-        if not plan.draft:  # vLLM still hands the drafter the target's states
-            step.num_spec_tokens_to_schedule = 0
-        if plan.length is None:
-            return
-        # One length for the batch: to vLLM it looks as if the drafter had proposed no more than that.
-        for request, count in offered.items():
-            if (cut := count - plan.length) > 0:
-                step.num_scheduled_tokens[request] -= cut
-                step.total_num_scheduled_tokens -= cut
-                if kept := drafts.pop(request)[: plan.length]:
-                    drafts[request] = kept
 
     def _shape(self, step: Any, offered: dict[str, int], requests: dict[str, Any]) -> StepShape:
-        scheduled = step.num_scheduled_tokens
+        scheduled, blocks = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         drafts = sum(offered.values())
-        anchors = sum(tokens - offered.get(request, 0) == 1 for request, tokens in scheduled.items())
+        others = [tokens - len(blocks.get(request, ())) for request, tokens in scheduled.items()]
+        anchors = others.count(1)
         return StepShape(
             requests=len(scheduled),
             anchors=anchors,
             blocks=len(offered),
             max_drafts=drafts if self._max_logits is None else min(drafts, max(0, self._max_logits - len(scheduled))),
-            prefill_tokens=step.total_num_scheduled_tokens - drafts - anchors,
+            prefill_tokens=sum(others) - anchors,
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
         )
 
     def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
         """Call before vLLM takes in the output, while `requests` still stand as the step found them."""
-        offered, drafts = getattr(step, "dspark_offered", {}), step.scheduled_spec_decode_tokens
+        offered, drafts = step.dspark_offered, step.scheduled_spec_decode_tokens
         orders = getattr(step, "dspark_orders", None)
         rounds, overruns = [], 0
         for row, (request_id, tokens) in enumerate(zip(output.req_ids, output.sampled_token_ids or (), strict=False)):
@@ -77,6 +81,8 @@ class SchedulerSide:
             # Async scheduling runs a request one step past its end; that and a prefill are no rounds.
             if request is None or request.is_finished():
                 overruns += 1
+            elif request_id in step.dspark_padded:
+                continue
             elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
                 kind = orders.kinds.get(request_id, 0) if orders else 0
                 rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind))
@@ -96,8 +102,20 @@ class SchedulerSide:
             kinds=kinds,
             overruns=overruns,
             timed=getattr(output, "dspark_timed", ()),
+            replayed=getattr(output, "dspark_replayed", False),
             failed=getattr(output, "dspark_failed", False),
         )
+
+
+def _cut(step: Any, request_ids: Iterable[str], length: int) -> None:
+    """To vLLM it then looks as if the drafter had proposed no more than that."""
+    drafts = step.scheduled_spec_decode_tokens
+    for request in request_ids:
+        if (cut := len(drafts[request]) - length) > 0:
+            step.num_scheduled_tokens[request] -= cut
+            step.total_num_scheduled_tokens -= cut
+            if kept := drafts.pop(request)[:length]:
+                drafts[request] = kept
 
 
 def _kind(request: Any) -> int:
@@ -116,6 +134,12 @@ def plan(original: Callable[..., None], scheduler: Any, scheduler_output: Any) -
         side.plan(scheduler_output, scheduler.requests)
         scheduler.max_num_active_reqs = min(side.max_requests or scheduler.dspark_admits, scheduler.dspark_admits)
     original(scheduler, scheduler_output)
+
+
+def set_pause_state(original: Callable[..., None], scheduler: Any, pause_state: Any) -> None:
+    if side := getattr(scheduler, "dspark", None):
+        side.paused = True
+    original(scheduler, pause_state)
 
 
 def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:

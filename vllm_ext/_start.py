@@ -10,7 +10,7 @@ from dspark_plugin.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.serving._cache import Key, fingerprint
 from dspark_plugin.serving._start import start_controller
-from vllm_ext._launch import Mode, launch_of
+from vllm_ext._launch import Mode, launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide
 from vllm_ext._worker import Readiness, get_ready
@@ -30,15 +30,16 @@ def prepare(core: Any, vllm_config: Any) -> None:
     if ready and not all(worker.has_buffers for worker in workers):
         line = f"{Mode.WHOLE.value}, because there is no memory for the plugin's buffers"
     elif ready:
-        # Data-parallel MoE ranks step together. Each has its own cache, so they could disagree on timing steps.
-        lockstep = vllm_config.parallel_config.data_parallel_size > 1 and vllm_config.model_config.is_moe
+        # Each such rank has its own cache, so they could disagree on timing steps.
+        lockstep = steps_in_lockstep(vllm_config.speculative_config)
         guard, policy = start_controller(
             launch.settings,
             _key(vllm_config, ready),
             ragged=ready.mode is Mode.RAGGED,
             drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
             buckets=ready.buckets,
-            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps)[-1],
+            lengths=ready.lengths,
+            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(ready.lengths,))[-1],
         )
         source = "the drafter's confidence head" if ready.has_confidence_head else "vLLM's acceptance estimator"
         line += f". {policy}; confidences from {source}"
@@ -49,6 +50,8 @@ def prepare(core: Any, vllm_config: Any) -> None:
 
 def _key(vllm_config: Any, ready: Readiness) -> Key:
     model, spec, parallel = vllm_config.model_config, vllm_config.speculative_config, vllm_config.parallel_config
+    # What is accepted, and so the calibration, follows the rule of rejection.
+    rejection = "" if spec.rejection_sample_method == "standard" else f", {spec.rejection_sample_method} rejection"
     return Key(
         hardware=ready.hardware,
         engine=f"vLLM {vllm.__version__}",
@@ -59,5 +62,5 @@ def _key(vllm_config: Any, ready: Readiness) -> Key:
         parallelism=f"tensor {parallel.tensor_parallel_size}, pipeline {parallel.pipeline_parallel_size}, "
         f"data {parallel.data_parallel_size}",
         back_end=f"{ready.attention}, graphs {vllm_config.compilation_config.cudagraph_mode}, "
-        f"async {vllm_config.scheduler_config.async_scheduling}, {ready.mode.name.lower()}",
+        f"async {vllm_config.scheduler_config.async_scheduling}, {ready.mode.name.lower()}{rejection}",
     )

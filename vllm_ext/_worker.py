@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from vllm.distributed.parallel_state import get_tp_group
 
 from dspark_plugin.scheduler._step import Plan
 from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, Shield, StepClock, hardware_name
+from vllm_ext._graphs import captured_lengths, take_replay
 from vllm_ext._launch import Mode, launch_of
 from vllm_ext._manager import BudgetManager
 from vllm_ext._messages import Orders, OutputWithRounds, extend
@@ -29,6 +29,7 @@ class Readiness:
     has_buffers: bool
     has_confidence_head: bool
     buckets: tuple[int, ...]
+    lengths: tuple[int, ...]
     max_logits: int | None
     hardware: str
     attention: str
@@ -39,7 +40,8 @@ class WorkerSide:
         device, block_size = runner.device, runner.num_speculative_steps
         slots, requests = runner.vllm_config.max_concurrent_batches + 1, runner.max_num_reqs
         self._speculator = runner.speculator
-        self._manager: BudgetManager | None = runner.adaptive_verification
+        self.manager: BudgetManager | None = None
+        """In ragged mode. vLLM makes it after these buffers."""
         self._calibrate = Calibrator(slots=slots, requests=requests, block_size=block_size, device=device)
         self._clock = StepClock(slots, device)
         # Each request's latest block, by its row in the runner's state.
@@ -62,9 +64,9 @@ class WorkerSide:
         self._orders = getattr(step, "dspark_orders", None)
         self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
         self._drafts = step.num_spec_tokens_to_schedule > 0
-        if self._manager is not None:
+        if self.manager is not None:
             plan = self._orders.plan if self._orders else None
-            self._manager.budget = None if plan is None or plan.cap_only else plan.budget
+            self.manager.budget = None if plan is None or plan.cap_only else plan.budget
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
         # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
@@ -83,34 +85,36 @@ class WorkerSide:
             self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
 
     def _cap(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> None:
-        if self._manager is None or plan.budget == 0:
+        if self.manager is None or plan.budget == 0:
             lengths.clamp_(max=plan.length or 0)
         else:
-            self._manager.keep_best(lengths, idx_mapping, plan.budget)
+            self.manager.keep_best(lengths, idx_mapping, plan.budget)
 
-    def after_draft(self, output: Any) -> None:
+    def after_draft(self) -> dict[str, Any]:
+        """What the step's output carries back."""
         batch, self._batch = self._batch, None
-        if batch is None:
-            return
         if self._drafts:
             self._take_confidences(batch)
-        output.model_runner_output = extend(
-            output.model_runner_output,
-            OutputWithRounds,
-            dspark_rounds=self._rounds,
-            dspark_timed=self._clock.finished(),
-            dspark_failed=self._shield.take_failure(),
-        )
+        timed, failed = self._clock.finished(), self._shield.take_failure()
+        return {"dspark_rounds": self._rounds, "dspark_timed": timed, "dspark_failed": failed}
 
     def _take_confidences(self, batch: Any) -> None:
         confidences = raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
         self._raw_confidences[batch.idx_mapping] = raw
-        if self._manager is not None and self._orders is not None:
+        if self.manager is not None and self._orders is not None:
             with self._shield:
                 kinds = np.array([self._orders.kinds.get(request, 0) for request in batch.req_ids])
                 confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._orders.calibration, kinds)
-            # Ranks can differ in the last bit, and must still rank the slots alike.
-            self._manager.confidences[batch.idx_mapping] = get_tp_group().broadcast(confidences, src=0)
+            self.manager.confidences[batch.idx_mapping] = confidences
+
+
+def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwargs: Any) -> None:
+    """With the weights, so that vLLM counts them when it sizes the KV cache."""
+    original(runner, *rest, **kwargs)
+    launch = launch_of(runner.vllm_config)
+    if launch and launch.mode is not Mode.WHOLE and runner.speculator is not None:
+        with Shield():
+            runner.dspark_buffers = WorkerSide(runner)
 
 
 def get_ready(worker: Any) -> Readiness | None:
@@ -122,10 +126,9 @@ def get_ready(worker: Any) -> Readiness | None:
         return None
     # The sampler was made before a back end could refuse ragged batches.
     runner.rejection_sampler.enable_adaptive_verification = launch.mode is Mode.RAGGED
-    if launch.mode is not Mode.WHOLE:
-        with Shield():
-            runner.dspark = WorkerSide(runner)
-    manager = runner.adaptive_verification
+    manager, side = runner.adaptive_verification, vars(runner).pop("dspark_buffers", None)
+    if side is not None and launch.mode is not Mode.WHOLE:
+        runner.dspark, side.manager = side, manager
     return Readiness(
         mode=launch.mode,
         reason=launch.reason,
@@ -133,6 +136,7 @@ def get_ready(worker: Any) -> Readiness | None:
         has_confidence_head=runner.speculator.use_confidence_head,
         # With one length for the batch, graphs pad requests, by a factor that is the same for every length.
         buckets=tuple(runner.cudagraph_manager.captured_token_counts()) if manager else (),
+        lengths=captured_lengths(runner.cudagraph_manager),
         max_logits=manager.max_logits if manager else None,
         hardware=hardware_name(runner.device),
         attention="+".join(sorted({group.backend.get_name() for groups in runner.attn_groups for group in groups})),
@@ -145,9 +149,12 @@ def load_drafter(original: Callable[..., None], speculator: Any, target_model: A
         # vLLM computes confidences only for ragged batches, but one length is chosen from them too.
         speculator.enable_adaptive_verification = speculator.use_acceptance_estimator = True
     original(speculator, target_model)
+    speculator.model.dspark_serves = True
 
 
 def begin_step(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:
+    if runner.cudagraph_manager is not None:
+        take_replay(runner.cudagraph_manager)  # a dummy run's replay is not this step's
     if side := getattr(runner, "dspark", None):
         side.begin(scheduler_output)
     return original(runner, scheduler_output, *rest, **kwargs)
@@ -164,6 +171,11 @@ def sample(
 
 def sample_tokens(original: Callable[..., Any], runner: Any, grammar_output: Any) -> Any:
     output = original(runner, grammar_output)
-    if side := getattr(runner, "dspark", None):
-        side.after_draft(output)
+    if output is None or runner.speculator is None or not launch_of(runner.vllm_config):
+        return output
+    report = side.after_draft() if (side := getattr(runner, "dspark", None)) else {}
+    pending = getattr(output, "output", output)  # a KV connector that checksums wraps it
+    pending.model_runner_output = extend(
+        pending.model_runner_output, OutputWithRounds, dspark_replayed=take_replay(runner.cudagraph_manager), **report
+    )
     return output

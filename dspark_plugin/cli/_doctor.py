@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--static", action="store_true", help="run no model, and fetch no weights")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="the one that you will serve in")
     parser.add_argument("--block-size", type=count(1024), help="the speculative tokens that you will serve with")
+    parser.add_argument("--serve", action="store_true", help="start the real engine, and test each kind of step in it")
+    parser.add_argument("--engine", choices=["vllm", "sglang"], help="for --serve; by default, the one installed")
+    parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="for --serve, as you serve with")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
@@ -35,18 +39,37 @@ def run(args: argparse.Namespace) -> int:
 
     if "" in (args.target, args.drafter):
         raise InputError("--target or --drafter is empty. Give a folder, a hub id or a config file")
+    if args.serve and (args.static or not (args.target and args.drafter)):
+        raise InputError("--serve runs both models. Give --target and --drafter, and leave out --static")
+    if (args.engine or args.engine_arguments) and not args.serve:
+        raise InputError(f"{args.engine or args.engine_arguments[0]!r} is for an engine. Add --serve to start one")
     models: dict[str, Any] = {role: Checkpoint(name) for role in ("target", "drafter") if (name := getattr(args, role))}
     options = {name: getattr(args, name) for name in ("sps", "sts", "prompts", "static", "dtype", "block_size")}
-    examination = Examination(**models | options, progress=progress)
+    examination = Examination(**models | options | {"static": args.static or args.serve}, progress=progress)
     examination.run()
+    serving = _serve(args, examination.findings) if args.serve and not has_fault(examination.findings) else None
     description, acceptance = examination.description, examination.acceptance
     report = {
         "findings": [dataclasses.asdict(finding) for finding in examination.findings],
         "drafter": description and {key: getattr(description, key) for key in _DRAFTER_KEYS},
         "acceptance": acceptance and dataclasses.asdict(acceptance),
+        "serving": serving,
     }
     print(json.dumps(report) if args.json else _text(report))
     return int(has_fault(examination.findings))
+
+
+def _serve(args: argparse.Namespace, findings: list[Any]) -> dict[str, Any]:
+    from dspark_plugin.doctor._serving import ServingCheck
+    from dspark_plugin.tools._demo import PROMPTS
+    from dspark_plugin.tools._launch import Launch
+    from dspark_plugin.tools._prompts import read_prompts
+
+    prompts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
+    launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
+    check = ServingCheck(launch, [f"--dtype={args.dtype}"] * bool(args.dtype) + args.engine_arguments, progress)
+    findings += check.run(prompts)
+    return dataclasses.asdict(check.report)
 
 
 def _text(report: dict[str, Any]) -> str:
@@ -58,9 +81,12 @@ def _text(report: dict[str, Any]) -> str:
         )
     if acceptance := report["acceptance"]:
         parts.append(_acceptance(acceptance))
+    if serving := report["serving"]:
+        parts.append(_serving(serving))
     for finding in report["findings"]:
-        cause = f"{finding['severity'].upper()} ({finding['check']}): {finding['cause']}."
-        parts.append(f"{_wrapped(cause, '')}\n{_wrapped(finding['fix'] + '.', '  Fix: ')}")
+        cause, *log = f"{finding['severity'].upper()} ({finding['check']}): {finding['cause']}.".splitlines()
+        lines = [_wrapped(cause, ""), *(f"    {line}" for line in log), _wrapped(finding["fix"] + ".", "  Fix: ")]
+        parts.append("\n".join(lines))
     faults = sum(finding["severity"] == "fault" for finding in report["findings"])
     return "\n\n".join([*parts, f"{faults or 'No'} fault{'s' * (faults > 1)} found."])
 
@@ -79,4 +105,19 @@ def _acceptance(found: dict[str, Any]) -> str:
             cells = ("     -" if value is None else f"{value:6.2f}" for value in found[key])
             lines.append(f"  {key.replace('_', ' '):20}{''.join(cells)}")
     lines += [f"  with {name}: {length:.2f}" for name, length in list(found["variants"].items())[1:]]
+    return "\n".join(lines)
+
+
+def _serving(found: dict[str, Any]) -> str:
+    lines = [", ".join(f"{name} {release}" for name, release in found["versions"].items()) + f", on {found['device']}"]
+    lines.append(f"Arguments: {shlex.join(found['arguments'])}")
+    lines += [_wrapped(found["startup_line"], "")] if found["startup_line"] else []
+    if found["drills"]:
+        lines.append(f"\n{'':32}steps  replayed  drafts  verified  accepted  equal answers  near-ties")
+    for drill in found["drills"]:
+        equal = f"{drill['answers'] - drill['near_ties'] - drill['wrong_answers']} of {drill['answers']}"
+        lines.append(
+            f"{drill['name']:32}{drill['steps']:5}{drill['replayed_steps']:10}{drill['proposed_tokens']:8}"
+            f"{drill['verified_tokens']:10}{drill['accepted_tokens']:10}{equal:>15}{drill['near_ties']:11}"
+        )
     return "\n".join(lines)

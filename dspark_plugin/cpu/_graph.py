@@ -8,6 +8,7 @@ It shows nothing of streams, races, the GPU's kernels or their timing.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dspark_plugin.cpu._pool import Pool, poison
 
@@ -70,7 +70,7 @@ class Graph:
     def _add(self, function: Callable[..., Any], args: Any, kwargs: Any, returned: Any = None) -> Any:
         """Returns `returned`, with its new tensors moved to this graph's memory."""
         given = {_address(tensor) for tensor in _tensors((args, kwargs))}
-        results, places = [], iter(range(len(_tensors(returned))))
+        results, places = [], itertools.count()
 
         def moved(tensor: Tensor) -> Tensor:
             place = next(places)
@@ -79,8 +79,8 @@ class Graph:
             results.append((place, self._pool.hold(lent := self._pool.lend(tensor))))
             return lent
 
-        held_args, held_kwargs = tree_map_only(Tensor, self._pool.hold, (args, kwargs))
-        returned = tree_map_only(Tensor, moved, returned)
+        held_args, held_kwargs = _mapped(self._pool.hold, (args, kwargs))
+        returned = _mapped(moved, returned)
         self._launches.append(_Launch(function, held_args, held_kwargs, results))
         return returned
 
@@ -196,9 +196,24 @@ def _now_recording(graph: Graph | None) -> Iterator[None]:
         _recording = before
 
 
+def _mapped(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """It passes over packed weights, which torch cannot address. Torch's own pytrees would double a capture's time."""
+    if isinstance(tree, Tensor):
+        return tree if tree.is_mkldnn else function(tree)
+    if isinstance(tree, dict):
+        return {name: _mapped(function, part) for name, part in tree.items()}
+    if isinstance(tree, list | tuple):
+        parts = [_mapped(function, part) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    return tree
+
+
 def _tensors(tree: Any) -> list[Tensor]:
-    """Less the packed weights, which have no memory that torch can address, and are never written."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_mkldnn]
+    """In the order in which `_mapped` meets them."""
+    if isinstance(tree, Tensor):
+        return [] if tree.is_mkldnn else [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    return [tensor for part in parts for tensor in _tensors(part)]
 
 
 def _address(tensor: Tensor) -> int:

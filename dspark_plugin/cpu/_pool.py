@@ -37,8 +37,6 @@ class Pool:
 
     def hold(self, tensor: Tensor) -> Tensor:
         """The same memory for good, whatever becomes of the Python object. It prolongs no loan."""
-        if tensor.is_mkldnn:
-            return tensor
         if (latest := self._latest.get(tensor.untyped_storage().data_ptr())) is None:
             return tensor.detach()
         return _laid_over(latest.untyped_storage(), tensor)

@@ -1,6 +1,7 @@
 """The production form: a global search for the budget, over gains that come from earlier rounds."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +11,23 @@ from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import StepShape
 
 
-def _possible_budgets(shape: StepShape, *, ragged: bool) -> NDArray[np.int64]:
+def _choices(shape: StepShape, *, ragged: bool, lengths: Sequence[int]) -> NDArray[np.int64]:
+    """Numbers of drafts: in all or, with one length for the batch, for each request."""
     if ragged or not shape.blocks:
         return np.arange(shape.max_drafts + 1)
-    return np.minimum(np.arange(math.ceil(shape.max_drafts / shape.blocks) + 1) * shape.blocks, shape.max_drafts)
+    longest = math.ceil(shape.max_drafts / shape.blocks)
+    return np.array([length for length in lengths or range(longest) if length < longest] + [longest])
 
 
 class Search:
     """The tokens a second that each budget would give. All are tried, so a step in the cost cannot stall it."""
 
-    def __init__(self, shape: StepShape, forecast: Forecast, cost: CostModel, *, ragged: bool) -> None:
+    def __init__(
+        self, shape: StepShape, forecast: Forecast, cost: CostModel, *, ragged: bool, lengths: Sequence[int] = ()
+    ) -> None:
         self.shape, self._cost = shape, cost
-        self.budgets = _possible_budgets(shape, ragged=ragged)
+        self._choices = _choices(shape, ragged=ragged, lengths=lengths)
+        self.budgets = self._choices if ragged else np.minimum(self._choices * shape.blocks, shape.max_drafts)
         self._trim_seconds = cost.ragged_seconds * ragged
         self._gains = forecast.gains(shape.blocks, self.budgets)
         self.seconds = self._seconds(shape.anchors)
@@ -33,6 +39,11 @@ class Search:
             # charge the time that drafts add to this step at what decoding alone would earn in it.
             with_prefill = self._seconds(shape.anchors + shape.prefill_tokens)
             self.best = int((self._gains - self.rates[self.best] * with_prefill).argmax())
+
+    @property
+    def best_share(self) -> float:
+        """Of the drafts on offer, of which there must be some."""
+        return float(self._choices[self.best] / self._choices[-1])
 
     def _seconds(self, other_tokens: int) -> NDArray[np.float64]:
         seconds = self._cost.seconds(

@@ -53,16 +53,20 @@ class Controller:
         calibration: Calibration,
         cost: CostModel | LiveCost | None,
         ragged: bool,
+        lengths: Sequence[int] = (),
         drafting: Drafting = Drafting.ALWAYS,
         learns_calibration: bool = False,
         settled: bool = False,
     ) -> None:
-        """`cost` may be None under `fixed`. Unless `ragged`, every request gets the same length."""
+        """`cost` may be None under `fixed`. Unless `ragged`, every request gets the same length.
+
+        Where only some lengths have graphs, `lengths` lists them in order, and `auto` keeps to those.
+        """
         self.calibration = LiveCalibration(calibration)
         self.live_cost = cost if isinstance(cost, LiveCost) else None
         self.drafts = True
         """Whether drafting is thought to pay. Trials go against it now and then."""
-        self._cost, self._options, self._ragged = cost, options, ragged
+        self._cost, self._options, self._ragged, self._lengths = cost, options, ragged, lengths
         self._drafting = drafting if options.policy == "auto" else Drafting.ALWAYS
         self._learns_calibration = learns_calibration
         self._block_size = len(calibration.scale)
@@ -117,8 +121,8 @@ class Controller:
         share = held.share if held.draft or self._drafting is not Drafting.AT_START else 0.0
         if share is None and shape.max_drafts:
             if search is None or search.shape != shape:
-                search = Search(shape, self._forecast, self.cost, ragged=self._ragged)
-            share = search.best / (len(search.budgets) - 1)
+                search = Search(shape, self._forecast, self.cost, ragged=self._ragged, lengths=self._lengths)
+            share = search.best_share
         return self._plan(shape, share or 0.0, draft=intent.draft)
 
     def _notice_turnover(self, shape: StepShape) -> None:
@@ -149,7 +153,7 @@ class Controller:
 
     def _search(self, requests: int, context_tokens: int) -> Search:
         shape = StepShape.decoding(requests, self._block_size, context_tokens)
-        return Search(shape, self._forecast, self.cost, ragged=self._ragged)
+        return Search(shape, self._forecast, self.cost, ragged=self._ragged, lengths=self._lengths)
 
     def _intend(self, search: Search) -> Intent:
         plain_seconds, may_skip = search.plain_seconds(), self._drafting is not Drafting.ALWAYS

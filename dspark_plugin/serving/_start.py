@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from dspark_plugin._environment import DRILL
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration, load_calibration
@@ -20,6 +21,7 @@ from dspark_plugin.cost._live import UNKNOWN_COST, LiveCost
 from dspark_plugin.cost._model import CostModel
 from dspark_plugin.cost._profile import Profile, load_profile
 from dspark_plugin.scheduler._controller import Controller, Drafting
+from dspark_plugin.scheduler._drill import DrilledController
 from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome
 from dspark_plugin.serving._cache import Key
@@ -61,12 +63,17 @@ def start_controller(
     ragged: bool,
     drafting: Drafting,
     buckets: tuple[int, ...],
+    lengths: tuple[int, ...] = (),
     time_steps: Callable[[], Sequence[StepSample]] = tuple,
 ) -> tuple[GuardedController, str]:
     """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
     options = settings.options
     watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace)] if options.trace else []
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
+    if orders := os.environ.get(DRILL):  # nothing is learned from such steps
+        arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
+        drilled = DrilledController(Path(orders), **arguments, lengths=lengths, drafting=drafting)
+        return GuardedController(drilled), "Steps as `dspark doctor` orders them"
     if options.policy == "fixed":
         controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
         return GuardedController(controller, watchers), f"Policy fixed at {options.budget_fraction:g}{calibrated}"
@@ -85,6 +92,7 @@ def start_controller(
         if live
         else dataclasses.replace(cost or UNKNOWN_COST, buckets=buckets),
         ragged=ragged,
+        lengths=lengths,
         drafting=drafting,
         learns_calibration=live,
         settled=bool(profile and profile.key),

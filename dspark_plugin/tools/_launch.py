@@ -73,8 +73,9 @@ class Launch:
             yield server, line
             progress(f"\nStopping {name}.")
 
-    def environment(self) -> dict[str, str]:
-        on_cpu = {"DSPARK_CPU": "1"} if self.device == "CPU" and not cpu_selected() else {}
+    def environment(self, *, graphs: bool = False) -> dict[str, str]:
+        """`graphs` chooses between the CPU's two back ends, unless the user has."""
+        on_cpu = {"DSPARK_CPU": "graphs" if graphs else "1"} if self.device == "CPU" and not cpu_selected() else {}
         return dict(os.environ, VLLM_LOGGING_LEVEL="INFO", **on_cpu)
 
     def serving(self, max_requests: int | None, max_length: int | None, gpu_share: float | None = None) -> list[str]:

@@ -65,6 +65,23 @@ def verified(pair, text, drafts):
     return {emitted: chance for emitted, chance in law.items() if chance}
 
 
+def verified_as_a_block(pair, text, drafts):
+    """The same under block verification (Sun et al., 2024), which keeps the longest prefix that passes its own test."""
+    weights, surpluses = [Fraction(1)], []
+    for k, draft in enumerate(drafts):
+        target, drafter = pair.target[text + drafts[:k]], pair.drafter[text + drafts[:k]]
+        surpluses.append([max(weights[k] * target[token] - drafter[token], 0) for token in TOKENS])
+        weights.append(min(1, weights[k] * target[draft] / drafter[draft]))
+    law = {(*drafts, token): weights[-1] * pair.target[text + drafts][token] for token in TOKENS}
+    undecided = 1 - weights[-1]
+    for k in reversed(range(len(drafts))):
+        if surplus := sum(surpluses[k]):
+            passes = surplus / (surplus + 1 - weights[k])
+            law |= {(*drafts[:k], token): undecided * passes * surpluses[k][token] / surplus for token in TOKENS}
+            undecided *= 1 - passes
+    return {emitted: chance for emitted, chance in law.items() if chance}
+
+
 def joint_law(pairs, scheduler, *, block_size, rounds, horizon):
     """The first `horizon` tokens of each request: `rounds` speculative rounds, then plain decoding."""
     states = [(((),) * len(pairs), scheduler, Fraction(1))]
@@ -216,6 +233,36 @@ def test_algorithm_1_has_no_bias_where_looking_ahead_has(requests):
             found.append(bias(pairs, Pure(rule, rates), block_size=3))
     assert max(biases[early_stop]) == 0
     assert max(biases[look_ahead]) > Fraction(1, 100)
+
+
+def test_under_block_verification_too_only_looking_ahead_has_a_bias(monkeypatch):
+    monkeypatch.setitem(globals(), "verified", verified_as_a_block)
+    looking_ahead = []
+    for seed in range(6):
+        rng = random.Random(seed)
+        pairs = [Pair.random(rng, 5), Pair.random(rng, 5)]
+        for options in POLICIES:
+            scheduler = controlled(options, 3, ragged=True).after(np.full((2, 3), Fraction(3, 4)), [3, 3], [1, 1])
+            assert bias(pairs, scheduler, block_size=3) == 0
+        looking_ahead.append(bias(pairs, Pure(look_ahead, jagged_rates(rng, 2)), block_size=3))
+    assert max(looking_ahead) > Fraction(1, 1000)
+
+
+def test_under_block_verification_a_slots_label_does_not_depend_on_where_its_block_is_cut():
+    """So the same calibration serves trimmed blocks, and `cap-accept` accepts what `auto` would."""
+    for seed in range(6):
+        pair = Pair.random(random.Random(seed), 5)
+
+        def survives(slot, length, pair=pair):
+            laws = {drafts: verified_as_a_block(pair, (), drafts) for drafts in sequences(length)}
+            return sum(
+                chance_of(pair.drafter, (), drafts) * chance
+                for drafts, law in laws.items()
+                for emitted, chance in law.items()
+                if len(emitted) > slot
+            )
+
+        assert survives(1, 1) == survives(1, 2) == survives(1, 3) > survives(2, 2) == survives(2, 3)
 
 
 def test_a_threshold_has_no_bias():

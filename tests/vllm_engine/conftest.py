@@ -1,4 +1,4 @@
-"""These tests run the real vLLM on the CPU back end, many engines in this one process."""
+"""These tests run the real vLLM on the CPU back end, by default under graphs, many engines in this one process."""
 
 import importlib.util
 import logging
@@ -11,7 +11,7 @@ from tests.support import PRIVATE_ENV
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*"]
 else:
-    os.environ.update(PRIVATE_ENV, DSPARK_CPU="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(PRIVATE_ENV, DSPARK_CPU="graphs", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.pop("DSPARK_PLUGIN", None)
     # As at any launch, the platform and the plugins load before the rest of vLLM.
     from vllm.platforms import current_platform

@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from unittest import mock
 
 from prometheus_client import REGISTRY
-from transformers import Qwen3Model
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.attention import selector
 
 from tests.support import PAIRS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 # A feature with which vLLM refuses ragged batches, and which costs nothing on a CPU.
 UNIFORM = {"enable_lora": True}
+EAGER = {"env": {"DSPARK_CPU": "1"}}
 
 
 def speculation(drafter="markov", family="qwen3", options=None, **more):
@@ -29,6 +30,7 @@ def speculation(drafter="markov", family="qwen3", options=None, **more):
 
 def arguments(spec, family="qwen3", **more):
     defaults = {"model": str(PAIRS / family / "target"), "max_model_len": 256, "max_num_seqs": 8, "block_size": 16}
+    defaults["compilation_config"] = {"decode_cudagraph_capture_request_sizes": [1, 2, 4, 8]}  # so that some are padded
     return defaults | {"speculative_config": spec, "disable_log_stats": False} | more
 
 
@@ -63,20 +65,10 @@ class Engine:
 
 
 @contextmanager
-def restored(cls):
-    """vLLM 0.34 rewrites a Transformers class that it serves, after which Transformers cannot use it."""
-    bases = cls.__bases__
-    with mock.patch.multiple(cls, __init__=cls.__init__, __call__=cls.__call__):
-        try:
-            yield
-        finally:
-            cls.__bases__ = bases
-
-
-@contextmanager
 def engine(spec, *, env=None, **more):
     # vLLM collects garbage a dozen times in a start and a stop, which takes ten times as long as the rest.
-    with mock.patch.object(gc, "collect"), restored(Qwen3Model):
+    with mock.patch.object(gc, "collect"):
+        selector._cached_get_attn_backend.cache_clear()  # it differs with DSPARK_CPU
         with mock.patch.dict(os.environ, env or {}):
             running = Engine(LLM(**arguments(spec, **more)))
         try:

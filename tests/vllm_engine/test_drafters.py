@@ -137,3 +137,17 @@ def test_a_padded_vocabulary_is_narrowed_and_drafts_the_same(method, tmp_path):
         assert count["accepted_tokens"] > 0.3 * count["rounds"]
         model.load_weights(load_file(f"{drafter}/model.safetensors").items())  # an update, at full size
         check_rounds(vllm, rows[:1])
+
+
+@pytest.mark.parametrize("name", ["markov", "gated", "rnn"])
+def test_weights_may_arrive_in_parts_as_a_trainer_sends_them(name):
+    """The drafter starts from dummies, so no load is ever of the whole of it."""
+    tensors = list(load_file(PAIRS / f"qwen3/drafter-{name}/model.safetensors").items())
+    loaded = []
+    for parts, load in ((1, {}), (5, {"draft_load_config": {"load_format": "dummy"}})):
+        with engine(speculation(name, options=FIXED, **load), enforce_eager=True) as vllm:
+            drafter = vllm.runner.speculator.model
+            for first in range(parts):
+                drafter.load_weights(tensors[first::parts])
+            loaded.append({key: tensor.tolist() for key, tensor in drafter.state_dict().items()})
+    assert loaded[0] == loaded[1]

@@ -5,13 +5,15 @@ import sys
 
 import pytest
 
+from tests.commands import check_doctor_serves
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 from tests.vllm_engine.test_server import complete_all, serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_gpu")]
 
-LIMITS = ["--dtype", "float16", "--max-model-len", "512", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
+MODEL = ["--dtype=float16", "--max-model-len=512", "--gpu-memory-utilization=0.2"]
+LIMITS = [*MODEL, "--max-num-seqs=16"]
 
 
 @pytest.mark.parametrize(
@@ -36,13 +38,16 @@ def test_each_head_is_accepted_as_often_inside_vllms_graphs(name):
 
 
 @pytest.mark.parametrize("flags", [[], ["--enforce-eager"], ["--enable-lora"]], ids=["graphs", "eager", "lora"])
-@pytest.mark.parametrize(
-    "options", [{}, {"budget_fraction": 0.5}, {"policy": "cap-accept"}], ids=["auto", "fixed", "cap-accept"]
-)
-def test_serving_is_exact_and_makes_no_sync(options, flags):
+def test_every_kind_of_step_is_exact_and_makes_no_sync(flags):
+    _, _, warnings = check_doctor_serves("vllm", *MODEL, *flags, env={"VLLM_GPU_SYNC_CHECK": "error"})
+    assert warnings == ["No step was a replayed graph, so graphs were not tested"] * ("--enforce-eager" in flags)
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": "cap-accept"}], ids=["auto", "cap-accept"])
+def test_the_policies_that_the_doctor_does_not_drill_make_no_sync(options):
     rows = [row for row in expected() if row["kind"] == "count"] * 3  # no near-ties for float16 to flip
     env = CLEAN_ENV | {"VLLM_GPU_SYNC_CHECK": "error"}
-    with serve(PAIRS / "qwen3/target", speculation(options=options), *LIMITS, *flags, env=env) as server:
+    with serve(PAIRS / "qwen3/target", speculation(options=options), *LIMITS, env=env) as server:
         outputs = complete_all(server, rows)
         count, log = server.counters(), server.log()
     assert [output[:16] for output in outputs] == [row["output_ids"][:16] for row in rows]

@@ -15,7 +15,7 @@ def check_counters(count):
     assert count["proposed_tokens"] == 7 * count["rounds"] == count["vllm:spec_decode_num_draft_tokens"]
     assert count["rounds"] == count["vllm:spec_decode_num_drafts"]
     assert count["accepted_tokens"] == count["vllm:spec_decode_num_accepted_tokens"] > 0
-    assert count.get("vllm:spec_decode_num_verified_tokens") in (count["verified_tokens"], None)  # new in 0.35
+    assert count["vllm:spec_decode_num_verified_tokens"] == count["verified_tokens"]
     assert count["plain_rounds"] == count["controller_errors"] == 0
 
 
@@ -42,9 +42,10 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
     check_policy(policy, together, ROWS)
 
 
+@pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["twins", "the engine's own kernels"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_each_policy_on_the_engines_own_kernels(policy, steep):
-    with engine(speculation(options=steep | {"policy": policy}), env={"DSPARK_CPU": "interpret"}) as vllm:
+def test_each_policy_with_no_graphs(policy, kernels, steep):
+    with engine(speculation(options=steep | {"policy": policy}), env={"DSPARK_CPU": kernels}) as vllm:
         with counted() as count:
             assert vllm.generate(PROMPTS[:8]) == OUTPUTS[:8]
         check_policy(policy, count, ROWS[:8])

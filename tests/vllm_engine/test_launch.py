@@ -19,12 +19,12 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for r
 def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
     samples = []
     monkeypatch.setattr(_profiling, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
-    monkeypatch.setattr(_start, "time_steps", lambda worker: samples.extend(_profiling.time_steps(worker)) or samples)
+    monkeypatch.setattr(_start, "time_steps", lambda *args: samples.extend(_profiling.time_steps(*args)) or samples)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.runner.req_states.req_id_to_index == {}, "the made-up requests should be gone"
         assert vllm.generate(PROMPTS) == OUTPUTS
     line = plugin_log[0]
-    assert "ragged verification, because attention runs eagerly" in line
+    assert "ragged verification, because the attention back end and every feature in use allow it" in line
     assert "Policy auto, costs timed in" in line
     assert "confidence head" in line
     assert count["rounds"] > 0
@@ -109,11 +109,36 @@ def test_stock_refusals_stand_where_the_plugin_is_not_in_charge(monkeypatch):
         configure({"model": str(PAIRS / "qwen3/target"), "num_speculative_tokens": 2, "speculator_options": {"a": 1}})
     monkeypatch.setenv("DSPARK_PLUGIN", "off")
     with pytest.raises(ValueError, match="requires full CUDA graphs"):
-        configure(speculation(enable_adaptive_verification=True))
+        configure(speculation(enable_adaptive_verification=True), enforce_eager=True)
 
 
 def test_every_hook_fits_this_vllm():
     assert [mismatch for hook in (*DOORS, *HOOKS) if (mismatch := hook.mismatch())] == []
+
+
+def test_the_check_of_the_hooks_imports_every_module_of_the_adapter():
+    """So that a name which a release has moved is found there, and not in the middle of a start."""
+    program = """
+import pkgutil, sys
+import tests.vllm_engine.conftest, vllm_ext
+from vllm_ext._hooks import HOOKS
+assert not any(hook.mismatch() for hook in HOOKS)
+names = {module.name for module in pkgutil.iter_modules(vllm_ext.__path__, "vllm_ext.")}
+assert names - sys.modules.keys() == {"vllm_ext._probe"}, names - sys.modules.keys()
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_a_dropped_release_stops_only_a_dspark_launch_under_the_plugin(monkeypatch):
+    monkeypatch.setattr("dspark_plugin._releases.version", lambda engine: "0.34.2")
+    for spec in (speculation(), {"model": str(PAIRS / "qwen3/drafter-markov")}):
+        with pytest.raises(ValueError, match=r'this is vLLM 0.34.2. Upgrade it with pip install "vllm>=0.35,<0.37"'):
+            configure(spec)
+    assert configure(None).speculative_config is None
+    assert configure({"model": str(PAIRS / "qwen3/target"), "num_speculative_tokens": 2}).speculative_config
+    monkeypatch.setenv("DSPARK_PLUGIN", "off")
+    assert configure(speculation()).speculative_config.method == "dspark"
 
 
 @pytest.mark.parametrize(
@@ -144,7 +169,7 @@ before = [pkgutil.resolve_name(hook.target) for hook in wrapped]
 with engine(speculation()) as vllm:
     assert vllm.generate([expected()[0]["prompt_ids"]]) == [expected()[0]["output_ids"]]
 assert before == [pkgutil.resolve_name(hook.target) for hook in wrapped]
-with pytest.raises(ValueError, match="works with vLLM 0.34 and 0.35.*remove speculator_options"):
+with pytest.raises(ValueError, match="works with vLLM 0.35 and 0.36.*remove speculator_options"):
     configure(speculation(options={"policy": "fixed"}))
 """
     result = subprocess.run(
@@ -152,5 +177,5 @@ with pytest.raises(ValueError, match="works with vLLM 0.34 and 0.35.*remove spec
     )
     assert result.returncode == 0, result.stderr[-3000:]
     [warning] = [line for line in (result.stdout + result.stderr).splitlines() if "dspark-plugin works" in line]
-    assert "vLLM 0.34 and 0.35" in warning
+    assert "vLLM 0.35 and 0.36" in warning
     assert "get_num_tokens takes (renamed)" in warning

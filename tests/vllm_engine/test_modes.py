@@ -8,18 +8,17 @@ import torch
 import vllm as vllm_package
 from safetensors.torch import save_file
 from vllm import SamplingParams
-from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.v1.attention import selector
 from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
 
+from dspark_plugin.scheduler._controller import Controller
 from tests.support import expected
 from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
 from vllm_ext import _launch
+from vllm_ext._graphs import captured_lengths
 from vllm_ext._launch import SPECIAL_MODELS, Mode, launch_of
-from vllm_ext.cpu._attention import TorchAttentionBackend, TorchMetadataBuilder
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -41,15 +40,6 @@ def test_a_feature_that_refuses_ragged_batches_gets_one_length(feature, reason, 
     assert launch_of(config).mode is Mode.UNIFORM
     assert reason in launch_of(config).reason
     assert not config.speculative_config.enable_adaptive_verification
-
-
-def test_returned_routed_experts_get_one_length(monkeypatch):
-    monkeypatch.setattr("vllm.config.ModelConfig.is_moe", True)
-    config = configure(speculation())
-    config.aux_output_config.enable_return_routed_experts = True
-    config._verify_aux_output_compatibility()
-    assert launch_of(config).mode is Mode.UNIFORM
-    assert "routed-experts" in launch_of(config).reason
 
 
 def test_an_unrelated_refusal_is_still_raised():
@@ -100,61 +90,66 @@ def test_a_back_end_that_plans_on_the_host_gets_one_length(asked, steep, plugin_
     def select_as_on_a_gpu(selected_backend, attn_selector_config, num_heads=None):
         if attn_selector_config.use_adaptive_verification:
             raise ValueError("device-cpu query lens mismatch not supported")
-        return "vllm_ext.cpu._attention.TorchAttentionBackend"
+        return f"{TritonAttentionBackend.__module__}.TritonAttentionBackend"
 
-    selector._cached_get_attn_backend.cache_clear()
     monkeypatch.setattr(current_platform, "get_attn_backend_cls", select_as_on_a_gpu)
-    monkeypatch.setattr(TorchAttentionBackend, "supports_device_cpu_query_lens_mismatch", lambda: False)
+    monkeypatch.setattr(TritonAttentionBackend, "supports_device_cpu_query_lens_mismatch", lambda: False)
     with engine(speculation(options=steep, **asked)) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
-    assert "one verify length for the whole batch, because TorchAttentionBackend needs" in plugin_log[0]
+    assert "one verify length for the whole batch, because TritonAttentionBackend needs" in plugin_log[0]
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]
 
 
-@pytest.mark.parametrize(("family", "mode"), [(90, Mode.UNIFORM), (100, Mode.RAGGED)], ids=["hopper", "blackwell"])
-def test_flashinfers_own_check_decides_its_mode(family, mode, steep, monkeypatch):
-    from vllm.v1.attention.backends import flashinfer
-
-    def as_flashinfer():
-        with monkeypatch.context() as patch:
-            patch.setattr(flashinfer.current_platform, "is_device_capability_family", lambda asked: asked == family)
-            patch.setattr(flashinfer, "can_use_trtllm_attention", lambda *heads, is_prefill: True)
-            return flashinfer.FlashInferBackend.supports_device_cpu_query_lens_mismatch()
-
-    monkeypatch.setattr(TorchAttentionBackend, "supports_device_cpu_query_lens_mismatch", as_flashinfer)
-    with engine(speculation(options=steep)) as vllm:
+@pytest.mark.parametrize(("eager", "mode"), [(False, Mode.UNIFORM), (True, Mode.RAGGED)], ids=["graphs", "eager"])
+def test_a_back_end_whose_graphs_have_one_length_is_ragged_only_without_them(eager, mode, steep, monkeypatch):
+    """As FlashAttention 2 is."""
+    monkeypatch.setattr(TritonAttentionMetadataBuilder, "_cudagraph_support", AttentionCGSupport.UNIFORM_BATCH)
+    with engine(speculation(options=steep), enforce_eager=eager) as vllm, counted() as count:
         assert vllm.launch.mode is mode
+        vllm.core.vllm_config.__post_init__()  # as a server's engine core does, once the workers have found the mode
         assert vllm.generate(PROMPTS) == OUTPUTS
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    assert (count["replayed_steps"] > 0.8 * count["steps"]) != eager
 
 
 @pytest.mark.parametrize(
-    ("support", "graphs", "mode"),
-    [
-        (AttentionCGSupport.UNIFORM_BATCH, CUDAGraphMode.FULL_AND_PIECEWISE, Mode.UNIFORM),  # FlashAttention 2
-        (AttentionCGSupport.UNIFORM_BATCH, CUDAGraphMode.PIECEWISE, Mode.RAGGED),
-        (AttentionCGSupport.ALWAYS, CUDAGraphMode.FULL_AND_PIECEWISE, Mode.RAGGED),  # FlashAttention 3
-    ],
+    ("options", "lengths"), [({}, (0, 1, 3, 7)), ({"budget_fraction": 0.7}, (5, 7)), ({"policy": "fixed"}, (7,))]
 )
-def test_what_a_back_end_can_replay_in_graphs_decides(support, graphs, mode, steep, monkeypatch):
-    create = model_runner.maybe_create_adaptive_verification_manager
+def test_one_length_has_graphs_for_the_lengths_that_its_policy_takes(options, lengths, steep, monkeypatch):
+    taken, plan = set(), Controller.plan
 
-    def create_as_if_graphs_were_on(**kwargs):
-        with monkeypatch.context() as patch, set_current_vllm_config(kwargs["vllm_config"]):
-            patch.setattr(kwargs["vllm_config"].compilation_config, "cudagraph_mode", graphs)
-            return create(**kwargs)
+    def noting(controller, shape):
+        made = plan(controller, shape)
+        taken.update([made.length] if shape.max_drafts else [])
+        return made
 
-    monkeypatch.setattr(TorchMetadataBuilder, "_cudagraph_support", support)
-    monkeypatch.setattr(model_runner, "maybe_create_adaptive_verification_manager", create_as_if_graphs_were_on)
-    with engine(speculation(options=steep)) as vllm, counted() as count:
-        assert vllm.launch.mode is mode
+    monkeypatch.setattr(Controller, "plan", noting)
+    with engine(speculation(options=steep | {"learn": True} | options), **UNIFORM) as vllm:
+        assert captured_lengths(vllm.runner.cudagraph_manager) == lengths
         assert vllm.generate(PROMPTS) == OUTPUTS
-    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    assert taken
+    assert taken <= set(lengths)
 
 
-def test_one_length_for_the_batch_asks_for_a_graph_of_each_length():
-    assert configure(speculation(), **UNIFORM).get_decode_cudagraph_query_lens(8) == dict.fromkeys(range(1, 9), 8)
-    assert configure(speculation()).get_decode_cudagraph_query_lens(8) == {8: 8}
-    assert configure(speculation(options={"policy": "fixed"}), **UNIFORM).get_decode_cudagraph_query_lens(8) == {8: 8}
+@pytest.mark.parametrize(
+    ("rule", "mode"),
+    [
+        ({"rejection_sample_method": "block"}, Mode.RAGGED),
+        ({"rejection_sample_method": "fly", "fly_window_size": 2}, Mode.WHOLE),
+        ({"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}, Mode.WHOLE),
+    ],
+    ids=["block", "fly", "synthetic"],
+)
+def test_blocks_are_cut_only_under_a_rule_of_rejection_that_is_exact(rule, mode):
+    assert launch_of(configure(speculation(**rule))).mode is mode
+    assert launch_of(configure(speculation(**rule, enable_adaptive_verification=True))).mode is Mode.RAGGED
+
+
+def test_each_rule_of_rejection_learns_into_a_profile_of_its_own(plugin_log):
+    for rule in ("standard", "block"):
+        with engine(speculation(rejection_sample_method=rule), max_num_seqs=1):
+            pass
+    assert len({line.partition("learning into ")[2] for line in plugin_log}) == 2
 
 
 def test_every_model_whose_kernels_read_the_flag_is_listed():

@@ -92,7 +92,7 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
 
     def rank_by_token(side, output):
         after_draft(side, output)
-        side._manager.confidences.copy_(torch.isin(vllm.runner.req_states.draft_tokens, likeliest))
+        side.manager.confidences.copy_(torch.isin(vllm.runner.req_states.draft_tokens, likeliest))
 
     monkeypatch.setattr(WorkerSide, "after_draft", rank_by_token)
     with engine(sampled("markov", **TRIMMED), max_num_seqs=64) as vllm:

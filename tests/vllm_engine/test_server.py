@@ -1,4 +1,4 @@
-"""`vllm serve` and `dspark demo` as users run them, with DSPARK_CPU=1 and nothing else."""
+"""`vllm serve` and `dspark demo` as users run them, with DSPARK_CPU and nothing else."""
 
 import json
 import signal
@@ -13,16 +13,26 @@ from dspark_plugin.confidence._trace import load_trace
 from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import EngineError, engine_server
-from tests.commands import DEMO, benched, check_demo, check_doctor, family, idle_cores
+from tests.commands import (
+    DEMO,
+    benched,
+    check_demo,
+    check_doctor,
+    check_doctor_serves,
+    doctor_serves,
+    family,
+    idle_cores,
+)
 from tests.manual import launch_line
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import speculation
 
 SMALL = "--max-model-len", "256", "--max-num-seqs", "8"
+WITH_TESTS = CLEAN_ENV | {"DSPARK_CPU": "graphs", "PYTHONPATH": str(ROOT)}
 
 
 def serve(target, spec, *flags, env=None):
-    env = CLEAN_ENV | {"DSPARK_CPU": "1"} if env is None else env
+    env = CLEAN_ENV | {"DSPARK_CPU": "graphs"} if env is None else env
     return engine_server("vllm", [str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
 
 
@@ -36,7 +46,7 @@ def complete_all(server, rows):
 
 
 def test_the_main_job():
-    with engine_server("vllm", launch_line("vllm", "serve"), env=CLEAN_ENV | {"DSPARK_CPU": "1"}) as server:
+    with engine_server("vllm", launch_line("vllm", "serve"), env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}) as server:
         assert all(f"\n{name}{{" in server.get("/metrics") for name in COUNTERS), "exported before any request"
         chat = {"messages": [{"role": "user", "content": "Write a python function to add two numbers."}]}
         reply = server.post("/v1/chat/completions", chat | {"temperature": 0, "max_tokens": 32})
@@ -53,13 +63,14 @@ def test_the_main_job():
         > 0
     )
     assert count["dspark_accepted_tokens_total"] == count["vllm:spec_decode_num_accepted_tokens_total"] > 0
+    assert count["dspark_replayed_steps_total"] > 0.9 * count["dspark_steps_total"]
     assert memory < 8 * 2**30
     assert idle < 0.05
     assert psutil.wait_procs(processes, timeout=10)[1] == []
 
 
 def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
-    rows, env = expected("weak"), CLEAN_ENV | {"DSPARK_CPU": "1", "PYTHONPATH": str(ROOT), "TEST_NOTES": str(tmp_path)}
+    rows, env = expected("weak"), WITH_TESTS | {"TEST_NOTES": str(tmp_path)}
     flags = "--tensor-parallel-size", "2", "--worker-extension-cls", "tests.vllm_engine.skew.Skew"
     with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, *flags, env=env) as server:
         for _ in range(2):
@@ -70,6 +81,29 @@ def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
     assert first == second
     assert {drafts for drafts, _ in first} == {True, False}
     assert any(len(set(lengths)) > 1 for _, lengths in first)
+
+
+def test_when_one_rank_fails_to_time_a_step_both_give_up_and_serve():
+    rows, flags = expected(), ("--tensor-parallel-size=2", "--worker-extension-cls=tests.vllm_engine.stumble.Stumble")
+    with serve(PAIRS / "qwen3/target", speculation(), *SMALL, *flags, env=WITH_TESTS) as server:
+        assert complete_all(server, rows) == [row["output_ids"] for row in rows]
+        log = server.log()
+    assert log.count("could not time") == 2
+    assert "costs assumed for now" in log
+
+
+def test_the_doctor_drills_a_real_server():
+    """With LoRA, for which the engine core checks a config whose mode has changed."""
+    line, drills, warnings = check_doctor_serves("vllm", "--max-model-len=256", "--enable-lora")
+    assert "one verify length" in line
+    assert warnings == []
+    assert {drill["near_ties"] for drill in drills.values()} == {0}
+
+
+def test_the_doctor_finds_a_server_whose_graphs_go_wrong():
+    flags = "--max-model-len=256", "--worker-extension-cls=tests.vllm_engine.stale.Stale"
+    findings = doctor_serves("vllm", *flags, env=WITH_TESTS)["findings"]
+    assert {finding["check"] for finding in findings if finding["severity"] == "fault"} == {"output", "graphs"}
 
 
 def test_two_pipeline_stages_follow_one_plan():

@@ -1,16 +1,22 @@
 """The rules that keep the step path safe on a GPU, checked in the real engine."""
 
+import itertools
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from vllm import SamplingParams
+from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import AsyncKVChecksumOutput
 
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
-from tests.support import PAIRS, expected, write_json
+from dspark_plugin.serving._device import _HostEvent
+from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext._worker import WorkerSide
@@ -126,15 +132,68 @@ def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     assert ragged
 
 
-def test_the_controller_gets_the_confidence_heads_logits(monkeypatch):
-    block = load_file(PAIRS / "qwen3/expected/drafter-markov.safetensors")
-    outcomes = []
-    monkeypatch.setattr(Controller, "observe", lambda self, outcome: outcomes.append(outcome))
-    with engine(speculation(options={"policy": "fixed"})) as vllm:
-        [output] = vllm.generate(
-            [block["block.context_ids"].flatten().tolist()], SamplingParams(temperature=0, max_tokens=9)
-        )
-    assert output[0] == block["block.anchor_id"].item()
-    assert outcomes[1].confidence_logits[0] == pytest.approx(
-        block["block.confidence_logits"].flatten().numpy(), abs=5e-3
+@pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
+def test_the_placeholders_of_a_request_that_joins_from_the_cache_are_no_drafts(mode, async_scheduling, monkeypatch):
+    row = next(row for row in ROWS if len(row["output_ids"]) > 60)
+    whole = row["prompt_ids"] + row["output_ids"]
+    prompt, params = whole[:33], SamplingParams(temperature=0, max_tokens=8)  # two cache blocks and a token
+    steps, plan = [], Controller.plan
+    monkeypatch.setattr(Controller, "plan", lambda *args: (steps.append(args[1]), plan(*args))[1])
+    with engine(speculation(options={"budget_fraction": 0.5}), async_scheduling=async_scheduling, **mode) as vllm:
+        vllm.generate([prompt], params)
+        steps.clear()
+        with counted() as count:
+            assert vllm.generate([prompt] * 2, params) == [whole[33:41]] * 2
+    assert count["vllm:prefix_cache_hits"] == 64
+    assert (steps[0].anchors, steps[0].blocks, steps[0].max_drafts, steps[0].prefill_tokens) == (2, 0, 0, 0)
+    assert count["vllm:spec_decode_num_drafts"] == count["rounds"]
+
+
+@pytest.mark.parametrize("gap", ["idle", "paused"])
+def test_time_in_which_the_engine_stood_still_is_no_steps_time(gap, steep, monkeypatch):
+    """By a clock of the test's own, on which only the gap takes any time."""
+    now, timed, observe = [0.0], [], Controller.observe
+    monkeypatch.setattr(_HostEvent, "record", lambda event: setattr(event, "_seconds", now[0]))
+    monkeypatch.setattr(Controller, "observe", lambda *args: (timed.extend(args[1].timed), observe(*args)))
+    with engine(speculation(options=steep), async_scheduling=False) as vllm:
+        step, steps = vllm.llm.llm_engine.step, itertools.count()
+
+        def pausing():
+            if gap == "paused" and next(steps) % 4 == 3:
+                vllm.core.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+                now[0] += 60
+                vllm.core.scheduler.set_pause_state(PauseState.UNPAUSED)
+            return step()
+
+        vllm.llm.llm_engine.step = pausing
+        for _ in range(3):
+            now[0] += 60 * (gap == "idle")
+            vllm.generate([PROMPTS[0][:1]], SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
+    assert len(timed) > 6
+    assert {sample.seconds for sample in timed} == {0}
+
+
+def test_ranks_exchange_nothing_unless_blocks_are_cut(steep, monkeypatch):
+    sent, broadcast = [], GroupCoordinator.broadcast
+    monkeypatch.setattr(
+        GroupCoordinator, "broadcast", lambda *args, **more: (sent.append(1), broadcast(*args, **more))[1]
     )
+    for options, cuts in (({"policy": "fixed"}, False), ({"policy": "cap-accept"}, True)):
+        with engine(speculation(options=steep | options)) as vllm:
+            sent.clear()
+            assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
+        assert bool(sent) == cuts
+
+
+def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatch):
+    checksums = SimpleNamespace(copy_event=torch.cuda.Event())
+    with engine(speculation(options={"budget_fraction": 0.5})) as vllm, counted() as count:
+
+        def wrap(output):
+            return AsyncKVChecksumOutput(output, checksums) if isinstance(output, AsyncModelRunnerOutput) else output
+
+        monkeypatch.setattr(vllm.runner.kv_connector, "add_kv_checksums", wrap)
+        assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    assert count["replayed_steps"] == count["steps"]

@@ -8,7 +8,7 @@ import torch
 from vllm import SamplingParams
 
 from tests.support import PAIRS, expected, with_config
-from tests.vllm_engine.engines import engine, speculation
+from tests.vllm_engine.engines import EAGER, engine, speculation
 from tests.vllm_engine.test_features import LONG_PROMPTS
 from vllm_ext.cpu._twins import TWINS, Switch, _noise, switches
 
@@ -104,10 +104,10 @@ def test_every_twin_equals_its_kernel(compared, tmp_path):
     masks_predict = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", sample_from_anchor=False)
     half = {"budget_fraction": 0.5}
     for spec, more in [
-        (speculation("weak", options=half, draft_sample_method="probabilistic"), {}),
+        (speculation("weak", options=half, draft_sample_method="probabilistic", draft_temperature_scale=0.8), {}),
         (speculation(options=half, model=masks_predict), {"model": windowed, "model_impl": "transformers"}),
     ]:
-        with engine(spec, **limits, **more) as vllm:
+        with engine(spec, **limits, **more, **EAGER) as vllm:
             traffic(vllm)
     assert all(switch.fits for switch in switches().values())
     assert [name for name, twin in TWINS.items() if compared[twin] < 3] == []
@@ -116,5 +116,5 @@ def test_every_twin_equals_its_kernel(compared, tmp_path):
 def test_the_comparison_catches_a_wrong_twin(compared, monkeypatch):
     monkeypatch.setattr(_noise, "uniform", lambda seed, position: 0.999)
     spec = speculation("weak", options={"policy": "fixed"}, draft_sample_method="probabilistic")
-    with engine(spec) as vllm, pytest.raises(AssertionError, match="rejection_sample"):
+    with engine(spec, **EAGER) as vllm, pytest.raises(AssertionError, match="rejection_sample"):
         traffic(vllm)

@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from dspark_plugin._environment import cpu_captures_graphs
+
+# Each graph is run once before it is captured, which at a GPU's sizes would take a CPU minutes.
+_GRAPH_TOKENS = 128
+
 
 class TorchCpuPlatform(CpuPlatform):
     @property
@@ -41,7 +46,26 @@ class TorchCpuPlatform(CpuPlatform):
                 "DSPARK_CPU has neither MLA, sparse attention nor a quantised KV cache. "
                 "Use a model with ordinary attention, and leave --kv-cache-dtype at auto."
             )
+        if cpu_captures_graphs():
+            return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
         return "vllm_ext.cpu._attention.TorchAttentionBackend"
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return cpu_captures_graphs()
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return 0, 0  # each graph has a pool of its own
+
+    def get_cudagraph_capture_defaults(self, vllm_config: Any) -> Any:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(legacy_max_tokens=_GRAPH_TOKENS)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_ext.cpu._graphs.CapturablePunica" if cpu_captures_graphs() else super().get_punica_wrapper()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -49,21 +73,24 @@ class TorchCpuPlatform(CpuPlatform):
 
         super().apply_config_platform_defaults(vllm_config)
         # Compiling needs a C++ toolchain and minutes at each start, and the interpreter has no JIT to warm.
-        if vllm_config.model_config is not None:
-            vllm_config.model_config.enforce_eager = True
-        vllm_config.compilation_config.mode = CompilationMode.NONE
-        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
-        vllm_config.kernel_config.enable_jit_warmup = False
+        model, compilation = vllm_config.model_config, vllm_config.compilation_config
+        compilation.mode, vllm_config.kernel_config.enable_jit_warmup = CompilationMode.NONE, False
+        if model is not None and not cpu_captures_graphs():
+            model.enforce_eager = True
+        # Piecewise graphs need compiling too.
+        eager = model is None or model.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE if eager else CUDAGraphMode.FULL_DECODE_ONLY
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        compilation = vllm_config.compilation_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ext.cpu._worker.TorchCpuWorker"
-        # The stock platform turns async scheduling off and adds a worker process. Keep what a GPU would run.
-        kept = parallel.distributed_executor_backend, scheduler.async_scheduling
+        # The stock platform turns async scheduling and graphs off, and adds a worker process. Keep what a GPU runs.
+        kept = parallel.distributed_executor_backend, scheduler.async_scheduling, compilation.cudagraph_capture_sizes
         super().check_and_update_config(vllm_config)
-        parallel.distributed_executor_backend, scheduler.async_scheduling = kept
+        parallel.distributed_executor_backend, scheduler.async_scheduling, compilation.cudagraph_capture_sizes = kept
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:

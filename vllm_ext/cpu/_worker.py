@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import cpu_worker
+from vllm.v1.worker.workspace import init_workspace_manager
 
-from dspark_plugin._environment import cpu_interprets_all_kernels
+from dspark_plugin._environment import cpu_captures_graphs, cpu_interprets_all_kernels
 from dspark_plugin._hooks import swapped
 from dspark_plugin.cpu._triton import prepare_interpreter
 from vllm_ext.cpu import _twins
 from vllm_ext.cpu._drafter import defer_context
+from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
 
 _DEFAULT_KV_BYTES = 2 * 2**30
@@ -30,6 +32,9 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
         # The stock worker asks for preloaded libraries that only vLLM's own CPU kernels use.
         with swapped(cpu_worker.logger, "disabled", True):
             super().init_device()
+        if cpu_captures_graphs():
+            prepare_capture()
+            init_workspace_manager(self.device)
         # vLLM drops to one thread once it serves, as suits a GPU's host. The stock worker also refuses
         # that, but with a warning each time.
         torch.set_num_threads = lambda threads: None  # type: ignore[assignment]
@@ -41,7 +46,10 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
             speed_up(layer)
 
     def compile_or_warm_up_model(self) -> Any:
-        if not cpu_interprets_all_kernels():
+        if cpu_captures_graphs():
+            if self.model_runner.needs_cudagraph_capture():
+                self.model_runner.capture_model()
+        elif not cpu_interprets_all_kernels():
             defer_context(self.model_runner)
         return super().compile_or_warm_up_model()
 

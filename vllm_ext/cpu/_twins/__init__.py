@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from dspark_plugin.cpu._graph import kernel_with_result
 from vllm_ext.cpu._twins import _batch, _blocks, _drafting, _sampling
 
 _RUNNER = "vllm.v1.worker.gpu."
@@ -71,6 +72,7 @@ def switches() -> dict[str, Switch]:
 def _install(target: str, twin: Callable[..., Any]) -> Switch:
     switch = Switch(pkgutil.resolve_name(target), twin)
 
+    @kernel_with_result
     @functools.wraps(switch.original)
     def switched(*args: Any, **kwargs: Any) -> Any:
         return switch.call(*args, **kwargs)

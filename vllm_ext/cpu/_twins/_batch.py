@@ -66,8 +66,15 @@ def expand_idx_mapping(
 
 
 def get_num_sampled_and_rejected(
-    num_sampled: Tensor, seq_lens: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, prefill_len: Tensor
+    num_sampled: Tensor,
+    seq_lens: Tensor,
+    cu_num_logits: Tensor,
+    idx_mapping: Tensor,
+    prefill_len: Tensor,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    if single_token:
+        num_sampled.fill_(1)
     past_prompt = seq_lens[: len(idx_mapping)] >= prefill_len[idx_mapping]
     return num_sampled.mul_(past_prompt), (cu_num_logits.diff() - num_sampled) * past_prompt
 

@@ -39,7 +39,7 @@ def prepare_dflash_inputs(
     max_model_len: int,
     sample_from_anchor: bool = False,
     num_reqs_override: int | None = None,
-    block_stride: int | None = None,  # vLLM 0.35 and later
+    block_stride: int | None = None,
 ) -> None:
     if cp_size > 1:
         return NotImplemented

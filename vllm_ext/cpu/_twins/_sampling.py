@@ -96,17 +96,18 @@ def rejection_sample(
     fly_entropy_threshold: float = 0.3,
     fly_entropy_top_k: int = 3,
     skip_masked_vocab_blocks: bool = False,
+    draft_temperature: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     other_rule = use_block_verification or fly_window_size or synthetic_conditional_rates is not None
     if other_rule or use_fp64 or contexts is not None:
         return NotImplemented
-    if draft_logits_cache is not None:
-        if draft_logits_cache.row_mapping is not None:
-            return NotImplemented
-        target_logits = target_logits[:, : draft_logits_cache.values.shape[-1]]
+    cache = draft_logits_cache  # releases differ in what they make of one with a narrower vocabulary
+    if cache is not None and (cache.row_mapping is not None or cache.values.shape[-1] < target_logits.shape[1]):
+        return NotImplemented
     starts, tokens, positions = cu_num_logits.tolist(), draft_sampled.tolist(), pos.tolist()
     best = greedy_argmax(target_logits).tolist()
     temperatures, seeds = temperature[idx_mapping].tolist(), seed[idx_mapping].tolist()
+    draft_temperature = temperature if draft_temperature is None else draft_temperature
     emitted = []
     for request, state in enumerate(idx_mapping.tolist()):
         rows = slice(starts[request], starts[request + 1])
@@ -118,7 +119,7 @@ def rejection_sample(
         draft_logits = None
         if draft_logits_cache is not None:
             draft_logits = draft_logits_cache.values[state, : len(drafts), : target_logits.shape[1]]
-            draft_logits = draft_logits.float() / temperatures[request]
+            draft_logits = draft_logits.float() / draft_temperature[state]
         emitted.append(_verify_block(target_logits[rows], draft_logits, drafts, seeds[request], positions[rows]))
     padded = [block + [0] * (num_speculative_steps + 1 - len(block)) for block in emitted]
     return torch.tensor(padded), torch.tensor([len(block) for block in emitted], dtype=torch.int32)

@@ -1,0 +1,39 @@
+"""A controller that takes the steps that it is told to, so that each kind can be tested in a real server."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dspark_plugin.scheduler._controller import Controller, Drafting
+from dspark_plugin.scheduler._step import Plan, StepShape
+
+DRILLS = {
+    "plain steps": (None,),
+    "trimmed blocks": (0.5,),
+    "whole blocks": (1.0,),
+    "all three in turn": (None, 1.0, 0.5, 1.0),
+}
+"""The shares of its drafts that each step verifies, over and over. None drafts nothing."""
+
+
+def order(path: Path, drill: str) -> None:
+    """The file holds one byte, which the server maps into its memory."""
+    with path.open("r+b" if path.exists() else "wb") as file:
+        file.write(bytes([list(DRILLS).index(drill)]))
+
+
+class DrilledController(Controller):
+    def __init__(self, orders: Path, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._orders = np.memmap(orders, np.uint8, "r")
+        self._drills = [itertools.cycle(shares) for shares in DRILLS.values()]
+
+    def plan(self, shape: StepShape) -> Plan:
+        share = next(self._drills[self._orders[0]])
+        if share is None:
+            return self._plan(shape, 0.0, draft=self._drafting is Drafting.ALWAYS)
+        if self._lengths:
+            share = min((length / self._block_size for length in self._lengths), key=lambda own: abs(own - share))
+        return self._plan(shape, share, draft=True)

@@ -1,0 +1,69 @@
+"""vLLM's CUDA graphs under each mode: their sizes, the ones that one length adds, and whether a step replayed one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.worker.gpu import cudagraph_utils
+
+from dspark_plugin._hooks import swapped
+from dspark_plugin.serving._graphs import Shape, added_shapes
+from vllm_ext._launch import GraphSizing, Mode, launch_of
+
+
+def set_sizes(original: Callable[[Any], None], vllm_config: Any) -> None:
+    """vLLM works its sizes out again in each process, and stops if they differ. So they follow the first mode."""
+    if not (launch := launch_of(vllm_config)):
+        return original(vllm_config)
+    spec, compilation = vllm_config.speculative_config, vllm_config.compilation_config
+    if launch.sizing is None:
+        typed = compilation.decode_cudagraph_capture_request_sizes or [
+            compilation.max_decode_cudagraph_capture_requests
+        ]
+        launch.sizing = GraphSizing(ragged=spec.enable_adaptive_verification, max_requests=max(typed))
+    with swapped(spec, "enable_adaptive_verification", launch.sizing.ragged):
+        return original(vllm_config)
+
+
+def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
+    """With one length for the batch, the target gets graphs for a few shorter lengths beside vLLM's own."""
+    launch = launch_of(manager.vllm_config)
+    if not (launch and launch.mode is Mode.UNIFORM and isinstance(manager, cudagraph_utils.ModelCudaGraphManager)):
+        return original(manager)
+    stock_shapes, most = cudagraph_utils.decode_cudagraph_capture_shapes, manager.max_num_reqs
+
+    def with_shorter(request_sizes: Any, query_lens: Any, max_tokens: int) -> list[Shape]:
+        assert launch.sizing is not None
+        stock = stock_shapes(request_sizes, query_lens, max_tokens)
+        return stock + added_shapes(
+            stock,
+            launch.settings.options,
+            block_size=manager.vllm_config.num_speculative_tokens,
+            token_sizes=[size for size in manager.compilation_config.cudagraph_capture_sizes if size <= max_tokens],
+            max_requests=min(most, launch.sizing.max_requests or most),
+        )
+
+    with swapped(cudagraph_utils, "decode_cudagraph_capture_shapes", with_shorter):
+        return original(manager)
+
+
+def captured_lengths(manager: Any) -> tuple[int, ...]:
+    """The verify lengths that have graphs of their own. Empty where a length makes no difference to the graph."""
+    return tuple(sorted({graph.uniform_token_count - 1 for graph in manager.graphs if graph.uniform_token_count}))
+
+
+def plan_graphs_as_stock(manager: Any) -> None:
+    """For a launch that has fallen back to whole blocks, before it captures again."""
+    manager.varlen_decode = False
+    for table in (manager._candidates, manager._decode_descs, manager._capture_descs):
+        table.clear()
+    manager._init_candidates()
+
+
+def note_replay(original: Callable[..., Any], manager: Any, desc: Any) -> Any:
+    manager.dspark_replayed = True
+    return original(manager, desc)
+
+
+def take_replay(manager: Any) -> bool:
+    """Whether the target's graph was replayed since this was last asked."""
+    return vars(manager).pop("dspark_replayed", False)

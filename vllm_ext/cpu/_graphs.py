@@ -1,0 +1,72 @@
+"""vLLM's own graph managers and Triton attention metadata, on the stand-in for a CUDA graph."""
+
+import functools
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.ops.torch_ops import bgmv_expand, bgmv_expand_slice, bgmv_shrink
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from vllm.v1.attention.backends import triton_attn
+from vllm.v1.worker.gpu import cudagraph_utils
+
+from dspark_plugin.cpu import _graph
+from dspark_plugin.cpu._paged import paged_attention, store_in_pages
+
+_shrink, _expand, _expand_slice = map(_graph.kernel, (bgmv_shrink, bgmv_expand, bgmv_expand_slice))
+
+
+@functools.cache
+def prepare_capture() -> None:
+    torch.cuda.CUDAGraph, torch.cuda.graph = _graph.Graph, _graph.capture  # type: ignore[assignment, misc]
+    # vLLM's own would ready a GPU's communicator and streams.
+    cudagraph_utils.graph_capture = lambda device, stream=None: nullcontext(SimpleNamespace(stream=stream))
+    triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = _attend, _store
+
+
+def _attend(
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    seqused_k: Tensor,
+    block_table: Tensor,
+    softmax_scale: float,
+    causal: bool | Tensor,
+    window_size: tuple[int, int],
+    softcap: float,
+    **more: Any,
+) -> None:
+    if any(more.get(name) is not None for name in ("alibi_slopes", "sinks", "mm_prefix_range", "rswa_prefix_lens")):
+        raise ValueError("DSPARK_CPU runs decoder models without ALiBi or attention sinks. Use a GPU for this one.")
+    options: Any = {"scale": softmax_scale, "causal": causal, "window": window_size[0] + 1 or None, "soft_cap": softcap}
+    paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **options)
+
+
+def _store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *quantisation: Any) -> None:
+    store_in_pages(key, value, keys, values, slots)
+
+
+class CapturablePunica(PunicaWrapperCPU):
+    """Each row reads its adapter from a buffer, as on a GPU. vLLM's own for a CPU decides on the host."""
+
+    def update_metadata(self, *args: Any, **kwargs: Any) -> None:
+        super().update_metadata(*args, **kwargs)
+        self.is_prefill = False
+
+    def _shrink_decode(self, y: Tensor, x: Tensor, weights: Tensor, scale: float) -> None:
+        _shrink(x, weights, y, self._adapters(x), scale)
+
+    def _expand_decode(self, y: Tensor, x: Tensor, weights: Tensor, add_inputs: bool) -> None:
+        _expand(x, weights, y, self._adapters(x), add_inputs)
+
+    def _expand_slice_decode(self, y: Tensor, x: Tensor, weights: Tensor, *columns_and_mode: Any) -> None:
+        _expand_slice(x, weights, y, self._adapters(x), *columns_and_mode)
+
+    def _adapters(self, rows: Tensor) -> Tensor:
+        """Padding keeps the adapters of an earlier step."""
+        return self._token_lora_indices[: len(rows)]
