@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from dspark_plugin.cpu import _linear  # noqa: E402
 from dspark_plugin.cpu._attention import Span, group_spans  # noqa: E402
 from dspark_plugin.cpu._layers import rms_norm, rotate_  # noqa: E402
 from dspark_plugin.cpu._linear import PackedLinear  # noqa: E402
@@ -66,3 +67,17 @@ def test_a_decode_batch_is_one_call_and_a_prefill_another():
     decodes = [Span(i, 3 * i, 3, 90 + i, True) for i in range(8)]
     assert len(group_spans(decodes, window=None, heads_per_kv_head=1)) == 1
     assert len(group_spans([*decodes, Span(8, 24, 500, 500, True)], window=None, heads_per_kv_head=1)) == 2
+
+
+@pytest.mark.parametrize("plain_wins", [False, True])
+def test_a_linear_layer_gives_the_same_whichever_way_is_faster_for_one_row(plain_wins, monkeypatch):
+    packed_rows, packed = [], _linear._packed_linear
+    monkeypatch.setattr(_linear, "_one_row_is_faster_plain", lambda: plain_wins)
+    monkeypatch.setattr(
+        _linear, "_packed_linear", lambda x, *rest: (packed_rows.append(x.shape[1]), packed(x, *rest))[1]
+    )
+    weight, bias = torch.randn(512, 256), torch.randn(512)
+    layer = _linear.PackedLinear(weight)
+    for x in (torch.randn(1, 1, 256), torch.randn(1, 3, 256)):
+        torch.testing.assert_close(layer(x, bias), x @ weight.T + bias, atol=1e-4, rtol=1e-4)
+    assert packed_rows == ([3] if plain_wins else [1, 3])

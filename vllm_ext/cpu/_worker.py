@@ -24,8 +24,9 @@ _DEFAULT_KV_BYTES = 2 * 2**30
 class TorchCpuWorker(cpu_worker.CPUWorker):
     def init_device(self) -> None:
         prepare_interpreter()
-        # Its Triton kernel does not run in the interpreter; vLLM has a torch path of its own.
+        # Its Triton kernel does not run in the interpreter, and the wheel lacks its CPU's. It has a torch path too.
         topk_topp_sampler.HAS_TRITON = False
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
         _twins.use_twins(not cpu_interprets_all_kernels())
         if self.parallel_config.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.parallel_config.world_size))
