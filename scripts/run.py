@@ -19,8 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
-NEWEST = {"vllm": "0.35", "sglang": "1.0"}
-OLDER = {"vllm": "0.34", "sglang": "0.5.23"}
+NEWEST = {"vllm": "0.36", "sglang": "1.0"}
+OLDER = {"vllm": "0.35"}
 # The tests that need no engine are shared out, so that the two environments take about as long.
 TESTS = {"vllm": ["tests/core", "tests/vllm_engine"], "sglang": ["tests/reference", "tests/sglang_engine"]}
 _NO_TESTS_SELECTED = 5
@@ -101,13 +101,15 @@ def main() -> None:
     )
     parser.add_argument("task", choices=["demo", "test", "bench"])
     parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
-    parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']} and SGLang {OLDER['sglang']}")
+    parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
     args, rest = parser.parse_known_args()
     releases = OLDER if args.older else NEWEST
     named_tests = [argument for argument in rest if args.task == "test" and argument.startswith("tests")]
-    if args.task == "test":
+    if args.task == "test" and args.older and not named_tests:
+        rest = ["tests/vllm_engine", "-m", "every_release", *rest]
+    elif args.task == "test":
         install_prometheus()
-    if args.task == "test" and not (args.engine or named_tests):
+    if args.task == "test" and not (args.engine or named_tests or args.older):
         tools = {engine: environment(engine, release) for engine, release in releases.items()}
         if not rest:
             run(tools["vllm"] / "ruff", "check")
@@ -115,6 +117,8 @@ def main() -> None:
             run(tools["vllm"] / "mypy")
         test_side_by_side(tools, rest)
     engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")
+    if engine not in releases:
+        parser.error(f"only one release of {engine} is supported, so leave out --older")
     python = str(environment(engine, releases[engine]) / "python")
     command = {
         "demo": ["-m", "dspark_plugin", "demo", "--engine", engine],

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
 from dspark_plugin._environment import cpu_selected, plugin_enabled
-from dspark_plugin._releases import ENGINES
+from dspark_plugin._errors import InputError
+from dspark_plugin._releases import ENGINES, refuse_dropped
 from dspark_plugin.doctor._findings import Finding
 from dspark_plugin.tools._launch import has_gpu
 
@@ -35,6 +36,11 @@ def check_engines(progress: Callable[[str], None]) -> Iterator[Finding]:
         if (allowed or (allowed == "" and engine == "vllm")) and "dspark" not in map(str.strip, allowed.split(",")):
             cause = f"{variable} is {allowed!r}, so {name} does not load the plugin"
             yield Finding("fault", "engine", cause, "Add dspark to that list, or unset it")
+        try:
+            refuse_dropped(engine)
+        except InputError as error:
+            yield Finding.of_error("engine", error, "Upgrade it")
+            continue
         progress(f"Checking the plugin's hooks in {name}")
         yield _hooks(engine, name, on_cpu=on_cpu)
 

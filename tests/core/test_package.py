@@ -1,12 +1,16 @@
 import re
+import runpy
 import subprocess
 import sys
+import tomllib
 import zipfile
+from contextlib import nullcontext
 
 import pytest
 
 from dspark_plugin import __version__
 from dspark_plugin._options import Options
+from dspark_plugin._releases import SUPPORTED, refuse_dropped
 from dspark_plugin.monitoring._metrics import COUNTERS, GAUGES
 from tests.support import CLEAN_ENV, ROOT
 
@@ -43,6 +47,33 @@ def test_an_adapter_holds_no_policy_and_knows_nothing_of_the_other(adapter, othe
         name for names in re.findall(r"from dspark_plugin.scheduler\S* import (.*)", text) for name in names.split(", ")
     }
     assert used <= {"Drafting", "GuardedController", "Outcome", "Plan", "StepShape", "untimed_sample"}
+
+
+def test_the_extras_and_the_tests_cover_the_releases_that_are_supported():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    script = runpy.run_path(str(ROOT / "scripts/run.py"))
+    for engine, releases in SUPPORTED.items():
+        (major, minor), (last_major, last_minor) = releases[0], releases[-1]
+        assert extras[engine] == [f"{engine}>={major}.{minor},<{last_major}.{last_minor + 1}"]
+        tested = {script[name][engine] for name in ("OLDER", "NEWEST") if engine in script[name]}
+        assert tested == {f"{major}.{minor}" for major, minor in releases}
+
+
+@pytest.mark.parametrize(
+    ("engine", "installed", "dropped"),
+    [
+        ("vllm", "0.34.9+cu130", True),
+        ("vllm", "0.35.0rc1", False),
+        ("vllm", "0.37.0", False),
+        ("vllm", "0.1.dev1+g0123abc", False),
+        ("sglang", "0.5.23.post1", True),
+        ("sglang", "1.0.1", False),
+    ],
+)
+def test_only_a_release_that_is_too_old_is_refused(engine, installed, dropped, monkeypatch):
+    monkeypatch.setattr("dspark_plugin._releases.version", lambda name: installed)
+    with pytest.raises(ValueError, match=f'pip install "{engine}>=') if dropped else nullcontext():
+        assert refuse_dropped(engine) is None
 
 
 def test_version():

@@ -1,6 +1,7 @@
 """Every common launch on every common GPU, as far as vLLM's own code goes without running a kernel."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -114,7 +115,7 @@ def test_whole_blocks_are_the_stock_launch(found):
 def test_the_start_up_line_advises_no_flag_that_might_not_suit_the_device(found):
     reasons = {ours["reason"] for row in found.values() for _, ours in row.values() if "reason" in ours}
     assert len(reasons) > 4
-    assert [reason for reason in reasons if "; set " in reason or "Pass " in reason or "use a" in reason] == []
+    assert [reason for reason in reasons if re.search(r"(?i)\b(set|pass|disable|choose|use a)\b", reason)] == []
 
 
 def test_deepseek_v4s_own_drafter_is_loaded_and_hooked(found, folder):
