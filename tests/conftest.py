@@ -10,10 +10,12 @@ from tests.support import CLEAN_ENV, linear_profile
 
 @pytest.fixture(autouse=True)
 def profile_cache(tmp_path_factory, monkeypatch):
-    """Each test starts with nothing learned, and leaves the user's own profiles alone."""
+    """Each test starts with nothing learned, and leaves the user's own profiles and training runs alone."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setitem(CLEAN_ENV, "XDG_CACHE_HOME", os.environ["XDG_CACHE_HOME"])
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    monkeypatch.setitem(CLEAN_ENV, "XDG_STATE_HOME", os.environ["XDG_STATE_HOME"])
     return folder / "dspark-plugin/profiles"
 
 

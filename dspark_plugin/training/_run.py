@@ -46,6 +46,11 @@ def train(
         raise InputError(f"{flags[0]} cannot change the drafter that --init names. Leave one of them out")
     with joined(device) as ranks:
         say = progress if ranks.first else lambda message: None
+        run.id = ranks.agreed(run.id)
+        store.attach(run)
+        if ranks.agreed(ranks.first and store.move_data_out(run)):
+            say(f"Moved your prompts and their answers out of {store.folder}")
+        say(f"Your prompts and their answers are kept in {store.private}, which you may delete once the run has ended")
         if run.finished:
             say(f"{store.folder} is already trained")
             return read_object(store.summary) if ranks.first else None

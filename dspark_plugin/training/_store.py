@@ -1,26 +1,34 @@
-"""A run's own files, under `training/` in its folder. They hold tokens and the optimiser, and no hidden states."""
+"""A run's own files. Its folder is for sharing, so the answers and the optimiser are kept in a private one."""
 
 import io
+import os
+import shutil
 import time
+import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._files import make_folder, read_object, validate, without_header, write_bytes, write_object, writing
 from dspark_plugin.training._recipe import Recipe, flag
 
-_FORMAT, _VERSION = "dspark-training", 1
+_FORMAT, _VERSION = "dspark-training", 2
+
+_WRITTEN = ("config.json", "model.safetensors", "README.md", "calibration.json", "training/summary.json")
 
 Text = tuple[list[int], list[int]]
 """A prompt and its answer."""
 
 
 class Run(BaseModel):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^[0-9a-f]{32}$")
+    """The name of its private folder. Version 1 had none, and kept everything under `training/`."""
     recipe: Recipe
     shards: list[int] | None = None
     """Those to train on, once answering is over."""
@@ -33,16 +41,21 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser()
         self._own = self.folder / "training"
-        self._run, self._state = self._own / "run.json", self._own / "state.pt"
-        self.logs, self.summary = self._own / "logs", self._own / "summary.json"
+        self._run, self.logs, self.summary = (self._own / name for name in ("run.json", "logs", "summary.json"))
+        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        self.private = Path(home).expanduser() / "dspark-plugin" / "training"
+        """All runs' until `attach`, and then this one's."""
 
     def open(self, recipe: Recipe) -> Run:
         """The run to go on with, or a new one. It writes nothing."""
+        if self.private.resolve().is_relative_to(self.folder.resolve()):
+            raise InputError(
+                f"{self.folder} would hold your prompts, which go to {self.private}. Name another folder, or set "
+                "XDG_STATE_HOME to one outside it"
+            )
         if not self._run.exists():
-            if any((self.folder / name).exists() for name in ("config.json", "model.safetensors", "README.md")):
-                raise InputError(
-                    f"{self.folder} holds a model or a README, which would be overwritten. Name a new folder"
-                )
+            if there := [name for name in _WRITTEN if (self.folder / name).exists()]:
+                raise InputError(f"{self.folder} holds {there[0]}, which would be overwritten. Name a new folder")
             return Run(recipe=recipe)
         run = validate(
             Run, without_header(read_object(self._run), self._run, format=_FORMAT, version=_VERSION), self._run
@@ -54,13 +67,43 @@ class Store:
             )
         return run
 
+    def attach(self, run: Run) -> None:
+        self.private /= run.id
+
+    def move_data_out(self, run: Run) -> bool:
+        """Of a run of version 1, if this is one. It may be stopped at any point, and go on later."""
+        files = [*self._own.glob("answers/[0-9]*.npy"), *self._own.glob("state.pt")]
+        unfinished = [*self._own.glob("answers/.*.npy.*.partial"), *self._own.glob(".state.pt.*.partial")]
+        if not (self._run.exists() and (files or unfinished)):
+            return False
+        self.save(run)
+        for path in files:
+            with path.open("rb") as source, writing(self._new_file(path.relative_to(self._own))) as copy:
+                shutil.copyfileobj(source, copy)
+            path.unlink()
+        for path in unfinished:
+            path.unlink()
+        with suppress(OSError):
+            (self._own / "answers").rmdir()
+        return True
+
+    def _new_file(self, name: str | Path) -> Path:
+        make_folder(self.private.parent)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        make_folder((path := self.private / name).parent)
+        return path
+
+    @property
+    def _state(self) -> Path:
+        return self.private / "state.pt"
+
     def save(self, run: Run) -> None:
         write_object(
             make_folder(self._own) / self._run.name, {"format": _FORMAT, "version": _VERSION, **run.model_dump()}
         )
 
     def shards(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._own.glob("answers/[0-9]*.npy"))
+        return sorted(int(path.stem) for path in self.private.glob("answers/[0-9]*.npy"))
 
     def add_shard(self, number: int, texts: list[Text]) -> None:
         """A row is a prompt's length, its answer's, and the tokens of both."""
@@ -68,21 +111,24 @@ class Store:
         for row, (prompt, answer) in zip(rows, texts, strict=True):
             row[: 2 + len(prompt) + len(answer)] = len(prompt), len(answer), *prompt, *answer
         np.save(content := io.BytesIO(), rows)
-        write_bytes(make_folder(self._own / "answers") / f"{number}.npy", content.getvalue())
+        write_bytes(self._new_file(f"answers/{number}.npy"), content.getvalue())
 
     def shard(self, number: int) -> Any:
-        path = self._own / "answers" / f"{number}.npy"
+        path = self.private / "answers" / f"{number}.npy"
         try:
             return np.load(path, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {path} ({error}). Restore it, or train into a new folder") from None
+            raise InputError(
+                f"cannot read {path} ({error}). Give every start and every process of a run the same XDG_STATE_HOME, "
+                "or train into a new folder"
+            ) from None
 
     def save_state(self, state: dict[str, Any]) -> None:
-        with writing(self._state) as file:
+        with writing(self._new_file("state.pt")) as file:
             torch.save(state, file)
 
     def load_state(self) -> dict[str, Any] | None:
-        for partial in self._own.glob(".state.pt.*.partial"):  # of a run that was killed while it saved
+        for partial in self.private.glob(".state.pt.*.partial"):  # of a run that was killed while it saved
             partial.unlink(missing_ok=True)
         try:
             return torch.load(self._state, map_location="cpu", weights_only=True) if self._state.exists() else None

@@ -1,15 +1,19 @@
 """`dspark train` on the reference targets."""
 
 import json
+import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
@@ -17,7 +21,7 @@ from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.tools._server import free_port
 from dspark_plugin.training import _answers, _held_out
-from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, SPECULATORS, expected
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, SPECULATORS, expected
 
 QWEN3 = PAIRS / "qwen3/target"
 SHORT = "--batch-size=4", "--anchors=8", "--max-new-tokens=16", "--device=cpu"
@@ -52,6 +56,24 @@ def accepted_length(drafter, family="qwen3"):
     return 1 + sum(rounds) / len(rounds)
 
 
+def holders(folder, prompts):
+    """The files there in which some prompt can be found: as text, or as tokens in digits or in binary."""
+    tokenizer, long = AutoTokenizer.from_pretrained(QWEN3), [ids for ids in prompts if len(ids) > 5]
+    traces = {text.encode() for ids in long for text in (tokenizer.decode(ids), str(ids)[1:-1])}
+    traces |= {np.array(ids, kind).tobytes() for ids in long for kind in (np.int16, np.int32, np.int64)}
+    files = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return [path for path, content in files.items() if any(trace in content for trace in traces)]
+
+
+def check_prompts_stay_private(folder):
+    private = Path(os.environ["XDG_STATE_HOME"], "dspark-plugin/training")
+    private /= json.loads((folder / "training/run.json").read_text())["id"]
+    prompts = [row["prompt_ids"] for row in json.loads((folder.parent / "prompts.json").read_text())]
+    assert holders(folder, prompts) == [] != holders(private, prompts)
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700
+    return private
+
+
 def test_it_learns_and_leaves_a_calibrated_checkpoint_in_deepspecs_format(train, tmp_path):
     facts = train("d", "--steps=40", "--anchors=24", "--max-new-tokens=72", "--device=cpu")
     folder, theirs = tmp_path / "d", PAIRS / "qwen3/drafter-markov"
@@ -61,7 +83,7 @@ def test_it_learns_and_leaves_a_calibrated_checkpoint_in_deepspecs_format(train,
     assert facts["held_out"]["prompts"] > 0
     assert facts["target_revision"] in (folder / "README.md").read_text()
     assert b"loss/l1" in next(folder.glob("training/logs/events.*")).read_bytes()
-    assert sum(path.stat().st_size for path in folder.glob("training/**/*")) < 300_000, "tokens only"
+    check_prompts_stay_private(folder)
     assert main(["doctor", f"--target={QWEN3}", f"--drafter={folder}"]) == 0
 
 
@@ -136,15 +158,47 @@ main()
 """
     killed = subprocess.run([sys.executable, "-c", program, *arguments("broken", *flags)], env=CLEAN_ENV)
     assert killed.returncode == -signal.SIGKILL
+    private = check_prompts_stay_private(tmp_path / "broken")
+    # A second copy of the run, laid out as version 1 kept it.
+    old = shutil.copytree(
+        private, shutil.copytree(tmp_path / "broken", tmp_path / "old") / "training", dirs_exist_ok=True
+    )
+    stored = json.loads((old / "run.json").read_text())
+    (old / "run.json").write_text(json.dumps({key: stored[key] for key in stored.keys() - {"id"}} | {"version": 1}))
+    assert main(arguments("old", *flags)) == 0
+    assert "Resuming at step" in capsys.readouterr().err
+    assert check_prompts_stay_private(tmp_path / "old") != private
     assert main(arguments("broken", *flags)) == 0
     assert "Resuming at step" in capsys.readouterr().err
     train("whole", *flags)
     train("other", *flags, "--seed=1")
-    broken, whole, other = (
-        (tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "whole", "other")
+    broken, moved, whole, other = (
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("broken", "old", "whole", "other")
     )
-    assert broken == whole != other
-    assert not list(tmp_path.glob("broken/training/*state*"))
+    assert broken == moved == whole != other
+    assert not [*tmp_path.glob("*/training/*state*"), *private.glob("*state*")]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_of_each_version_resumes_and_its_data_is_private(version, tmp_path, monkeypatch, capsys):
+    """It was stopped before its first step, with all its answers. It names the target from the root of a clone."""
+    stored = shutil.copytree(ROOT / f"tests/data/formats/training-{version}", tmp_path / "stored")
+    monkeypatch.setenv("XDG_STATE_HOME", str(stored / "state"))
+    monkeypatch.setattr(_held_out, "_ROUNDS", 100)
+    monkeypatch.setattr(_answers, "shard", lambda *args, **kwargs: pytest.fail("its answers were not found"))
+    monkeypatch.chdir(ROOT)
+    [answers] = (path.read_bytes() for path in stored.rglob("*.npy"))
+    flags = f"--prompts={stored / 'prompts.json'}", f"--out={stored / 'out'}", "--steps=2", "--max-new-tokens=8"
+    assert main(["train", f"--target={QWEN3.relative_to(ROOT)}", *flags, "--device=cpu"]) == 0
+    private = check_prompts_stay_private(stored / "out")
+    assert (private / "answers/0.npy").read_bytes() == answers
+    assert str(private) in capsys.readouterr().err
+
+
+def test_a_folder_that_would_hold_the_private_one_is_refused(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "d/state"))
+    assert main(arguments("d", "--steps=1")) == 2
+    assert "would hold your prompts" in capsys.readouterr().err
 
 
 def test_a_run_that_is_stopped_while_it_answers_keeps_its_answers(arguments, train, tmp_path, monkeypatch):
@@ -158,6 +212,7 @@ def test_a_run_that_is_stopped_while_it_answers_keeps_its_answers(arguments, tra
 
     monkeypatch.setattr(_answers, "shard", stopping)
     assert main(arguments("broken", *flags)) == 130
+    check_prompts_stay_private(tmp_path / "broken")
     assert train("broken", *flags)["loss"] == train("whole", *flags)["loss"]
     assert asked == [0, 1, 1, 0, 1]
 
