@@ -124,8 +124,9 @@ def _soak(server: Server, texts: Sequence[Prompt], minutes: float, readings: Pat
     print("The plugin's KiB:", *(f"{size:.0f}" for size in ours), f"({growth:+.0f} from the middle to the end)")
     if count["dspark_controller_errors_total"]:
         print(*re.findall(r"(?:controller failed|monitoring failed|short of memory)(?:.*\n){1,30}", server.log()))
+    drafted = count["dspark_verified_tokens_total"]  # or nothing of the plugin was tested
     flat = min(ours) > 0 and growth < _MOST_GROWTH_KIB
-    return int(bool(tally["LOST"] or count["dspark_controller_errors_total"] or not flat))
+    return int(bool(tally["LOST"] or count["dspark_controller_errors_total"] or not (flat and drafted)))
 
 
 if __name__ == "__main__":

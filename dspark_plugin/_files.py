@@ -5,7 +5,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -83,13 +83,15 @@ def validate(model: type[Model], content: Mapping[str, Any], path: object) -> Mo
 
 
 def without_header(content: Mapping[str, Any], path: object, *, format: str, version: int) -> dict[str, Any]:
-    """Check the `format` and `version` that start each of our own files, and return the rest."""
+    """Check the `format` and `version` that start each of our own files, and return the rest. Earlier ones pass."""
     body = dict(content)
     if (found := body.pop("format", None)) != format:
         raise InputError(f"{path} is a {found!r} file, where a {format!r} file is needed")
-    if (found := body.pop("version", None)) not in (version, str(version)):
+    if (found := body.pop("version", None)) not in [
+        spelt for each in range(1, version + 1) for spelt in (each, str(each))
+    ]:
         raise InputError(
-            f"{path} has version {found!r}, and this release reads version {version}. "
+            f"{path} has version {found!r}, and this release reads up to version {version}. "
             "If a newer release wrote it, upgrade dspark-plugin"
         )
     return body
@@ -108,7 +110,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the new one, never a part."""
-    path = path.expanduser()
+    path = Path(os.path.realpath(path.expanduser()))  # a link stays a link
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -134,14 +136,3 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise InputError(f"cannot make the folder {path}: {error.strerror}. Name another") from None
     return path
-
-
-def check_writable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
-    """For a command to call before its work, so that none is lost."""
-    path = path.expanduser()
-    if any(each and os.path.realpath(each.expanduser()) == os.path.realpath(path) for each in inputs):
-        raise InputError(f"{path} is an input too, and would be overwritten. Name another file")
-    if os.path.isdir(path):
-        raise InputError(f"{path} is a folder. Name a file")
-    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
-        raise InputError(f"cannot write {path}: {path.parent} is not a folder that you can write in")

@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from dspark_plugin._errors import InputError, describe
 
-Policy = Literal["auto", "fixed", "cap-accept"]
+Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 # The last two read the current block's confidences, which the engines never have on the host in time.
-REFERENCE_POLICIES = (*get_args(Policy), "threshold", "early-stop")
+REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
 
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    policy: Policy = Field(default="auto", description="How the verify budget is chosen: auto, fixed or cap-accept.")
+    policy: Policy = Field(default="auto", description="What is verified: auto, fixed, cap-accept or plain.")
     budget_fraction: float = Field(
         default=1.0, gt=0, le=1, allow_inf_nan=False, description="Under fixed, the share of drafts that is verified."
     )

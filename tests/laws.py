@@ -1,8 +1,11 @@
 """A prompt, and the target's exact law for what follows it."""
 
 import functools
+from collections import Counter
 
+import numpy as np
 import torch
+from scipy.stats import chi2_contingency
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import PAIRS, expected
@@ -32,3 +35,29 @@ def exact_law():
             for token in (row * chance >= 1e-3).nonzero().flatten().tolist()
         }
     return likely
+
+
+FILTERS = {
+    "top-k": {"temperature": 1.3, "top_k": 3},
+    "top-p": {"temperature": 1.3, "top_p": 0.8},
+    "min-p": {"temperature": 1.3, "min_p": 0.2},
+    "penalties": {"temperature": 0.9, "repetition_penalty": 1.4, "frequency_penalty": 0.8, "presence_penalty": 0.6},
+}
+"""Sampling options, by the names that both engines give them. Each changes the law of `skewed_prompt`."""
+
+
+def same_law_p_value(texts, others):
+    """Of two samples coming from one law. Texts that are too rare to be tested alone share one cell."""
+    counts = Counter(texts), Counter(others)
+    cells = [text for text, count in (counts[0] + counts[1]).items() if count >= 16]
+    table = np.array([[count[text] for text in cells] for count in counts])
+    rest = np.array([len(texts), len(others)]) - table.sum(axis=1)
+    table = np.column_stack([table, rest]) if rest.any() else table
+    assert table.shape[1] >= 2, "nothing was left to chance"
+    result = chi2_contingency(table).pvalue
+    print(f"p = {result:.2g}: {table.tolist()}")
+    return result
+
+
+def check_same_law(texts, plain_texts, significance=SIGNIFICANCE):
+    assert same_law_p_value(texts, plain_texts) > significance

@@ -7,6 +7,7 @@ from tests.support import ROOT
 
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     *sorted(ROOT.glob("docs/*.md")),
     *(ROOT / folder / "README.md" for folder in ("examples", "sps_profiles", "dspark_plugin/drafter/smollm2")),
 ]

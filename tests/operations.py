@@ -1,6 +1,7 @@
 """What each engine's server must do alike over HTTP, beside a plain one of the same target."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from benchmarks.soak import stream
 from dspark_plugin.cli import main
+from dspark_plugin.confidence._trace import load_traffic
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import PAIRS, chi_square, eventually, expected
 
@@ -124,13 +126,51 @@ def audit(server, plain, capsys, *more):
     status = main(["audit", *urls, "--prompts", str(PROMPTS_FILE), "--json", *more])
     report = json.loads(capsys.readouterr().out)
     print(report)
-    assert status == (not report["passed"])
+    assert status == {True: 0, False: 1, None: 2}[report["passed"]]
     return report
 
 
 def check_audit_passes(server, plain, capsys):
     report = audit(server, plain, capsys, "--max-new-tokens=32", "--sampled-tokens=1000", "--concurrency=8")
+    assert report["passed"] or report["distribution"]["p_value"] < SIGNIFICANCE
     assert report["greedy"]["differences"] == report["warnings"] == []
     assert report["distribution"]["p_value"] > SIGNIFICANCE / 100  # these draws have no seed
     assert report["distribution"]["detectable_share"] < 0.5
     assert min(report[test]["verified_drafts"] for test in ("greedy", "distribution")) > 100
+
+
+def check_audit_is_inconclusive(server, plain, capsys):
+    """Of a server that verifies no draft."""
+    report = audit(server, plain, capsys, "--max-new-tokens=8", "--sampled-tokens=1")
+    assert report["greedy"]["differences"] == []
+    assert report["passed"] is report["greedy"]["passed"] is report["distribution"]["passed"] is None
+    assert any("policy fixed" in warning for warning in report["warnings"])
+
+
+def check_trace_rotation(server, path):
+    """The server records in `path`, which holds no round yet. It is moved away twice while requests run."""
+    before, done = server.counters(), threading.Event()
+    parts = [path.with_name(f"{path.name}.{number}") for number in (1, 2)] + [path]
+
+    def load():
+        while not done.is_set():
+            texts(server, [(row, {}) for row in ROWS[:4]])
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(load)
+        try:
+            for part in parts:
+                eventually(lambda: path.exists() and '"logits"' in path.read_text())
+                path.rename(part)
+        finally:
+            done.set()
+        running.result()
+    added = server.counters() - before
+
+    def recorded():
+        found = [load_traffic(part) for part in parts]
+        return sum(len(drafted) for drafted, _ in found), round(sum(plain.sum() for _, plain in found))
+
+    plain_rounds = added["dspark_plain_rounds_total"]
+    eventually(lambda: recorded() == (added["dspark_rounds_total"] - plain_rounds, plain_rounds))
+    assert all(json.loads(line)["context"] > 0 for line in path.read_text().splitlines()[1:])

@@ -53,13 +53,17 @@ def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **
     try:
         while True:
             try:
-                return original(args, *rest, **kwargs)
+                config = original(args, *rest, **kwargs)
+                break
             except Exception as refusal:
                 spec = vars(args).get("dspark_tried")
                 if spec is None or not spec.dspark_launch.step_down(spec, refusal):
                     raise
     finally:
-        vars(args).pop("dspark_tried", None)
+        spec = vars(args).pop("dspark_tried", None)
+    if spec is not None:
+        spec.dspark_launch.require_options_honoured(spec)
+    return config
 
 
 def create_speculative_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:

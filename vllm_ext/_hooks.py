@@ -25,6 +25,7 @@ _ADAPTIVE = f"{_GPU}.spec_decode.adaptive_verification"
 _MANAGER = f"{_ADAPTIVE}:AdaptiveVerificationManager"
 _SPECULATOR = f"{_GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
 _DRAFTER = "vllm.model_executor.models.qwen3_dspark:Qwen3DSparkForCausalLM"
+_VERIFIER = f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler"
 _GRAPHS = f"{_GPU}.cudagraph_utils"
 _LOGGER = "vllm.v1.metrics.loggers:PrometheusStatLogger"
 
@@ -98,7 +99,9 @@ HOOKS = (
     Hook("vllm.v1.engine.core:finalize_extensible_kv_cache", "vllm_config kv_cache_config compilation_times"),
     # The scheduler's process: plan before a step, observe after it.
     Hook("vllm.v1.engine.core:EngineCore.collective_rpc", "method"),
-    Hook("vllm.v1.request:Request", "num_computed_tokens num_output_tokens is_finished use_structured_output"),
+    Hook(
+        "vllm.v1.request:Request", "num_tokens num_computed_tokens num_output_tokens is_finished use_structured_output"
+    ),
     Hook(
         "vllm.v1.core.sched.output:SchedulerOutput",
         "num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens num_spec_tokens_to_schedule "
@@ -127,7 +130,7 @@ HOOKS = (
     Hook(f"{_GPU}.input_batch:InputBatch", "num_reqs req_ids idx_mapping cu_num_logits num_draft_tokens"),
     Hook(f"{_GPU}.async_utils:AsyncOutput", "model_runner_output copy_event"),
     Hook(f"{_GPU}.async_utils:stream", "to_stream from_stream"),
-    Hook(f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler", "enable_adaptive_verification"),
+    Hook(_VERIFIER, "enable_adaptive_verification watermark_key"),
     Hook(_SPECULATOR, "enable_adaptive_verification use_acceptance_estimator draft_token_confidence_probs"),
     Hook(f"{_SPECULATOR}.load_model", "target_model", "vllm_ext._worker:load_drafter"),
     Hook(_MANAGER, "_batch_budget _confidence_probs _draft_survival _max_total_logits num_bonus_tokens"),
@@ -143,6 +146,29 @@ HOOKS = (
         f"{_ADAPTIVE}:assign_draft_token_budget",
         "confidence_probs idx_mapping capacities draft_budget survival",
     ),
+    # Seeds.
+    Hook(f"{_VERIFIER}.__init__", "sampler spec_config", "vllm_ext._seeds:create_sampler"),
+    Hook(
+        f"{_VERIFIER}._verify",
+        "logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np",
+        "vllm_ext._seeds:verify",
+    ),
+    Hook(
+        f"{_GPU}.spec_decode.rejection_sampler:rejection_sample",
+        "target_logits draft_logits_cache draft_sampled cu_num_logits pos idx_mapping expanded_idx_mapping "
+        "expanded_local_pos temperature seed",
+    ),
+    Hook(f"{_GPU}.sample.states:SamplingStates", "seeds_set any_explicit_seed"),
+    Hook(
+        f"{_GPU}.sample.gumbel:gumbel_sample",
+        "logits expanded_idx_mapping temperature seed pos apply_temperature is_drafting",
+    ),
+    Hook(f"{_GPU}.sample.gumbel:_DRAFT_NOISE_SALT.__index__"),
+    Hook(_SPECULATOR, "seeds draft_logits draft_watermarker"),
+    Hook(
+        f"{_SPECULATOR}.prepare_propose", "input_batch num_sampled num_rejected sampler", "vllm_ext._seeds:note_seeds"
+    ),
+    Hook(f"{_SPECULATOR}._sample_logits", "logits idx_map sample_pos step", "vllm_ext._seeds:draft_slot"),
     # Timing steps at start.
     Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
     Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),

@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.dspark_plugin")
 # DeepSeek-V4 is among them everywhere but on CUDA.
 SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
-_EXACT_REJECTION = ("standard", "block")
+EXACT_REJECTION = ("standard", "block")
 
 
 class Mode(enum.Enum):
@@ -58,6 +58,15 @@ class Launch:
             self.settle(spec, Mode.WHOLE, f"{reason}, and data-parallel MoE ranks need equal lengths")
         else:
             self.settle(spec, Mode.UNIFORM, reason)
+
+    def require_options_honoured(self, spec: Any) -> None:
+        try:
+            if self.mode is Mode.WHOLE:
+                self.settings.require_whole_blocks_suffice(self.reason)
+            elif steps_in_lockstep(spec):
+                self.settings.require_drafting_suffices()
+        except InputError as error:
+            raise InputError(f"speculator_options: {error}") from None
 
     def step_down(self, spec: Any, refusal: Exception) -> bool:
         """Take the next best mode, if there is one."""
@@ -115,10 +124,6 @@ def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
         raise InputError(f"speculator_options: {error}") from None
     only_prefills = spec.prefill_context_kv_only or getattr(spec, "prefill_skip_draft_verification", False)
     turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
-    if turned_off and given and not only_prefills:
-        raise InputError(
-            "speculator_options have no effect with enable_adaptive_verification set to false: remove one of the two"
-        )
     target = spec.target_model_config
     check_launch(
         Checkpoint(spec.draft_model_config.model, spec.revision),
@@ -139,7 +144,7 @@ def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
         spec.draft_model_config.hf_config, "enable_confidence_head", False
     ):
         launch.settle(spec, Mode.WHOLE, "with use_local_argmax_reduction, this drafter gives no confidences")
-    elif not insisted and spec.rejection_sample_method not in _EXACT_REJECTION:
+    elif not insisted and spec.rejection_sample_method not in EXACT_REJECTION:
         launch.settle(
             spec,
             Mode.WHOLE,

@@ -85,8 +85,8 @@ class SchedulerSide:
                 continue
             elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
                 kind = orders.kinds.get(request_id, 0) if orders else 0
-                rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind))
-        rows, proposed, verify_lens, accepted, kinds = np.array(rounds, dtype=np.int64).reshape(-1, 5).T
+                rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind, request.num_tokens))
+        rows, proposed, verify_lens, accepted, kinds, contexts = np.array(rounds, dtype=np.int64).reshape(-1, 6).T
         logits = caps = None
         if (reported := getattr(output, "dspark_rounds", None)) is not None:
             caps = reported[rows, -1].astype(np.int64)
@@ -100,6 +100,7 @@ class SchedulerSide:
             accepted=accepted,
             confidence_logits=logits,
             kinds=kinds,
+            contexts=contexts,
             overruns=overruns,
             timed=getattr(output, "dspark_timed", ()),
             replayed=getattr(output, "dspark_replayed", False),

@@ -25,11 +25,12 @@ def prepare(core: Any, vllm_config: Any) -> None:
     if launch.mode is not Mode.WHOLE:
         workers = list(filter(None, core.collective_rpc(get_ready)))
         launch.settle(vllm_config.speculative_config, workers[0].mode, workers[0].reason)
-    ready = workers[0] if workers and launch.mode is not Mode.WHOLE else None
+        if not all(worker.has_buffers or worker.mode is Mode.WHOLE for worker in workers):
+            launch.mode, launch.reason = Mode.WHOLE, "there is no memory for the plugin's buffers"
+    launch.require_options_honoured(vllm_config.speculative_config)
+    ready = workers[0] if launch.mode is not Mode.WHOLE else None
     line = f"{launch.mode.value}, because {launch.reason}"
-    if ready and not all(worker.has_buffers for worker in workers):
-        line = f"{Mode.WHOLE.value}, because there is no memory for the plugin's buffers"
-    elif ready:
+    if ready:
         # Each such rank has its own cache, so they could disagree on timing steps.
         lockstep = steps_in_lockstep(vllm_config.speculative_config)
         guard, policy = start_controller(

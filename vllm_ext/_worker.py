@@ -18,6 +18,7 @@ from vllm_ext._launch import Mode, launch_of
 from vllm_ext._manager import BudgetManager
 from vllm_ext._messages import Orders, OutputWithRounds, extend
 from vllm_ext._ring import OutcomeRing
+from vllm_ext._seeds import share_noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +150,9 @@ def load_drafter(original: Callable[..., None], speculator: Any, target_model: A
         # vLLM computes confidences only for ragged batches, but one length is chosen from them too.
         speculator.enable_adaptive_verification = speculator.use_acceptance_estimator = True
     original(speculator, target_model)
-    speculator.model.dspark_serves = True
+    if launch:
+        speculator.model.dspark_serves = True
+        share_noise(speculator)
 
 
 def begin_step(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:

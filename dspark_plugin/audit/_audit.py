@@ -39,8 +39,6 @@ class Audit:
         self.verified_drafts: dict[str, int | None] = {}
         if self._server.model != self._reference.model:
             self.warnings.append(f"The servers name different models: {self._server.model}, {self._reference.model}.")
-        if self._reference.verified_drafts() is not None:
-            self.warnings.append("The reference runs DSpark too. Start it with no speculative flags.")
 
     def encode(self, prompts: Sequence[Prompt]) -> dict[int, list[int]]:
         """By their number in the file."""
@@ -74,7 +72,9 @@ class Audit:
                     scored += answer[1:]  # the first comes from the prefill
         result = judge(scored)
         if result.p_value is None:
-            self.warnings.append("The answers left too little to chance to test. Give freer prompts, or more tokens.")
+            self.warnings.append(
+                "The answers left too little to chance to test. Give freer --prompts, or more --sampled-tokens."
+            )
         return result
 
     def _answer(self, ids: list[int], *, temperature: float) -> list[Scored]:
@@ -87,15 +87,24 @@ class Audit:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[ThreadPoolExecutor]:
-        before, pool = self._server.verified_drafts(), ThreadPoolExecutor(self._concurrency)
+        clients, pool = (self._server, self._reference), ThreadPoolExecutor(self._concurrency)
+        before = [client.verified_drafts() for client in clients]
         try:
             yield pool
         finally:
             pool.shutdown(cancel_futures=True)
-        after = self._server.verified_drafts()
-        self.verified_drafts[name] = None if before is None or after is None else after - before
-        if self.verified_drafts[name] == 0:
+        after = [client.verified_drafts() for client in clients]
+        verified, by_reference = (None if a is None or b is None else b - a for a, b in zip(before, after, strict=True))
+        self.verified_drafts[name] = verified
+        if by_reference:
+            self.warnings.append("The reference speculates too. Start it with no speculative flags.")
+        if not verified:
             self.warnings.append(
-                f"The server verified no draft during the {name} test, which so says nothing of speculation. "
-                "Lower --concurrency, or serve with policy fixed."
+                f"The server {'counts' if verified is None else 'verified'} no draft in the {name} test, which so says "
+                "nothing of speculation. Check that --url is the server with the drafter and that its metrics are on; "
+                "then lower --concurrency, or serve with policy fixed."
             )
+
+    def verdict(self, name: str, passed: bool | None) -> bool | None:
+        """None for a test that found nothing wrong because it met nothing to test."""
+        return None if passed and not self.verified_drafts[name] else passed

@@ -56,11 +56,12 @@ class Client(abc.ABC):
             return list(map(int, reply["tokens"]))
 
     def verified_drafts(self) -> int | None:
-        """So far. None if the server does not say."""
+        """So far, by the plugin's counter or else the engine's. None if the server does not say."""
         try:
-            return counters(self._http.text("/metrics", seconds=FIRST_SECONDS)).get("dspark_verified_tokens_total")
+            found = counters(self._http.text("/metrics", seconds=FIRST_SECONDS))
         except InputError:
             return None
+        return found.get("dspark_verified_tokens_total", found.get("vllm:spec_decode_num_draft_tokens_total"))
 
     @abc.abstractmethod
     def generate(
@@ -96,12 +97,23 @@ class _Vllm(Client):
 
 
 class _Sglang(Client):
+    def __init__(self, http: Http, model: dict[str, Any]) -> None:
+        super().__init__(http, model)
+        self._accepted: list[int] = []
+
+    def verified_drafts(self) -> int | None:
+        """SGLang has no counter of its own. But its replies count the accepted ones, which were verified."""
+        counted = super().verified_drafts()
+        return sum(self._accepted) if counted is None else counted
+
     def generate(
         self, prompt: list[int], tokens: int, *, temperature: float, logprobs: bool = False
     ) -> tuple[list[int], list[float]]:
         params = {"max_new_tokens": tokens, "temperature": temperature, **_UNFILTERED}
         body = {"input_ids": prompt, "sampling_params": params, "return_logprob": logprobs}
         with self._http.reply("/generate", body) as reply:
+            rounds_by_drafts = reply["meta_info"].get("spec_correct_drafts_histogram") or ()
+            self._accepted.append(sum(drafts * rounds for drafts, rounds in enumerate(rounds_by_drafts)))
             rows = reply["meta_info"]["output_token_logprobs"] if logprobs else []
             return list(reply["output_ids"]), [float(row[0]) for row in rows]
 

@@ -34,8 +34,8 @@ class Distribution:
     """With that power, it fails a server that puts the likeliest token in place of this share of its draws."""
 
     @property
-    def passed(self) -> bool:
-        return self.p_value is None or self.p_value >= self.significance
+    def passed(self) -> bool | None:
+        return None if self.p_value is None else self.p_value >= self.significance
 
 
 def judge(scored: Sequence[Scored]) -> Distribution:

@@ -55,17 +55,20 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-def report_writer(out: Path | None, *, inputs: list[Path | None]) -> Callable[[str, dict[str, Any]], None]:
-    """Checks now that the page and its JSON can be written."""
-    from dspark_plugin._files import check_writable, make_folder, write_bytes, write_object
+def report_writer(
+    out: Path | None, *, title: str, keys: tuple[str, ...], inputs: list[Path | None]
+) -> Callable[[str, dict[str, Any]], None]:
+    """Checks now that the page and its JSON can be written. An earlier report is known by its `title` and `keys`."""
+    from dspark_plugin._files import make_folder, write_bytes, write_object
+    from dspark_plugin.tools._outputs import page_titled, with_keys
 
     if out is None:
         return lambda html, content: None
     if out.suffix.lower() not in (".html", ".json"):
         out = make_folder(out) / "report.html"
     page, figures = out.with_suffix(".html"), out.with_suffix(".json")
-    for path in (page, figures):
-        check_writable(path, inputs=inputs)
+    page_titled(title).check(page, inputs)
+    with_keys(f"a report of {title}", *keys).check(figures, inputs)
 
     def write(html: str, content: dict[str, Any]) -> None:
         write_bytes(page, html.encode(errors="replace"))

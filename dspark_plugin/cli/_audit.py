@@ -44,12 +44,17 @@ def run(args: argparse.Namespace) -> int:
         "distribution": audit.distribution(prompts, args.sampled_tokens),
     }
     report: dict[str, Any] = {
-        name: {"passed": test.passed, **dataclasses.asdict(test), "verified_drafts": audit.verified_drafts[name]}
+        name: {
+            "passed": audit.verdict(name, test.passed),
+            **dataclasses.asdict(test),
+            "verified_drafts": audit.verified_drafts[name],
+        }
         for name, test in tests.items()
     }
-    report |= {"passed": all(test["passed"] for test in report.values()), "warnings": audit.warnings}
+    verdicts = {test["passed"] for test in report.values()}
+    report |= {"passed": False if False in verdicts else None if None in verdicts else True, "warnings": audit.warnings}
     print(json.dumps(report) if args.json else "\n".join(_lines(report)))
-    return int(not report["passed"])
+    return {True: 0, False: 1, None: 2}[report["passed"]]
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
@@ -64,7 +69,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
             f"  {each['kind']}: prompt {each['prompt']}, token {each['position']} is {each['token']} "
             f"and not {each['reference_token']} ({gap})"
         )
-    if sampled["p_value"] is not None:
+    if sampled["p_value"] is None:
+        lines.append(f"Distribution: {_verdict(sampled)}, over {sampled['tokens']} tokens.")
+    else:
         lines.append(
             f"Distribution: {_verdict(sampled)}. p = {sampled['p_value']:.2g} over {sampled['tokens']} tokens."
         )
@@ -76,8 +83,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
             f"  Power: {sampled['power']:.0%} against a server that gives the likeliest token in place of "
             f"{sampled['detectable_share']:.1%} of its draws. An exact one fails {sampled['significance']:.1%} of runs."
         )
-    return [*lines, *(f"Warning: {warning}" for warning in report["warnings"]), f"The audit {_verdict(report)}."]
+    return [*lines, *(f"Warning: {warning}" for warning in report["warnings"]), f"The audit: {_verdict(report)}."]
 
 
 def _verdict(test: dict[str, Any]) -> str:
-    return "passed" if test["passed"] else "FAILED"
+    return {True: "passed", False: "FAILED", None: "INCONCLUSIVE"}[test["passed"]]

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin.tools._launch import Launch
     from dspark_plugin.tools._prompts import read_domains
 
-    write = report_writer(args.out, inputs=[args.prompts])
+    write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
     prompts = read_domains(args.prompts) if args.prompts else PROMPTS
     launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
 

@@ -33,18 +33,22 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin._errors import InputError
-    from dspark_plugin._files import check_writable, write_bytes
+    from dspark_plugin._files import write_bytes
     from dspark_plugin.confidence._calibration import save_calibration
     from dspark_plugin.evaluation._calibrating import calibrate
     from dspark_plugin.evaluation._rounds import read_rounds
+    from dspark_plugin.tools._outputs import of_format, page_titled
     from dspark_plugin.tools._tables import as_text
 
     decoding = args.target, args.drafter, args.prompts
     if any(decoding) if args.trace else not all(decoding):
         raise InputError("give either --trace, or --target, --drafter and --prompts")
     report = args.report or (args.out and args.out.parent / f"{args.out.stem}.report.html")
-    for path in filter(None, (args.out, report)):
-        check_writable(path, inputs=[*(args.trace or ()), args.prompts])
+    inputs = [*(args.trace or ()), args.prompts]
+    if args.out:
+        of_format("dspark-calibration").check(args.out, inputs)
+    if report:
+        page_titled("DSpark calibration").check(report, [*inputs, args.out])
     rounds = read_rounds(args.trace, args.kind) if args.trace else _decode(args)
     source = ", ".join(map(str, args.trace)) if args.trace else f"{args.drafter} at temperature {args.temperature:g}"
     fitted = calibrate(rounds)

@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin._errors import InputError
     from dspark_plugin.doctor._examination import Examination
-    from dspark_plugin.doctor._findings import has_fault
+    from dspark_plugin.doctor._findings import exit_status, has_fault
     from dspark_plugin.drafter._checkpoint import Checkpoint
 
     if "" in (args.target, args.drafter):
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         "serving": serving,
     }
     print(json.dumps(report) if args.json else _text(report))
-    return int(has_fault(examination.findings))
+    return exit_status(examination.findings)
 
 
 def _serve(args: argparse.Namespace, findings: list[Any]) -> dict[str, Any]:
@@ -88,7 +88,9 @@ def _text(report: dict[str, Any]) -> str:
         lines = [_wrapped(cause, ""), *(f"    {line}" for line in log), _wrapped(finding["fix"] + ".", "  Fix: ")]
         parts.append("\n".join(lines))
     faults = sum(finding["severity"] == "fault" for finding in report["findings"])
-    return "\n\n".join([*parts, f"{faults or 'No'} fault{'s' * (faults > 1)} found."])
+    untested = any(finding["check"] in ("skipped", "inconclusive") for finding in report["findings"])
+    verdict = f"{faults or 'No'} fault{'s' * (faults > 1)} found{', but not everything was checked' * untested}."
+    return "\n\n".join([*parts, verdict])
 
 
 def _wrapped(text: str, start: str) -> str:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     prompts, drafters = read_domains(args.prompts) if args.prompts else PROMPTS, list(dict.fromkeys(args.drafter))
     for drafter in drafters:  # so that a mistake in the last one costs no run of the first
         Checkpoint(drafter).description()
-    write = report_writer(args.out, inputs=[args.prompts])
+    write = report_writer(args.out, title="DSpark evaluation", keys=("origin", "runs"), inputs=[args.prompts])
     need_torch()
     from dspark_plugin.evaluation._runs import compare
 

@@ -25,13 +25,11 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._files import check_writable
     from dspark_plugin.planning import _frontier
     from dspark_plugin.planning._report import simulate
 
     if args.out:
-        _frontier.check_picture(args.out)
-        check_writable(args.out)
+        _frontier.check_picture(args.out, inputs=[args.sps, args.trace])
     report = simulate(
         sps=args.sps,
         concurrencies=args.concurrency,

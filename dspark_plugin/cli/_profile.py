@@ -30,9 +30,10 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin._errors import InputError
-    from dspark_plugin._files import check_writable, write_object
+    from dspark_plugin._files import write_object
     from dspark_plugin.cost._profile import load_profile
     from dspark_plugin.tools._launch import Launch
+    from dspark_plugin.tools._outputs import Output, of_format, with_keys
     from dspark_plugin.tools._profile import in_format, measure
     from dspark_plugin.tools._prompts import read_prompts
 
@@ -40,8 +41,17 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")
     if (args.sps or args.format != "dspark") and not (args.out or args.json):
         raise InputError("there is nowhere to put the result: add --out FILE or --json")
-    for path in filter(None, (args.out, args.trace)):
-        check_writable(path)
+    earlier = {
+        "dspark": of_format("dspark-profile"),
+        "sglang-additive": with_keys("an additive table of SGLang's", "theta_seconds"),
+        "sglang-tokens": with_keys("a table of SGLang's by tokens", "sample_steps_per_sec"),
+    }
+    if args.out:
+        earlier[args.format].check(args.out, [args.sps, args.prompts, args.trace])
+    if args.trace and args.sps:
+        raise InputError("--trace records a server's rounds, and --sps starts none. Leave one of them out")
+    if args.trace:  # the server adds to it, and refuses any other file
+        Output("a trace", lambda path: True).check(args.trace, [args.prompts])
     if args.sps:
         profile = load_profile(args.sps)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from dspark_plugin.doctor._findings import Finding
+from dspark_plugin.doctor._findings import INCONCLUSIVE, Finding
 
 PAST_THE_GRAPHS = "a batch past the largest graph"
 _REPORT = "Report this as a bug, with this output, and meanwhile serve with DSPARK_PLUGIN=off"
@@ -57,7 +57,9 @@ def judge(drills: Sequence[Drilled], *, schedules: bool) -> Iterator[Finding]:
     plain, trimmed, whole, _, past = drills
     if not whole.verified_tokens:
         fix = "Leave the engine's metrics on, and give --prompts whose answers are longer than one token"
-        yield Finding("fault", "serve", "The server counted no verified draft, so speculation was not tested", fix)
+        yield Finding(
+            "warning", INCONCLUSIVE, "The server counted no verified draft, so speculation was not tested", fix
+        )
         return
     untested = {
         "plain steps": not plain.plain_rounds,

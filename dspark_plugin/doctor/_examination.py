@@ -12,7 +12,7 @@ from dspark_plugin._errors import InputError
 from dspark_plugin._files import read_object
 from dspark_plugin.doctor._configs import Config, check_configs, text_config, token_ids
 from dspark_plugin.doctor._engines import check_engines
-from dspark_plugin.doctor._findings import SEVERITIES, Finding, has_fault
+from dspark_plugin.doctor._findings import INCONCLUSIVE, SEVERITIES, Finding, has_fault
 from dspark_plugin.doctor._tables import check_calibration, check_cost_table
 from dspark_plugin.doctor._tokenizers import check_tokenizers
 from dspark_plugin.drafter._checkpoint import Checkpoint
@@ -131,7 +131,7 @@ class Examination:
         drafter = load_drafter(checkpoint, target.model)
         yield from check_embedding(drafter, target.model)
         if not (texts := answered(target, prompts, self.progress)):
-            yield Finding("warning", "acceptance", "The target ends every answer at once", "Give other --prompts")
+            yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
             return
         variants = variants_of(description, target.config.num_hidden_layers)
         self.progress(f"Drafting from every token of its answers, under {len(variants)} configs")

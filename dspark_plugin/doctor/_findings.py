@@ -5,6 +5,7 @@ from typing import Literal
 
 Severity = Literal["fault", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "note")
+INCONCLUSIVE = "inconclusive"
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,8 @@ class Finding:
 
 def has_fault(findings: list[Finding]) -> bool:
     return any(finding.severity == "fault" for finding in findings)
+
+
+def exit_status(findings: list[Finding]) -> int:
+    """A check that was asked for and met nothing to test is no pass."""
+    return 1 if has_fault(findings) else 2 * any(finding.check == INCONCLUSIVE for finding in findings)

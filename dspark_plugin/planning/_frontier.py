@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dspark_plugin._errors import InputError
-from dspark_plugin._files import write_bytes
+from dspark_plugin._files import MAX_BYTES, read_bytes, write_bytes
 from dspark_plugin.planning._report import Row
+from dspark_plugin.tools._outputs import Output
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
 _WIDTH, _HEIGHT = 64, 14
+_TITLE = "Simulated frontier"
 
 
 def as_text(rows: Sequence[Row]) -> str:
@@ -32,13 +34,15 @@ def as_text(rows: Sequence[Row]) -> str:
     )
 
 
-def check_picture(path: Path) -> None:
+def check_picture(path: Path, inputs: Sequence[Path | None]) -> None:
     if path.suffix.lower().lstrip(".") not in PICTURE_FORMATS:
         raise InputError(f"--out needs a name that ends in one of {', '.join(PICTURE_FORMATS)}, not {path.name}")
     try:
         import matplotlib  # noqa: F401
     except ImportError:
         raise InputError('--out needs the `plots` extra; in a clone: pip install ".[plots]"') from None
+    earlier = Output("a picture of dspark plan", lambda file: _TITLE.encode() in read_bytes(file, MAX_BYTES))
+    earlier.check(path, inputs)
 
 
 def save_picture(path: Path, rows: Sequence[Row]) -> None:
@@ -46,7 +50,7 @@ def save_picture(path: Path, rows: Sequence[Row]) -> None:
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
-    axes.set(title="Simulated frontier", xlabel="tokens a second for each user", ylabel="tokens a second in all")
+    axes.set(title=_TITLE, xlabel="tokens a second for each user", ylabel="tokens a second in all")
     for number, policy in enumerate(dict.fromkeys(row.policy for row in rows)):
         points = [(row.user_tokens_per_s, row.tokens_per_s) for row in rows if row.policy == policy]
         if policy.startswith("fixed-"):
@@ -54,5 +58,5 @@ def save_picture(path: Path, rows: Sequence[Row]) -> None:
         else:
             axes.plot(*zip(*points, strict=True), "k:" if policy == "oracle" else "o-", label=policy)
     axes.legend()
-    figure.savefig(picture := io.BytesIO(), format=path.suffix.lower().lstrip("."))
+    figure.savefig(picture := io.BytesIO(), format=path.suffix.lower().lstrip("."), metadata={"Title": _TITLE})
     write_bytes(path, picture.getvalue())

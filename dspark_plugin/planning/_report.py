@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
-from dspark_plugin.confidence._trace import load_trace
+from dspark_plugin.confidence._trace import load_traffic
 from dspark_plugin.cost._model import ASSUMED_DRAFT_SHARE
 from dspark_plugin.cost._profile import Profile, load_profile
 from dspark_plugin.planning import _simulation
@@ -84,9 +84,11 @@ def _workload(
     if trace is not None:
         if accepted_length or block_size:
             raise InputError("a trace has its own accepted length and block size: leave out those flags, or --trace")
-        workload = replayed(load_trace(trace))
+        drafted, plain = load_traffic(trace)
+        workload = replayed(drafted, plain)
         return workload, (
-            f"Text: {len(workload.logits)} rounds of {trace}. Whole blocks of {workload.block_size} "
+            f"Text: {len(drafted)} rounds with a draft and {plain.sum():.0f} plain ones, of {trace}. "
+            f"Whole blocks of {workload.block_size} "
             f"would give an accepted length of {workload.accepted_length:.2f}."
         )
     block_size = block_size or profile.block_size or PAPER_BLOCK_SIZE

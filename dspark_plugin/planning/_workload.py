@@ -74,11 +74,20 @@ def synthetic(
     return Workload(spread + level + overconfidence, expit(spread + level), np.zeros(_BLOCKS, dtype=np.intp))
 
 
-def replayed(trace: Trace) -> Workload:
-    """A trace has no label past a cut or a rejection. So the true chances are taken from a calibration fitted to it."""
+def replayed(trace: Trace, plain_rounds: NDArray[np.float64] | None = None) -> Workload:
+    """A trace has no label past a cut or a rejection. So the true chances are taken from a calibration fitted to it.
+
+    A server stops drafting on poor text, which would then be missing. So each block also stands for the text of the
+    `plain_rounds` that followed it.
+    """
     calibration = LiveCalibration(Calibration.identity(trace.logits.shape[1]))
     expected = calibration.confidences(trace.logits, trace.kinds)
     calibration.learn(trace.logits, expected, trace.kinds, trace.verify_lens, trace.accepted)
     for _ in range(5):
         calibration.refit()
-    return Workload(trace.logits, calibration.confidences(trace.logits, trace.kinds), trace.kinds)
+    chances, rows = calibration.confidences(trace.logits, trace.kinds), np.arange(len(trace))
+    if plain_rounds is not None and plain_rounds.any():
+        ends = np.cumsum(1 + plain_rounds / (1 + survival(chances).sum(axis=1)))
+        count = min(round(ends[-1]), max(len(trace), _BLOCKS))
+        rows = ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)
+    return Workload(trace.logits[rows], chances[rows], trace.kinds[rows])

@@ -58,7 +58,7 @@ class Controller:
         learns_calibration: bool = False,
         settled: bool = False,
     ) -> None:
-        """`cost` may be None under `fixed`. Unless `ragged`, every request gets the same length.
+        """`cost` may be None under `fixed` and `plain`. Unless `ragged`, every request gets the same length.
 
         Where only some lengths have graphs, `lengths` lists them in order, and `auto` keeps to those.
         """
@@ -99,6 +99,8 @@ class Controller:
         return pace * steps.predicted_by(cost), pace * plain
 
     def plan(self, shape: StepShape) -> Plan:
+        if self._options.policy == "plain":
+            return self._plan(shape, 0.0, draft=False)
         if self._options.policy == "fixed":
             return self._plan(shape, self._options.budget_fraction, draft=True)
         search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next

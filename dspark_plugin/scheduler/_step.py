@@ -62,6 +62,7 @@ class Outcome:
     confidence_logits: NDArray[np.floating] | None = None  # [rounds, block_size], before calibration
     kinds: NDArray[np.integer] | None = None  # [rounds]; by default all are greedy
     caps: NDArray[np.integer] | None = None  # [rounds]; the most that could be accepted, if not `verify_lens`
+    contexts: NDArray[np.integer] | None = None  # [rounds]; tokens before the round, prompt included
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in, this one or earlier ones."""
     overruns: int = 0

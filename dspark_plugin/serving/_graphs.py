@@ -30,6 +30,8 @@ def added_shapes(
 
 
 def _widths(options: Options, block_size: int) -> list[int]:
+    if options.policy == "plain":
+        return [1]
     if options.policy == "fixed":
         return [1 + math.floor(options.budget_fraction * block_size + 0.5)]
     halves = {math.ceil((block_size + 1) / 2**times) for times in range(1, block_size.bit_length() + 1)}

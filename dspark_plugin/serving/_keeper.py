@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dspark_plugin._files import remove_stale_parts
-from dspark_plugin.confidence._trace import MAX_RECORDED_BYTES, Trace
+from dspark_plugin.confidence import _recording
+from dspark_plugin.confidence._trace import plain_line
 from dspark_plugin.cost._profile import Profile, save_profile
 from dspark_plugin.scheduler._step import Outcome
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 1.0
 """A write follows this soon after the last step."""
+_MOST_WAITING = 4096  # steps
 
 
 class _Keeper(abc.ABC):
@@ -27,19 +29,20 @@ class _Keeper(abc.ABC):
         self.path = path.expanduser()
         self._every_seconds = every_seconds
         self._steps = 0
-        self._thread: threading.Thread | None = None
-        self._stopped = False
+        self._lock = threading.Lock()
+        self._running = self._failing = False
 
     def __call__(self, outcome: Outcome) -> None:
-        self._steps += 1
-        if not (self._stopped or (self._thread and self._thread.is_alive())):
-            self._thread = threading.Thread(target=self._run, name="dspark-keeper", daemon=True)
-            with suppress(RuntimeError):  # no thread to be had; the next step tries again
-                self._thread.start()
+        with self._lock:
+            self._steps += 1
+            if not self._running:
+                with suppress(RuntimeError):  # no thread to be had; the next step tries again
+                    # No daemon, so that a server which stops still writes its last steps.
+                    threading.Thread(target=self._run, name="dspark-keeper", daemon=False).start()
+                    self._running = True
 
     def _run(self) -> None:
-        written = None
-        while written != self._steps and not self._stopped:
+        while True:
             due, seen = time.monotonic() + self._every_seconds, None
             while seen != self._steps and time.monotonic() < due:
                 seen = self._steps
@@ -47,9 +50,17 @@ class _Keeper(abc.ABC):
             written = self._steps
             try:
                 self.write()
-            except (OSError, ValueError) as error:
-                self._stopped = True
-                logger.warning("Cannot write %s (%s). Serving goes on without it.", self.path, error)
+                self._failing = False
+            except Exception as error:  # this thread must end in order, whatever it was
+                if not self._failing:
+                    logger.warning(
+                        "Cannot write %s (%s). Serving goes on, and it will be tried again.", self.path, error
+                    )
+                self._failing = True
+            with self._lock:
+                if written == self._steps:
+                    self._running = False
+                    return
 
     @abc.abstractmethod
     def write(self) -> None: ...
@@ -68,18 +79,41 @@ class ProfileKeeper(_Keeper):
 
 
 class TraceKeeper(_Keeper):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, block_size: int) -> None:
         super().__init__(path, every_seconds=PAUSE_SECONDS)
-        self._waiting: deque[Trace] = deque(maxlen=4096)
+        self._block_size = block_size
+        self._waiting: deque[tuple[int, Outcome]] = deque()
+        self._told_of_overflow = self._told_of_limit = False
 
     def __call__(self, outcome: Outcome) -> None:
-        if not self._stopped and (rounds := outcome.drafted()):
-            self._waiting.append(rounds)
-            super().__call__(outcome)
+        if not len(outcome.proposed):
+            return
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append((self._steps, outcome))
+        elif not self._told_of_overflow:
+            self._told_of_overflow = True
+            logger.warning(
+                "%d steps wait to be written to %s. Until they are, it misses rounds.", _MOST_WAITING, self.path
+            )
+        super().__call__(outcome)
 
     def write(self) -> None:
-        # Unbuffered, so that each step is one write, and servers that share the file do not split each other's lines.
-        with self.path.open("ab", buffering=0) as file:
-            while self._waiting and file.tell() < MAX_RECORDED_BYTES:
-                file.write(self._waiting.popleft().lines().encode())
-            self._stopped = file.tell() >= MAX_RECORDED_BYTES
+        """Steps leave the queue only once they are in the file."""
+        steps = self._waiting.copy()
+        lines = "".join(_lines(*step) for step in steps).encode()
+        if _recording.append(self.path, self._block_size, lines) and not self._told_of_limit:
+            self._told_of_limit = True
+            limit = _recording.MAX_BYTES // 2**20
+            logger.warning("%s has reached %d MiB. Each time it does, its older half is dropped.", self.path, limit)
+        for _ in steps:
+            self._waiting.popleft()
+        self._told_of_overflow = False
+
+
+def _lines(step: int, outcome: Outcome) -> str:
+    contexts, plain, lines = outcome.contexts, outcome.proposed == 0, ""
+    if rounds := outcome.drafted():
+        lines = rounds.lines(step, None if contexts is None else contexts[~plain].tolist())
+    if plain.any():
+        lines += plain_line(step, int(plain.sum()), None if contexts is None else round(contexts[plain].mean()))
+    return lines

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import Calibration, load_calibration
 from dspark_plugin.confidence._live import Kind
-from dspark_plugin.confidence._trace import open_trace
+from dspark_plugin.confidence._recording import open_trace
 from dspark_plugin.cost._fit import StepSample, fit_cost_model
 from dspark_plugin.cost._live import UNKNOWN_COST, LiveCost
 from dspark_plugin.cost._model import CostModel
@@ -39,21 +39,36 @@ class Settings:
     options: Options
     calibration: Calibration
     profile: Profile | None
+    typed: frozenset[str]
+    """The options that the user gave. Each is honoured, or the launch stops."""
 
     @classmethod
-    def read(cls, options: Options, block_size: int) -> Self:
-        profile = None
-        if options.profile is not None:
-            try:
-                profile = load_profile(options.profile)
-            except InputError as error:
-                if not (options.learn and os.path.isfile(options.profile.expanduser())):
-                    raise
-                logger.warning("Ignoring a profile: %s.", error)
+    def read(cls, options: Options, block_size: int, *, typed: Iterable[str] | None = None) -> Self:
+        """`typed` is for an adapter that derives further options from the engine's own flags."""
+        profile = None if options.profile is None else load_profile(options.profile)
         calibration = load_calibration(options.calibration, block_size)
         if options.trace is not None:
             open_trace(options.trace, block_size)
-        return cls(options=options, calibration=calibration, profile=profile)
+        given = options.model_fields_set if typed is None else typed
+        typed = frozenset(name for name in given if getattr(options, name) is not None)
+        return cls(options=options, calibration=calibration, profile=profile, typed=typed)
+
+    def require_whole_blocks_suffice(self, reason: str) -> None:
+        """For a launch that has no controller. `reason` says why, and follows the word "because"."""
+        whole = self.options.policy == "fixed" and self.options.budget_fraction == 1
+        met = {"learn", *(("policy", "budget_fraction") if whole else ())}
+        self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
+
+    def require_drafting_suffices(self) -> None:
+        """For data-parallel ranks that step together."""
+        unmet = {"max_p99_step_ms", *(("policy",) if self.options.policy == "plain" else ())}
+        self._refuse(self.typed & unmet, "drafts in every step, because its data-parallel ranks step together")
+
+    @staticmethod
+    def _refuse(names: Collection[str], limit: str) -> None:
+        if names:
+            listed = " and ".join(map(repr, sorted(names)))
+            raise InputError(f"{listed} cannot be honoured: this launch {limit}. Change that, or leave {listed} out")
 
 
 def start_controller(
@@ -68,19 +83,20 @@ def start_controller(
 ) -> tuple[GuardedController, str]:
     """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
     options = settings.options
-    watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace)] if options.trace else []
+    watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace, key.block_size)] if options.trace else []
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
     if orders := os.environ.get(DRILL):  # nothing is learned from such steps
         arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
         drilled = DrilledController(Path(orders), **arguments, lengths=lengths, drafting=drafting)
         return GuardedController(drilled), "Steps as `dspark doctor` orders them"
-    if options.policy == "fixed":
+    if options.policy in ("fixed", "plain"):
         controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
-        return GuardedController(controller, watchers), f"Policy fixed at {options.budget_fraction:g}{calibrated}"
+        policy = f"fixed at {options.budget_fraction:g}{calibrated}" if options.policy == "fixed" else "plain"
+        return GuardedController(controller, watchers), f"Policy {policy}"
 
-    profile, path = _if_it_fits(settings.profile, options.profile, key), options.profile
-    if profile is None:
-        profile, path = _if_it_fits(_cached(key.path), key.path, key), key.path
+    profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
+    if misfit := profile and _misfit(profile, key):
+        logger.warning("%s %s. Its costs are used as you asked, but not its calibration.", path, misfit)
     cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), buckets)
     # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
     # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
@@ -95,9 +111,9 @@ def start_controller(
         lengths=lengths,
         drafting=drafting,
         learns_calibration=live,
-        settled=bool(profile and profile.key),
+        settled=bool(profile and profile.key and not misfit),
     )
-    if profile and options.calibration is None:
+    if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
     line = f"Policy {options.policy}, {source}{calibrated}"
     if live:
@@ -106,22 +122,22 @@ def start_controller(
     return GuardedController(controller, watchers), line
 
 
-def _cached(path: Path) -> Profile | None:
+def _cached(key: Key) -> Profile | None:
     try:
-        return load_profile(path) if os.path.exists(path) else None
+        profile = load_profile(key.path) if os.path.exists(key.path) else None
     except InputError as error:
         logger.warning("Ignoring a profile: %s.", error)
         return None
+    if profile and (misfit := _misfit(profile, key)):
+        logger.warning("Ignoring a profile: %s %s.", key.path, misfit)
+        return None
+    return profile
 
 
-def _if_it_fits(profile: Profile | None, path: Path | None, key: Key) -> Profile | None:
-    if profile and profile.modelled:
-        logger.warning("Ignoring a profile: %s is a model for `dspark plan`, and not a measurement.", path)
-    elif profile and (differences := key.differences(profile.key)):
-        logger.warning("Ignoring a profile: %s was learned with %s.", path, "; ".join(differences))
-    else:
-        return profile
-    return None
+def _misfit(profile: Profile, key: Key) -> str | None:
+    if profile.modelled:
+        return "is a model for `dspark plan`, and not a measurement"
+    return f"was learned with {'; '.join(differences)}" if (differences := key.differences(profile.key)) else None
 
 
 def _timed(samples: Sequence[StepSample], buckets: tuple[int, ...]) -> tuple[CostModel | None, str]:

@@ -14,8 +14,12 @@ td:first-child,th:first-child{text-align:left}svg{font-size:11px}
 figure{display:inline-block;width:330px;margin:.5em;vertical-align:top;overflow-wrap:anywhere}"""
 
 
+def opening(title: str) -> str:
+    return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
+
+
 def page(title: str, parts: Iterable[str]) -> str:
-    head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>'
+    head = f"{opening(title)}<style>{_STYLE}</style>"
     return "\n".join([head, f"<h1>{escape(title)}</h1>", *parts, "</html>\n"])
 
 

@@ -29,7 +29,7 @@ def test_an_exact_sampler_gives_uniform_p_values_and_the_stated_power_is_met():
 
 def test_text_that_leaves_nothing_to_chance_claims_nothing():
     for scored in ([], [Scored(0, 0.0, {0: 0.0, 1: -30.0})] * 100):
-        assert (judge(scored).p_value, judge(scored).detectable_share) == (None, None)
+        assert judge(scored).p_value is judge(scored).detectable_share is judge(scored).passed is None
 
 
 def answer(*tokens_and_gaps):

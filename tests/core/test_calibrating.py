@@ -9,8 +9,9 @@ from scipy.special import expit
 from dspark_plugin.cli import main
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.confidence._fit import METHODS
+from dspark_plugin.confidence._recording import open_trace
 from dspark_plugin.confidence._scores import score
-from dspark_plugin.confidence._trace import Trace, open_trace
+from dspark_plugin.confidence._trace import Trace
 from dspark_plugin.evaluation._calibrating import calibrate
 
 
@@ -75,7 +76,7 @@ def test_the_command_writes_one_file_for_both_readers_and_leaves_grammars_out(me
         ([], "too few"),
         (["--kind=sampled"], "0 rounds"),
         (["--target=a"], "either --trace"),
-        (["--out={trace}"], "an input too"),
+        (["--out={trace}"], "is named twice"),
     ],
 )
 def test_unusable_input_exits_2(flags, words, tmp_path, capsys):

@@ -37,7 +37,7 @@ SOUND = [
         (1, {"controller_errors": 2}, ("fault", "2 errors")),
         (4, {"nan_rounds": 3}, ("fault", "NaN")),
         (2, {"accepted_tokens": 100}, ("fault", "0.50 drafts in a graph and 2.00 past")),
-        (2, {"verified_tokens": 0}, ("fault", "speculation was not tested")),
+        (2, {"verified_tokens": 0}, ("warning", "speculation was not tested")),
         (0, {"plain_rounds": 0}, ("warning", "no plain steps")),
         (1, {"verified_tokens": 1000}, ("warning", "no trimmed blocks")),
         (2, {"replayed_steps": 0}, ("warning", "graphs were not tested")),

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -38,7 +39,7 @@ def test_every_dspark_command_parses(monkeypatch):
 )
 def test_those_that_need_no_engine_and_no_file_of_yours_run(page, name, more, printed, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    [words] = commands(ROOT / f"docs/{page}.md", "dspark", name)
+    words = next(commands(ROOT / f"docs/{page}.md", "dspark", name))
     assert cli.main([*words[1:], *more]) == 0
     assert printed in capsys.readouterr().out
 
@@ -74,6 +75,14 @@ def test_every_module_and_script_that_is_named_exists():
     named |= set(re.findall(r"\b(?:scripts|tests|dspark_plugin)/[\w/*]+\.py", text))
     assert len(named) > 10
     assert [name for name in named if not list(ROOT.glob(name))] == []
+
+
+def test_the_tables_of_modes_are_the_launch_matrix():
+    script = runpy.run_path(str(ROOT / "scripts/modes.py"))
+    page = script["PAGE"].read_text()
+    assert script["page"]() == page, "run scripts/modes.py"
+    assert script["table"]("vllm") in page
+    assert script["table"]("sglang") in page
 
 
 def test_every_link_leads_somewhere():

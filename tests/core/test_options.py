@@ -20,7 +20,7 @@ def test_a_fraction_alone_selects_fixed():
         ({"zzz": 1}, "budget_fraction, calibration, learn, "),
         ({"min_user_tokens_per_s": 0}, "greater than 0"),
         ({"min_user_tokens_per_s": 9, "policy": "fixed"}, "needs policy 'auto'"),
-        ({"policy": "cap_accept"}, "'auto', 'fixed' or 'cap-accept'"),
+        ({"policy": "cap_accept"}, "'auto', 'fixed', 'cap-accept' or 'plain'"),
         ({"budget_fraction": 1.5}, "'budget_fraction' is 1.5.*less than or equal to 1"),
         ({"budget_fraction": 0}, "greater than 0"),
         ({"budget_fraction": float("nan")}, "finite"),

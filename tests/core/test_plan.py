@@ -7,7 +7,8 @@ import pytest
 
 from dspark_plugin._errors import InputError
 from dspark_plugin.cli import main
-from dspark_plugin.confidence._trace import Trace, load_trace, open_trace
+from dspark_plugin.confidence._recording import open_trace
+from dspark_plugin.confidence._trace import Trace, load_trace, load_traffic, plain_line
 from dspark_plugin.planning._workload import replayed, synthetic
 from tests.support import ROOT, write_json
 
@@ -66,6 +67,19 @@ def test_a_trace_is_replayed_at_its_true_acceptance(tmp_path, capsys):
         "rows"
     ]
     assert {row["policy"]: row["accepted_length"] for row in rows}["fixed-5"] == pytest.approx(3.0, abs=0.1)
+
+
+def test_text_on_which_the_server_stopped_drafting_counts_by_its_plain_rounds(tmp_path):
+    """Half of the tokens were easy, and drafted for. The rest were hard, and one step in fifty was a probe."""
+
+    def step(number, logit, accepted):
+        return Trace(np.full((4, 5), logit), np.full(4, 5), np.full(4, accepted), np.zeros(4, int)).lines(number)
+
+    easy = "".join(step(number, 6.0, 5) for number in range(500))
+    for plain_steps, wanted in ((0, 5.45), (49, 1.72)):
+        hard = "".join(step(500 + number, -6.0, 0) + plain_line(0, 4, 9) * plain_steps for number in range(60))
+        (tmp_path / "t.jsonl").write_text(easy + hard)
+        assert replayed(*load_traffic(tmp_path / "t.jsonl")).accepted_length == pytest.approx(wanted, abs=0.06)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

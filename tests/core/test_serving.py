@@ -1,9 +1,9 @@
 """How a server's controller starts, and the files that it keeps."""
 
 import dataclasses
-import json
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,7 +11,6 @@ import torch
 
 from dspark_plugin._errors import InputError
 from dspark_plugin._options import Options
-from dspark_plugin.confidence._trace import load_trace
 from dspark_plugin.cost._fit import StepSample
 from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.scheduler._controller import Drafting
@@ -83,29 +82,63 @@ def test_what_is_learned_is_saved_and_starts_the_next_server(profile_cache):
 
 
 @pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(Key)])
-def test_another_set_up_does_not_reuse_it_even_by_name(field, caplog):
+def test_another_set_up_reuses_it_only_by_name_and_then_only_its_costs(field, caplog):
     path, other = learned(), dataclasses.replace(KEY, **{field: 5 if field == "block_size" else "other"})
     assert "costs assumed" in start(other)[1]
     assert "Ignoring" not in caplog.text
-    assert "costs assumed" in start(other, profile=path)[1]
+    guard, line = start(other, profile=path)
+    assert f"costs from {path}" in line
+    assert (guard.controller.calibration.table[:, 1] == 0).all()
     assert f"was learned with {field} " in caplog.text
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:90], lambda text: "", lambda text: text.replace('"at"', '"to"')])
-@pytest.mark.parametrize("named", [False, True])
-def test_a_corrupt_profile_is_ignored_with_a_warning_and_replaced(damage, named, caplog):
+def test_a_corrupt_profile_stops_a_launch_that_names_it_and_is_otherwise_replaced(damage, caplog):
     path = learned()
     path.write_text(damage(path.read_text()))
-    assert "costs assumed" in start(**{"profile": path} if named else {})[1]
+    with pytest.raises(InputError, match=path.name):
+        start(profile=path)
+    assert "costs assumed" in start()[1]
     assert f"Ignoring a profile: {path}" in caplog.text
-    with pytest.raises(InputError):  # with nothing to learn from, the file was the only source
-        start(profile=path, learn=False)
     assert load_profile(learned()).key == KEY.as_text()
 
 
-def test_a_model_is_never_taken_for_a_measurement(caplog):
-    assert "costs assumed" in start(profile=ROOT / "sps_profiles/qwen3-8b_roofline_b200.json")[1]
+def test_a_model_is_used_if_it_is_named_but_not_taken_for_a_measurement(caplog):
+    assert "costs from" in start(profile=ROOT / "sps_profiles/qwen3-8b_roofline_b200.json")[1]
     assert "not a measurement" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "with_whole_blocks", "always_drafting"),
+    [
+        ({}, None, None),
+        ({"policy": "fixed", "learn": False, "trace": None}, None, None),
+        ({"policy": "auto"}, "'policy'", None),
+        ({"policy": "plain"}, "'policy'", "'policy'"),
+        ({"budget_fraction": 0.5}, "'budget_fraction' and 'policy'", None),
+        ({"max_p99_step_ms": 50}, "'max_p99_step_ms'", "'max_p99_step_ms'"),
+        ({"min_user_tokens_per_s": 20}, "'min_user_tokens_per_s'", None),
+        ({"policy": "fixed", "trace": "t.jsonl"}, "'trace'", None),
+    ],
+)
+def test_an_option_that_a_launch_cannot_honour_stops_it(
+    options, with_whole_blocks, always_drafting, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    settings = Settings.read(Options.parse(options), 3)
+    checks = lambda: settings.require_whole_blocks_suffice("of LoRA"), settings.require_drafting_suffices
+    for check, named in zip(checks, (with_whole_blocks, always_drafting), strict=True):
+        with pytest.raises(InputError, match=f"^{named} cannot be honoured") if named else nullcontext():
+            check()
+
+
+def test_policy_plain_never_drafts_and_saves_nothing(profile_cache):
+    guard, line = start(policy="plain")
+    assert line == "Policy plain"
+    assert {guard.plan(SHAPE) for _ in range(300)} == {Plan(budget=0, draft=False)}
+    serve(guard)
+    wait_for_files()
+    assert not profile_cache.exists()
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch, caplog):
@@ -147,33 +180,6 @@ def test_a_fingerprint_follows_the_weights_and_not_the_path(tmp_path):
     assert fingerprint(copy) == fingerprint(retrained) != fingerprint(str(PAIRS / "qwen3/drafter-weak"))
     assert fingerprint(with_tensors(retrained, **{"fc.weight": torch.zeros(128, 384)})) != fingerprint(copy)
     assert fingerprint("no/such-model", "v2") == "no/such-model@v2"
-
-
-def test_a_trace_goes_on_across_starts_and_stops_at_its_limit(tmp_path, monkeypatch):
-    path, rounds = tmp_path / "t.jsonl", []
-    for _ in range(2):
-        serve(start(trace=path, policy="fixed")[0], 10)
-        wait_for_files()
-        path.write_text(path.read_text() + '{"logits": [1.0, ')  # as a server that is killed leaves it
-        rounds.append(len(load_trace(path).logits))
-    assert rounds == [40, 80]
-    assert json.loads(path.read_text().splitlines()[1]) == {
-        "logits": [2] * 3,
-        "verified": 3,
-        "accepted": 0,
-        "kind": "greedy",
-    }
-    monkeypatch.setattr(_keeper, "MAX_RECORDED_BYTES", 10_000)
-    serve(start(trace=path, policy="fixed")[0], 500)
-    wait_for_files()
-    assert 10_000 <= path.stat().st_size < 10_500
-
-
-def test_a_trace_is_not_written_over_another_file(tmp_path):
-    (path := tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match="is not a trace"):
-        start(trace=path)
-    assert path.read_text() == "mine"
 
 
 def test_a_step_that_is_mostly_prefill_is_no_sample():

@@ -150,4 +150,5 @@ def test_weights_may_arrive_in_parts_as_a_trainer_sends_them(name):
             for first in range(parts):
                 drafter.load_weights(tensors[first::parts])
             loaded.append({key: tensor.tolist() for key, tensor in drafter.state_dict().items()})
+            del loaded[-1]["model.mask_embedding"]  # vLLM's placeholder, which no checkpoint holds and nothing reads
     assert loaded[0] == loaded[1]

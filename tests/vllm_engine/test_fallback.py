@@ -44,6 +44,7 @@ def test_a_refusal_that_a_new_release_might_add_is_honoured(monkeypatch):
     )
 
 
+@pytest.mark.every_release
 @MODES
 def test_a_graph_that_only_our_mode_needs_fails_to_capture(mode, monkeypatch, plugin_log):
     stream = ModelCudaGraphManager._capture_stream
@@ -61,6 +62,7 @@ def is_scheduled(config):
     return (launch := launch_of(config)) is not None and launch.mode is not Mode.WHOLE
 
 
+@pytest.mark.every_release
 @MODES
 def test_our_graphs_would_leave_too_little_for_the_kv_cache(mode, monkeypatch, plugin_log):
     available = TorchCpuWorker.determine_available_memory
@@ -85,6 +87,15 @@ def test_the_same_when_it_shows_only_once_they_are_captured(monkeypatch, plugin_
         engine_core.EngineCore, "_initialize_kv_caches", lambda *args: initialize_kv_caches(sized_after_capture, *args)
     )
     check_serves_as_stock(UNIFORM, plugin_log, "the KV cache would not hold the longest request")
+
+
+def test_an_option_that_whole_blocks_cannot_honour_stops_the_launch_there(monkeypatch):
+    available = TorchCpuWorker.determine_available_memory
+    less_ours = lambda worker: available(worker) // (100 if is_scheduled(worker.vllm_config) else 1)  # noqa: E731
+    monkeypatch.setattr(TorchCpuWorker, "determine_available_memory", less_ours)
+    spec = speculation(options={"max_p99_step_ms": 50})
+    with pytest.raises(ValueError, match=r"'max_p99_step_ms' cannot be honoured.*KV cache"), engine(spec):
+        pass
 
 
 def test_a_failure_that_is_not_the_modes_is_still_vllms_own():

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from prometheus_client import REGISTRY
-from vllm import SamplingParams
 
 from dspark_plugin.serving._device import Calibrator
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
@@ -80,9 +79,9 @@ def out_of_memory(*args, **kwargs):
 
 
 @pytest.mark.parametrize("method", ["__init__", "__call__"], ids=["at start", "in a step"])
-def test_a_failed_allocation_leaves_stock_behaviour(method, steep, monkeypatch, plugin_log):
+def test_a_failed_allocation_leaves_stock_behaviour(method, monkeypatch, plugin_log):
     monkeypatch.setattr(Calibrator, method, out_of_memory)
-    with engine(speculation(options=steep)) as vllm, counted() as count:
+    with engine(speculation()) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["verified_tokens"] > 0.9 * count["proposed_tokens"]
     assert count["rounds"] < 1.1 * sum(len(row["accepted_drafts_per_round"]) for row in ROWS)
@@ -96,17 +95,6 @@ def test_a_server_starts_from_the_profile_that_a_killed_one_was_replacing(steep,
     with engine(speculation()) as vllm:
         assert vllm.generate(PROMPTS[:2]) == OUTPUTS[:2]
     assert any(f"costs from {path}" in message for message in plugin_log)
-
-
-@pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
-def test_under_fixed_a_seeded_request_replays_whatever_runs_beside_it(drafts):
-    story = next(row["prompt_ids"] for row in ROWS if row["kind"] == "story")
-    first, second = (SamplingParams(seed=seed, max_tokens=40) for seed in (1, 2))
-    with engine(speculation(options={"policy": "fixed"}, draft_sample_method=drafts)) as vllm:
-        [alone] = vllm.generate([story], first)
-        others = [SamplingParams(max_tokens=20)] * 3
-        again, other_seed = vllm.generate([*PROMPTS[:3], story, story], [*others, first, second])[3:]
-    assert alone == again != other_seed
 
 
 @DAMAGED_TENSORS

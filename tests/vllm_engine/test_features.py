@@ -97,11 +97,23 @@ def test_gemma_4_mixes_windows_and_head_sizes():
         assert vllm.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
 
 
-def test_bfloat16_runs(steep):
-    counts = [row for row in ROWS if row["kind"] == "count"]
-    with engine(speculation(options=steep), dtype="bfloat16") as vllm:
-        outputs = vllm.generate([row["prompt_ids"] for row in counts])
-    assert [output[:10] for output in outputs] == [row["output_ids"][:10] for row in counts]
+@MODES
+def test_in_bfloat16_every_token_is_the_best_or_nearly_ties_with_it(mode, steep):
+    """By the engine's own prefill of each answer, in which no draft has a part. Rounding follows a step's shape."""
+    with engine(speculation(options=steep), dtype="bfloat16", **mode) as vllm, counted() as count:
+        outputs = vllm.generate(PROMPTS)
+        wrong = [PROMPTS[0] + outputs[0][:20] + [outputs[0][20] + 1]]
+        texts = [{"prompt_token_ids": ids} for ids in [*map(list.__add__, PROMPTS, outputs), *wrong]]
+        scored = vllm.llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=1), use_tqdm=False)
+    *gaps, control = (
+        max(
+            max(entry.logprob for entry in row.values()) - row[token].logprob
+            for token, row in list(zip(result.prompt_token_ids, result.prompt_logprobs, strict=True))[len(prompt) :]
+        )
+        for prompt, result in zip([*PROMPTS, PROMPTS[0]], scored, strict=True)
+    )
+    assert max(gaps) <= 0.25 < control  # two steps of a logit of about 16
+    assert count["accepted_tokens"] > count["rounds"]
 
 
 def test_a_drafter_with_no_confidence_head_uses_vllms_estimator(tmp_path, steep, plugin_log):

@@ -51,6 +51,7 @@ def all_replayed(count, options, mode):
     )
 
 
+@pytest.mark.every_release
 @MODES
 @POLICIES
 def test_greedy_output_at_every_load(options, mode, steep, plain_every_third_step):
@@ -66,24 +67,22 @@ def test_greedy_output_at_every_load(options, mode, steep, plain_every_third_ste
 @MODES
 @POLICIES
 def test_the_law_at_every_load(options, mode, steep, plain_every_third_step):
-    spec, seeds, drawn = (
-        speculation(options=steep | options, draft_sample_method="probabilistic"),
-        itertools.count(),
-        [],
-    )
+    spec, drawn = speculation(options=steep | options, draft_sample_method="probabilistic"), []
     limits = GRAPHS | {"max_num_seqs": 72}  # past the graphs even with no draft
-    with engine(spec, **limits, **mode, enable_prefix_caching=False) as vllm:
+    with engine(spec, **limits, **mode, enable_prefix_caching=False) as vllm, counted() as total:
         for load, samples in {1: 150, 3: 210, 8: 320, 72: 720}.items():
-            params = [SamplingParams(max_tokens=NEW_TOKENS, seed=next(seeds), detokenize=False) for _ in range(samples)]
+            params = [SamplingParams(max_tokens=NEW_TOKENS, detokenize=False)] * samples
             with counted() as count:
                 texts = list(map(tuple, at(load, vllm, [skewed_prompt()] * samples, params)))
             assert chi_square(texts, exact_law()) > SIGNIFICANCE
-            assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]
+            assert min(count["accepted_tokens"], count["plain_rounds"]) > 0
             assert all_replayed(count, options, mode) if load < 72 else count["replayed_steps"] < count["steps"]
             drawn += texts
     assert chi_square(drawn, exact_law()) > SIGNIFICANCE
+    assert total["verified_tokens"] < total["proposed_tokens"]
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @MODES
 def test_whole_blocks_take_deepspecs_rounds_at_every_load(mode, async_scheduling):

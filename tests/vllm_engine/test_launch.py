@@ -16,6 +16,7 @@ ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
 
 
+@pytest.mark.every_release
 def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
     samples = []
     monkeypatch.setattr(_profiling, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
@@ -57,16 +58,45 @@ def test_a_tiny_engine_starts(limits):
     [
         (speculation(options={"budget_fracton": 0.5}), "speculator_options: unknown key.*'budget_fraction'"),
         (speculation(options={"policy": "fixed", "budget_fraction": 2}), "less than or equal to 1"),
-        (speculation(options={"policy": "fast"}), "'auto', 'fixed' or 'cap-accept'"),
+        (speculation(options={"policy": "fast"}), "'auto', 'fixed', 'cap-accept' or 'plain'"),
         (speculation(options={"profile": "absent.json"}), "cannot read absent.json"),
         (speculation(options="auto"), "expected an object"),
         (speculation(policy="fixed"), 'put it under "speculator_options"'),
-        (speculation(options={"policy": "auto"}, enable_adaptive_verification=False), "remove one of the two"),
+        (
+            speculation(options={"policy": "auto"}, enable_adaptive_verification=False),
+            "'policy' cannot be honoured.*is false",
+        ),
+        (
+            speculation(options={"max_p99_step_ms": 50}, prefill_context_kv_only=True),
+            "'max_p99_step_ms' cannot be honoured.*only prefills",
+        ),
     ],
 )
 def test_a_bad_option_stops_the_launch(spec, message):
     with pytest.raises(ValueError, match=message):
         configure(spec)
+
+
+def test_ranks_that_step_together_cannot_promise_plain_steps(monkeypatch):
+    monkeypatch.setattr("vllm.config.ModelConfig.is_moe", True)
+    assert launch_of(configure(speculation(options={"min_user_tokens_per_s": 5}), data_parallel_size=2))
+    for options in ({"max_p99_step_ms": 50}, {"policy": "plain"}):
+        with pytest.raises(ValueError, match="cannot be honoured: this launch drafts in every step"):
+            configure(speculation(options=options), data_parallel_size=2)
+    with pytest.raises(ValueError, match=r"'min_user_tokens_per_s' cannot be honoured.*LoRA"):
+        configure(speculation(options={"min_user_tokens_per_s": 5}), data_parallel_size=2, enable_lora=True)
+
+
+@pytest.mark.parametrize("mode", [{}, {"enable_lora": True}], ids=["ragged", "uniform"])
+def test_under_policy_plain_the_drafter_is_loaded_and_never_run(mode, plugin_log, monkeypatch):
+    with engine(speculation(options={"policy": "plain"}), **mode) as vllm, counted() as count:
+        speculator = vllm.runner.speculator
+        monkeypatch.setattr(speculator, "_generate_draft", None)
+        monkeypatch.setattr(speculator.query_cudagraph_manager, "run_fullgraph", None)
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert "Policy plain" in plugin_log[0]
+    assert count["plain_rounds"] == count["rounds"] == sum(len(output) - 1 for output in OUTPUTS)
+    assert count["proposed_tokens"] == 0 < count["replayed_steps"] == count["steps"]
 
 
 def test_every_way_to_ask_for_dspark_is_ours():
@@ -112,6 +142,7 @@ def test_stock_refusals_stand_where_the_plugin_is_not_in_charge(monkeypatch):
         configure(speculation(enable_adaptive_verification=True), enforce_eager=True)
 
 
+@pytest.mark.every_release
 def test_every_hook_fits_this_vllm():
     assert [mismatch for hook in (*DOORS, *HOOKS) if (mismatch := hook.mismatch())] == []
 

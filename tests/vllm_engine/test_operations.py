@@ -21,9 +21,19 @@ def plain():
 
 
 @pytest.fixture(scope="module")
-def vllm(steep):
-    with serve(TARGET, speculation(options=steep), *SMALL) as server:
+def trace(tmp_path_factory):
+    return tmp_path_factory.mktemp("trace") / "rounds.jsonl"
+
+
+@pytest.fixture(scope="module")
+def vllm(steep, trace):
+    with serve(TARGET, speculation(options=steep | {"trace": str(trace)}), *SMALL) as server:
         yield server
+
+
+def test_a_trace_that_is_rotated_under_load_loses_no_round(vllm, trace):
+    """It comes first, while the trace is empty."""
+    operations.check_trace_rotation(vllm, trace)
 
 
 @needs_prometheus
@@ -59,6 +69,12 @@ def test_cancelled_streams(vllm, plain):
 
 def test_the_audit_passes(vllm, plain, capsys):
     operations.check_audit_passes(vllm, plain, capsys)
+
+
+def test_the_audit_of_a_server_that_verifies_no_draft_is_inconclusive(plain, capsys):
+    operations.check_audit_is_inconclusive(plain, plain, capsys)
+    with serve(TARGET, speculation(options={"policy": "plain"}), *SMALL) as server:
+        operations.check_audit_is_inconclusive(server, plain, capsys)
 
 
 def test_a_drafter_trained_on_its_answers_is_served_with_no_plugin(plain, tmp_path):

@@ -9,7 +9,16 @@ import torch
 from vllm import SamplingParams
 
 from dspark_plugin.scheduler._controller import Controller
-from tests.laws import NEW_TOKENS, SAMPLES, SIGNIFICANCE, exact_law, skewed_prompt
+from tests.laws import (
+    FILTERS,
+    NEW_TOKENS,
+    SAMPLES,
+    SIGNIFICANCE,
+    check_same_law,
+    exact_law,
+    same_law_p_value,
+    skewed_prompt,
+)
 from tests.support import chi_square
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext._worker import WorkerSide
@@ -29,7 +38,8 @@ def law():
 
 
 def draw(vllm, prompt, samples):
-    params = [SamplingParams(max_tokens=NEW_TOKENS, seed=seed, detokenize=False) for seed in range(samples)]
+    """With no seeds, which would bypass rejection sampling. The engine's own seed makes a run repeat."""
+    params = SamplingParams(max_tokens=NEW_TOKENS, detokenize=False)
     return list(map(tuple, vllm.generate([prompt] * samples, params)))
 
 
@@ -41,6 +51,7 @@ def sampled(drafter, **options):
     return speculation(drafter, options=options, draft_sample_method="probabilistic")
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize(
     ("drafter", "mode"), [("weak", {}), ("weak", UNIFORM), ("markov", {})], ids=["weak", "weak-uniform", "markov"]
 )
@@ -97,3 +108,40 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
     monkeypatch.setattr(WorkerSide, "after_draft", rank_by_token)
     with engine(sampled("markov", **TRIMMED), max_num_seqs=64) as vllm:
         assert p_value(vllm, prompt, law) < SIGNIFICANCE
+
+
+def by_filter(vllm, prompt, samples):
+    """All kinds of request share each batch, with greedy ones among them."""
+    kinds = {**FILTERS, "none": {}, "greedy": {"temperature": 0}}
+    params = [SamplingParams(max_tokens=5, detokenize=False, **options) for options in kinds.values()]
+    texts = list(map(tuple, vllm.generate([prompt] * (samples * len(kinds)), params * samples)))
+    return {name: texts[place :: len(kinds)] for place, name in enumerate(kinds)}
+
+
+@pytest.fixture(scope="module")
+def plain_by_filter():
+    with engine(None, max_num_seqs=64, seed=1) as vllm:
+        return by_filter(vllm, skewed_prompt(), 400)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_each_filter_changes_the_law_enough_to_be_seen(name, plain_by_filter):
+    assert same_law_p_value(plain_by_filter[name], plain_by_filter["none"]) < SIGNIFICANCE
+
+
+def test_in_a_mixed_batch_each_filter_gives_plain_decodings_law(prompt, plain_by_filter):
+    with engine(sampled("markov", budget_fraction=0.5), max_num_seqs=64) as vllm, counted() as count:
+        found = by_filter(vllm, prompt, 400)
+    assert found.pop("greedy") == plain_by_filter["greedy"]
+    for name, texts in found.items():
+        check_same_law(texts, plain_by_filter[name])
+    assert 0 < count["accepted_tokens"] < count["verified_tokens"] < count["proposed_tokens"]
+
+
+def test_in_bfloat16_the_law_is_plain_decodings(prompt):
+    drawn = []
+    for seed, spec in enumerate((None, sampled("markov", budget_fraction=0.5))):
+        with engine(spec, dtype="bfloat16", max_num_seqs=64, seed=seed) as vllm, counted() as count:
+            drawn.append(draw(vllm, prompt, 800))
+    check_same_law(*drawn)
+    assert 0 < count["accepted_tokens"] < count["verified_tokens"] < count["proposed_tokens"]

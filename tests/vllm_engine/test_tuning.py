@@ -70,7 +70,7 @@ def test_each_kind_of_request_is_told_apart_and_recorded(steep, tmp_path):
             with counted() as count:
                 vllm.generate(PROMPTS[:2], SamplingParams(max_tokens=16, **kind))
             rounds.append(count["rounds"])
-    eventually(lambda: (tmp_path / "t.jsonl").read_text().count("\n") == 1 + sum(rounds))
+    eventually(lambda: (tmp_path / "t.jsonl").read_text().count('"logits"') == sum(rounds))
     assert np.bincount(load_trace(tmp_path / "t.jsonl").kinds).tolist() == rounds
 
 

@@ -1,0 +1,149 @@
+"""A server's trace loses no round in silence: under rotation, at its limit, or beside another server."""
+
+import json
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+from dspark_plugin._errors import InputError
+from dspark_plugin.confidence import _recording
+from dspark_plugin.confidence._recording import append, open_trace
+from dspark_plugin.confidence._trace import Trace, load_trace, load_traffic
+from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.serving import _keeper
+from tests.support import ROOT, eventually
+
+FORMATS = ROOT / "tests/data/formats"
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(_keeper, "PAUSE_SECONDS", 0.01)
+    return tmp_path / "t.jsonl"
+
+
+def numbered(*numbers):
+    """Rounds that can be told apart by their first logit."""
+    count = len(numbers)
+    return Trace(np.array([[n, 0, 0] for n in numbers]), np.full(count, 3), np.ones(count, int), np.zeros(count, int))
+
+
+def numbers_in(path):
+    return load_trace(path).logits[:, 0].tolist()
+
+
+def step(number):
+    """One round with a draft, and two plain ones."""
+    lengths, logits = np.array([3, 0, 0]), np.full((3, 3), float(number))
+    contexts = np.array([50, 10, 30])
+    return Outcome(
+        proposed=lengths, verify_lens=lengths, accepted=lengths // 3, confidence_logits=logits, contexts=contexts
+    )
+
+
+def test_a_step_gives_a_line_for_each_block_and_one_for_its_plain_rounds(path):
+    _keeper.TraceKeeper(path, 3)(step(2))
+    eventually(lambda: path.exists() and path.read_text().count("\n") == 3)
+    assert list(map(json.loads, path.read_text().splitlines())) == [
+        {"format": "dspark-trace", "version": 2, "block_size": 3},
+        {
+            "step": 0,
+            "source": "drafter",
+            "context": 50,
+            "logits": [2] * 3,
+            "verified": 3,
+            "accepted": 1,
+            "kind": "greedy",
+        },
+        {"step": 0, "source": "none", "context": 20, "rounds": 2},
+    ]
+
+
+@pytest.mark.parametrize("rotate", ["move", "copy and delete", "copy and empty"])
+def test_after_rotation_each_part_opens_and_a_launch_goes_on(rotate, path):
+    parts = [path.with_name(name) for name in "ab"]
+    for number, part in enumerate(parts):
+        append(path, 3, numbered(number).lines().encode())
+        (shutil.move if rotate == "move" else shutil.copy)(path, part)
+        path.write_bytes(b"") if rotate == "copy and empty" else path.unlink(missing_ok=True)
+    append(path, 3, numbered(2).lines().encode())
+    open_trace(path, 3)
+    assert [numbers_in(part) for part in (*parts, path)] == [[0], [1], [2]]
+    path.write_bytes(b"".join(part.read_bytes() for part in (*parts, path)))
+    assert numbers_in(path) == [0, 1, 2], "joined again"
+
+
+@pytest.mark.parametrize("lines_lost", [0, 1], ids=["whole", "with no header"])
+def test_a_trace_of_version_1_opens_and_is_added_to(lines_lost, path):
+    path.write_text("".join((FORMATS / "trace-1.jsonl").read_text().splitlines(keepends=True)[lines_lost:]))
+    before = numbers_in(path)
+    with path.open("a") as file:
+        file.write('{"logits": [1.0, ')  # as a server that is killed leaves it
+    for number in (7, 8):
+        append(path, 3, numbered(number).lines().encode())
+    assert numbers_in(path) == [*before, 7, 8]
+    assert [json.loads(line).get("version") for line in path.read_text().splitlines()] == [2] + [None] * 5
+
+
+def test_at_its_limit_it_keeps_the_latest_rounds_and_says_so_once(path, monkeypatch, caplog):
+    monkeypatch.setattr(_recording, "MAX_BYTES", 4000)
+    keeper = _keeper.TraceKeeper(path, 3)
+    for number in range(200):
+        keeper._waiting.append((number, step(number)))
+        keeper.write()
+        kept = numbers_in(path)
+        assert kept == list(range(number + 1 - len(kept), number + 1))
+        assert path.stat().st_size <= 4000
+        assert number < 30 or path.stat().st_size > 1700
+    assert caplog.text.count("older half is dropped") == 1
+
+
+def test_servers_that_share_a_file_lose_nothing_while_it_is_moved(path):
+    def write(first):
+        for number in range(first, first + 300):
+            append(path, 3, numbered(number).lines().encode())
+
+    writers, parts = [threading.Thread(target=write, args=(first,)) for first in (0, 300)], []
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers) or path.exists():
+        if path.exists() and path.stat().st_size:
+            parts.append(path.rename(path.with_name(str(len(parts)))))
+    assert sorted(number for part in parts for number in numbers_in(part)) == list(range(600))
+
+
+def test_rounds_wait_while_the_file_cannot_be_written(path, caplog):
+    folder = path.with_name("gone")
+    keeper = _keeper.TraceKeeper(folder / "t.jsonl", 3)
+    keeper(step(1))
+    eventually(lambda: "Cannot write" in caplog.text)
+    folder.mkdir()
+    keeper(step(2))
+    eventually(lambda: not keeper._running)
+    drafted, plain = load_traffic(folder / "t.jsonl")
+    assert (drafted.logits[:, 0].tolist(), plain.tolist()) == ([1, 2], [2, 2])
+
+
+def test_rounds_that_cannot_even_wait_are_reported(path, monkeypatch, caplog):
+    monkeypatch.setattr(_keeper, "_MOST_WAITING", 2)
+    keeper = _keeper.TraceKeeper(path.with_name("gone") / "t.jsonl", 3)
+    for number in range(5):
+        keeper(step(number))
+    assert caplog.text.count("it misses rounds") == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "mine",
+        '{"source": "gsm8k", "prompt": "2 + 2?"}\n',
+        '{"format": "dspark-trace", "version": 2, "block_size": 5}\n',
+    ],
+)
+def test_it_is_not_written_into_another_file(content, path):
+    path.write_text(content)
+    with pytest.raises(InputError, match="is not a trace of blocks of 3"):
+        open_trace(path, 3)
+    assert path.read_text() == content
