@@ -3,7 +3,8 @@
 import argparse
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dspark_plugin._errors import InputError
@@ -16,9 +17,11 @@ def flag(option: str) -> str:
     return "--" + (_PREFIX + option).replace("_", "-")
 
 
-def parse_options(typed: dict[str, Any]) -> Options:
+@contextmanager
+def in_flags() -> Iterator[None]:
+    """An error about an option names its flag."""
     try:
-        return Options.parse(typed)
+        yield
     except InputError as error:
         options = "|".join(Options.model_fields)
         raise InputError(re.sub(f"'({options})'", lambda found: flag(found[1]), str(error))) from None

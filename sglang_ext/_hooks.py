@@ -21,6 +21,7 @@ _EXECUTOR = f"{_DSPARK}.dspark_verify:TargetVerifyExecutor"
 _EPILOGUE = f"{_DSPARK}.dspark_verify:DsparkVerifyEpilogue"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _LAYOUT = "sglang.srt.speculative.ragged_verify:RaggedVerifyLayout"
+_SAMPLER = "sglang.srt.layers.sampler:Sampler"
 _DRAFTER = "sglang.srt.models.dspark:DSparkDraftMixin"
 
 HOOKS = (
@@ -109,7 +110,7 @@ HOOKS = (
         "sglang_ext._worker:propose",
     ),
     Hook(f"{_DSPARK}.dspark_draft:DraftProposal", "draft_block_ids draft_block confidence confidence_raw"),
-    Hook(f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft"),
+    Hook(f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft vocab_shard"),
     # The layout of a step.
     Hook(
         _PLANNER, "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner"
@@ -122,6 +123,7 @@ HOOKS = (
     Hook(f"{_PLANNER}._budget_from_resolved", "resolved", "sglang_ext._layout:budget"),
     Hook(f"{_PLANNER}.resolve_verify_token_budget", "draft_input confidence", "sglang_ext._layout:budget"),
     Hook(f"{_PLANNER}.schedule_layout", "req_pool_indices prefix_lens device confidence", "sglang_ext._layout:layout"),
+    Hook(f"{_PLANNER}._plan_verifies_every_draft", "num_reqs budget"),
     Hook(f"{_PLANNER}._schedule_verify_lens", "req_pool_indices prefix_lens device confidence budget"),
     Hook(f"{_PLANNER}._budget_aligned_to_graph_tier", "req_pool_indices budget global_num_reqs dp_tier_num_tokens"),
     Hook(_LAYOUT, "verify_lens_cpu total_verify_tokens"),
@@ -130,6 +132,23 @@ HOOKS = (
     Hook(f"{_EPILOGUE}.begin_step", "verify_lens armed", "sglang_ext._layout:begin_step"),
     Hook(f"{_EXECUTOR}.accept_and_finalize", "folded_accept", "sglang_ext._layout:accept"),
     Hook("sglang.srt.sampling.verify_accept:BlockAccept", "new_seq_lens"),
+    # Seeds.
+    Hook(
+        "sglang.srt.sampling.sampling_params_pool:_any_row_with_seed", "has_seed top_ks", "sglang_ext._seeds:any_seed"
+    ),
+    Hook(f"{_WORKER}._forward_decode", "batch", "sglang_ext._seeds:decode"),
+    Hook(f"{_DSPARK}.dspark_verify:accept_draft_tokens", "candidates target_logits draft_block sampling_info"),
+    Hook(
+        "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo",
+        "temperatures top_ps top_ks min_ps sampling_seeds sampling_mask_batch_indices grammars greedy",
+    ),
+    Hook(_SAMPLER, "enable_deterministic"),
+    Hook(f"{_SAMPLER}.forward", "logits_output sampling_info return_logprob top_logprobs_nums token_ids_logprobs"),
+    Hook(
+        f"{_SAMPLER}._sample_from_probs",
+        "probs sampling_info positions simple_sampling_case",
+        "sglang_ext._seeds:draw",
+    ),
     # SGLang's own recorder of confidences.
     Hook(_OBSERVERS, "_sts_collect_path"),
     Hook(f"{_DSPARK}.dspark_observability:compute_dflash_correct_drafts_and_bonus"),

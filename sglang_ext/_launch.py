@@ -14,13 +14,14 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 
 from dspark_plugin._errors import InputError
+from dspark_plugin._options import Options
 from dspark_plugin.confidence._calibration import load_calibration
 from dspark_plugin.cost._profile import load_profile
 from dspark_plugin.doctor._launch import check_launch
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.serving._start import Settings
 from sglang_ext._checkpoints import serve_drafter_of
-from sglang_ext._flags import flag, parse_options
+from sglang_ext._flags import flag, in_flags
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,13 @@ class Launch:
 
     def fall_back(self, reason: str) -> None:
         """To stock's mode, for the rest of this scheduler's process."""
+        self.require_whole_blocks_suffice(reason)
         self.mode, self.reason = Mode.STATIC, reason
         os.environ[MODE_VARIABLE] = self.mode.value
+
+    def require_whole_blocks_suffice(self, reason: str) -> None:
+        with in_flags():
+            self.settings.require_whole_blocks_suffice(reason)
 
 
 def in_brief(error: Exception) -> str:
@@ -65,7 +71,8 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     serve_drafter_of(args)
     insisted = MODE_VARIABLE in os.environ
     implied = _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
-    options = parse_options(implied | typed)
+    with in_flags():
+        options = Options.parse(implied | typed)
     mode = Mode.CAP_ACCEPT if options.policy == "cap-accept" else Mode.COMPACT
     reason = "the attention back end and every feature in use allow it"
     if insisted:
@@ -89,7 +96,6 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
         block_size=block_size,
         warn=logger.warning,
     )
-    _warn_of_stock_faults(resolved)
     for option, read in (("profile", load_profile), ("calibration", lambda path: load_calibration(path, block_size))):
         if option in implied and option not in typed:
             try:
@@ -97,13 +103,10 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
             except InputError as error:  # stock SGLang starts with such a file, since by default it reads neither
                 logger.warning("Ignoring --%s: %s.", _ENGINE_FILES[option].replace("_", "-"), error)
                 options = options.model_copy(update={option: None})
-    settings = Settings.read(options, block_size)
-    vars(args)["_dspark_launch"] = Launch(settings=settings, mode=mode, reason=reason, insisted=insisted)
-
-
-def _warn_of_stock_faults(resolved: Any) -> None:
-    if resolved.enable_deterministic_inference:
-        logger.warning("SGLang's DSpark ignores sampling_seed, so a sampled request will not repeat.")
+    settings = Settings.read(options, block_size, typed=typed)
+    launch = vars(args)["_dspark_launch"] = Launch(settings=settings, mode=mode, reason=reason, insisted=insisted)
+    if mode is Mode.STATIC:
+        launch.require_whole_blocks_suffice(reason)
 
 
 def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:

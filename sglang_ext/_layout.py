@@ -38,9 +38,13 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     whole = planner.is_compact_mode and step.budget == requests * planner.gamma
     in_graph = requests <= (ragged_capture_max_slots(model_runner=planner.model_runner) or 0)
     # Data-parallel ranks must agree on a shape, so theirs is always SGLang's to choose.
-    if whole or in_graph or not planner._dynamic_graph_tier:
+    if whole or not planner._dynamic_graph_tier:
         # For whole blocks SGLang has a cache of its own.
         with swapped(planner, "_is_verify_all", whole and given.get("dp_tier_num_tokens") is None):
+            made = original(planner, **given)
+    elif in_graph:
+        # SGLang would verify every draft whenever that takes the same graph, which the controller has already weighed.
+        with swapped(planner, "_is_verify_all", False), swapped(planner, "_plan_verifies_every_draft", _never):
             made = original(planner, **given)
     else:
         made = _unpadded(planner, step, given)
@@ -51,6 +55,10 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     if not step.draft and planner._dynamic_graph_tier:
         known[requests] = made
     return made
+
+
+def _never(**_: Any) -> bool:
+    return False
 
 
 def _unpadded(planner: Any, step: Step, given: dict[str, Any]) -> Any:

@@ -58,11 +58,13 @@ class SchedulerSide:
             sample=sample,
         )
 
-    def observe(self, step: Step | None, result: Any, live: list[bool]) -> None:
-        """Call once SGLang has waited for the step's tokens."""
-        side, block_size, rows = self.worker_side, self._block_size, np.flatnonzero(live)
+    def observe(self, step: Step | None, result: Any, requests: list[Any]) -> None:
+        """Call once SGLang has waited for the step's tokens, and before the requests take them."""
         if self._monitor is None:
             return
+        # The overlap scheduler runs a request one step past its end, which is no round.
+        rows = np.flatnonzero([not (request.finished() or request.is_retracted) for request in requests])
+        side, block_size = self.worker_side, self._block_size
         proposed = np.full(len(rows), block_size * (step is None or step.draft))
         caps = accepted = proposed
         if step is None or step.draft:
@@ -75,7 +77,8 @@ class SchedulerSide:
             accepted=accepted,
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
             kinds=None if step is None else step.kinds[rows],
-            overruns=len(live) - len(rows),
+            contexts=np.array([request.seqlen for request in requests])[rows],
+            overruns=len(requests) - len(rows),
             replayed=bool(result.can_run_cuda_graph),
             timed=side.clock.finished() if side else (),
             failed=side is not None and side.shield.take_failure(),
@@ -118,11 +121,9 @@ def _note_wait(scheduler: Any) -> None:
 def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
     if not ((side := vars(scheduler).get("dspark")) and batch.forward_mode.is_decode()):
         return original(scheduler, batch, result)
-    # The overlap scheduler runs a request one step past its end, which is no round.
-    live = [not (request.finished() or request.is_retracted) for request in batch.reqs]
     if result.copy_done is not None and result.accept_lens is not None and result.accept_lens.is_cpu:
         result.copy_done.synchronize()  # SGLang's own first move
-        side.observe(getattr(result, "dspark_step", None), result, live)
+        side.observe(getattr(result, "dspark_step", None), result, batch.reqs)
     return original(scheduler, batch, result)
 
 

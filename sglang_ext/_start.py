@@ -28,6 +28,7 @@ from dspark_plugin.scheduler._guard import GuardedController
 from dspark_plugin.serving._cache import Key, fingerprint
 from dspark_plugin.serving._device import hardware_name
 from dspark_plugin.serving._start import start_controller
+from sglang_ext._flags import in_flags
 from sglang_ext._launch import MODE_VARIABLE, Launch, in_brief, launch_of
 from sglang_ext._memory import NoRoom
 from sglang_ext._modes import obstacle, uses_graphs
@@ -50,10 +51,20 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
     os.environ[MODE_VARIABLE] = launch.mode.value
     if launch.may_fall_back and (reason := _foreseen(launch, server_args)):
         launch.fall_back(reason)
+    if launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
+        with in_flags():
+            launch.settings.require_drafting_suffices()
     original(scheduler, server_args, *rest, **kwargs)
-    if isinstance(scheduler.draft_worker, DSparkWorkerV2) and scheduler.draft_worker._hosts_draft:
+    if not isinstance(scheduler.draft_worker, DSparkWorkerV2):
+        launch.require_whole_blocks_suffice(f"the plugin does not know {type(scheduler.draft_worker).__name__}")
+    elif scheduler.draft_worker._hosts_draft:
         scheduler.dspark = _scheduler_side(scheduler, launch, args)
     return None
+
+
+def _steps_in_lockstep(args: Any) -> bool:
+    """Data-parallel ranks do, and may share the drafter's collectives."""
+    return args.attn_dp_size > 1
 
 
 def _foreseen(launch: Launch, server_args: Any) -> str | None:
@@ -124,8 +135,9 @@ def _scheduler_side(scheduler: Any, launch: Launch, args: Any) -> SchedulerSide:
             logger.exception("dspark-plugin could not start its scheduler.")
             failure = in_brief(error)
         if _on_any_rank(failure is not None, group):
-            guard = worker_side = None
-            line = f"{_MODE_NAMES[Mode.STATIC]}, because its scheduler did not start ({failure or 'on another rank'})"
+            reason = f"its scheduler did not start ({failure or 'on another rank'})"
+            launch.require_whole_blocks_suffice(reason)
+            guard, worker_side, line = None, None, f"{_MODE_NAMES[Mode.STATIC]}, because {reason}"
     if worker_side:
         worker_side.attach(worker)
     monitor = export = None
@@ -142,8 +154,7 @@ def _controller(worker: Any, launch: Launch, args: Any, buckets: tuple[int, ...]
         launch.settings,
         _key(worker, args),
         ragged=True,
-        # Data-parallel ranks step together, and may share the drafter's collectives.
-        drafting=Drafting.ALWAYS if args.attn_dp_size > 1 else Drafting.AT_START,
+        drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
         buckets=buckets,
     )
     source = "SGLang's acceptance estimator" if worker.draft_model.confidence_head is None else "the drafter"

@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 
-os.environ["DSPARK_CPU"] = "1"
+os.environ["DSPARK_CPU"] = "graphs"
 os.environ.pop("DSPARK_PLUGIN", None)
 
 # As at any launch, the plugins load before the rest of SGLang.
@@ -14,3 +14,4 @@ for module in ("entrypoints.http_server", "speculative.dspark_components.dspark_
 importlib.import_module("dspark_plugin.serving._start")
 importlib.import_module("dspark_plugin.drafter._loading")
 gc.freeze()
+gc.unfreeze = lambda: None  # after each capture SGLang would search all of that, for a second

@@ -15,6 +15,8 @@ from dspark_plugin.tools._server import Server, free_port
 from tests.support import PAIRS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 96}
+EAGER = {"DSPARK_CPU": "1"}
+NO_OVERLAP = "--disable-overlap-schedule"
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.sglang_engine.preload"])
 
@@ -50,6 +52,11 @@ class Running(Server):
 
     def generate(self, prompts, params=GREEDY):
         return [output["output_ids"] for output in self.outputs(prompts, params)]
+
+    def in_batches(self, prompts, size, params=GREEDY):
+        """Outputs, at this concurrency."""
+        starts = range(0, len(prompts), size)
+        return [output for start in starts for output in self.outputs(prompts[start : start + size], params)]
 
     @contextmanager
     def counted(self):

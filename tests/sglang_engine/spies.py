@@ -1,5 +1,6 @@
 """Run in a test server before it starts. Its scheduler inherits what they patch."""
 
+from dspark_plugin.cpu._graph import Graph
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Plan
 from tests.sglang_engine.servers import note
@@ -58,3 +59,28 @@ def on_draft_widths():
 
     _layers.draft_logits = noting(_layers.draft_logits, lambda original, hidden, lm_head: lm_head)
     VanillaMarkov.project_bias = noting(VanillaMarkov.project_bias, lambda head, latent: head.markov_w2)
+
+
+def once_started(action):
+    """Call `action` with the scheduler, before its first step."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    loop = Scheduler.run_event_loop
+    Scheduler.run_event_loop = lambda scheduler: (action(scheduler), loop(scheduler))
+
+
+def on_passes():
+    """Each pass of either model in a decode step: its tokens, and whether the stand-in replayed it."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    forward, replay, replays = ModelRunner.forward, Graph.replay, []
+
+    def noted(runner, batch, *rest, **more):
+        replays.clear()
+        result = forward(runner, batch, *rest, **more)
+        if not batch.forward_mode.is_extend_without_speculative():
+            whose = "drafter" if runner.is_draft_worker else "target"
+            note(whose, requests=batch.batch_size, tokens=len(batch.input_ids), replayed=bool(replays))
+        return result
+
+    ModelRunner.forward, Graph.replay = noted, lambda graph: (replays.append(graph), replay(graph))

@@ -1,4 +1,4 @@
-"""SGLang's launcher and the `dspark` commands as users run them, with DSPARK_CPU=1 and nothing else."""
+"""SGLang's launcher and the `dspark` commands as users run them, with DSPARK_CPU and nothing else."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ import psutil
 
 from dspark_plugin.monitoring._metrics import COUNTERS
 from dspark_plugin.tools._server import engine_server
-from tests.commands import benched, check_demo, check_doctor, family, idle_cores
+from tests.commands import benched, check_demo, check_doctor, check_doctor_serves, family, idle_cores
 from tests.manual import launch_line
 from tests.sglang_engine.servers import server, speculation
 from tests.support import CLEAN_ENV, PAIRS, expected
@@ -18,7 +18,7 @@ DSPARK = [sys.executable, "-m", "dspark_plugin"]
 
 def test_the_main_job():
     flags = launch_line("python", "-m", "sglang.launch_server")
-    with engine_server("sglang", [*flags, "--enable-metrics"], env=CLEAN_ENV | {"DSPARK_CPU": "1"}) as sglang:
+    with engine_server("sglang", [*flags, "--enable-metrics"], env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}) as sglang:
         assert all(f"\n{name}{{" in sglang.get("/metrics") for name in COUNTERS)
         before = sglang.counters()
         body = {"text": "def add(a, b):", "sampling_params": {"temperature": 0, "max_new_tokens": 32}}
@@ -30,6 +30,7 @@ def test_the_main_job():
     assert "return" in reply["text"]
     assert log.count("ragged verification, because") == 1
     assert count["dspark_rounds_total"] == reply["meta_info"]["spec_verify_ct"] > 0
+    assert count["dspark_replayed_steps_total"] > 0.9 * count["dspark_steps_total"]
     assert memory < 8 * 2**30
     assert addresses == {"127.0.0.1"}
     assert psutil.wait_procs(processes, timeout=10)[1] == []
@@ -38,6 +39,13 @@ def test_the_main_job():
 
 def test_the_doctor_checks_the_hooks():
     check_doctor("sglang")
+
+
+def test_the_doctor_drills_every_kind_of_step_under_graphs():
+    line, drills, warnings = check_doctor_serves("sglang", "--context-length=256", env={"DSPARK_CPU": "graphs"})
+    assert "ragged verification" in line
+    assert warnings == []
+    assert [drill["replayed_steps"] == drill["steps"] for drill in drills.values()] == [True] * 4 + [False]
 
 
 def test_the_demo():

@@ -96,10 +96,11 @@ def out_of_memory(method):
 
 @pytest.mark.parametrize("method", ["__init__", "__call__"], ids=["at start", "in a step"])
 def test_a_failed_allocation_leaves_stock_behaviour(method, steep):
-    with server(*speculation(**steep), spies=[functools.partial(out_of_memory, method)]) as sglang:
+    flags = speculation() if method == "__init__" else speculation(**steep)
+    with server(*flags, spies=[functools.partial(out_of_memory, method)]) as sglang:
         with sglang.counted() as count:
             assert sglang.generate(PROMPTS) == OUTPUTS
-        assert sglang.log().count("short of memory") == 1
+        assert sglang.log().count("its scheduler did not start" if method == "__init__" else "short of memory") == 1
     assert count["verified_tokens"] > 0.9 * count["proposed_tokens"]
     assert count["rounds"] < 1.1 * sum(len(row["accepted_drafts_per_round"]) for row in ROWS)
 
@@ -130,25 +131,6 @@ def test_under_fixed_a_seeded_server_replays():
             runs.append([sglang.generate([STORY], {"max_new_tokens": 40}) for _ in range(2)])
     assert runs[0] == runs[1]
     assert runs[0][0] != runs[0][1]
-
-
-def allow_deterministic_inference():
-    """Its batch-invariant kernels need a GPU. One request at a time needs none of them."""
-    from sglang.srt.arg_groups import choices
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-    ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
-    choices.add_deterministic_attention_backend_choices(["dspark_cpu"])
-
-
-@pytest.mark.parametrize("arm", ["plain", "stock", "plugin"])
-def test_sglangs_own_dspark_ignores_a_requests_seed_and_the_plugin_says_so(arm):
-    flags = *speculation() * (arm != "plain"), "--enable-deterministic-inference"
-    env = {"DSPARK_PLUGIN": "off" if arm == "stock" else "on"}
-    with server(*flags, env=env, spies=[allow_deterministic_inference]) as sglang:
-        answers = {tuple(sglang.generate([STORY], {"sampling_seed": 1, "max_new_tokens": 40})[0]) for _ in range(3)}
-        assert ("ignores sampling_seed" in sglang.log()) == (arm == "plugin")
-    assert (len(answers) == 1) == (arm == "plain")
 
 
 @DAMAGED_TENSORS

@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from dspark_plugin.decoding import Decoder
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
-from tests.support import PAIRS, expected, with_config
+from tests.support import PAIRS, expected, with_config, write_json
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -114,3 +115,23 @@ def test_a_drafter_with_sliding_windows_takes_the_reference_decoders_rounds(tmp_
     assert rounds != [len(row["accepted_drafts_per_round"]) for row in ROWS]
     with server(*speculation(drafter, policy="fixed")) as sglang:
         assert [output["meta_info"]["spec_verify_ct"] for output in sglang.outputs(PROMPTS)] == rounds
+
+
+def test_a_lora_adapter_under_graphs_gives_what_merged_weights_give(tmp_path):
+    generator, name = torch.Generator().manual_seed(0), "model.layers.1.self_attn.o_proj"
+    down, up = (0.12 * torch.randn(shape, generator=generator) for shape in ((8, 128), (128, 8)))
+    parts = {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+    save_file(parts, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["o_proj"]}
+    write_json(tmp_path / "adapter_config.json", config)
+    model = AutoModelForCausalLM.from_pretrained(PAIRS / "qwen3/target", dtype=torch.float32)
+    model.get_submodule(name).weight.data += 2 * up @ down
+    adapted = [
+        model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=96)[0, len(ids) :].tolist()
+        for ids in PROMPTS[:3]
+    ]
+    assert adapted != OUTPUTS[:3]
+    with server(*speculation(), "--lora-paths", f"noise={tmp_path}") as sglang, sglang.counted() as count:
+        outputs = sglang.outputs(PROMPTS[:3] * 2, lora_path=["noise"] * 3 + [None] * 3)
+    assert [output["output_ids"] for output in outputs] == adapted + OUTPUTS[:3]
+    assert count["replayed_steps"] == count["steps"] > 0

@@ -1,33 +1,33 @@
-"""On a CUDA device: real graphs, the overlap scheduler, and the GPU's own attention back ends."""
+"""On a CUDA device: real graphs, real streams, and the GPU's own attention back ends."""
 
 import pytest
 
-from dspark_plugin.tools._server import engine_server
-from tests.sglang_engine.servers import arguments, speculation
-from tests.support import CLEAN_ENV, expected
+from tests.commands import check_doctor_serves
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_gpu")]
 
-LIMITS = ["--dtype=float16", "--mem-fraction-static=0.2", "--enable-metrics"]
+LIMITS = "--dtype=float16", "--context-length=256", "--mem-fraction-static=0.2"
 FLASHINFER = "--attention-backend=flashinfer"
+NO_GRAPHS = "No step was a replayed graph, so graphs were not tested"
+WHOLE_BLOCKS = "This launch can take no plain steps and trimmed blocks, so they were not tested"
+
+
+@pytest.mark.parametrize("flags", [[], ["--disable-overlap-schedule"]], ids=["overlap", "no overlap"])
+def test_the_devices_own_back_end_and_the_one_that_is_advised(flags):
+    line, _, warnings = check_doctor_serves("sglang", *LIMITS, *flags)
+    assert warnings == [WHOLE_BLOCKS] * ("whole blocks, as in" in line)
+    if advised := line.partition("--attention-backend ")[2].partition(" ")[0]:
+        line, _, warnings = check_doctor_serves("sglang", *LIMITS, *flags, f"--attention-backend={advised}")
+        assert "ragged verification" in line
+        assert warnings == []
 
 
 @pytest.mark.parametrize(
-    ("flags", "mode"),
-    [([], ""), ([FLASHINFER], "whole blocks, as in"), ([FLASHINFER, "--disable-decode-cuda-graph"], "ragged")],
-    ids=["default", "flashinfer", "flashinfer-eager"],
+    ("flags", "mode", "warning"),
+    [([], "whole blocks, as in", WHOLE_BLOCKS), (["--disable-decode-cuda-graph"], "ragged verification", NO_GRAPHS)],
+    ids=["graphs", "eager"],
 )
-@pytest.mark.parametrize("options", [{}, {"budget_fraction": 0.5}], ids=["auto", "fixed"])
-def test_serving_is_exact(options, flags, mode):
-    rows = [row for row in expected() if row["kind"] == "count"] * 3  # no near-ties for float16 to flip
-    body = {
-        "input_ids": [row["prompt_ids"] for row in rows],
-        "sampling_params": {"temperature": 0, "max_new_tokens": 16},
-    }
-    with engine_server("sglang", arguments(*speculation(**options), *LIMITS, *flags), env=CLEAN_ENV) as server:
-        for _ in range(8):
-            outputs = server.post("/generate", body)
-            assert [output["output_ids"] for output in outputs] == [row["output_ids"][:16] for row in rows]
-        count, log = server.counters(), server.log()
-    assert f"dspark-plugin 0.1.0: {mode}" in log
-    assert count["dspark_accepted_tokens_total"] > 0 == count["dspark_controller_errors_total"]
+def test_flashinfer_trims_only_without_graphs(flags, mode, warning):
+    line, _, warnings = check_doctor_serves("sglang", *LIMITS, FLASHINFER, *flags)
+    assert mode in line
+    assert warnings == [warning]

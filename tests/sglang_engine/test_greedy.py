@@ -3,11 +3,10 @@
 import pytest
 
 from tests.sglang_engine import spies
-from tests.sglang_engine.servers import server, speculation
+from tests.sglang_engine.servers import NO_OVERLAP, server, speculation
 from tests.support import expected
 
 DRAFTERS = ["markov", "gated", "rnn", "parallel", "weak"]
-NO_OVERLAP = "--disable-overlap-schedule"
 
 
 def prompts_and_outputs(drafter="markov"):
@@ -15,11 +14,14 @@ def prompts_and_outputs(drafter="markov"):
     return [row["prompt_ids"] for row in rows], [row["output_ids"] for row in rows]
 
 
-@pytest.mark.parametrize(("drafter", "flags"), [*((name, []) for name in DRAFTERS), ("markov", [NO_OVERLAP])])
-def test_fixed_takes_the_expected_rounds(drafter, flags):
+@pytest.mark.parametrize(
+    ("drafter", "flags", "kernels"),
+    [*((name, [], "graphs") for name in DRAFTERS), ("rnn", [], "1"), ("markov", [NO_OVERLAP], "1")],
+)
+def test_fixed_takes_the_expected_rounds(drafter, flags, kernels):
     prompts, wanted = prompts_and_outputs(drafter)
     rounds = [len(row["accepted_drafts_per_round"]) for row in expected(drafter)]
-    with server(*speculation(drafter, policy="fixed"), *flags) as sglang:
+    with server(*speculation(drafter, policy="fixed"), *flags, env={"DSPARK_CPU": kernels}) as sglang:
         assert "ragged verification" in sglang.startup_line
         assert f"disable_overlap_schedule={bool(flags)}" in sglang.log().replace("': ", "=")
         with sglang.counted() as added:
@@ -27,12 +29,15 @@ def test_fixed_takes_the_expected_rounds(drafter, flags):
         assert [output["output_ids"] for output in outputs] == wanted
         assert [output["meta_info"]["spec_verify_ct"] for output in outputs] == rounds
         assert added["rounds"] == sum(rounds)
+        assert added["replayed_steps"] == added["steps"] * (kernels == "graphs")
         assert added["verified_tokens"] == added["proposed_tokens"] == 7 * sum(rounds)
         assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
 
 
 CASES = [
-    *((drafter, policy, [], "1") for drafter in DRAFTERS for policy in ("auto", "cap-accept")),
+    *((drafter, policy, [], "graphs") for drafter in DRAFTERS for policy in ("auto", "cap-accept")),
+    ("gated", "auto", [], "1"),
+    ("gated", "cap-accept", [], "1"),
     ("markov", "auto", [NO_OVERLAP], "interpret"),
     ("markov", "cap-accept", [NO_OVERLAP], "interpret"),
 ]
@@ -46,6 +51,7 @@ def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, s
             assert sglang.generate(prompts) == wanted
             assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
         assert added["controller_errors"] == 0 < added["accepted_tokens"]
+        assert added["replayed_steps"] == added["steps"] * (kernels == "graphs")
         assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")
         rows = expected(drafter) + expected(drafter)[:3]
         assert added["rounds"] > sum(len(row["accepted_drafts_per_round"]) for row in rows)

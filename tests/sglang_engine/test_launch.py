@@ -117,7 +117,7 @@ def test_every_option_is_a_flag_and_a_wrong_one_names_the_right_one(tmp_path, st
     assert launch(*speculation(), "--config", config).settings.options.budget_fraction == 0.25
     for given, message in [
         ({"budget_fraction": 2}, "--speculative-dspark-budget-fraction is '2'"),
-        ({"policy": "best"}, "'auto', 'fixed' or 'cap-accept'"),
+        ({"policy": "best"}, "should be 'auto', 'fixed', "),
         ({"policy": "auto", "budget_fraction": 0.5}, "set --speculative-dspark-policy to 'fixed'"),
         ({"profile": tmp_path / "absent"}, "cannot read"),
     ]:
@@ -179,15 +179,16 @@ def test_flashinfer_is_ragged_only_without_graphs_as_its_own_check_has_it():
     assert "flashinfer" in obstacle_for(graphs=True, attention_backend="fa3", prefill_attention_backend="flashinfer")
     assert obstacle_for(graphs=True, attention_backend="fa3", decode_attention_backend="flashinfer") is None
     with mock.patch.object(FlashInferAttnBackend, "supports_ragged_verify_graph", True):
+        assert "without waiting for the GPU" in obstacle_for(graphs=True, attention_backend="flashinfer")
+        FlashInferAttnBackend.needs_cpu_seq_lens = False
         assert obstacle_for(graphs=True, attention_backend="flashinfer") is None
 
 
 @in_sglang
 def test_what_sglang_would_refuse_only_later_is_foreseen():
-    for backend in ("fa3", "trtllm_mha"):
-        assert obstacle_for(graphs=True, attention_backend=backend) is None
+    assert obstacle_for(graphs=True, attention_backend="fa3") is None
     for changes, reason in [
-        ({"attention_backend": "triton"}, "triton attention back end takes no ragged batch"),
+        ({"attention_backend": "triton"}, "triton attention back end cannot take a ragged batch"),
         ({"enable_two_batch_overlap": True}, "two-batch overlap"),
         ({"disable_cuda_graph_padding": True}, "padding"),
         ({"attn_dp_size": 2}, "data-parallel"),
@@ -240,3 +241,4 @@ def test_where_blocks_cannot_be_trimmed_the_server_starts_and_says_why(case, tmp
         assert reason in sglang.startup_line
     assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in ROWS)
     assert count["verified_tokens"] == count["proposed_tokens"]
+    assert count["replayed_steps"] == count["steps"]

@@ -58,6 +58,34 @@ def test_the_audit_passes(sglang, plain, capsys):
     operations.check_audit_passes(sglang, plain, capsys)
 
 
+def test_an_audit_of_two_plain_servers_is_inconclusive(plain, capsys):
+    operations.check_audit_is_inconclusive(plain, plain, capsys)
+
+
+def test_the_audit_passes_stock_sglang_by_its_own_counts(plain, capsys):
+    with server(*speculation(), env={"DSPARK_PLUGIN": "off"}) as stock:
+        report = operations.audit(stock, plain, capsys, "--sampled-tokens=200", "--max-new-tokens=16")
+    assert report["greedy"]["passed"] is True
+    assert report["greedy"]["verified_drafts"] > 0
+
+
+def test_under_plain_the_drafter_never_runs_and_an_audit_is_inconclusive(plain, capsys):
+    requests = [(row, {}) for row in operations.ROWS]
+    with server(*speculation(policy="plain"), spies=[spies.on_passes]) as idle:
+        with idle.counted() as count:
+            assert operations.texts(idle, requests) == operations.texts(plain, requests)
+        assert idle.notes("drafter") == [] != idle.notes("target")
+        assert "Policy plain" in idle.startup_line
+        operations.check_audit_is_inconclusive(idle, plain, capsys)
+    assert count["plain_rounds"] == count["rounds"] > 0 == count["proposed_tokens"]
+    assert count["replayed_steps"] == count["steps"]
+
+
+def test_a_trace_that_is_rotated_under_load_loses_no_round(tmp_path):
+    with server(*speculation(trace=tmp_path / "t.jsonl"), spies=[spies.plain_every_third_step]) as recording:
+        operations.check_trace_rotation(recording, tmp_path / "t.jsonl")
+
+
 def test_the_audit_fails_a_server_that_is_lenient_when_it_samples(plain, capsys):
     with server(*speculation("weak", policy="fixed"), spies=[spies.lenient]) as lossy:
         report = operations.audit(lossy, plain, capsys, "--sampled-tokens=1000", "--max-new-tokens=32")

@@ -10,7 +10,7 @@ from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
 from tests.support import chi_square, expected, linear_profile
 
-WIDE = "--max-running-requests=64", "--random-seed=0"
+WIDE = "--max-running-requests=64", "--cuda-graph-bs-decode", 2, 8, 32, 48, 64, "--random-seed=0"
 # The seed is the server's, so a run repeats only if its batches do. A real bias gives far less than this.
 UNSEEDED_SIGNIFICANCE = SIGNIFICANCE / 100
 
@@ -20,11 +20,11 @@ def p_value(sglang, samples=SAMPLES):
     return chi_square(list(map(tuple, texts)), exact_law())
 
 
-@pytest.mark.parametrize(("drafter", "kernels"), [("weak", "1"), ("markov", "1"), ("weak", "interpret")])
+@pytest.mark.parametrize(("drafter", "kernels"), [("weak", "graphs"), ("markov", "1"), ("weak", "interpret")])
 def test_trimmed_blocks_keep_the_law(drafter, kernels):
     with server(*speculation(drafter, budget_fraction=0.4), *WIDE, env={"DSPARK_CPU": kernels}) as sglang:
         with sglang.counted() as count:
-            assert p_value(sglang, SAMPLES if kernels == "1" else 400) > UNSEEDED_SIGNIFICANCE
+            assert p_value(sglang, 400 if kernels == "interpret" else SAMPLES) > UNSEEDED_SIGNIFICANCE
         assert count["verified_tokens"] / count["proposed_tokens"] == pytest.approx(0.4, abs=0.06)
         assert 0 < count["accepted_tokens"] < count["verified_tokens"]
 

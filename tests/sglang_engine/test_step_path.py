@@ -2,8 +2,6 @@
 
 import functools
 import os
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,16 +12,21 @@ from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.sglang_engine import spies
-from tests.sglang_engine.servers import note, server, speculation
+from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
 from tests.support import expected, linear_profile, write_json
 from tests.syncs import SyncWatch, buffers
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
-NO_OVERLAP = "--disable-overlap-schedule"
 STEEP_TABLE = {"sample_batch_tokens": [1, 4, 16, 64], "sample_steps_per_sec": [170, 80, 28, 8], "max_batch_tokens": 64}
 # The plan, and results that SGLang has already brought to the host. On a device these would raise, not wait.
 HOST_ARRAYS = ("sglang_ext._scheduling", "numpy")
+# Calls of SGLang's ragged mode that look like waits and are none, or are made once for each number of requests.
+HARMLESS = {
+    ("sglang.srt.speculative.ragged_verify", "tensor"),  # the layout of whole blocks, which it keeps
+    ("sglang.srt.speculative.dspark_components.dspark_planner", "to"),  # from the device to the device
+    *(("sglang.srt.speculative.dspark_components.dspark_verify", name) for name in ("tensor", "__int__")),  # host lists
+}
 
 
 def watch_steps(fault=None):
@@ -58,29 +61,43 @@ FAULTS = {
 }
 
 
-def violations(*flags, fault=None, env=None):
+def violations(*flags, fault=None, env=None, more=()):
+    watching = [*more, functools.partial(watch_steps, fault)]
     # SGLang reads some figures only when it logs, which must not hang on how many steps a run takes.
-    with server(*flags, "--decode-log-interval=1", env=env, spies=[functools.partial(watch_steps, fault)]) as sglang:
+    with server(*flags, "--decode-log-interval=1", env=env, spies=watching) as sglang:
         assert sglang.generate(PROMPTS) == OUTPUTS
-        return {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
+        found = {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
+    # On a GPU these modules launch kernels. What they do on a CPU is their reference for them.
+    return {each for each in found if not each[0].startswith("sglang.kernels.")}
 
 
 @functools.cache
-def allowed(mode="compact"):
-    """What stock SGLang does in the same mode."""
-    with tempfile.TemporaryDirectory() as folder:
-        table = write_json(Path(folder, "t.json"), STEEP_TABLE)
-        syncs = violations(
-            *speculation(sps_table_path=table), env={"DSPARK_PLUGIN": "off", "SGLANG_RAGGED_VERIFY_MODE": mode}
-        )
+def allowed(*flags, more=()):
+    """What stock SGLang does with the same flags, and so with whole blocks."""
+    syncs = violations(*speculation(), *flags, env={"DSPARK_PLUGIN": "off"}, more=more)
     assert any(name == "tolist" for _, name in syncs)
-    return syncs | {HOST_ARRAYS}
+    return syncs | HARMLESS | {HOST_ARRAYS}
 
 
-@pytest.mark.parametrize("policy", ["auto", "cap-accept"])
-def test_no_sync_is_added_and_no_buffer_replaced(policy, steep):
-    stock = allowed() if policy == "auto" else allowed(policy)
-    assert violations(*speculation(policy=policy, profile=steep["profile"])) - stock == set()
+def as_with_a_drafter_on_flashinfer():
+    spies.once_started(lambda scheduler: setattr(scheduler.future_map, "needs_cpu_seq_lens", True))
+
+
+@pytest.mark.parametrize(
+    ("policy", "flags", "more"),
+    [
+        ("auto", [], ()),
+        ("cap-accept", [], ()),
+        ("auto", [NO_OVERLAP], ()),
+        ("auto", [], (as_with_a_drafter_on_flashinfer,)),
+        ("auto", ["--cuda-graph-max-bs-decode=2"], ()),
+    ],
+    ids=["auto", "cap-accept", "no overlap", "lengths on the host", "past the largest graph"],
+)
+def test_no_sync_is_added_and_no_buffer_replaced(policy, flags, more, steep):
+    ours = *speculation(policy=policy, profile=steep["profile"]), *flags
+    plain = [spies.plain_every_third_step] * (policy == "auto")
+    assert violations(*ours, more=[*more, *plain]) - allowed(*flags, more=more) == set()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -134,7 +151,8 @@ def test_sglangs_own_files_are_honoured_and_the_device_cuts_blocks_as_the_core_s
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path):
     """The vLLM adapter is held to the same list."""
     profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002)
-    with server(*speculation("weak", profile=profile, learn=False), NO_OVERLAP, spies=[spies.on_controller]) as sglang:
+    flags = *speculation("weak", profile=profile, learn=False), NO_OVERLAP
+    with server(*flags, env=EAGER, spies=[spies.on_controller]) as sglang:  # the reference decoder has no buckets
         for prompt in PLANNED_PROMPTS:
             sglang.generate([prompt])
         assert [plan["budget"] for plan in sglang.notes("plan")] == reference_budgets(profile)
@@ -151,8 +169,9 @@ def pause_the_second_request():
 
 
 def test_after_a_pause_the_drafter_is_as_if_it_had_never_stopped():
+    """Without graphs, since with them one request's whole block is verified whatever the budget."""
     watching = [pause_the_second_request, spies.on_controller]
-    with server(*speculation(), NO_OVERLAP, "--disable-radix-cache", spies=watching) as sglang:
+    with server(*speculation(), NO_OVERLAP, "--disable-radix-cache", env=EAGER, spies=watching) as sglang:
         assert [sglang.generate(PROMPTS[:1])[0] for _ in range(2)] == OUTPUTS[:1] * 2
         logits = [outcome.get("confidence_logits") for outcome in sglang.notes("outcome")]
     unbroken, paused = logits[: len(logits) // 2], logits[len(logits) // 2 :]
@@ -165,9 +184,9 @@ def skew_the_second_rank():
     import msgspec
 
     from dspark_plugin.serving import _device
-    from sglang_ext import _worker
+    from sglang_ext import _layout, _worker
 
-    record, calibrated, layout = _device._HostEvent.record, _worker.WorkerSide.calibrated, _worker.layout
+    record, calibrated, layout = _device._HostEvent.record, _worker.WorkerSide.calibrated, _layout.layout
 
     def skewed_record(event):
         record(event)
@@ -183,18 +202,19 @@ def skew_the_second_rank():
         return made
 
     _device._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
-    _worker.layout = noted_layout
+    _layout.layout = noted_layout
 
 
 def test_two_ranks_follow_one_plan_down_to_an_empty_batch():
     with server(*speculation("weak"), "--tp-size=2", spies=[skew_the_second_rank]) as sglang:
-        for _ in range(2):
-            assert sglang.generate(PROMPTS) == OUTPUTS
+        with sglang.counted() as count:
+            assert [sglang.generate(PROMPTS) for _ in range(2)] == [OUTPUTS] * 2
         first, second = ([(row["draft"], row["lengths"]) for row in sglang.notes(f"rank {rank}")] for rank in (0, 1))
     assert abs(len(first) - len(second)) <= 1
     assert first[: len(second)] == second[: len(first)]
     assert {draft for draft, _ in first} == {True, False}
     assert any(len(set(lengths)) > 1 for _, lengths in first)
+    assert count["replayed_steps"] == count["steps"] > 0
 
 
 def test_a_floor_that_no_batch_meets_admits_one_request_at_a_time():

@@ -1,5 +1,6 @@
 """Each stand-in of the CPU back end against SGLang's own kernel."""
 
+import functools
 import types
 
 import pytest
@@ -90,6 +91,67 @@ def test_scatter_puts_each_row_in_the_same_place():
     with_sglang(_scatter)
 
 
+def _scatter_into():
+    from sglang.kernels.ops.speculative.dspark.dspark_verify_window import scatter_compact_to_strided_into as kernel
+
+    from sglang_ext.cpu._twins import scatter_into
+
+    prepare_interpreter()
+    given = {"compact": torch.randn(8, 5), "verify_lens": torch.tensor([1, 4, 2, 0]), "stride": 4, "fill_value": -9.0}
+    for point_mass_fill in (False, True):
+        ours = scatter_into(None, out=torch.empty(16, 5), point_mass_fill=point_mass_fill, **given)
+        assert torch.equal(ours, kernel(out=torch.empty(16, 5), point_mass_fill=point_mass_fill, **given))
+
+
+def test_a_graphs_scatter_fills_the_same_padding():
+    with_sglang(_scatter_into)
+
+
+def _ragged_window():
+    from sglang.kernels.ops.speculative.dspark.dspark_verify_window import BuildRaggedVerifyWindow
+    from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
+
+    from sglang_ext.cpu._twins import ragged_window
+
+    prepare_interpreter()
+    space, lengths = types.SimpleNamespace, torch.tensor([1, 4, 2])
+    given = {
+        "batch": space(seq_lens=torch.tensor([5, 2, 9]), req_pool_indices=torch.tensor([3, 1, 2])),
+        "layout": RaggedVerifyLayout.from_verify_lens_device(verify_lens=lengths, graph_num_tokens=12),
+        "draft_block_ids": torch.randint(1, 99, (3, 3)),
+        "draft_tokens": torch.randint(1, 99, (3, 3)),
+        "model_runner": space(req_to_token_pool=space(req_to_token=torch.randperm(64, dtype=torch.int32).view(4, 16))),
+        **{"bs": 3, "device": "cpu", "verify_num_draft_tokens": 4},
+    }
+    ours, sglangs = ragged_window(None, None, **given), BuildRaggedVerifyWindow.execute(**given)
+    for name in ours.__struct_fields__:
+        assert getattr(ours, name).tolist() == getattr(sglangs, name).tolist(), name
+
+
+def test_a_packed_batch_is_padded_to_its_graph_in_the_same_way():
+    with_sglang(_ragged_window)
+
+
+def _page_table():
+    from sglang.kernels.ops.attention.metadata import normal_decode_set_metadata as kernel
+
+    from sglang_ext.cpu._gpu_attention import fill_page_table
+
+    prepare_interpreter()
+    slots, rows, prefixes = torch.randperm(64).int().view(4, 16), torch.tensor([3, 1, 0]), torch.tensor([5, 15, 1])
+    for page_size in (1, 4):
+        results = []
+        for function in (kernel, functools.partial(fill_page_table, None)):
+            written = [torch.full(shape, -7, dtype=torch.int32) for shape in ([3], [4], [3, 16 // page_size])]
+            function(*written, slots, rows, 16 // page_size, prefixes, 3, page_size, None, skip_page_table=False)
+            results.append([tensor.tolist() for tensor in written])
+        assert results[0] == results[1]
+
+
+def test_flash_attentions_page_table_is_the_same():
+    with_sglang(_page_table)
+
+
 def _assign_slots():
     from sglang.srt.mem_cache.allocation import assign_req_to_token_pool_func as kernel
 
@@ -118,7 +180,7 @@ def note_interpreted_kernels():
     )
 
 
-@pytest.mark.parametrize("kernels", ["1", "interpret"])
+@pytest.mark.parametrize("kernels", ["graphs", "1", "interpret"])
 def test_by_default_no_step_pays_for_the_interpreter(kernels):
     with server(*speculation("weak"), env={"DSPARK_CPU": kernels}, spies=[note_interpreted_kernels]) as sglang:
         at_start = len(sglang.notes("kernel"))

@@ -1,0 +1,112 @@
+"""A request with a seed gets the text that plain decoding gives it, whatever is drafted and however blocks are cut.
+
+Plain decoding keys its noise by seed and position. So each of that request's tokens is drawn from the target by
+SGLang's own sampler, and a draft is accepted only if it is that token. Its neighbours keep rejection sampling.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+from sglang.kernels.ops.speculative.dspark.dspark_accept import AcceptGreedy
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.sampling.sampling_params import TOP_K_ALL
+from sglang.srt.speculative.dspark_components import dspark_verify
+from sglang.srt.utils.device import async_h2d
+from torch import Tensor
+
+from dspark_plugin._hooks import swapped
+from sglang_ext._launch import launch_of
+
+
+def any_seed(original: Callable[..., bool], has_seed: Any, top_ks: Any) -> bool:
+    """Under speculation SGLang would drop the seeds, unless all of its inference is deterministic."""
+    return bool((has_seed & (top_ks > 1)).any()) if launch_of(get_server_args()) else original(has_seed, top_ks)
+
+
+def _has_seeds(info: Any) -> bool:
+    draws = info is not None and info.sampling_seeds is not None and not info.facts.all_greedy
+    return draws and launch_of(get_server_args()) is not None
+
+
+def decode(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:
+    if not _has_seeds(batch.sampling_info):
+        return original(worker, batch, *rest, **kwargs)
+    sampler = worker.model_runner.sampling_pipeline.sampler
+    seeded = [
+        row
+        for row, params in enumerate(request.sampling_params for request in batch.reqs)
+        if params.top_k > 1 and (sampler.enable_deterministic or params.sampling_seed is not None)
+    ]
+    rows = async_h2d(seeded, dtype=torch.int64, device=batch.seq_lens.device)
+    accept = functools.partial(_accept, dspark_verify.accept_draft_tokens, sampler, rows, batch.seq_lens)
+    with (
+        swapped(worker._proposer, "propose", functools.partial(_propose_greedily, worker._proposer.propose)),
+        swapped(dspark_verify, "accept_draft_tokens", accept),
+    ):
+        return original(worker, batch, *rest, **kwargs)
+
+
+def _propose_greedily(propose: Callable[..., Any], *, sampling_info: Any, **given: Any) -> Any:
+    """The drafter's noise is unrelated to the seed's, so its likeliest token is its best guess.
+
+    Its graph has one switch for that, for the whole batch.
+    """
+    greedy = SamplingBatchInfo.greedy(given["bs"], vocab_size=sampling_info.vocab_size, device=given["device"])
+    proposal = propose(sampling_info=greedy, **given)
+    block = msgspec.structs.replace(
+        proposal.draft_block, greedy_mask=sampling_info.top_ks <= 1, greedy_draft=True, vocab_shard=None
+    )
+    return msgspec.structs.replace(proposal, draft_block=block)
+
+
+def _accept(
+    reject: Callable[..., tuple[Tensor, ...]], sampler: Any, rows: Tensor, anchor_positions: Tensor, **given: Any
+) -> tuple[Tensor, ...]:
+    """Three figures for each request. For those in `rows` they come from matching, and for the rest from `reject`."""
+    candidates, logits, layout = given["candidates"], given["target_logits"], given["cutoff_layout"]
+    requests, width = candidates.shape
+    slots = max((layout and layout.verify_lens_cpu) or [width])
+    places = (rows[:, None] * width + torch.arange(slots, device=rows.device)).flatten()
+    drawn = candidates.new_full((requests * width,), -1)
+    # The sampler keeps several float64 copies of its logits, so it gets no more rows at once than in plain decoding.
+    for part in places.split(max(requests, width)):
+        owners = part // width
+        output = LogitsProcessorOutput(next_token_logits=logits[part])
+        positions = anchor_positions[owners] + part % width
+        drawn[part] = sampler(output, _of_rows(given["sampling_info"], owners), False, None, None, positions).to(drawn)
+    matched = AcceptGreedy.execute(
+        candidates=candidates,
+        target_logits=logits,
+        verify_num_draft_tokens=width,
+        cutoff_verify_lens=layout and layout.verify_lens,
+        target_predict=drawn,
+    )
+    if len(rows) == requests:
+        return matched
+    pairs = zip(reject(**given), matched, strict=True)
+    return tuple(others.index_copy(0, rows, ours[rows].to(others)) for others, ours in pairs)
+
+
+def _of_rows(sampling_info: Any, rows: Tensor) -> Any:
+    info = sampling_info.copy_for_forward()
+    for name in ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds"):
+        setattr(info, name, getattr(info, name)[rows])
+    info.sampling_mask_batch_indices = info.grammars = None  # the worker sees to both
+    return info
+
+
+def draw(
+    original: Callable[..., Any], sampler: Any, probs: Tensor, info: Any, positions: Tensor, unfiltered: bool
+) -> Any:
+    """One filter in a batch makes SGLang key all its noise by rank. A request with none draws as it would alone."""
+    tokens, capture = original(sampler, probs, info, positions, unfiltered)
+    if unfiltered or not _has_seeds(info):
+        return tokens, capture
+    has_no_filter = (info.top_ks >= TOP_K_ALL) & (info.top_ps >= 1) & (info.min_ps <= 0)
+    tokens = torch.where(has_no_filter, original(sampler, probs, info, positions, True)[0], tokens)
+    return tokens, capture and capture._replace(selected_weight=None)

@@ -1,0 +1,130 @@
+"""The launch matrix: SGLang's real scheduler is started on each declared GPU, with the plugin and without."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.deepseek_v4 import tiny_checkpoint
+from tests.matrix import DEVICES, SET_UPS, Cell, check_row
+from tests.sglang_engine.servers import speculation
+from tests.support import CLEAN_ENV, PAIRS, ROOT, with_config, write_json
+
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
+# As changes to the reference target's config. Their weights are random.
+TARGETS = {
+    "dense": {},
+    "MoE": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 4, **_EXPERTS},
+    "MLA": {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "num_key_value_heads": 2,
+        **{"kv_lora_rank": 512, "q_lora_rank": None, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
+        **{"v_head_dim": 128, "n_routed_experts": 4, "first_k_dense_replace": 4, "moe_layer_freq": 1, **_EXPERTS},
+    },
+}
+LAUNCHES = {
+    "default flags": ("dense", ""),
+    "LoRA": ("dense", "--enable-lora --max-lora-rank=8 --lora-target-modules q_proj"),
+    "tensor parallelism": ("dense", "--tp-size=2"),
+    "pipeline parallelism": ("dense", "--pp-size=2"),
+    "data parallelism": ("MoE", "--tp-size=2 --attn-dp-size=2 --enable-dp-lm-head"),
+    "routed experts": ("MoE", "--enable-return-routed-experts"),
+    "MLA target": ("MLA", ""),
+    "small graph limit": ("dense", "--cuda-graph-max-bs-decode=8"),
+    "trtllm_mha": ("dense", "--attention-backend=trtllm_mha"),
+    "FlashInfer": ("dense", "--attention-backend=flashinfer"),
+    "MLA target on FlashInfer": ("MLA", "--attention-backend=flashinfer"),
+}
+# Prefill graphs run the model, and are none of the plugin's business.
+SMALL = "--context-length=256", "--max-total-tokens=16384", "--disable-prefill-cuda-graph"
+
+
+@contextmanager
+def launcher(device):
+    """A function from a target, its flags and its environment to the launch's cell and log.
+
+    Its `then` is called with the scheduler, in that one's process.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        models = {
+            "DeepSeek-V4": [f"--model-path={tiny_checkpoint(Path(name, 'v4'))}", "--speculative-algorithm=DSPARK"]
+        }
+        for kind, keys in TARGETS.items():
+            path = with_config(PAIRS / "qwen3/target", Path(name, kind), **keys)
+            models[kind] = [f"--model-path={path}", "--load-format=dummy", *speculation()]
+
+        def launch(target, flags, env, then=None):
+            folder = Path(tempfile.mkdtemp(dir=name))
+            flags = [*models[target], *SMALL, *flags.split()]
+            write_json(
+                folder / "launch.json",
+                {"flags": flags, "env": env, "then": then and f"{then.__module__}:{then.__name__}"},
+            )
+            print(folder, file=program.stdin, flush=True)
+            assert f"{folder}\n" in program.stdout, "the program has stopped"
+            return Cell(**json.loads((folder / "cell.json").read_text())), (folder / "log").read_text()
+
+        env = CLEAN_ENV | {"TMPDIR": name, "XDG_CACHE_HOME": name, "SGLANG_HOST_IP": "127.0.0.1"}
+        command, pipe = [sys.executable, "-m", "tests.sglang_engine.launches", device], subprocess.PIPE
+        with subprocess.Popen(command, env=env, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as program:
+            yield launch
+
+
+@functools.cache
+def tried_on(device):
+    """By set-up and arm, each launch's cell and log."""
+    found = {}
+    with launcher(device) as launch:
+        for set_up, (target, flags) in LAUNCHES.items():
+            found[set_up, "stock"] = launch(target, flags, {"DSPARK_PLUGIN": "off"})
+            _, log = found[set_up, "plugin"] = launch(target, flags, {})
+            if advice := re.search(r"dspark-plugin \d.*--attention-backend (\w+)", log):
+                found[set_up, "advised"] = launch(target, f"{flags} --attention-backend={advice[1]}", {})
+        found["trtllm_mha", "forced"] = launch(*LAUNCHES["trtllm_mha"], {"SGLANG_RAGGED_VERIFY_MODE": "compact"})
+    return found
+
+
+@pytest.mark.parametrize("set_up", dict.fromkeys([*SET_UPS, *LAUNCHES]))
+def test_each_launch_gets_as_far_as_stocks_with_the_same_graphs(set_up):
+    cells = {device: [tried_on(device)[set_up, arm][0] for arm in ("stock", "plugin")] for device in DEVICES}
+    for device, (stock, ours) in cells.items():
+        stock_log, log = (tried_on(device)[set_up, arm][1] for arm in ("stock", "plugin"))
+        if ours.stage == "started":
+            assert (stock.mode, stock.graphs) == ("whole blocks", ours.graphs)
+            assert re.findall(r"dspark-plugin \d\S*: (ragged|whole blocks)", log) == [ours.mode]
+        else:  # SGLang's own refusal, and no failure of the declared device
+            assert ours.stage == "nothing", log[-3000:]
+            assert log.splitlines()[-1] == stock_log.splitlines()[-1]
+            assert log.splitlines()[-1].startswith("ValueError")
+    check_row("sglang", set_up, cells)
+
+
+def test_the_back_end_that_the_start_up_line_advises_trims_on_that_device():
+    advised = {
+        (device, set_up): cell
+        for device in DEVICES
+        for (set_up, arm), (cell, _) in tried_on(device).items()
+        if arm == "advised"
+    }
+    assert {(cell.stage, cell.mode) for cell in advised.values()} == {("started", "ragged")}
+    assert {device: advised[device, "FlashInfer"].back_end for device, _ in advised} == {
+        "A100": "fa3",
+        "RTX 4090": "fa3",
+        "H100": "fa3",
+        "B200": "trtllm_mha",
+    }
+    assert advised["B200", "MLA target"].back_end == "trtllm_mla"
+
+
+def test_the_matrix_reaches_the_check_that_refuses_ragged_graphs_on_xqa():
+    for device in ("H100", "RTX 5090"):
+        cell, log = tried_on(device)["trtllm_mha", "forced"]
+        assert cell.stage == "attention"
+        assert "the xqa impl (sm90 / sm120) rejects it" in log

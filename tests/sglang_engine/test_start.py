@@ -1,0 +1,108 @@
+"""The net under start-up: where the plugin's mode cannot hold, the launch is stock's, and one line says why."""
+
+import functools
+import gc
+
+import pytest
+
+from dspark_plugin.tools._server import EngineError
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import note, server, speculation
+from tests.sglang_engine.test_drafters import check_rounds
+from tests.support import PAIRS, expected, with_config, with_tensors
+
+ROWS = expected()[:3]
+KV_BYTES_PER_TOKEN = (4 + 2) * 2 * 64 * 4  # the target's and the drafter's layers, keys and values, in float32
+
+
+def check_whole_blocks(sglang, reason):
+    with sglang.counted() as count:
+        check_rounds(sglang, ROWS)
+    assert count["replayed_steps"] == count["steps"]
+    assert "whole blocks, as in stock SGLang, because" in sglang.startup_line
+    assert reason in sglang.startup_line
+
+
+def on_a_device_with(kv_bytes):
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    def measure(scheduler):
+        gc.collect()
+        worker = scheduler.draft_worker
+        epilogue = worker._verify_epilogue
+        note(
+            "memory",
+            kv_cache=scheduler.max_total_num_tokens * KV_BYTES_PER_TOKEN,
+            ragged=epilogue.strided_logits.nbytes + epilogue.strided_hidden.nbytes if epilogue else 0,
+            drafters=sum(type(each) is type(worker.draft_model) for each in gc.get_objects()),
+        )
+
+    KVCacheConfigurator._profile_available_bytes = lambda *args: kv_bytes
+    spies.once_started(measure)
+
+
+def memory_of(kv_bytes, plugin, check=lambda sglang: check_rounds(sglang, ROWS)):
+    # As on a GPU with default flags, the limit for graphs is far above that for requests.
+    flags = *speculation(), "--mem-fraction-static=0.5", "--cuda-graph-max-bs-decode=256"
+    flags += ("--speculative-dspark-policy=fixed",) * (plugin == "on")
+    with server(*flags, env={"DSPARK_PLUGIN": plugin}, spies=[functools.partial(on_a_device_with, kv_bytes)]) as sglang:
+        if plugin == "on":
+            check(sglang)
+        assert sglang.generate([ROWS[0]["prompt_ids"]]) == [ROWS[0]["output_ids"]]
+        (noted,) = sglang.notes("memory")
+    return noted
+
+
+def test_the_ragged_buffers_come_out_of_the_kv_cache():
+    stock, ours = (memory_of(2**23, plugin) for plugin in ("off", "on"))
+    assert stock["kv_cache"] == pytest.approx(2**23, abs=2 * KV_BYTES_PER_TOKEN)
+    assert ours["ragged"] == 8 * 8 * (640 + 3 * 128) * 4
+    assert ours["kv_cache"] + ours["ragged"] == pytest.approx(stock["kv_cache"], abs=KV_BYTES_PER_TOKEN)
+
+
+def test_with_no_room_for_them_the_launch_takes_stocks_memory():
+    check = functools.partial(check_whole_blocks, reason="0.2 MiB of the 0.8 MiB that are left for the KV cache")
+    assert memory_of(800_000, "on", check) == memory_of(800_000, "off")
+
+
+def test_a_drafter_that_sglang_loads_only_for_whole_blocks_gets_them(tmp_path):
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"])
+    with_tensors(drafter, drop=["confidence_head.proj.weight", "confidence_head.proj.bias"])
+    with server(*speculation(drafter)) as sglang:
+        check_whole_blocks(sglang, "SGLang refuses any other here (DSpark confidence head is enabled but")
+
+
+def breaking(name):
+    from sglang_ext import _start
+
+    setattr(_start, name, lambda *args, **kwargs: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("obstacle", "could not check this set-up"), ("start_controller", "did not start")]
+)
+def test_an_error_of_the_plugins_own_fails_no_launch(name, reason):
+    with server(*speculation(), spies=[functools.partial(breaking, name)]) as sglang:
+        check_whole_blocks(sglang, f"{reason} (division by zero)")
+
+
+@pytest.mark.parametrize(
+    ("flags", "spy", "reason"),
+    [
+        (["--attention-backend=triton"], None, "the triton attention back end cannot"),
+        (["--enable-lora", "--max-lora-rank=4", "--lora-target-modules=q_proj"], None, "SGLang refuses any other"),
+        (["--mem-fraction-static=0.5"], functools.partial(on_a_device_with, 800_000), "trimming them would take"),
+        ([], functools.partial(breaking, "start_controller"), "its scheduler did not start"),
+    ],
+    ids=["back end", "arguments", "memory", "an error"],
+)
+def test_an_option_that_whole_blocks_cannot_honour_stops_the_launch(flags, spy, reason, tmp_path):
+    flags = *speculation(max_p99_step_ms=50, trace=tmp_path / "t.jsonl"), *flags
+    refusal = "--speculative-dspark-max-p99-step-ms and --speculative-dspark-trace cannot be honoured: .* because "
+    with pytest.raises(EngineError, match=refusal + reason), server(*flags, spies=[spy] * bool(spy)):
+        pass
+
+
+def test_options_that_ask_for_whole_blocks_get_them():
+    with server(*speculation(policy="fixed", learn=False), "--attention-backend=triton") as sglang:
+        check_whole_blocks(sglang, "the triton attention back end")
