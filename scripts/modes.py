@@ -12,7 +12,7 @@ PAGE = ROOT / "docs/modes.md"
 
 def cell(found: dict[str, Any]) -> str:
     if found["mode"] is None:
-        return "Not resolved"
+        return "Refused, by stock too"
     if not found["stock_graphs"]:
         return f"{found['mode'].capitalize()}, no graphs"
     return f"{found['mode'].capitalize()}, {found['graphs']} ({found['stock_graphs']})"
@@ -23,7 +23,7 @@ def table(engine: str) -> str:
     usual = matrix["default flags"]
     rows = [["Set-up", *usual], ["---"] * (1 + len(usual))]
     rows.append(["Its usual attention back end", *(f"`{found['back_end']}`" for found in usual.values())])
-    rows += [[name[0].upper() + name[1:], *map(cell, row.values())] for name, row in matrix.items()]
+    rows += [[f"`{name}`" if "_" in name else name[0].upper() + name[1:], *map(cell, row.values())] for name, row in matrix.items()]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -110,7 +110,9 @@ HOOKS = (
         "sglang_ext._worker:propose",
     ),
     Hook(f"{_DSPARK}.dspark_draft:DraftProposal", "draft_block_ids draft_block confidence confidence_raw"),
-    Hook(f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft vocab_shard"),
+    Hook(
+        f"{_DSPARK}.dspark_draft:DraftBlockResult", "corrected_logits greedy_mask temperatures greedy_draft vocab_shard"
+    ),
     # The layout of a step.
     Hook(
         _PLANNER, "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner"

@@ -98,13 +98,17 @@ def allow_deterministic_inference():
 def test_under_deterministic_inference_a_request_with_no_seed_repeats_too():
     requests, texts = [*SEEDED[::4], *((prompt, SAMPLED) for prompt in PROMPTS)], []
     for flags, env in (([], STOCK), (speculation(budget_fraction=0.5), {})):
-        with server(*flags, "--enable-deterministic-inference", env=env, spies=[allow_deterministic_inference]) as sglang:
+        with server(
+            *flags, "--enable-deterministic-inference", env=env, spies=[allow_deterministic_inference]
+        ) as sglang:
             texts.append((together if flags else alone)(sglang, requests))
     assert texts[0] == texts[1]
 
 
 def test_requests_with_no_seed_keep_the_law_beside_those_with_one():
-    params = [{"temperature": 1, "max_new_tokens": NEW_TOKENS, "sampling_seed": None if n % 4 else 7} for n in range(1200)]
+    params = [
+        {"temperature": 1, "max_new_tokens": NEW_TOKENS, "sampling_seed": None if n % 4 else 7} for n in range(1200)
+    ]
     with server(*speculation("weak", budget_fraction=0.5), *WIDE) as sglang:
         texts = list(map(tuple, sglang.generate([skewed_prompt()] * len(params), params)))
     assert len(set(texts[::4])) == 1
