@@ -16,9 +16,9 @@ from typing import Any
 from benchmarks.arms import Run, SglangArm, TransformersArm, VllmArm
 from benchmarks.turns import Turns
 from dspark_plugin.drafter._bundled import TARGET
-from dspark_plugin.tools._demo import PROMPTS
-from dspark_plugin.tools._prompts import read_prompts
-from dspark_plugin.tools._tokens import load_tokenizer, tokens_of
+from dspark_plugin.commands.demo._demo import PROMPTS
+from dspark_plugin.support.prompts._reading import read_prompts
+from dspark_plugin.support.prompts._tokens import load_tokenizer, tokens_of
 
 _ARMS = {"vllm": VllmArm, "sglang": SglangArm, "transformers": TransformersArm}
 _LEAST_RATIO, _MOST_OUTSIDE = 1.0, 0.25

@@ -20,10 +20,10 @@ import psutil
 from scipy.special import expit
 
 from benchmarks.stock_planners import default_and_tuned
-from dspark_plugin._options import Options
-from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.planning._simulation import Scene, Server
-from dspark_plugin.planning._workload import synthetic
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.commands.plan._simulation import Scene, Server
+from dspark_plugin.commands.plan._workload import synthetic
 
 _ROOFLINE = Path(__file__).parent.parent / "sps_profiles/qwen3-8b_roofline_h100-sxm.json"
 _TURNS, _STEPS_PER_TURN = 9, 1024

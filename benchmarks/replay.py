@@ -20,10 +20,10 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.stock_planners import Planner, default_and_tuned
-from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.planning import _simulation
-from dspark_plugin.planning._simulation import Scene
-from dspark_plugin.planning._workload import synthetic
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.commands.plan import _simulation
+from dspark_plugin.commands.plan._simulation import Scene
+from dspark_plugin.commands.plan._workload import synthetic
 from dspark_plugin.scheduler import allocate, survival
 
 TEXTS = {"easy": 5.5, "hard": 2.5, "poor": 1.3}  # accepted lengths, with blocks of 7

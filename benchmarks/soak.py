@@ -24,12 +24,12 @@ from typing import Any
 
 import psutil
 
-from dspark_plugin.audit._clients import Client
+from dspark_plugin.commands.audit._clients import Client
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.tools._demo import PROMPTS
-from dspark_plugin.tools._launch import Launch
-from dspark_plugin.tools._prompts import Prompt, read_prompts
-from dspark_plugin.tools._server import Server
+from dspark_plugin.commands.demo._demo import PROMPTS
+from dspark_plugin.commands._launch import Launch
+from dspark_plugin.support.prompts._reading import Prompt, read_prompts
+from dspark_plugin.support.servers._process import Server
 
 _USERS, _SECONDS_PER_LOAD = 12, 20
 _MOST_GROWTH_KIB = 128

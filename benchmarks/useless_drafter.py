@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dspark_plugin.drafter._bundled import DRAFTER
-from dspark_plugin.drafter._padding import W2
+from dspark_plugin.drafter.model._padding import W2
 
 
 def main() -> None:

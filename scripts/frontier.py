@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-from dspark_plugin._files import write_bytes
-from dspark_plugin._releases import ENGINES
+from dspark_plugin.support._files import write_bytes
+from dspark_plugin.runtime._releases import ENGINES
 
 _STYLES = {
     "plain": ("plain decoding", "#000000"),

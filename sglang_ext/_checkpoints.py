@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from transformers import PretrainedConfig, Qwen3Config
 
-from dspark_plugin._errors import InputError
+from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._dialects import describe_config, dialect_of
 

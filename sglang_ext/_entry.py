@@ -13,10 +13,10 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from dspark_plugin._environment import plugin_enabled
-from dspark_plugin._errors import InputError
-from dspark_plugin._hooks import install
-from dspark_plugin._releases import refuse_dropped, supported
+from dspark_plugin.runtime._environment import plugin_enabled
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.runtime._hooks import install
+from dspark_plugin.runtime._releases import refuse_dropped, supported
 from sglang_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger(__name__)

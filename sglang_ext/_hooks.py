@@ -1,6 +1,6 @@
 """Everything in SGLang that the adapter relies on. To follow a new release, start here."""
 
-from dspark_plugin._hooks import Hook
+from dspark_plugin.runtime._hooks import Hook
 
 _ARGS = "sglang.srt.server_args:ServerArgs"
 

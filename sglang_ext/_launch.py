@@ -13,13 +13,13 @@ from sglang.srt.environ import envs
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._options import Options
-from dspark_plugin.confidence._calibration import load_calibration
-from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.doctor._launch import check_launch
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.drafter._launch_check import check_launch
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.serving._start import Settings
+from dspark_plugin.runtime.serving._start import Settings
 from sglang_ext._checkpoints import serve_drafter_of
 from sglang_ext._flags import flag, in_flags
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin._hooks import swapped
-from dspark_plugin.confidence._live import Kind
-from dspark_plugin.monitoring._metrics import Exporter
-from dspark_plugin.monitoring._monitor import Monitor
-from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.scheduler.confidence._live import Kind
+from dspark_plugin.runtime.monitoring._metrics import Exporter
+from dspark_plugin.runtime.monitoring._monitor import Monitor
+from dspark_plugin.runtime.serving._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
 from sglang_ext._worker import Step, WorkerSide
 

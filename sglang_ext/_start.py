@@ -19,15 +19,15 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin import __version__
-from dspark_plugin._errors import InputError
+from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._dialects import dialect_of
-from dspark_plugin.monitoring._metrics import Exporter
-from dspark_plugin.monitoring._monitor import Monitor
+from dspark_plugin.runtime.monitoring._metrics import Exporter
+from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.scheduler._guard import GuardedController
-from dspark_plugin.serving._cache import Key, fingerprint
-from dspark_plugin.serving._device import hardware_name
-from dspark_plugin.serving._start import start_controller
+from dspark_plugin.runtime.serving._guard import GuardedController
+from dspark_plugin.runtime.serving._cache import Key, fingerprint
+from dspark_plugin.runtime.device._buffers import hardware_name
+from dspark_plugin.runtime.serving._start import start_controller
 from sglang_ext._flags import in_flags
 from sglang_ext._launch import MODE_VARIABLE, Launch, in_brief, launch_of
 from sglang_ext._memory import NoRoom

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
-from dspark_plugin._hooks import swapped
-from dspark_plugin.cost._fit import StepSample
-from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, HostRing, Shield, StepClock
+from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.scheduler.cost._fit import StepSample
+from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS, Calibrator, HostRing, Shield, StepClock
 
 _STEPS_IN_FLIGHT = 4
 

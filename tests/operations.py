@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.soak import stream
 from dspark_plugin.cli import main
-from dspark_plugin.confidence._trace import load_traffic
+from dspark_plugin.scheduler.confidence._trace import load_traffic
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import PAIRS, chi_square, eventually, expected
 

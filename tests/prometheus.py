@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from dspark_plugin.tools._server import Server, free_port
+from dspark_plugin.support.servers._process import Server, free_port
 from tests.support import ROOT, eventually, write_json
 
 RULES, DASHBOARD = (ROOT / "examples/monitoring" / name for name in ("alerts.yml", "dashboard.json"))

@@ -44,7 +44,7 @@ def kill_while_saving(profile, path):
     """A process saves this profile there, and is killed as it saves it again."""
     program = """
 import os, pathlib, sys
-from dspark_plugin.cost._profile import load_profile, save_profile
+from dspark_plugin.scheduler.cost._profile import load_profile, save_profile
 profile, path = load_profile(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2])
 path.parent.mkdir(parents=True, exist_ok=True)
 save_profile(path, profile)
@@ -151,7 +151,7 @@ def padded_drafter(folder):
     from safetensors.torch import load_file, save_file
 
     from dspark_plugin.decoding import Decoder
-    from dspark_plugin.drafter._padding import W2, padded_heads
+    from dspark_plugin.drafter.model._padding import W2, padded_heads
 
     with_config(PAIRS / "qwen3/drafter-markov", folder, markov_rank=33)
     tensors, kept = load_file(folder / "model.safetensors"), torch.tensor([n for n in range(640) if n % 3])

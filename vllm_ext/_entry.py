@@ -9,9 +9,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin._environment import plugin_enabled
-from dspark_plugin._hooks import install
-from dspark_plugin._releases import refuse_dropped, supported
+from dspark_plugin.runtime._environment import plugin_enabled
+from dspark_plugin.runtime._hooks import install
+from dspark_plugin.runtime._releases import refuse_dropped, supported
 from vllm_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger("vllm.dspark_plugin")

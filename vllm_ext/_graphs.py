@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from dspark_plugin._hooks import swapped
-from dspark_plugin.serving._graphs import Shape, added_shapes
+from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime.serving._graphs import Shape, added_shapes
 from vllm_ext._launch import GraphSizing, Mode, launch_of
 
 

@@ -1,6 +1,6 @@
 """Everything in vLLM that the adapter relies on. To follow a new release, start here."""
 
-from dspark_plugin._hooks import Hook
+from dspark_plugin.runtime._hooks import Hook
 
 DOORS = (
     Hook("vllm.engine.arg_utils:EngineArgs", "speculative_config spec_method spec_model"),

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._options import Options
-from dspark_plugin.doctor._launch import check_launch
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.drafter._launch_check import check_launch
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.serving._start import Settings
+from dspark_plugin.runtime.serving._start import Settings
 
 logger = logging.getLogger("vllm.dspark_plugin")
 

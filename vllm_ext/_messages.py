@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
-from dspark_plugin.cost._fit import StepSample
+from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler._step import Plan
 
 Extended = TypeVar("Extended")

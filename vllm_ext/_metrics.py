@@ -11,7 +11,7 @@ import numpy as np
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from dspark_plugin.monitoring._metrics import Exporter, Report
+from dspark_plugin.runtime.monitoring._metrics import Exporter, Report
 from dspark_plugin.scheduler._step import Outcome
 from vllm_ext._launch import launch_of
 from vllm_ext._messages import StatsWithReport, extend

@@ -11,7 +11,7 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
 from vllm.v1.worker.gpu.attn_utils import get_query_lens_mismatch_unsupported_backend
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
-from dspark_plugin._hooks import swapped
+from dspark_plugin.runtime._hooks import swapped
 from vllm_ext._launch import Launch, Mode, launch_of
 from vllm_ext._manager import BudgetManager
 

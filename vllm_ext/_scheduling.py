@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin.confidence._live import Kind
-from dspark_plugin.monitoring._monitor import Monitor
-from dspark_plugin.scheduler._guard import GuardedController
+from dspark_plugin.scheduler.confidence._live import Kind
+from dspark_plugin.runtime.monitoring._monitor import Monitor
+from dspark_plugin.runtime.serving._guard import GuardedController
 from dspark_plugin.scheduler._step import Outcome, StepShape, untimed_sample
-from dspark_plugin.serving._device import CONFIDENCE_EPS
+from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS
 from vllm_ext import _metrics
 from vllm_ext._messages import Orders
 

@@ -6,10 +6,10 @@ from typing import Any
 import vllm
 
 from dspark_plugin import __version__
-from dspark_plugin.monitoring._monitor import Monitor
+from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.serving._cache import Key, fingerprint
-from dspark_plugin.serving._start import start_controller
+from dspark_plugin.runtime.serving._cache import Key, fingerprint
+from dspark_plugin.runtime.serving._start import start_controller
 from vllm_ext._launch import Mode, launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler._step import Plan
-from dspark_plugin.serving._device import CONFIDENCE_EPS, Calibrator, Shield, StepClock, hardware_name
+from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS, Calibrator, Shield, StepClock, hardware_name
 from vllm_ext._graphs import captured_lengths, take_replay
 from vllm_ext._launch import Mode, launch_of
 from vllm_ext._manager import BudgetManager

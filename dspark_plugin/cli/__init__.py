@@ -7,7 +7,16 @@ import sys
 from collections.abc import Sequence
 
 from dspark_plugin import __version__
-from dspark_plugin.cli import _audit, _bench, _calibrate, _demo, _doctor, _eval, _generate, _plan, _profile, _train
+from dspark_plugin.cli import _audit
+from dspark_plugin.cli import _bench
+from dspark_plugin.cli import _calibrate
+from dspark_plugin.cli import _demo
+from dspark_plugin.cli import _doctor
+from dspark_plugin.cli import _eval
+from dspark_plugin.cli import _generate
+from dspark_plugin.cli import _plan
+from dspark_plugin.cli import _profile
+from dspark_plugin.cli import _train
 
 __all__ = ["main"]
 
@@ -21,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_to(commands)
     args = parser.parse_args(argv)
 
-    from dspark_plugin._errors import InputError
-    from dspark_plugin.tools._server import EngineError
+    from dspark_plugin.support._errors import InputError
+    from dspark_plugin.support.servers._process import EngineError
 
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no engine is left running
         signal.signal(stop, signal.default_int_handler)

@@ -26,9 +26,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.audit._audit import Audit
-    from dspark_plugin.tools._demo import PROMPTS
-    from dspark_plugin.tools._prompts import read_prompts
+    from dspark_plugin.commands.audit._audit import Audit
+    from dspark_plugin.commands.demo._demo import PROMPTS
+    from dspark_plugin.support.prompts._reading import read_prompts
 
     texts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
     audit = Audit(

@@ -63,20 +63,20 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin import __version__
-    from dspark_plugin._errors import InputError
-    from dspark_plugin.tools._demo import PROMPTS
-    from dspark_plugin.tools._launch import Launch
-    from dspark_plugin.tools._prompts import read_domains
+    from dspark_plugin.support._errors import InputError
+    from dspark_plugin.commands.demo._demo import PROMPTS
+    from dspark_plugin.commands._launch import Launch
+    from dspark_plugin.support.prompts._reading import read_domains
 
     write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
     prompts = read_domains(args.prompts) if args.prompts else PROMPTS
     launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
 
-    from dspark_plugin.bench._arms import added
-    from dspark_plugin.bench._figures import Figures, Limits
-    from dspark_plugin.bench._report import Report
-    from dspark_plugin.bench._run import Design, compare
-    from dspark_plugin.bench._traffic import Cell, Traffic
+    from dspark_plugin.commands.bench._arms import added
+    from dspark_plugin.commands.bench._figures import Figures, Limits
+    from dspark_plugin.commands.bench._report import Report
+    from dspark_plugin.commands.bench._run import Design, compare
+    from dspark_plugin.commands.bench._traffic import Cell, Traffic
 
     own = list(map(added, args.arm))
     if len({arm.name for arm in own}) < len(own):

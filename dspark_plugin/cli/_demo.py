@@ -18,8 +18,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._releases import ENGINES
-    from dspark_plugin.tools._demo import run_demo
+    from dspark_plugin.runtime._releases import ENGINES
+    from dspark_plugin.commands.demo._demo import run_demo
 
     report = run_demo(args.engine, progress)
     if args.json:

@@ -32,9 +32,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._errors import InputError
-    from dspark_plugin.doctor._examination import Examination
-    from dspark_plugin.doctor._findings import exit_status, has_fault
+    from dspark_plugin.support._errors import InputError
+    from dspark_plugin.commands.doctor._examination import Examination
+    from dspark_plugin.drafter._findings import exit_status, has_fault
     from dspark_plugin.drafter._checkpoint import Checkpoint
 
     if "" in (args.target, args.drafter):
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _serve(args: argparse.Namespace, findings: list[Any]) -> dict[str, Any]:
-    from dspark_plugin.doctor._serving import ServingCheck
-    from dspark_plugin.tools._demo import PROMPTS
-    from dspark_plugin.tools._launch import Launch
-    from dspark_plugin.tools._prompts import read_prompts
+    from dspark_plugin.commands.doctor._serving import ServingCheck
+    from dspark_plugin.commands.demo._demo import PROMPTS
+    from dspark_plugin.commands._launch import Launch
+    from dspark_plugin.support.prompts._reading import read_prompts
 
     prompts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
     launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)

@@ -33,17 +33,17 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.drafter._checkpoint import Checkpoint
-    from dspark_plugin.evaluation import _report
-    from dspark_plugin.tools._demo import PROMPTS
-    from dspark_plugin.tools._prompts import read_domains
-    from dspark_plugin.tools._tables import as_text
+    from dspark_plugin.commands.evaluate import _report
+    from dspark_plugin.commands.demo._demo import PROMPTS
+    from dspark_plugin.support.prompts._reading import read_domains
+    from dspark_plugin.support.reports._tables import as_text
 
     prompts, drafters = read_domains(args.prompts) if args.prompts else PROMPTS, list(dict.fromkeys(args.drafter))
     for drafter in drafters:  # so that a mistake in the last one costs no run of the first
         Checkpoint(drafter).description()
     write = report_writer(args.out, title="DSpark evaluation", keys=("origin", "runs"), inputs=[args.prompts])
     need_torch()
-    from dspark_plugin.evaluation._runs import compare
+    from dspark_plugin.commands.evaluate._runs import compare
 
     options = {name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device")}
     heats = list(dict.fromkeys(args.temperature or [0.0]))

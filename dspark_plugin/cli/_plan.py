@@ -25,8 +25,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.planning import _frontier
-    from dspark_plugin.planning._report import simulate
+    from dspark_plugin.commands.plan import _frontier
+    from dspark_plugin.commands.plan._report import simulate
 
     if args.out:
         _frontier.check_picture(args.out, inputs=[args.sps, args.trace])

@@ -29,13 +29,13 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin._errors import InputError
-    from dspark_plugin._files import write_object
-    from dspark_plugin.cost._profile import load_profile
-    from dspark_plugin.tools._launch import Launch
-    from dspark_plugin.tools._outputs import Output, of_format, with_keys
-    from dspark_plugin.tools._profile import in_format, measure
-    from dspark_plugin.tools._prompts import read_prompts
+    from dspark_plugin.support._errors import InputError
+    from dspark_plugin.support._files import write_object
+    from dspark_plugin.scheduler.cost._profile import load_profile
+    from dspark_plugin.commands._launch import Launch
+    from dspark_plugin.support.reports._outputs import Output, of_format, with_keys
+    from dspark_plugin.commands.profile._profile import in_format, measure
+    from dspark_plugin.support.prompts._reading import read_prompts
 
     if bool(args.sps) == bool(args.target or args.drafter) or bool(args.target) != bool(args.drafter):
         raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")

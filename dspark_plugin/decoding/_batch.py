@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dspark_plugin._errors import InputError
+from dspark_plugin.support._errors import InputError
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
-from dspark_plugin.drafter._model import Drafter
+from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.scheduler._step import Outcome, StepShape
 
 Lap = Callable[[str], None]

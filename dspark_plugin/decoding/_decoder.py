@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._options import REFERENCE_POLICIES, Options
-from dspark_plugin.confidence._calibration import load_calibration
-from dspark_plugin.cost._model import CostModel
-from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import REFERENCE_POLICIES, Options
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.cost._model import CostModel
+from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
 from dspark_plugin.decoding._caches import attention_windows
 from dspark_plugin.decoding._policies import Controlled, EarlyStop, Policy, Threshold
@@ -19,7 +19,7 @@ from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._loading import empty_drafter, load_drafter
+from dspark_plugin.drafter.model._loading import empty_drafter, load_drafter
 from dspark_plugin.scheduler._controller import Controller
 
 

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.confidence._calibration import Calibration
-from dspark_plugin.cost._model import CostModel
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.cost._model import CostModel
 from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Outcome, StepShape

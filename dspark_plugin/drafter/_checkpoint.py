@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._files import read_object
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import read_object
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._dialects import describe_config
 

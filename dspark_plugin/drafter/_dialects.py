@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dspark_plugin._errors import InputError, describe
+from dspark_plugin.support._errors import InputError, describe
 from dspark_plugin.drafter._description import Description, Dialect
 
 Config = Mapping[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.cost._model import CostModel
+from dspark_plugin.scheduler.cost._model import CostModel
 from dspark_plugin.scheduler._forecast import Forecast
 from dspark_plugin.scheduler._step import StepShape
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dspark_plugin._options import Options
-from dspark_plugin.confidence._calibration import Calibration
-from dspark_plugin.confidence._live import LiveCalibration
-from dspark_plugin.cost._fit import Floats, Samples, StepSample
-from dspark_plugin.cost._live import LiveCost
-from dspark_plugin.cost._model import CostModel
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.confidence._live import LiveCalibration
+from dspark_plugin.scheduler.cost._fit import Floats, Samples, StepSample
+from dspark_plugin.scheduler.cost._live import LiveCost
+from dspark_plugin.scheduler.cost._model import CostModel
 from dspark_plugin.scheduler._allocation import survival
 from dspark_plugin.scheduler._budget import Search
 from dspark_plugin.scheduler._forecast import Forecast

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.confidence._trace import Trace
-from dspark_plugin.cost._fit import StepSample
+from dspark_plugin.scheduler.confidence._trace import Trace
+from dspark_plugin.scheduler.cost._fit import StepSample
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -11,8 +11,8 @@ from typing import Any
 from sglang.srt.arg_groups import choices, speculative_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-from dspark_plugin._environment import cpu_captures_graphs
-from dspark_plugin._hooks import Hook, install, swapped
+from dspark_plugin.runtime._environment import cpu_captures_graphs
+from dspark_plugin.runtime._hooks import Hook, install, swapped
 
 BACKEND = "dspark_cpu"
 _GRAPH_REQUESTS = 8

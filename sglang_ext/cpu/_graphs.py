@@ -12,7 +12,7 @@ import torch
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_disagg, get_exec
 
-from dspark_plugin._hooks import Hook
+from dspark_plugin.runtime._hooks import Hook
 from dspark_plugin.cpu._graph import Graph, capture, capturing, kernel
 
 _RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"

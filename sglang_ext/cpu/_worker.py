@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, get_server_args
 
-from dspark_plugin._environment import cpu_captures_graphs, cpu_interprets_all_kernels
-from dspark_plugin._hooks import Hook, install
+from dspark_plugin.runtime._environment import cpu_captures_graphs, cpu_interprets_all_kernels
+from dspark_plugin.runtime._hooks import Hook, install
 from dspark_plugin.cpu._triton import prepare_interpreter
 
 _DEFAULT_KV_BYTES = 2 * 2**30
@@ -33,9 +33,9 @@ _HOOKS = (
         "sglang_ext.cpu._layers:target_logits",
     ),
     Hook(f"{_DRAFTER}:project_through_lm_head", "hidden lm_head", "sglang_ext.cpu._layers:draft_logits"),
-    Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._twins:seeded_draw"),
+    Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._kernels:seeded_draw"),
 )
-_TWINS = "sglang_ext.cpu._twins"
+_TWINS = "sglang_ext.cpu._kernels"
 _TWIN_HOOKS = (
     Hook(f"{_KERNELS}.dspark_verify_window:BuildRaggedVerifyWindow.execute", wrapper=f"{_TWINS}:ragged_window"),
     Hook(f"{_KERNELS}.dspark_schedule:ScheduleVerifyLensTopk.execute", wrapper=f"{_TWINS}:best_lengths"),

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from dspark_plugin._errors import InputError
+from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._dialects import describe_config
 from tests.core.test_files import damaged

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from dspark_plugin._options import Options
+from dspark_plugin.scheduler._options import Options
 from dspark_plugin.cli import main
-from dspark_plugin.confidence._calibration import Calibration
-from dspark_plugin.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
-from dspark_plugin.doctor._serving import _without_speculation
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.commands.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
+from dspark_plugin.commands.doctor._serving import _without_speculation
 from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.scheduler._drill import DRILLS, DrilledController, order
+from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, order
 from dspark_plugin.scheduler._step import StepShape
 
 

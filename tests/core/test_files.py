@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._files import MAX_BYTES, read_object
-from dspark_plugin.confidence._calibration import load_calibration
-from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.tools._prompts import read_prompts
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import MAX_BYTES, read_object
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.support.prompts._reading import read_prompts
 
 CURVE = {"at": [1, 8], "seconds": [0.01, 0.02]}
 FILES = [

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dspark_plugin.confidence._calibration import load_calibration
-from dspark_plugin.confidence._trace import load_traffic
-from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.confidence._trace import load_traffic
+from dspark_plugin.scheduler.cost._profile import load_profile
 from tests.support import ROOT
 
 FORMATS = ROOT / "tests/data/formats"

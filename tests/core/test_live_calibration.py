@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from dspark_plugin.confidence._calibration import Calibration
-from dspark_plugin.confidence._live import Kind, LiveCalibration
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.confidence._live import Kind, LiveCalibration
 from dspark_plugin.scheduler import allocate, survival
 
 BLOCK = 7

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 from dspark_plugin import cli
-from dspark_plugin._options import Options
-from dspark_plugin.confidence._calibration import load_calibration
-from dspark_plugin.confidence._trace import load_trace
-from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.confidence._trace import load_trace
+from dspark_plugin.scheduler.cost._profile import load_profile
 from tests.manual import PAGES, blocks, commands
 from tests.support import ROOT
 

@@ -1,7 +1,7 @@
 import pytest
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._options import Options
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
 
 
 def test_defaults():

@@ -9,9 +9,9 @@ from contextlib import nullcontext
 import pytest
 
 from dspark_plugin import __version__
-from dspark_plugin._options import Options
-from dspark_plugin._releases import SUPPORTED, refuse_dropped
-from dspark_plugin.monitoring._metrics import COUNTERS, GAUGES
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.runtime._releases import SUPPORTED, refuse_dropped
+from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
 from tests.support import CLEAN_ENV, ROOT
 
 
@@ -71,7 +71,7 @@ def test_the_extras_and_the_tests_cover_the_releases_that_are_supported():
     ],
 )
 def test_only_a_release_that_is_too_old_is_refused(engine, installed, dropped, monkeypatch):
-    monkeypatch.setattr("dspark_plugin._releases.version", lambda name: installed)
+    monkeypatch.setattr("dspark_plugin.runtime._releases.version", lambda name: installed)
     with pytest.raises(ValueError, match=f'pip install "{engine}>=') if dropped else nullcontext():
         assert refuse_dropped(engine) is None
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from dspark_plugin._errors import InputError
-from dspark_plugin.tools._prompts import read_prompts
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support.prompts._reading import read_prompts
 
 TEXTS = ["Add 2, then 3.", "Qué tal?"]
 FILES = {

@@ -7,12 +7,12 @@ import threading
 import numpy as np
 import pytest
 
-from dspark_plugin._errors import InputError
-from dspark_plugin.confidence import _recording
-from dspark_plugin.confidence._recording import append, open_trace
-from dspark_plugin.confidence._trace import Trace, load_trace, load_traffic
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.runtime.serving import _recording
+from dspark_plugin.runtime.serving._recording import append, open_trace
+from dspark_plugin.scheduler.confidence._trace import Trace, load_trace, load_traffic
 from dspark_plugin.scheduler._step import Outcome
-from dspark_plugin.serving import _keeper
+from dspark_plugin.runtime.serving import _writers as _keeper
 from tests.support import ROOT, eventually
 
 FORMATS = ROOT / "tests/data/formats"

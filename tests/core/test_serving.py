@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin._errors import InputError
-from dspark_plugin._options import Options
-from dspark_plugin.cost._fit import StepSample
-from dspark_plugin.cost._profile import load_profile
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.cost._fit import StepSample
+from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
-from dspark_plugin.serving import _keeper
-from dspark_plugin.serving._cache import Key, fingerprint
-from dspark_plugin.serving._device import Calibrator, StepClock, _HostEvent
-from dspark_plugin.serving._start import Settings, start_controller
+from dspark_plugin.runtime.serving import _writers as _keeper
+from dspark_plugin.runtime.serving._cache import Key, fingerprint
+from dspark_plugin.runtime.device._buffers import Calibrator, StepClock, _HostEvent
+from dspark_plugin.runtime.serving._start import Settings, start_controller
 from tests.support import PAIRS, ROOT, linear_profile, with_config, with_tensors
 
 KEY = Key(

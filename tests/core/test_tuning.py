@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from dspark_plugin._options import Options
-from dspark_plugin.cost._model import CostModel, Curve
-from dspark_plugin.cost._profile import load_profile
-from dspark_plugin.planning._simulation import Scene, Server, auto, fixed, mean_step, oracle, plain
-from dspark_plugin.planning._workload import synthetic
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.cost._model import CostModel, Curve
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.commands.plan._simulation import Scene, Server, auto, fixed, mean_step, oracle, plain
+from dspark_plugin.commands.plan._workload import synthetic
 from tests.support import ROOT, SHARED
 
 H100 = load_profile(ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json").cost

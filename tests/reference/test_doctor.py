@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from dspark_plugin.doctor._diagnosis import _is_better
+from dspark_plugin.commands.doctor._diagnosis import _is_better
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.tools._demo import PROMPTS
+from dspark_plugin.commands.demo._demo import PROMPTS
 from tests.core.test_doctor import doctor, faults
 from tests.support import (
     PAIRS,

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.training import reference_prompts
 from dspark_plugin import cli
-from dspark_plugin.training import _held_out
+from dspark_plugin.commands.train import _held_out
 from tests.support import PAIRS, ROOT
 
 TARGET, DRAFTER = PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak"

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dspark_plugin.decoding._target import Target
 from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._loading import load_drafter
-from dspark_plugin.training import _loss
-from dspark_plugin.training._batches import Batch, Example
-from dspark_plugin.training._teacher import Teacher
+from dspark_plugin.drafter.model._loading import load_drafter
+from dspark_plugin.commands.train import _loss
+from dspark_plugin.commands.train._batches import Batch, Example
+from dspark_plugin.commands.train._teacher import Teacher
 from tests.support import PAIRS, REFERENCE_DRAFTERS, SPECULATORS
 
 

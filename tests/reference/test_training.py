@@ -17,10 +17,11 @@ from transformers import AutoTokenizer
 
 from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
-from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.decoding import Decoder
-from dspark_plugin.tools._server import free_port
-from dspark_plugin.training import _answers, _held_out
+from dspark_plugin.support.servers._process import free_port
+from dspark_plugin.commands.train import _answers
+from dspark_plugin.commands.train import _held_out
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, SPECULATORS, expected
 
 QWEN3 = PAIRS / "qwen3/target"
@@ -143,7 +144,7 @@ def test_a_run_that_is_killed_and_resumed_ends_where_an_unbroken_one_does(argume
     program = f"""
 import os, sys, torch
 from dspark_plugin.cli import main
-from dspark_plugin.training import _loop
+from dspark_plugin.commands.train import _loop
 torch.set_num_threads({torch.get_num_threads()})
 take_step = _loop.Loop._take_step
 def dying(loop, rate):

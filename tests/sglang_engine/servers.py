@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dspark_plugin.tools._server import Server, free_port
+from dspark_plugin.support.servers._process import Server, free_port
 from tests.support import PAIRS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 96}

@@ -6,8 +6,8 @@ import sys
 
 import psutil
 
-from dspark_plugin.monitoring._metrics import COUNTERS
-from dspark_plugin.tools._server import engine_server
+from dspark_plugin.runtime.monitoring._metrics import COUNTERS
+from dspark_plugin.support.servers._process import engine_server
 from tests.commands import benched, check_demo, check_doctor, check_doctor_serves, family, idle_cores
 from tests.manual import launch_line
 from tests.sglang_engine.servers import server, speculation

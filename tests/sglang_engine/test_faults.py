@@ -8,7 +8,7 @@ import signal
 import pytest
 import torch
 
-from dspark_plugin.tools._server import EngineError
+from dspark_plugin.support.servers._process import EngineError
 from tests.prometheus import needs_prometheus, prometheus
 from tests.scenarios import DAMAGED_TENSORS
 from tests.sglang_engine.servers import server, speculation
@@ -89,7 +89,7 @@ def test_drafts_from_nan_keep_the_law_in_sglangs_own_kernels(tmp_path):
 
 
 def out_of_memory(method):
-    from dspark_plugin.serving._device import Calibrator
+    from dspark_plugin.runtime.device._buffers import Calibrator
 
     setattr(Calibrator, method, lambda *args, **kwargs: torch.empty(2**60))
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy.special import expit
 
-from dspark_plugin.tools._server import EngineError
+from dspark_plugin.support.servers._process import EngineError
 from tests.laws import NEW_TOKENS, exact_law, skewed_prompt
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from dspark_plugin._options import Options
+from dspark_plugin.scheduler._options import Options
 from tests.sglang_engine.servers import arguments, server, speculation, with_sglang
 from tests.support import PAIRS, expected, with_config, write_json
 
@@ -86,7 +86,7 @@ def test_a_dspark_launch_on_a_dropped_release_stops_with_the_upgrade_step():
     from sglang_ext._entry import register
 
     upgrade = 'this is SGLang 0.5.23. Upgrade it with pip install "sglang>=1.0,<1.1"'
-    mock.patch("dspark_plugin._releases.version", return_value="0.5.23").start()
+    mock.patch("dspark_plugin.runtime._releases.version", return_value="0.5.23").start()
     with pytest.raises(ValueError, match=upgrade):
         launch(*speculation())
     assert launch() is None

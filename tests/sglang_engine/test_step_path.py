@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
@@ -183,7 +183,7 @@ def skew_the_second_rank():
     """Its clock runs wild, and its confidences are a little off."""
     import msgspec
 
-    from dspark_plugin.serving import _device
+    from dspark_plugin.runtime.device import _buffers as _device
     from sglang_ext import _layout, _worker
 
     record, calibrated, layout = _device._HostEvent.record, _worker.WorkerSide.calibrated, _layout.layout

@@ -4,7 +4,7 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from dspark_plugin.serving._device import Calibrator
+from dspark_plugin.runtime.device._buffers import Calibrator
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.scenarios import DAMAGED_TENSORS
 from tests.support import PAIRS, chi_square, expected, kill_while_saving, with_config, with_tensors

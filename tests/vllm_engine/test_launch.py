@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dspark_plugin._hooks import Hook
+from dspark_plugin.runtime._hooks import Hook
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import configure, counted, engine, speculation
 from vllm_ext import _profiling, _start
@@ -162,7 +162,7 @@ assert names - sys.modules.keys() == {"vllm_ext._probe"}, names - sys.modules.ke
 
 
 def test_a_dropped_release_stops_only_a_dspark_launch_under_the_plugin(monkeypatch):
-    monkeypatch.setattr("dspark_plugin._releases.version", lambda engine: "0.34.2")
+    monkeypatch.setattr("dspark_plugin.runtime._releases.version", lambda engine: "0.34.2")
     for spec in (speculation(), {"model": str(PAIRS / "qwen3/drafter-markov")}):
         with pytest.raises(ValueError, match=r'this is vLLM 0.34.2. Upgrade it with pip install "vllm>=0.35,<0.37"'):
             configure(spec)

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from dspark_plugin.tools._server import engine_server
+from dspark_plugin.support.servers._process import engine_server
 from tests import operations
 from tests.commands import trained_through
 from tests.prometheus import check_dashboard_and_rules, needs_prometheus

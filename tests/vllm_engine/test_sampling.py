@@ -22,7 +22,7 @@ from tests.laws import (
 from tests.support import chi_square
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext._worker import WorkerSide
-from vllm_ext.cpu._twins import _noise
+from vllm_ext.cpu._kernels import _noise
 
 TRIMMED = {"policy": "fixed", "budget_fraction": 0.4}
 

@@ -5,7 +5,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from dspark_plugin.confidence._trace import load_trace
+from dspark_plugin.scheduler.confidence._trace import load_trace
 from dspark_plugin.scheduler._controller import Controller
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.support import eventually, expected, linear_profile

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from dspark_plugin._environment import cpu_selected
+from dspark_plugin.runtime._environment import cpu_selected
 from dspark_plugin.cpu._triton import select_interpreter
 
 

@@ -10,8 +10,8 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from dspark_plugin._environment import cpu_captures_graphs, cpu_interprets_all_kernels
-from dspark_plugin._hooks import swapped
+from dspark_plugin.runtime._environment import cpu_captures_graphs, cpu_interprets_all_kernels
+from dspark_plugin.runtime._hooks import swapped
 from dspark_plugin.cpu._triton import prepare_interpreter
 from vllm_ext.cpu import _twins
 from vllm_ext.cpu._drafter import defer_context

@@ -1,0 +1,111 @@
+"""A target and a drafter under the plugin, in whichever engine is installed."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from dspark_plugin.runtime._environment import cpu_selected, plugin_enabled
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.runtime._releases import ENGINES
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.support.servers._process import Server, engine_server
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    engine: str
+    device: str
+    target: str
+    drafter: str
+    block_size: int
+    trace: Path | None = None
+
+    @classmethod
+    def find(
+        cls, engine: str | None, *, target: str, drafter: str, block_size: int | None = None, trace: Path | None = None
+    ) -> Self:
+        wanted = [engine] if engine else list(ENGINES)
+        if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
+            raise InputError(
+                f"this needs {' or '.join(ENGINES[name] for name in wanted)} in this environment. Install the plugin "
+                f'with its `{wanted[0]}` extra; in a clone: pip install ".[{wanted[0]}]"'
+            )
+        if not plugin_enabled():
+            raise InputError("DSPARK_PLUGIN turns the plugin off, so there is nothing to show. Unset it")
+        block_size = block_size or Checkpoint(drafter).description().block_size
+        device = "GPU" if not cpu_selected() and has_gpu() else "CPU"
+        return cls(
+            engine=installed[0], device=device, target=target, drafter=drafter, block_size=block_size, trace=trace
+        )
+
+    @contextmanager
+    def serve(
+        self,
+        *,
+        max_requests: int | None,
+        progress: Callable[[str], None],
+        max_length: int | None = None,
+        gpu_share: float | None = None,
+        more: Sequence[str] = (),
+    ) -> Iterator[tuple[Server, str]]:
+        """The server, and the plugin's start-up line. `more` holds the engine's own arguments."""
+        name = ENGINES[self.engine]
+        progress(f"Starting {name} with {self.target} on the {self.device}.")
+        next_notice = 10.0
+
+        def waiting(seconds: float) -> None:
+            nonlocal next_notice
+            if seconds >= next_notice:
+                progress(f"  still starting ({seconds:.0f} s)")
+                next_notice += 10
+
+        arguments = [*self.serving(max_requests, max_length, gpu_share), *self.speculation(self.block_size), *more]
+        with engine_server(self.engine, arguments, env=self.environment(), waiting=waiting) as server:
+            progress(line := self.startup_line(server))
+            yield server, line
+            progress(f"\nStopping {name}.")
+
+    def environment(self, *, graphs: bool = False) -> dict[str, str]:
+        """`graphs` chooses between the CPU's two back ends, unless the user has."""
+        on_cpu = {"DSPARK_CPU": "graphs" if graphs else "1"} if self.device == "CPU" and not cpu_selected() else {}
+        return dict(os.environ, VLLM_LOGGING_LEVEL="INFO", **on_cpu)
+
+    def serving(self, max_requests: int | None, max_length: int | None, gpu_share: float | None = None) -> list[str]:
+        """The engine's arguments for the target alone."""
+        if self.engine == "vllm":
+            fixed, flags = [self.target], ("--max-num-seqs", "--max-model-len", "--gpu-memory-utilization")
+        else:
+            fixed = [f"--model-path={self.target}", "--enable-metrics"]
+            flags = "--max-running-requests", "--context-length", "--mem-fraction-static"
+        given = zip(flags, (max_requests, max_length, self.device == "GPU" and gpu_share), strict=True)
+        return [*fixed, *(f"{flag}={value}" for flag, value in given if value)]
+
+    def speculation(self, length: int, **for_vllm: object) -> list[str]:
+        """And those that add the drafter."""
+        if self.engine == "vllm":
+            config = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": length, **for_vllm}
+            config |= {"speculator_options": {"trace": str(self.trace)}} if self.trace else {}
+            return ["--speculative-config", json.dumps(config)]
+        flags = ["--speculative-algorithm=DSPARK", f"--speculative-draft-model-path={self.drafter}"]
+        flags += [f"--speculative-dspark-block-size={length}"]
+        return flags + [f"--speculative-dspark-trace={self.trace}"] * bool(self.trace)
+
+    def startup_line(self, server: Server) -> str:
+        if not (started := re.search(r"dspark-plugin \d\S*: .*", server.log())):
+            name = ENGINES[self.engine]
+            raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
+        return started[0]
+
+
+def has_gpu() -> bool:
+    """Asked of another process, so that this one holds neither torch nor the device."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 0

@@ -1,0 +1,79 @@
+"""The servers that are compared. All but the last are the stock engine."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import write_object
+from dspark_plugin.commands.bench._rehearsal import Rehearsal
+from dspark_plugin.commands.bench._traffic import Traffic
+from dspark_plugin.scheduler.confidence._calibration import save_calibration
+from dspark_plugin.commands.calibrate._calibrating import calibrate
+from dspark_plugin.commands._launch import Launch
+from dspark_plugin.commands.profile._profile import in_format
+
+_OWN_NAMES = re.compile(r"plain|plugin|stock(-.*)?")
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    arguments: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    drafts: int | None = None
+    """Verified in every round, where that is fixed."""
+    context: int | None = None
+    """The only one that it runs at, if it is tuned for one."""
+    learns: bool = True
+    """Or may, and so gets time to at each load."""
+
+
+def added(text: str) -> Arm:
+    """From `NAME=[VARIABLE=VALUE ...] FLAGS`."""
+    name, _, rest = (part.strip() for part in text.partition("="))
+    try:
+        words = shlex.split(rest)
+    except ValueError as error:
+        raise InputError(f"--arm {name}: {error}. Quote its flags as for a shell") from None
+    if not (words and re.fullmatch(r"\w[\w.+-]*", name)):
+        raise InputError(f"--arm {text!r} must be a name, then =, then the engine's flags")
+    if _OWN_NAMES.fullmatch(name):
+        raise InputError(f"--arm {name}: a built-in arm has that name. Choose another")
+    variables = list(takewhile(lambda word: re.match(r"[A-Z_][A-Z0-9_]*=", word), words))
+    return Arm(name, words[len(variables) :], dict(word.split("=", 1) for word in variables))
+
+
+def fixed(launch: Launch, length: int) -> Arm:
+    name = "stock" if length == launch.block_size else f"stock-{length}"
+    return Arm(name, launch.speculation(length), drafts=length, learns=False)
+
+
+def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsal | None, folder: Path) -> list[Arm]:
+    """The engine's own trimming, set up as well as an operator could for this very traffic."""
+    cached = traffic.cached_length(context)
+    if launch.engine == "vllm":
+        flags = launch.speculation(launch.block_size, enable_adaptive_verification=True)
+        env = {"VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN": str(cached)}
+        return [Arm("stock-adaptive", flags, env, context=context, learns=False)]
+    if rehearsal is None:
+        raise InputError("it needs a table of costs, and none can be measured where SGLang takes only whole blocks")
+    table, sts = folder / f"table-{context}.json", folder / "sts.json"
+    write_object(table, in_format(rehearsal.profile, "sglang-additive", context=cached, block_size=launch.block_size))
+    flags = [*launch.speculation(launch.block_size), f"--speculative-dspark-sps-table-path={table}"]
+    env = {"SGLANG_RAGGED_VERIFY_MODE": "compact"}
+    estimator = Arm("stock-estimator", flags, env | {"SGLANG_DSPARK_USE_ONLINE_ESTIMATOR": "1"}, context=context)
+    try:
+        temperatures = calibrate(rehearsal.trace).calibrations["sts"]
+    except InputError:  # too few rounds to fit to
+        return [Arm("stock-adaptive", flags, env, context=context, learns=False), estimator]
+    save_calibration(sts, temperatures, temperatures)
+    with_sts = [*flags, f"--speculative-dspark-confidence-sts-path={sts}"]
+    return [Arm("stock-adaptive", with_sts, env, context=context, learns=False), estimator]
+
+
+def plugin(launch: Launch) -> Arm:
+    return Arm("plugin", launch.speculation(launch.block_size), {"DSPARK_PLUGIN": "on"})

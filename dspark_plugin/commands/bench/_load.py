@@ -1,0 +1,163 @@
+"""A steady load of streaming users. Each sends a request as soon as its last one ends.
+
+The engines' own generators differ from each other, take seconds to import for each run, and count the time in which
+the load rises and drains. Nor can they run on a server's own clock, which is what lets arms be interleaved.
+"""
+
+import asyncio
+import itertools
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from dspark_plugin.commands.bench._pausing import Player
+from dspark_plugin.commands.bench._traffic import Cell, Question, Traffic
+from dspark_plugin.support.servers._process import EngineError
+
+_SILENT_SECONDS = 1800
+_SETTLE_SECONDS, _SLICE_SECONDS = 0.2, 0.25
+
+
+@dataclass
+class Answer:
+    question: Question
+    sent: float
+    arrivals: list[tuple[float, int]] = field(default_factory=list)
+    """When tokens came, and how many."""
+    text: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return sum(count for _, count in self.arrivals)
+
+    @property
+    def seconds(self) -> float:
+        return self.arrivals[-1][0] - self.sent
+
+    @property
+    def ttft(self) -> float:
+        return self.arrivals[0][0] - self.sent
+
+    @property
+    def tpot(self) -> float:
+        return (self.seconds - self.ttft) / max(self.tokens - 1, 1)
+
+
+@dataclass(frozen=True)
+class Turn:
+    answers: list[Answer]
+    tokens: int
+    """That came to any user, in the `seconds` in which all were busy."""
+    seconds: float
+
+
+def take_turns(players: Sequence[Player], traffic: Traffic, cell: Cell, numbers: range) -> list[Turn | EngineError]:
+    """Ask each server these questions. Others, which are not returned, keep the load up before and after."""
+    return asyncio.run(_interleave([_Users(player, traffic, cell, numbers) for player in players]))
+
+
+def take_turn(player: Player, traffic: Traffic, cell: Cell, numbers: range) -> Turn:
+    if isinstance(turn := take_turns([player], traffic, cell, numbers)[0], EngineError):
+        raise turn
+    return turn
+
+
+async def _interleave(crowds: list["_Users"]) -> list[Turn | EngineError]:
+    """A shared machine's speed can halve within seconds. Servers that advance together, in slices, meet the same."""
+    tasks = {users: asyncio.create_task(users.turn_or_error()) for users in crowds}
+    while going := [users for users, task in tasks.items() if not task.done()]:
+        last = min(going, key=lambda users: users.progress)
+        with last.player.awake():
+            await asyncio.wait([tasks[last]], timeout=_SLICE_SECONDS if len(going) > 1 else None)
+    return [task.result() for task in tasks.values()]
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Users:
+    def __init__(self, player: Player, traffic: Traffic, cell: Cell, numbers: range) -> None:
+        self.player, self._traffic, self._cell, self._numbers = player, traffic, cell, numbers
+        self._salt, self._began, self._tokens = uuid.uuid4().hex, player.now(), 0
+        self._next: Iterator[int] = itertools.count(numbers.start)
+        self._all: list[Answer] = []
+        self._openers: list[Answer] = []
+        self._counted: list[Answer] = []
+
+    @property
+    def progress(self) -> float:
+        """Seconds count too, so that a server that hangs does not keep the others waiting for ever."""
+        return self._tokens + self.player.now() - self._began
+
+    async def turn_or_error(self) -> Turn | EngineError:
+        try:
+            return await self._turn()
+        except (aiohttp.ClientError, TimeoutError, _Refused) as error:
+            return self.player.server.failure(f"the engine failed a request ({error or type(error).__name__})")
+
+    async def _turn(self) -> Turn:
+        # A server that thaws would close a connection that was kept open, as having idled.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(sock_read=_SILENT_SECONDS)
+        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
+            users = [asyncio.create_task(self._user(session, user)) for user in range(self._cell.concurrency)]
+            try:
+                done, _ = await asyncio.wait(users, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                for user in users:
+                    user.cancel()
+                await asyncio.gather(*users, return_exceptions=True)
+            if len(users) > 1:  # by the end of this one, the engine has dropped those that were cancelled
+                await self._ask(session, Question(0, "", self._counted[0].question.ids[-1:], 0), 2, [])
+                settled = self.player.now() + _SETTLE_SECONDS
+                while (left := settled - self.player.now()) > 0:
+                    await asyncio.sleep(left)
+        start = max((each.arrivals[0][0] for each in self._openers if each.arrivals), default=self._counted[0].sent)
+        end = max(each.arrivals[-1][0] for each in self._counted)
+        tokens = sum(count for each in self._all for when, count in each.arrivals if start < when <= end)
+        return Turn(self._counted, tokens, end - start)
+
+    async def _user(self, session: Any, user: int) -> None:
+        traffic, users, context = self._traffic, self._cell.concurrency, self._cell.context
+        if users > 1:  # first answers of every length, so that the users do not move in step
+            opener = traffic.question(self._numbers.start - 1 - user, context)
+            await self._ask(session, opener, 1 + traffic.max_new_tokens * (user + 1) // (users + 1), self._openers)
+        while len(self._counted) < len(self._numbers):
+            question = traffic.question(next(self._next), context)
+            answer = await self._ask(session, question, traffic.max_new_tokens, [])
+            self._counted += [answer] * (question.number in self._numbers)
+
+    async def _ask(self, session: Any, question: Question, most: int, group: list[Answer]) -> Answer:
+        body = {
+            "model": self.player.model,
+            "prompt": question.ids,
+            "max_tokens": most,
+            "temperature": self._cell.temperature,
+            "cache_salt": f"{self._salt}{question.lap}",
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        answer, had = Answer(question, self.player.now()), 0
+        self._all.append(answer)
+        group.append(answer)
+        async with session.post(f"{self.player.server.url}/v1/completions", json=body) as response:
+            if not response.ok:
+                raise _Refused(await response.text())
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    if "error" in (chunk := json.loads(line[6:])):
+                        raise _Refused(chunk["error"])
+                    answer.text += "".join(choice["text"] for choice in chunk["choices"])
+                    if (has := (chunk.get("usage") or {}).get("completion_tokens", had)) > had:
+                        answer.arrivals.append((self.player.now(), has - had))
+                        self._tokens += has - had
+                        had = has
+        if not had:
+            raise _Refused("an answer had no tokens")
+        return answer

@@ -1,0 +1,62 @@
+"""What every arm is asked: the same prompts as ids, in the same order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+from statistics import fmean
+
+from dspark_plugin.support.prompts._reading import Prompt
+from dspark_plugin.support.prompts._tokens import load_tokenizer, tokens_of
+
+_MOST_PROMPTS = 4096
+
+
+@dataclass(frozen=True, order=True, kw_only=True)
+class Cell:
+    context: int
+    """The least length of a prompt; 0 for prompts as they are."""
+    temperature: float
+    concurrency: int
+
+    def __str__(self) -> str:
+        context = f", prompts of {self.context} tokens" * bool(self.context)
+        return f"concurrency {self.concurrency}, temperature {self.temperature:g}{context}"
+
+
+@dataclass(frozen=True)
+class Question:
+    number: int
+    domain: str
+    ids: list[int]
+    lap: int
+    """How often the file has come round. A later lap must not find an earlier one in the prefix cache."""
+
+
+class Traffic:
+    def __init__(self, target: str, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int) -> None:
+        tokenizer, self.max_new_tokens = load_tokenizer(target), max_new_tokens
+        by_domain: dict[str, list[tuple[int, str, Prompt]]] = {}
+        for number, (domain, prompt) in enumerate(prompts, 1):
+            by_domain.setdefault(domain, []).append((number, domain, prompt))
+        # The domains take turns, so that any few prompts are like the file.
+        mixed = islice(filter(None, chain.from_iterable(zip_longest(*by_domain.values()))), _MOST_PROMPTS)
+        self._prompts = [(domain, tokens_of(tokenizer, prompt, number)) for number, domain, prompt in mixed]
+        self._text = [token for _, ids in self._prompts for token in ids]
+
+    def question(self, number: int, context: int) -> Question:
+        """A prompt that is shorter than `context` gets a stretch of the others in front."""
+        lap, place = divmod(number, len(self._prompts))
+        domain, ids = self._prompts[place]
+        start = place * len(self._text) // len(self._prompts) + 1
+        filler = (self._text[at % len(self._text)] for at in range(start, start + context - len(ids)))
+        return Question(number, domain, [*filler, *ids], lap)
+
+    def prompt_length(self, context: int) -> float:
+        return fmean(max(len(ids), context) for _, ids in self._prompts)
+
+    def cached_length(self, context: int) -> int:
+        """Of a request that is half answered."""
+        return round(self.prompt_length(context) + self.max_new_tokens / 2)
+
+    def longest(self, context: int) -> int:
+        return max(context, *(len(ids) for _, ids in self._prompts)) + self.max_new_tokens

@@ -1,0 +1,80 @@
+"""`dspark demo`: a few prompts through a real server, with the bundled drafter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.commands._launch import Launch
+from dspark_plugin.support.servers._process import Server
+
+PROMPTS = (
+    (
+        "maths",
+        "A baker packs 12 rolls in each of 7 boxes and sells 19 rolls. How many are left? Reason step by step.",
+    ),
+    ("maths", "A train covers 150 miles in 3 hours. How far does it go in 5 hours? Reason step by step."),
+    ("code", "Write a python function to find the largest number in a list."),
+    ("code", "Write a python function to check whether a given string is a palindrome."),
+    ("chat", "Describe a quiet morning in a fishing village."),
+    ("chat", "What should I keep in mind when I adopt an old cat?"),
+)
+_MAX_NEW_TOKENS = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    domain: str
+    prompt: str
+    text: str
+    tokens: int
+    rounds: int
+    accepted_length: float
+    """Tokens gained per round, the bonus token included."""
+    verified_share: float
+    """Verified drafts over proposed drafts."""
+    plain_share: float
+    """Rounds that ran no draft, over all rounds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    engine: str
+    device: str
+    target: str
+    startup_line: str
+    answers: list[Answer]
+
+
+def run_demo(engine: str | None, progress: Callable[[str], None]) -> Report:
+    launch = Launch.find(engine, target=TARGET, drafter=str(DRAFTER))
+    progress("The first start downloads 270 MB.")
+    with launch.serve(max_requests=8, max_length=2048, gpu_share=0.3, progress=progress) as (server, startup_line):
+        answers = []
+        for number, (domain, prompt) in enumerate(PROMPTS, 1):
+            progress(f"\n[{number}/{len(PROMPTS)}] {prompt}")
+            answers.append(_ask(server, domain, prompt))
+            progress(answers[-1].text)
+    return Report(engine=launch.engine, device=launch.device, target=TARGET, startup_line=startup_line, answers=answers)
+
+
+def _ask(server: Server, domain: str, prompt: str) -> Answer:
+    before = server.counters()
+    body = {
+        "model": TARGET,
+        "messages": [{"role": "user", "content": prompt}],
+        "temperature": 0,
+        "max_tokens": _MAX_NEW_TOKENS,
+    }
+    reply = server.post("/v1/chat/completions", body)
+    added = server.counters() - before
+    rounds, proposed = added["dspark_rounds_total"], added["dspark_proposed_tokens_total"]
+    return Answer(
+        domain=domain,
+        prompt=prompt,
+        text=reply["choices"][0]["message"]["content"],
+        tokens=reply["usage"]["completion_tokens"],
+        rounds=rounds,
+        accepted_length=1 + added["dspark_accepted_tokens_total"] / max(rounds, 1),
+        verified_share=added["dspark_verified_tokens_total"] / max(proposed, 1),
+        plain_share=added["dspark_plain_rounds_total"] / max(rounds, 1),
+    )

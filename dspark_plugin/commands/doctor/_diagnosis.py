@@ -1,0 +1,142 @@
+"""From measured acceptance to its cause: try the usual mistakes, and believe only a gain that is beyond noise."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.commands.doctor._acceptance import Blocks
+from dspark_plugin.drafter._config_checks import OWN_TARGET
+from dspark_plugin.drafter._findings import Finding
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.scheduler._allocation import survival
+
+AS_GIVEN, _OTHER_LAYOUT = "as given", "the other layout"
+FEWEST_ANCHORS = 96
+
+_RUN = 16  # neighbouring anchors share their text, so noise is judged over runs of this many
+_SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
+_WORTH_NAMING, _FAULT = 1.15, 1.3  # a variant's accepted drafts, over those as given
+_NOTHING = 0.05  # of first drafts, accepted
+_WEAK = 2.0  # accepted length
+_FAR_SHORT, _MISCALIBRATED = 0.35, 0.15  # of the drafts that the head predicts; off in mean survival
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    """Measured, greedy. The lists go by position."""
+
+    anchors: int
+    accepted_length: float
+    conditional: list[float | None]
+    survival: list[float]
+    predicted_survival: list[float] | None
+    variants: dict[str, float]
+    """The accepted length under each config that was tried."""
+
+
+def variants_of(description: Description, layers: int) -> dict[str, Description]:
+    own, count = np.array(description.target_layer_ids), len(description.target_layer_ids)
+    spreads = np.linspace(1, layers - 3, count), np.arange(1, count + 1) * (layers - 1) / count - 1
+    flipped = description.model_copy(update={"sample_from_anchor": not description.sample_from_anchor})
+    variants = {AS_GIVEN: description, _OTHER_LAYOUT: flipped}
+    for taps in (np.round(each).astype(int).tolist() for each in (own - 1, own + 1, *spreads)):
+        if taps != own.tolist() and taps == sorted(set(taps)) and taps[0] >= -1 and taps[-1] < layers - 1:
+            variants[f"taps {taps}"] = description.model_copy(update={"target_layer_ids": tuple(taps)})
+    return variants
+
+
+def summarise(measured: Mapping[str, Blocks], calibration: Calibration) -> Acceptance:
+    blocks, slots = measured[AS_GIVEN], np.arange(len(calibration.scale))
+    exists = blocks.room[:, None] > slots
+    passed, reached = (blocks.accepted[:, None] > slots).sum(0), (exists & (blocks.accepted[:, None] >= slots)).sum(0)
+    predicted, total = None, np.maximum(exists.sum(0), 1)
+    if blocks.confidence_logits is not None:
+        predicted = ((survival(calibration.confidences(blocks.confidence_logits)) * exists).sum(0) / total).tolist()
+    return Acceptance(
+        anchors=len(blocks.accepted),
+        accepted_length=blocks.accepted_length,
+        conditional=[
+            part / whole if whole else None for part, whole in zip(passed.tolist(), reached.tolist(), strict=True)
+        ],
+        survival=(passed / total).tolist(),
+        predicted_survival=predicted,
+        variants={name: each.accepted_length for name, each in measured.items()},
+    )
+
+
+def diagnose(
+    found: Acceptance,
+    measured: Mapping[str, Blocks],
+    variants: Mapping[str, Description],
+    dtype: str,
+    *,
+    odd_taps: bool,
+) -> Iterator[Finding]:
+    """Where the config alone has shown `odd_taps`, less evidence is needed against them."""
+    own = measured[AS_GIVEN]
+    if not own.finite.all():
+        cause = f"In {dtype} the drafter overflows to NaN in {1 - own.finite.mean():.0%} of its blocks"
+        fix = "Serve with --dtype bfloat16" if dtype == "float16" else "Fetch the weights again"
+        yield Finding("fault", "dtype", cause, fix)
+        return
+    if found.anchors < FEWEST_ANCHORS:
+        cause = f"The answers gave {found.anchors} blocks, too few to judge acceptance by"
+        yield Finding("warning", "acceptance", cause, "Give more --prompts, or ones with longer answers")
+        return
+    sigmas = dict.fromkeys(measured, _SIGMAS_IF_SUSPECT if odd_taps else _SIGMAS) | {_OTHER_LAYOUT: _SIGMAS}
+    better = [name for name, blocks in measured.items() if _is_better(blocks.accepted, own.accepted, sigmas[name])]
+    if better:
+        best = max(better, key=lambda name: measured[name].accepted.sum())
+        yield _mistake(best, variants, found, grave=measured[best].accepted.sum() > _FAULT * own.accepted.sum())
+    else:
+        yield from _judge(found)
+
+
+def _is_better(variant: NDArray[np.int64], own: NDArray[np.int64], sigmas: float = _SIGMAS) -> bool:
+    if variant.sum() <= _WORTH_NAMING * own.sum() or (variant > 0).mean() < 2 * _NOTHING:
+        return False
+    gains = np.add.reduceat(variant - own, np.arange(0, len(own), _RUN))
+    return bool(gains.mean() > sigmas * gains.std(ddof=1) / np.sqrt(len(gains)))
+
+
+def _mistake(name: str, variants: Mapping[str, Description], found: Acceptance, *, grave: bool) -> Finding:
+    own, better = variants[AS_GIVEN], variants[name]
+    gain = f"accepted length is {found.variants[name]:.2f}, against {found.accepted_length:.2f} as given"
+    if name == _OTHER_LAYOUT:
+        check, cause = "layout", f"The anchor layout is wrong, or missing from the config: with the other one, {gain}"
+        fix = f"Set 'sample_from_anchor' to {str(better.sample_from_anchor).lower()} in config.json"
+        if own.dialect == "speculators":
+            fix += f", and 'speculative_tokens' to {own.block_size + (1 if better.sample_from_anchor else -1)}"
+    else:
+        check, cause = "taps", f"The taps {list(own.target_layer_ids)} are wrong: with {name}, {gain}"
+        key, first = ("aux_hidden_state_layer_ids", 1) if own.dialect == "speculators" else ("target_layer_ids", 0)
+        tried = [tap + first for tap in better.target_layer_ids]
+        fix = f"Set {key!r} to the list that it was trained with, counting from {first}; the best tried is {tried}"
+    return Finding("fault" if grave else "warning", check, cause, fix)
+
+
+def _judge(found: Acceptance) -> Iterator[Finding]:
+    drafts, predicted = sum(found.survival), found.predicted_survival
+    figures = (
+        f"{found.survival[0]:.0%} of first drafts are accepted, and accepted length is {found.accepted_length:.2f}"
+    )
+    if found.survival[0] < _NOTHING or (predicted and drafts < _FAR_SHORT * sum(predicted)):
+        expectation = f", where its own confidence head expects {1 + sum(predicted):.2f}" if predicted else ""
+        cause = (
+            f"The drafter does not work with this target: {figures}{expectation}. Neither the other layout nor nearby "
+            "taps help, so it was most likely trained for another target"
+        )
+        yield Finding("fault", "acceptance", cause, f"{OWN_TARGET}, and check 'target_layer_ids' and 'mask_token_id'")
+        return
+    if found.accepted_length < _WEAK:
+        cause = f"The drafter works, but it is weak on this text: {figures}. It will pay only under a light load"
+        yield Finding("note", "acceptance", cause, "Train it for longer, or on text like yours")
+    if predicted and (gap := float(np.abs(np.subtract(predicted, found.survival)).mean())) > _MISCALIBRATED:
+        cause = (
+            f"The confidence head expects {sum(predicted):.2f} drafts of a block to be accepted, and {drafts:.2f} are "
+            f"when decoding is greedy: survival is off by {gap:.0%}"
+        )
+        yield Finding("note", "calibration", cause, "Keep policy auto, which corrects that from traffic")

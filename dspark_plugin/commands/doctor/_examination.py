@@ -1,0 +1,151 @@
+"""`dspark doctor`: every check that its arguments allow, the cheap ones first."""
+
+import importlib.util
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import read_object
+from dspark_plugin.drafter._config_checks import Config, check_configs, text_config, token_ids
+from dspark_plugin.commands.doctor._engines import check_engines
+from dspark_plugin.drafter._findings import INCONCLUSIVE, SEVERITIES, Finding, has_fault
+from dspark_plugin.commands.doctor._tables import check_calibration, check_cost_table
+from dspark_plugin.commands.doctor._tokenizers import check_tokenizers
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.support.prompts._reading import Prompt, read_prompts
+
+if TYPE_CHECKING:
+    from dspark_plugin.commands.doctor._diagnosis import Acceptance
+
+
+@dataclass(kw_only=True)
+class Examination:
+    target: Checkpoint | None = None
+    drafter: Checkpoint | None = None
+    sps: Path | None = None
+    sts: Path | None = None
+    prompts: Path | None = None
+    static: bool = False
+    dtype: str | None = None
+    block_size: int | None = None
+    progress: Callable[[str], None] = lambda message: None
+
+    findings: list[Finding] = field(default_factory=list, init=False)
+    description: Description | None = field(default=None, init=False)
+    acceptance: "Acceptance | None" = field(default=None, init=False)
+
+    def run(self) -> None:
+        if not (self.target or self.drafter or self.sps or self.sts or self.prompts):
+            self.findings += check_engines(self.progress)
+        prompts = read_prompts(self.prompts) if self.prompts else []
+        if self.prompts:
+            self.progress(f"{self.prompts} holds {len(prompts)} prompts")
+        target = self._target_config(self.target) if self.target else {}
+        if not self.drafter and dialect_of(target) == "deepseek-v4":  # it holds its own
+            self.drafter = self.target
+        config = self._config(self.drafter) if self.drafter else {}
+        if self.drafter:
+            self.findings += self._describe(config, self.drafter.config_path())
+        if self.sps:
+            self.findings += check_cost_table(self.sps)
+        if self.sts:
+            trained = self.description and self.description.block_size
+            self.findings += check_calibration(self.sts, self.block_size or trained or None)
+        if self.drafter and (description := self.description):
+            self.findings += check_configs(description, config, target, dtype=self.dtype, block_size=self.block_size)
+            if self.target:
+                self.findings += check_tokenizers(self.drafter, self.target, description.mask_token_id)
+            self.findings += self._with_weights(self.drafter, description, config, prompts)
+        self.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+
+    def _config(self, model: Checkpoint) -> Config:
+        config = read_object(path := model.config_path())
+        if json.detect_encoding(path.read_bytes()) != "utf-8":
+            self.progress(f"{path} is read here, but an engine needs it saved as UTF-8 with no byte-order mark")
+        return config
+
+    def _target_config(self, target: Checkpoint) -> Config:
+        config = text_config(self._config(target))
+        if dialect_of(config) not in (None, "deepseek-v4"):
+            raise InputError(f"{target.name} is a drafter. Give it as --drafter")
+        if "num_hidden_layers" not in config and "model_type" not in config:
+            raise InputError(f"{target.name} is not a language model's config: it has no 'model_type'")
+        stops = token_ids(config, "eos_token_id")
+        with suppress(InputError):
+            if path := target.find("generation_config.json"):
+                stops |= token_ids(read_object(path), "eos_token_id")
+        return {**config, "eos_token_id": sorted(stops)}
+
+    def _describe(self, config: Config, path: Path) -> Iterator[Finding]:
+        try:
+            self.description = describe_config(config, path)
+        except InputError as error:
+            if dialect_of(config) is None:
+                raise
+            yield Finding.of_error("config", error, "Correct that key, from the config that its trainer wrote")
+            with suppress(InputError):  # flattened by hand, perhaps; speculators' own key is the one that counts
+                self.description = describe_config({**config, "target_layer_ids": None}, path)
+
+    def _with_weights(
+        self, drafter: Checkpoint, description: Description, config: Config, prompts: list[Prompt]
+    ) -> Iterator[Finding]:
+        def not_checked(what: str, why: str, fix: str) -> Finding:
+            return Finding("note", "skipped", f"{what} not checked, because {why}", fix)
+
+        both, watch = "Tensors and acceptance were", "Serve it, and watch dspark_alarm and acceptance by position"
+        if description.backbone is None or config.get("quantization_config"):
+            yield not_checked(both, "only the engines can run DeepSeek-V4's drafter, or a quantised one", watch)
+        elif self.static and not drafter.is_local:
+            yield not_checked(both, "--static fetches no weights", "Leave it out")
+        elif not drafter.has_weights():
+            yield not_checked(both, f"{drafter.name} has no weights in safetensors", "Give the whole checkpoint")
+        elif not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            yield not_checked(both, "they need torch and Transformers", "Install an engine, or the `train` extra")
+        else:
+            from dspark_plugin.commands.doctor._weights import check_weights
+
+            yield from (flaws := list(check_weights(description, drafter)))
+            if not self.target or self.static or (self.target.is_local and not _has_any_weights(self.target)):
+                yield not_checked("Acceptance was", "it needs the target's weights", "Give --target, without --static")
+            elif not (flaws or has_fault([each for each in self.findings if each.check in ("sizes", "config")])):
+                yield from self._measure(self.target, drafter, description, prompts)
+
+    def _measure(
+        self, name: Checkpoint, checkpoint: Checkpoint, description: Description, prompts: list[Prompt]
+    ) -> Iterator[Finding]:
+        from dspark_plugin.scheduler.confidence._calibration import load_calibration, read_calibration
+        from dspark_plugin.decoding._target import Target
+        from dspark_plugin.commands.doctor._acceptance import measure
+        from dspark_plugin.commands.doctor._diagnosis import diagnose, summarise, variants_of
+        from dspark_plugin.commands.doctor._texts import answered
+        from dspark_plugin.commands.doctor._weights import check_embedding
+        from dspark_plugin.drafter.model._loading import load_drafter
+
+        target = Target(name.folder, dtype=self.dtype or "auto")
+        drafter = load_drafter(checkpoint, target.model)
+        yield from check_embedding(drafter, target.model)
+        if not (texts := answered(target, prompts, self.progress)):
+            yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
+            return
+        variants = variants_of(description, target.config.num_hidden_layers)
+        self.progress(f"Drafting from every token of its answers, under {len(variants)} configs")
+        measured = measure(target, drafter, texts, variants)
+        sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts
+        if sts and (positions := len(read_calibration(sts).scale)) < description.block_size:
+            cause = f"{sts} covers {positions} of the {description.block_size} positions measured, so it is left out"
+            yield Finding("note", "calibration", cause, "Read the predicted survival as the head's own")
+            sts = None
+        self.acceptance = summarise(measured, load_calibration(sts, description.block_size))
+        dtype = str(target.model.dtype).removeprefix("torch.")
+        odd_taps = any(each.check == "taps" for each in self.findings)
+        yield from diagnose(self.acceptance, measured, variants, dtype, odd_taps=odd_taps)
+
+
+def _has_any_weights(target: Checkpoint) -> bool:
+    return target.has_weights() or any(Path(target.folder).glob("pytorch_model*.bin"))

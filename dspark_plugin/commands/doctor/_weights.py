@@ -1,0 +1,42 @@
+"""Checks on a drafter's tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.drafter._config_checks import OWN_TARGET
+from dspark_plugin.drafter._findings import Finding
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter.model._loading import check_tensors
+from dspark_plugin.drafter.model._model import Drafter
+
+_ROWS_COMPARED = 4096
+_UNRELATED, _SAME = 0.5, 0.999  # cosines
+
+
+def check_weights(description: Description, drafter: Checkpoint) -> Iterator[Finding]:
+    again = "Fetch the weights again, or take an earlier checkpoint"
+    try:
+        tensors = check_tensors(description, drafter.tensors(), drafter.name)
+    except InputError as error:
+        yield Finding.of_error("tensors", error, again)
+        return
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        cause = f"{len(broken)} of the drafter's tensors hold NaN or infinity, the first being {broken[0]}"
+        yield Finding("fault", "tensors", cause, again)
+
+
+def check_embedding(drafter: Drafter, target: Any) -> Iterator[Finding]:
+    """Trainers freeze a copy of the target's embedding in the drafter, which so tells what it was trained for."""
+    ours, theirs = drafter.embed_tokens.weight, target.get_input_embeddings().weight
+    if ours.shape != theirs.shape:
+        return
+    rows = slice(None, None, max(len(ours) // _ROWS_COMPARED, 1))
+    cosine = float(torch.cosine_similarity(ours[rows].flatten().float(), theirs[rows].flatten().float(), dim=0))
+    if cosine < _SAME:
+        kind = "another model" if cosine < _UNRELATED else "another version of it, such as before fine-tuning"
+        cause = f"The drafter's embedding is not the target's (cosine {cosine:.3f}), so it was trained for {kind}"
+        yield Finding("warning", "target", cause, f"{OWN_TARGET}, or fine-tune it with `dspark train --init`")

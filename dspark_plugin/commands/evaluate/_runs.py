@@ -1,0 +1,150 @@
+"""Running drafters in the reference decoder with whole blocks, and summing up their rounds."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit
+
+from dspark_plugin.scheduler.confidence._trace import Trace
+from dspark_plugin.decoding import Decoder, Generation, Sampling
+from dspark_plugin.decoding._target import Target
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.commands.calibrate._rounds import rounds_of
+from dspark_plugin.scheduler import threshold
+from dspark_plugin.runtime.device._buffers import hardware_name
+from dspark_plugin.support.prompts._reading import Prompt
+
+Progress = Callable[[str], None]
+
+PHASES = ("draft", "head", "schedule", "verify", "sample", "commit")
+_PROGRESS_SECONDS = 10
+_THRESHOLDS = np.arange(10) / 10
+
+
+class _Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._device, self._last = device, time.perf_counter()
+
+    def __call__(self, phase: str) -> None:
+        torch.get_device_module(self._device).synchronize()
+        before, self._last = self._last, time.perf_counter()
+        self.seconds[phase] += self._last - before
+
+
+def _decode(
+    decoder: Decoder, prompts: Sequence[Prompt], temperature: float, progress: Progress, **options: Any
+) -> Iterator[Generation]:
+    sampling, told = Sampling(temperature=temperature, sample_drafts=temperature > 0), time.monotonic()
+    options.setdefault("seed", 0)
+    for number, generation in enumerate(decoder.generate(prompts, sampling, policy="fixed", **options), 1):
+        if time.monotonic() > told + _PROGRESS_SECONDS:
+            progress(f"  {number} of {len(prompts)} prompts")
+            told = time.monotonic()
+        yield generation
+
+
+def record(
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    temperature: float,
+    *,
+    progress: Progress,
+    enough: Callable[[int], bool] = lambda rounds: False,
+    **options: Any,
+) -> Trace:
+    """Rounds to calibrate on, until they are `enough`. `options` are those of `Decoder.generate`."""
+    parts, rounds = [], 0
+    for generation in _decode(decoder, prompts, temperature, progress, **options):
+        parts.append(rounds_of(generation, decoder._drafter.description.block_size))
+        rounds += len(parts[-1])
+        if len(parts) % options["batch_size"] == 0 and enough(rounds):
+            break
+    return Trace.join(parts)
+
+
+def compare(
+    target: str,
+    drafters: Sequence[str],
+    prompts: Sequence[tuple[str, Prompt]],
+    temperatures: Sequence[float],
+    *,
+    dtype: str,
+    device: str,
+    progress: Progress,
+    **options: Any,
+) -> dict[str, Any]:
+    """`prompts` come with their domains."""
+    runs, loaded = [], Target(target, dtype=dtype, device=device)
+    hardware = f"{hardware_name(loaded.model.device)}, in {str(loaded.model.dtype).removeprefix('torch.')}"
+    for drafter in drafters:
+        decoder = Decoder._of(loaded, Checkpoint(drafter))
+        for temperature in temperatures:
+            progress(f"Running {drafter} at temperature {temperature:g}")
+            runs.append({"drafter": drafter, **_evaluate(decoder, prompts, temperature, progress, **options)})
+    origin = (
+        f"Measured with {target} in the reference decoder, on {hardware}: {len(prompts)} prompts, "
+        f"at most {options['max_new_tokens']} new tokens, every block verified whole."
+    )
+    return {"format": "dspark-evaluation", "version": 1, "origin": origin, "target": target, "runs": runs}
+
+
+def _evaluate(
+    decoder: Decoder, prompts: Sequence[tuple[str, Prompt]], temperature: float, progress: Progress, **options: Any
+) -> dict[str, Any]:
+    decoder._lap = stopwatch = _Stopwatch(decoder._target.model.device)
+    block_size = decoder._drafter.description.block_size
+    generations = list(_decode(decoder, [prompt for _, prompt in prompts], temperature, progress, **options))
+    by_domain = defaultdict(list)
+    for (domain, _), generation in zip(prompts, generations, strict=True):
+        by_domain[domain].append(generation)
+    return {
+        "temperature": temperature,
+        "block_size": block_size,
+        **_summary(generations, block_size),
+        "domains": {domain: _summary(each, block_size) for domain, each in by_domain.items() if domain},
+        "seconds": {phase: stopwatch.seconds[phase] for phase in PHASES},
+    }
+
+
+def _summary(generations: Sequence[Generation], block_size: int) -> dict[str, Any]:
+    """Accepted length counts every round, as DeepSpec's evaluator does. The rest leave out each answer's last."""
+    per_answer = [generation.accepted_drafts_per_round for generation in generations]
+    drafts, counts = np.array([(sum(each), len(each)) for each in per_answer]).T
+    rounds = Trace.join([rounds_of(generation, block_size) for generation in generations])
+    reaching = [int((rounds.accepted >= slot).sum()) for slot in range(block_size + 1)]
+    mean = _ratio(drafts.sum(), counts.sum())
+    # Answers are independent, and the rounds of one are not.
+    spread = None if mean is None or len(counts) < 2 else np.std(drafts - mean * counts, ddof=1) * len(counts) ** 0.5
+    return {
+        "prompts": len(generations),
+        "rounds": int(counts.sum()),
+        "accepted_length": None if mean is None else 1 + mean,
+        "standard_error": None if spread is None else _ratio(spread, counts.sum()),
+        "distribution": [
+            _ratio(count, len(rounds)) for count in np.bincount(rounds.accepted, minlength=block_size + 1)
+        ],
+        "conditional_acceptance": [_ratio(reaching[slot + 1], reaching[slot]) for slot in range(block_size)],
+        "survival": [_ratio(count, len(rounds)) for count in reaching[1:]],
+        "threshold_sweep": [_cut_at(rounds, float(at_least)) for at_least in _THRESHOLDS] if len(rounds) else [],
+    }
+
+
+def _cut_at(rounds: Trace, at_least: float) -> dict[str, float | None]:
+    """What the same blocks would have given under a threshold."""
+    lengths = threshold(expit(rounds.logits), at_least)
+    accepted = np.minimum(rounds.accepted, lengths)
+    return {
+        "threshold": at_least,
+        "accepted_length": 1 + float(accepted.mean()),
+        "verified_per_round": float(lengths.mean()),
+        "acceptance_rate": _ratio(accepted.sum(), lengths.sum()),
+    }
+
+
+def _ratio(part: Any, whole: Any) -> float | None:
+    return float(part / whole) if whole else None

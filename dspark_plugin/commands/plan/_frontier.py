@@ -1,0 +1,62 @@
+"""Drawing throughput against each user's speed, as concurrency moves along each policy's curve."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import MAX_BYTES, read_bytes, write_bytes
+from dspark_plugin.commands.plan._report import Row
+from dspark_plugin.support.reports._outputs import Output
+
+PICTURE_FORMATS = ("png", "svg", "pdf")
+_WIDTH, _HEIGHT = 64, 14
+_TITLE = "Simulated frontier"
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    whole = [row.policy for row in rows if row.policy.startswith("fixed-")][-1]
+    marks = {"plain": "p", whole: "f", "auto": "A"}
+    shown = [row for policy in marks for row in rows if row.policy == policy]
+    right, top = max(row.user_tokens_per_s for row in shown), max(row.tokens_per_s for row in shown)
+    canvas = [[" "] * (_WIDTH + 1) for _ in range(_HEIGHT + 1)]
+    for row in shown:
+        line, column = round(_HEIGHT * (1 - row.tokens_per_s / top)), round(_WIDTH * row.user_tokens_per_s / right)
+        canvas[line][column] = marks[row.policy]
+    labels = {0: f"{top:.0f}", _HEIGHT: "0"}
+    return "\n".join(
+        [
+            "tokens/s in all    " + "   ".join(f"{mark} {policy}" for policy, mark in marks.items()),
+            *(f"{labels.get(line, ''):>8} |{''.join(cells)}".rstrip() for line, cells in enumerate(canvas)),
+            f"{'':8} +{'-' * (_WIDTH + 1)}",
+            f"{'':10}0{'tokens/s for each user':^{_WIDTH - 8}}{right:8.0f}",
+        ]
+    )
+
+
+def check_picture(path: Path, inputs: Sequence[Path | None]) -> None:
+    if path.suffix.lower().lstrip(".") not in PICTURE_FORMATS:
+        raise InputError(f"--out needs a name that ends in one of {', '.join(PICTURE_FORMATS)}, not {path.name}")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise InputError('--out needs the `plots` extra; in a clone: pip install ".[plots]"') from None
+    earlier = Output("a picture of dspark plan", lambda file: _TITLE.encode() in read_bytes(file, MAX_BYTES))
+    earlier.check(path, inputs)
+
+
+def save_picture(path: Path, rows: Sequence[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=_TITLE, xlabel="tokens a second for each user", ylabel="tokens a second in all")
+    for number, policy in enumerate(dict.fromkeys(row.policy for row in rows)):
+        points = [(row.user_tokens_per_s, row.tokens_per_s) for row in rows if row.policy == policy]
+        if policy.startswith("fixed-"):
+            axes.plot(*zip(*points, strict=True), color="0.8", label="fixed lengths" if number == 1 else None)
+        else:
+            axes.plot(*zip(*points, strict=True), "k:" if policy == "oracle" else "o-", label=policy)
+    axes.legend()
+    figure.savefig(picture := io.BytesIO(), format=path.suffix.lower().lstrip("."), metadata={"Title": _TITLE})
+    write_bytes(path, picture.getvalue())

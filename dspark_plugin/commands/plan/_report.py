@@ -1,0 +1,118 @@
+"""`dspark plan`: will DSpark pay here?"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._trace import load_traffic
+from dspark_plugin.scheduler.cost._model import ASSUMED_DRAFT_SHARE
+from dspark_plugin.scheduler.cost._profile import Profile, load_profile
+from dspark_plugin.commands.plan import _simulation
+from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, replayed, synthetic
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    policy: str
+    concurrency: int
+    tokens_per_s: float
+    user_tokens_per_s: float
+    """For each request that is running."""
+    speed_up: float
+    """Over plain decoding."""
+    running: float
+    """Requests in a step. Under a floor, the rest wait."""
+    accepted_length: float
+    verified_per_round: float
+    plain_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    simulated: bool = True
+    assumptions: list[str]
+    rows: list[Row]
+
+
+def simulate(
+    *,
+    sps: Path,
+    concurrencies: Sequence[int],
+    context: int,
+    trace: Path | None,
+    accepted_length: float | None,
+    block_size: int | None,
+    min_user_tokens_per_s: float | None,
+    progress: Callable[[str], None],
+) -> Report:
+    profile, options = load_profile(sps), Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
+    workload, about_workload = _workload(profile, trace, accepted_length, block_size)
+    cost, rows = profile.cost.with_assumed_draft(), []
+    for concurrency in concurrencies:
+        progress(f"Simulating concurrency {concurrency}")
+        scene = _simulation.Scene(cost=cost, workload=workload, concurrency=concurrency, context=context)
+        steps = _simulation.compare(scene, options)
+        rows += [
+            Row(
+                policy=policy,
+                concurrency=concurrency,
+                tokens_per_s=step.tokens_per_s,
+                user_tokens_per_s=step.tokens_per_s / step.requests,
+                speed_up=step.tokens_per_s / steps["plain"].tokens_per_s,
+                running=step.requests,
+                accepted_length=step.tokens / step.requests,
+                verified_per_round=step.verified / step.requests,
+                plain_share=1 - step.drafted,
+            )
+            for policy, step in steps.items()
+        ]
+    most_tokens = max(concurrencies) * (workload.block_size + 1)
+    about_auto = (
+        f"auto learns from nothing, on step times with {_simulation.TIMING_NOISE:.0%} noise; "
+        f"its first {_simulation.WARM_UP_STEPS} steps are not counted. No prefill is simulated."
+    )
+    return Report(
+        assumptions=[*_about_costs(profile, sps, context, most_tokens), about_workload, about_auto], rows=rows
+    )
+
+
+def _workload(
+    profile: Profile, trace: Path | None, accepted_length: float | None, block_size: int | None
+) -> tuple[Workload, str]:
+    if trace is not None:
+        if accepted_length or block_size:
+            raise InputError("a trace has its own accepted length and block size: leave out those flags, or --trace")
+        drafted, plain = load_traffic(trace)
+        workload = replayed(drafted, plain)
+        return workload, (
+            f"Text: {len(drafted)} rounds with a draft and {plain.sum():.0f} plain ones, of {trace}. "
+            f"Whole blocks of {workload.block_size} "
+            f"would give an accepted length of {workload.accepted_length:.2f}."
+        )
+    block_size = block_size or profile.block_size or PAPER_BLOCK_SIZE
+    if accepted_length is not None:
+        workload, source = synthetic(accepted_length, block_size), "as given"
+    else:  # the same chances, in a block of another length
+        workload = synthetic(PAPER_ACCEPTED_LENGTH, block_size, measured_over=PAPER_BLOCK_SIZE)
+        source = "at the paper's acceptance rates for Qwen3-4B, which your drafter may not reach"
+    return workload, (
+        f"Text: synthetic, {source}. Whole blocks of {block_size} give an accepted length of "
+        f"{workload.accepted_length:.2f}."
+    )
+
+
+def _about_costs(profile: Profile, path: Path, context: int, most_tokens: int) -> list[str]:
+    cost, kind = profile.cost, "a model and not a measurement" if profile.modelled else ""
+    about = [f"Costs: {path} ({'; '.join(filter(None, [profile.origin, kind])) or 'origin not stated'})."]
+    if not cost.prices_drafts:
+        about.append(
+            "The table has no draft cost. Its times are taken to include the draft pass, and that pass to take "
+            f"{ASSUMED_DRAFT_SHARE:.0%} of its smallest step, which plain decoding saves."
+        )
+    has_context = cost.kv_seconds_per_token or cost.draft_kv_seconds_per_token
+    about.append(f"Each request has {context} tokens of context." if has_context else "The table has no context term.")
+    if most_tokens > cost.verify.at[-1]:
+        about.append(f"The table ends at {cost.verify.at[-1]:g} tokens a step. Past that, cost follows its last slope.")
+    return about

@@ -1,0 +1,193 @@
+"""Replaying a workload at one concurrency, on a cost model that stands in for the engine.
+
+Every policy meets the same blocks, and is credited with their expected tokens, so no policy gets lucky.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.cost._live import LiveCost
+from dspark_plugin.scheduler.cost._model import CostModel
+from dspark_plugin.commands.plan._workload import Workload
+from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler._controller import Controller, Drafting
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
+
+Lengths = NDArray[np.intp]
+
+TIMING_NOISE = 0.1
+WARM_UP_STEPS = 1000
+_OUTCOME_LAG = 2  # steps, as with an overlapped scheduler
+_THRESHOLDS = (0.3, 0.5, 0.7)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What one step, or the mean step of a run, gained and took."""
+
+    requests: float
+    tokens: float
+    seconds: float
+    verified: float
+    drafted: float
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / self.seconds
+
+
+def mean_step(steps: list[Step]) -> Step:
+    return Step(**{name: sum(getattr(step, name) for step in steps) / len(steps) for name in vars(steps[0])})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    cost: CostModel
+    workload: Workload
+    concurrency: int
+    context: int
+    """Tokens, for each request."""
+    steps: int = 2000
+
+    def seconds(
+        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: bool = True
+    ) -> NDArray[np.float64]:
+        return self.cost.seconds(
+            requests=requests,
+            tokens=requests + verified,
+            context_tokens=requests * self.context,
+            drafts=drafted,
+            trims=drafted & (verified < requests * self.workload.block_size),
+        )
+
+    def step(self, rows: Lengths, lengths: Lengths, *, drafted: bool = True) -> Step:
+        verified = np.arange(self.workload.block_size) < lengths[:, None]
+        return Step(
+            requests=len(rows),
+            tokens=len(rows) + float(survival(self.workload.chances[rows])[verified].sum()),
+            seconds=float(self.seconds(len(rows), int(lengths.sum()), drafted=drafted)),
+            verified=int(lengths.sum()),
+            drafted=drafted,
+        )
+
+    def batches(self) -> Iterator[Lengths]:
+        """Those that are counted. Large batches need fewer steps for the same precision."""
+        steps = min(self.steps, max(40_000 // self.concurrency, 1))
+        return (self.workload.rows(WARM_UP_STEPS + step, self.concurrency) for step in range(steps))
+
+    def run(self, cut: Callable[[NDArray[np.float64]], Lengths]) -> Step:
+        """For a policy that always drafts, and cuts by the head's own confidences."""
+        return mean_step([self.step(rows, cut(expit(self.workload.logits[rows]))) for rows in self.batches()])
+
+
+def plain(scene: Scene) -> Step:
+    return scene.step(np.zeros(scene.concurrency, np.intp), np.zeros(scene.concurrency, np.intp), drafted=False)
+
+
+def fixed(scene: Scene, length: int) -> Step:
+    # One length for the batch needs no ragged path.
+    even = replace(scene, cost=replace(scene.cost, ragged_seconds=0.0))
+    return even.run(lambda confidences: np.full(len(confidences), length))
+
+
+def best_threshold(scene: Scene) -> Step:
+    runs = (scene.run(lambda confidences, at=at: threshold(confidences, at)) for at in _THRESHOLDS)  # type: ignore[misc]
+    return max(runs, key=lambda step: step.tokens_per_s)
+
+
+def algorithm_one(scene: Scene) -> Step:
+    requests = scene.concurrency
+    rates = (1 / scene.seconds(requests, np.arange(requests * scene.workload.block_size + 1))).tolist()
+    return scene.run(lambda confidences: early_stop(survival(confidences), lambda tokens: rates[tokens - requests]))
+
+
+def oracle(scene: Scene) -> Step:
+    """It knows the true costs and chances but, like `auto`, fixes its budget before it sees the block."""
+    best_first = [np.sort(survival(scene.workload.chances[rows]), axis=None)[::-1] for rows in scene.batches()]
+    tokens = scene.concurrency + np.cumsum([0, *np.mean(best_first, axis=0)])
+    seconds = scene.seconds(scene.concurrency, np.arange(len(tokens)))
+    budget = int((tokens / seconds).argmax())
+    drafting = Step(
+        requests=scene.concurrency, tokens=tokens[budget], seconds=seconds[budget], verified=budget, drafted=1
+    )
+    return max(drafting, plain(scene), key=lambda step: step.tokens_per_s)
+
+
+class Server:
+    """The real controller, learning from noisy times and drawn acceptances that reach it late."""
+
+    def __init__(self, scene: Scene, options: Options, *, start: CostModel | None = None, seed: int = 0) -> None:
+        self.scene = scene
+        """It may be replaced between steps."""
+        block_size = scene.workload.block_size
+        self.controller = Controller(
+            options=options,
+            calibration=Calibration.identity(block_size),
+            cost=LiveCost(start, block_size=block_size, buckets=scene.cost.buckets),
+            ragged=True,
+            drafting=Drafting.AT_START,
+            learns_calibration=True,
+        )
+        self._rng = np.random.default_rng(seed)
+        self._late: deque[Outcome] = deque()
+        self._plan = Plan(budget=0)
+        self._steps = 0
+
+    def step(self) -> Step:
+        scene, block_size = self.scene, self.scene.workload.block_size
+        requests = min(scene.concurrency, self._plan.max_requests or scene.concurrency)
+        shape = StepShape.decoding(requests, block_size, requests * scene.context)
+        plan = self._plan = self.controller.plan(shape)
+        rows = scene.workload.rows(self._steps, requests)
+        self._steps += 1
+        logits, kinds = scene.workload.logits[rows], scene.workload.kinds[rows]
+        lengths = allocate(survival(self.controller.calibration.confidences(logits, kinds)), plan.budget)
+        step = scene.step(rows, lengths, drafted=plan.draft)
+
+        lucky = self._rng.random(logits.shape) < scene.workload.chances[rows]
+        sample = untimed_sample(shape, plan, drafted=plan.draft)
+        assert sample is not None
+        self._late.append(
+            Outcome(
+                proposed=np.full(requests, block_size * plan.draft),
+                verify_lens=lengths,
+                accepted=np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths),
+                confidence_logits=logits if plan.draft else None,
+                kinds=kinds,
+                timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
+            )
+        )
+        if len(self._late) >= _OUTCOME_LAG:
+            self.observe(self._late.popleft())
+        return step
+
+    def observe(self, outcome: Outcome) -> None:
+        self.controller.observe(outcome)
+
+    def run(self, steps: int) -> Step:
+        return mean_step([self.step() for _ in range(steps)])
+
+
+def auto(scene: Scene, options: Options | None = None) -> Step:
+    """From a cold start, with no profile. The first steps are not counted."""
+    server = Server(scene, options or Options())
+    server.run(WARM_UP_STEPS)
+    return server.run(scene.steps)
+
+
+def compare(scene: Scene, options: Options | None = None) -> dict[str, Step]:
+    return {
+        "plain": plain(scene),
+        **{f"fixed-{length}": fixed(scene, length) for length in range(1, scene.workload.block_size + 1)},
+        "threshold": best_threshold(scene),
+        "early-stop": algorithm_one(scene),
+        "auto": auto(scene, options),
+        "oracle": oracle(scene),
+    }

@@ -1,0 +1,93 @@
+"""Blocks to replay: what the confidence head said of each slot, and its true chance."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+from scipy.special import expit, logit
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.confidence._live import LiveCalibration
+from dspark_plugin.scheduler.confidence._trace import Trace
+from dspark_plugin.scheduler._allocation import survival
+
+PAPER_BLOCK_SIZE, PAPER_ACCEPTED_LENGTH = 7, 4.727  # for Qwen3-4B (Cheng et al., 2026)
+_BLOCKS = 50_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    logits: NDArray[np.floating]  # [blocks, block_size]
+    chances: NDArray[np.float64]  # [blocks, block_size]; that a slot is accepted, if all before it are
+    kinds: NDArray[np.integer]  # [blocks]
+
+    @property
+    def block_size(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def accepted_length(self) -> float:
+        """With whole blocks, the bonus token included."""
+        return 1 + float(survival(self.chances).sum(axis=1).mean())
+
+    def at_length(self, accepted_length: float) -> "Workload":
+        """With every slot's log-odds moved alike, so that whole blocks have this accepted length."""
+        odds, wanted = (
+            logit(self.chances.clip(1e-9, 1 - 1e-9)),
+            np.clip(accepted_length, 1.001, self.block_size + 0.999),
+        )
+
+        def moved(by: float) -> Workload:
+            return replace(self, chances=expit(odds + by))
+
+        return moved(brentq(lambda by: moved(by).accepted_length - wanted, -50, 50, xtol=1e-4))
+
+    def rows(self, step: int, requests: int) -> NDArray[np.intp]:
+        """The blocks of one step, in recorded order and round again."""
+        return (step * requests + np.arange(requests)) % len(self.logits)
+
+
+def synthetic(
+    accepted_length: float = PAPER_ACCEPTED_LENGTH,
+    block_size: int = PAPER_BLOCK_SIZE,
+    *,
+    measured_over: int | None = None,
+    overconfidence: float = 0.3,
+    seed: int = 0,
+) -> Workload:
+    """Blocks differ in how easy they are, and slots within them. The head adds `overconfidence` to each logit.
+
+    `accepted_length` is that of blocks of `measured_over`, by default of `block_size`.
+    """
+    measured_over = measured_over or block_size
+    if not 1 < accepted_length < measured_over + 1:
+        raise InputError(f"with blocks of {block_size}, the accepted length must be above 1 and below {block_size + 1}")
+    rng = np.random.default_rng(seed)
+    spread = rng.normal(0, 1.2, (_BLOCKS, 1)) + rng.normal(0, 1.3, (_BLOCKS, max(block_size, measured_over)))
+
+    def excess(level: float) -> float:
+        return 1 + survival(expit(spread[:, :measured_over] + level)).sum(axis=1).mean() - accepted_length
+
+    level, spread = brentq(excess, -50, 50, xtol=1e-4), spread[:, :block_size]
+    return Workload(spread + level + overconfidence, expit(spread + level), np.zeros(_BLOCKS, dtype=np.intp))
+
+
+def replayed(trace: Trace, plain_rounds: NDArray[np.float64] | None = None) -> Workload:
+    """A trace has no label past a cut or a rejection. So the true chances are taken from a calibration fitted to it.
+
+    A server stops drafting on poor text, which would then be missing. So each block also stands for the text of the
+    `plain_rounds` that followed it.
+    """
+    calibration = LiveCalibration(Calibration.identity(trace.logits.shape[1]))
+    expected = calibration.confidences(trace.logits, trace.kinds)
+    calibration.learn(trace.logits, expected, trace.kinds, trace.verify_lens, trace.accepted)
+    for _ in range(5):
+        calibration.refit()
+    chances, rows = calibration.confidences(trace.logits, trace.kinds), np.arange(len(trace))
+    if plain_rounds is not None and plain_rounds.any():
+        ends = np.cumsum(1 + plain_rounds / (1 + survival(chances).sum(axis=1)))
+        count = min(round(ends[-1]), max(len(trace), _BLOCKS))
+        rows = ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)
+    return Workload(trace.logits[rows], chances[rows], trace.kinds[rows])

@@ -1,0 +1,120 @@
+"""`dspark train`: answer the prompts, train on the answers, export, and calibrate on prompts that were held out."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import read_object, write_object
+from dspark_plugin.decoding._target import Prompt, Target
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.drafter.model._loading import load_drafter
+from dspark_plugin.runtime.serving._cache import fingerprint
+from dspark_plugin.runtime.device._buffers import hardware_name
+from dspark_plugin.commands.train import _answers
+from dspark_plugin.commands.train import _export
+from dspark_plugin.commands.train import _initial
+from dspark_plugin.commands.train._held_out import calibrate_saved
+from dspark_plugin.commands.train._loop import Loop
+from dspark_plugin.commands.train._ranks import joined
+from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_token
+from dspark_plugin.commands.train._store import Clock, Corpus, Store
+from dspark_plugin.commands.train._teacher import Teacher
+
+Progress = Callable[[str], None]
+
+_CALIBRATING_SHARE, _MOST_CALIBRATING_SECONDS = 0.08, 300
+
+
+def train(
+    recipe: Recipe,
+    prompts: Sequence[Prompt],
+    folder: Path,
+    *,
+    url: str | None,
+    dtype: str,
+    device: str,
+    embeddings: bool,
+    cache_gb: float,
+    clock: Clock,
+    progress: Progress,
+) -> dict[str, Any] | None:
+    """What the model card says, on the first rank. `clock` has run since this start."""
+    run = (store := Store(folder)).open(recipe)
+    if recipe.init and (flags := recipe.shape_flags):
+        raise InputError(f"{flags[0]} cannot change the drafter that --init names. Leave one of them out")
+    with joined(device) as ranks:
+        say = progress if ranks.first else lambda message: None
+        run.id = ranks.agreed(run.id)
+        store.attach(run)
+        if ranks.agreed(ranks.first and store.move_data_out(run)):
+            say(f"Moved your prompts and their answers out of {store.folder}")
+        say(f"Your prompts and their answers are kept in {store.private}, which you may delete once the run has ended")
+        if run.finished:
+            say(f"{store.folder} is already trained")
+            return read_object(store.summary) if ranks.first else None
+        if recipe.batch_size < ranks.size:
+            raise InputError(f"--batch-size counts all processes, so it must be at least {ranks.size}")
+        target = Target(recipe.target, dtype=dtype, device=ranks.device, revision=recipe.target_revision)
+        description = describe_config(config := _config(recipe, target), recipe.init)
+        teacher = Teacher(target, description, memory=cache_gb * 2**30)
+        trained_on, held_out = _answers.split(prompts, recipe.seed)
+        if run.shards is None:
+            clock.add(run.seconds)
+            answer = _answers.remote(url, target, recipe) if url else _answers.local(teacher, recipe)
+            make = functools.partial(_answers.shard, prompts=trained_on, target=target, answer=answer, seed=recipe.seed)
+            _answers.gather(run, store, ranks, clock, make, len(trained_on), say)
+        corpus = Corpus(store, run.shards or [])
+        student = _initial.student(recipe, description, target, teacher, corpus)
+        loop, calibrating = Loop(student, corpus, recipe, ranks, store), math.inf
+        say(f"{f'Resuming at step {loop.step}' if loop.step else 'Training'} on {len(corpus)} answers")
+        if recipe.minutes:
+            calibrating = min(_CALIBRATING_SHARE * 60 * recipe.minutes, _MOST_CALIBRATING_SECONDS)
+        loop.run(recipe.minutes and max(60 * recipe.minutes - run.seconds - calibrating, 1e-9), say)
+    if not ranks.first:
+        return None
+
+    description = _export.save_drafter(store.folder, student, config, recipe, embeddings=embeddings)
+    say("Calibrating")
+    clock = Clock(run.seconds + loop.seconds)
+    seconds = min(calibrating, max(loop.seconds / 4, 2), _MOST_CALIBRATING_SECONDS)
+    measured = calibrate_saved(
+        store.folder, target, _answers.usable(target, held_out or trained_on[:256]), recipe, seconds, say
+    )
+    facts = {
+        "target": recipe.target,
+        "target_revision": _revision(recipe),
+        "served_by": _export.engines_that_serve(description),
+        "steps": loop.step,
+        "loss": loop.losses,
+        "answers": len(corpus),
+        "answer_tokens": sum(len(answer) for _, answer in corpus),
+        "held_out": measured and {"prompts": len(held_out), **measured},
+        "minutes": clock() / 60,
+        "hardware": f"{ranks.size} × " * (ranks.size > 1) + hardware_name(target.model.device),
+    }
+    _export.save_card(
+        store.folder, description, facts, recipe.model_dump(exclude_none=True, exclude={"target", "prompts"})
+    )
+    write_object(store.summary, facts)
+    store.save(run.model_copy(update={"finished": True}))
+    store.drop_state()
+    return facts
+
+
+def _config(recipe: Recipe, target: Target) -> dict[str, Any]:
+    if not recipe.init:
+        return drafter_config(
+            recipe, target.config, mask_token(target.tokenizer, target.config.vocab_size, target.stop_tokens)
+        )
+    load_drafter(checkpoint := Checkpoint(recipe.init), target.model)  # to fail before any prompt is answered
+    return read_object(checkpoint.config_path())
+
+
+def _revision(recipe: Recipe) -> str:
+    """The hub's commit, or for a folder a digest of its files."""
+    checkpoint = Checkpoint(recipe.target, recipe.target_revision)
+    return f"sha256:{fingerprint(recipe.target)}" if checkpoint.is_local else checkpoint.config_path().parent.name

@@ -1,0 +1,27 @@
+"""The checks that run at an engine's start."""
+
+from collections.abc import Callable
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import read_object
+from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._description import size_misfits
+from dspark_plugin.drafter._dialects import describe_config
+
+
+def check_launch(
+    drafter: Checkpoint, target: Config, *, dtype: str, block_size: int, warn: Callable[..., None]
+) -> None:
+    """Only a drafter that could not take the target's states at all stops the launch."""
+    try:  # SGLang gives even a folder a revision
+        config = read_object((Checkpoint(drafter.name) if drafter.is_local else drafter).config_path())
+        description = describe_config(config, drafter.name)
+    except Exception:  # the adapter has warned of it, or only the engine knows this drafter, or can fetch it
+        return
+    for key, misfit in size_misfits(description, target).items():
+        # An engine may pad a vocabulary, and a target with several residual streams hands over all of them.
+        if key == "num_hidden_layers" or (key == "hidden_size" and not target.get("hc_mult")):
+            raise InputError(f"{drafter.name} {misfit}. {OWN_TARGET}")
+    for finding in check_configs(description, config, target, dtype=dtype, block_size=block_size):
+        warn("DSpark (%s): %s", finding.check, finding)

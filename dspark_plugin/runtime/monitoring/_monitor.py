@@ -1,0 +1,144 @@
+"""From each verified step to its metrics and alarms."""
+
+import logging
+from bisect import bisect_left
+from collections import defaultdict, deque
+
+import numpy as np
+
+from dspark_plugin.runtime.monitoring._scores import Reliability
+from dspark_plugin.scheduler.cost._fit import StepSample
+from dspark_plugin.runtime.monitoring._alarms import AlarmLog
+from dspark_plugin.runtime.monitoring._metrics import Report
+from dspark_plugin.scheduler._allocation import survival
+from dspark_plugin.runtime.serving._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.scheduler._watchdog import Cause, Watchdog
+
+logger = logging.getLogger(__name__)
+
+_STEPS_PER_REFRESH = 16  # of the gauges that take work
+_SCORED_ROUNDS, _SCORED_MEMORY = 32, 5000  # of each step; labels
+_DRIFTED, _RESTORED = 0.1, 0.05  # ECE, beyond what chance gives
+_TIMES_KEPT, _SPEED_DECAY = 512, 0.9  # steps; for each refresh
+
+
+class Monitor:
+    """With no controller, as where an engine takes only whole blocks, it still counts and watches acceptance."""
+
+    def __init__(self, guard: GuardedController | None, block_size: int, buckets: tuple[int, ...] = ()) -> None:
+        self._guard, self._buckets = guard, buckets
+        self._controller = guard.controller if guard else None
+        self._watchdog = guard.controller.watchdog if guard else Watchdog(block_size)
+        self._reliability, self._log = Reliability(_SCORED_MEMORY), AlarmLog()
+        self._positions = np.arange(block_size)
+        self._raised = dict.fromkeys(Cause, False)
+        self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
+        self._unpriced: list[StepSample] = []
+        self._speed = np.zeros(4)  # tokens for each round, steps; seconds if plain, seconds
+        self._steps = self._nan_rounds = 0
+        self._gained = 0.0
+        self._ece = np.nan
+        self._drifted = self._falls_back = self._failed = False
+
+    def observe(self, outcome: Outcome) -> Report:
+        """Hand the step to the controller, and report on it. This never raises."""
+        report: Report = defaultdict(float)
+        try:
+            try:
+                self._measure(outcome, report)  # first, so that predictions are judged before they learn from it
+            finally:
+                if self._guard:
+                    self._guard.observe(outcome)
+            self._watch(outcome, report)
+        except Exception:
+            report["dspark_controller_errors_total"] += 1
+            if not self._failed:
+                logger.exception("DSpark's monitoring failed. Serving is unaffected, but its metrics are incomplete.")
+            self._failed = True
+        if self._guard and (errors := self._guard.take_errors()):
+            report["dspark_controller_errors_total"] += errors
+        return dict(report)
+
+    def _measure(self, outcome: Outcome, report: Report) -> None:
+        if self._controller:
+            self._unpriced += outcome.timed
+        if not (rounds := len(outcome.proposed)):
+            return
+        self._steps += 1
+        self._gained += 1
+        report["dspark_steps_total"], report["dspark_rounds_total"] = 1, rounds
+        if outcome.replayed:
+            report["dspark_replayed_steps_total"] = 1
+        if plain := rounds - int(np.count_nonzero(outcome.proposed)):
+            report["dspark_plain_rounds_total"] = plain
+        if plain < rounds:
+            self._count_drafts(outcome, report)
+        if self._steps % _STEPS_PER_REFRESH == 0:
+            self._refresh(report)
+
+    def _count_drafts(self, outcome: Outcome, report: Report) -> None:
+        caps = outcome.label_lens
+        lengths = np.array([outcome.verify_lens, np.minimum(caps, outcome.accepted + 1), outcome.accepted])
+        by_position = (lengths[..., None] > self._positions).sum(axis=1).tolist()
+        for name, counts in zip(("verified", "reached", "accepted"), by_position, strict=True):
+            report.update({f"dspark_position_{name}_total:{at}": count for at, count in enumerate(counts, 1) if count})
+        verified, accepted = sum(by_position[0]), sum(by_position[2])
+        report.update(
+            dspark_proposed_tokens_total=int(outcome.proposed.sum()),
+            dspark_budget_tokens_total=int(caps.sum()),
+            dspark_verified_tokens_total=verified,
+            dspark_accepted_tokens_total=accepted,
+            dspark_wasted_tokens_total=max(verified - accepted, 0),
+        )
+        self._gained += accepted / len(caps)
+        if self._controller and (drafted := outcome.drafted()):
+            some = slice(self._steps % (stride := -(-len(drafted.kinds) // _SCORED_ROUNDS)), None, stride)
+            confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])
+            self._reliability.add(survival(confidences), drafted.verify_lens[some], drafted.accepted[some])
+
+    def _refresh(self, report: Report) -> None:
+        self._ece, report["dspark_calibration_brier"], by_chance = self._reliability.scores()
+        report["dspark_calibration_ece"] = self._ece
+        self._drifted = bool(self._ece - by_chance > (_RESTORED if self._drifted else _DRIFTED))
+        samples, gained, self._unpriced, self._gained = self._unpriced, self._gained, [], 0.0
+        if not (samples and self._controller):
+            return
+        seconds = [sample.seconds for sample in samples]
+        self._times += seconds
+        report["dspark_timed_steps_total"], report["dspark_step_seconds_total"] = len(samples), sum(seconds)
+        report["dspark_step_p99_seconds"] = sorted(self._times)[int(0.99 * len(self._times))]
+        for sample in samples:
+            if (at := bisect_left(self._buckets, sample.tokens)) < len(self._buckets):
+                report["dspark_graph_steps_total"] += 1
+                report["dspark_graph_padding_tokens_total"] += self._buckets[at] - sample.tokens
+        if (times := self._controller.predict(samples)) is not None:
+            predicted, plain = times
+            report["dspark_predicted_step_seconds_total"] = float(predicted.sum())
+            report["dspark_step_error_seconds_total"] = float(np.abs(predicted - seconds).sum())
+            self._speed = _SPEED_DECAY * self._speed + (gained, _STEPS_PER_REFRESH, plain.sum(), predicted.sum())
+            tokens, steps, plain_seconds, spent_seconds = self._speed.tolist()
+            report["dspark_estimated_speedup"] = tokens / steps * plain_seconds / spent_seconds
+
+    def _watch(self, outcome: Outcome, report: Report) -> None:
+        watchdog = self._watchdog
+        if not self._controller:
+            watchdog.observe(outcome)
+        if watchdog.nan_rounds > self._nan_rounds:
+            report["dspark_nan_rounds_total"] = watchdog.nan_rounds - self._nan_rounds
+            self._nan_rounds = watchdog.nan_rounds
+        falls_back = bool(self._controller and self._controller.falls_back)
+        if falls_back != self._falls_back:
+            report["dspark_fallback"], self._falls_back = int(falls_back), falls_back
+        alarms = watchdog.alarms
+        # A drafter that has failed outright is badly calibrated too, which would point away from the cause.
+        alarms[Cause.CALIBRATION] = self._drifted and not (alarms[Cause.ACCEPTANCE] or alarms[Cause.NAN])
+        if alarms == self._raised:
+            return
+        for cause, raised in alarms.items():
+            report[f"dspark_alarm:{cause}"] = int(raised)
+            if raised > self._raised[cause]:
+                self._log.raised(cause, watchdog, ece=self._ece, falls_back=falls_back)
+            elif raised < self._raised[cause]:
+                self._log.cleared(cause)
+        self._raised = alarms

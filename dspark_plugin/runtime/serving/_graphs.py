@@ -1,0 +1,45 @@
+"""Which graphs to add where a whole batch verifies one length. Each length needs graphs of its own."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+
+from dspark_plugin.scheduler._options import Options
+
+Shape = tuple[int, int]
+"""A decode graph: its requests, and the tokens of each, anchor included."""
+
+
+def added_shapes(
+    stock: Collection[Shape], options: Options, *, block_size: int, token_sizes: Iterable[int], max_requests: int
+) -> list[Shape]:
+    """No more graphs than the engine captures for itself, up to its largest size in tokens.
+
+    The first width has half of them. Under `auto` that is the plain step's, which must keep up with plain decoding.
+    """
+    taken, sizes = {width for _, width in stock}, sorted(token_sizes)
+    widths = [width for width in _widths(options, block_size) if width not in taken]
+    shapes: list[Shape] = []
+    for place, width in enumerate(widths):
+        spare, others = len(stock) - len(shapes), len(widths) - place - 1
+        share = math.ceil(spare / (1 + (others if place else bool(others))))
+        if share and (most := min(max_requests, sizes[-1] // width)):
+            grid = sorted({min(math.ceil(size / width), most) for size in sizes})
+            shapes += [(requests, width) for requests in _thinned(grid, share)]
+    return shapes
+
+
+def _widths(options: Options, block_size: int) -> list[int]:
+    if options.policy == "plain":
+        return [1]
+    if options.policy == "fixed":
+        return [1 + math.floor(options.budget_fraction * block_size + 0.5)]
+    halves = {math.ceil((block_size + 1) / 2**times) for times in range(1, block_size.bit_length() + 1)}
+    return [1, *sorted(halves - {1}, reverse=True)]
+
+
+def _thinned(grid: list[int], count: int) -> list[int]:
+    """Spaced as squares: padding then grows with the root of a batch's size, and the last size stays."""
+    if len(grid) <= count:
+        return grid
+    return sorted({grid[bisect_left(grid, grid[-1] * (step / count) ** 2)] for step in range(1, count + 1)})

@@ -1,0 +1,173 @@
+"""From a server's options to a running controller."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from dspark_plugin.runtime._environment import DRILL
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.confidence._calibration import Calibration, load_calibration
+from dspark_plugin.scheduler.confidence._live import Kind
+from dspark_plugin.runtime.serving._recording import open_trace
+from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
+from dspark_plugin.scheduler.cost._live import UNKNOWN_COST, LiveCost
+from dspark_plugin.scheduler.cost._model import CostModel
+from dspark_plugin.scheduler.cost._profile import Profile, load_profile
+from dspark_plugin.scheduler._controller import Controller, Drafting
+from dspark_plugin.runtime.serving._drill import DrilledController
+from dspark_plugin.runtime.serving._guard import GuardedController
+from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.runtime.serving._cache import Key
+from dspark_plugin.runtime.serving._writers import ProfileKeeper, TraceKeeper
+
+logger = logging.getLogger(__name__)
+
+STEPS_WORTH_SAVING = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options with their files, read once where the launch was typed."""
+
+    options: Options
+    calibration: Calibration
+    profile: Profile | None
+    typed: frozenset[str]
+    """The options that the user gave. Each is honoured, or the launch stops."""
+
+    @classmethod
+    def read(cls, options: Options, block_size: int, *, typed: Iterable[str] | None = None) -> Self:
+        """`typed` is for an adapter that derives further options from the engine's own flags."""
+        profile = None if options.profile is None else load_profile(options.profile)
+        calibration = load_calibration(options.calibration, block_size)
+        if options.trace is not None:
+            open_trace(options.trace, block_size)
+        given = options.model_fields_set if typed is None else typed
+        typed = frozenset(name for name in given if getattr(options, name) is not None)
+        return cls(options=options, calibration=calibration, profile=profile, typed=typed)
+
+    def require_whole_blocks_suffice(self, reason: str) -> None:
+        """For a launch that has no controller. `reason` says why, and follows the word "because"."""
+        whole = self.options.policy == "fixed" and self.options.budget_fraction == 1
+        met = {"learn", *(("policy", "budget_fraction") if whole else ())}
+        self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
+
+    def require_drafting_suffices(self) -> None:
+        """For data-parallel ranks that step together."""
+        unmet = {"max_p99_step_ms", *(("policy",) if self.options.policy == "plain" else ())}
+        self._refuse(self.typed & unmet, "drafts in every step, because its data-parallel ranks step together")
+
+    @staticmethod
+    def _refuse(names: Collection[str], limit: str) -> None:
+        if names:
+            listed = " and ".join(map(repr, sorted(names)))
+            raise InputError(f"{listed} cannot be honoured: this launch {limit}. Change that, or leave {listed} out")
+
+
+def start_controller(
+    settings: Settings,
+    key: Key,
+    *,
+    ragged: bool,
+    drafting: Drafting,
+    buckets: tuple[int, ...],
+    lengths: tuple[int, ...] = (),
+    time_steps: Callable[[], Sequence[StepSample]] = tuple,
+) -> tuple[GuardedController, str]:
+    """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
+    options = settings.options
+    watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace, key.block_size)] if options.trace else []
+    calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
+    if orders := os.environ.get(DRILL):  # nothing is learned from such steps
+        arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
+        drilled = DrilledController(Path(orders), **arguments, lengths=lengths, drafting=drafting)
+        return GuardedController(drilled), "Steps as `dspark doctor` orders them"
+    if options.policy in ("fixed", "plain"):
+        controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
+        policy = f"fixed at {options.budget_fraction:g}{calibrated}" if options.policy == "fixed" else "plain"
+        return GuardedController(controller, watchers), f"Policy {policy}"
+
+    profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
+    if misfit := profile and _misfit(profile, key):
+        logger.warning("%s %s. Its costs are used as you asked, but not its calibration.", path, misfit)
+    cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), buckets)
+    # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
+    # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
+    live = options.learn and options.policy == "auto"
+    controller = Controller(
+        options=options,
+        calibration=settings.calibration,
+        cost=LiveCost(cost, block_size=key.block_size, buckets=buckets)
+        if live
+        else dataclasses.replace(cost or UNKNOWN_COST, buckets=buckets),
+        ragged=ragged,
+        lengths=lengths,
+        drafting=drafting,
+        learns_calibration=live,
+        settled=bool(profile and profile.key and not misfit),
+    )
+    if profile and not misfit and options.calibration is None:
+        _restore_calibration(controller, profile, key.block_size)
+    line = f"Policy {options.policy}, {source}{calibrated}"
+    if live:
+        watchers.append(ProfileKeeper(key.path, lambda: _learned(controller, key)))
+        line += f"; learning into {key.path}"
+    return GuardedController(controller, watchers), line
+
+
+def _cached(key: Key) -> Profile | None:
+    try:
+        profile = load_profile(key.path) if os.path.exists(key.path) else None
+    except InputError as error:
+        logger.warning("Ignoring a profile: %s.", error)
+        return None
+    if profile and (misfit := _misfit(profile, key)):
+        logger.warning("Ignoring a profile: %s %s.", key.path, misfit)
+        return None
+    return profile
+
+
+def _misfit(profile: Profile, key: Key) -> str | None:
+    if profile.modelled:
+        return "is a model for `dspark plan`, and not a measurement"
+    return f"was learned with {'; '.join(differences)}" if (differences := key.differences(profile.key)) else None
+
+
+def _timed(samples: Sequence[StepSample], buckets: tuple[int, ...]) -> tuple[CostModel | None, str]:
+    if samples:
+        try:
+            return fit_cost_model(samples, buckets), f"costs timed in {len(samples)} shapes"
+        except (ValueError, RuntimeError):
+            logger.exception("Could not fit a cost model to the steps that were timed.")
+    return None, "costs assumed for now"
+
+
+def _restore_calibration(controller: Controller, profile: Profile, block_size: int) -> None:
+    table = controller.calibration.table.copy()
+    for label, calibration in profile.calibrations.items():
+        if len(calibration.scale) == block_size:
+            table[Kind[label.upper()]] = np.array([calibration.scale, calibration.bias])
+    controller.calibration.restart_from(table)
+
+
+def _learned(controller: Controller, key: Key) -> Profile | None:
+    """It reads only what the controller replaces whole, so another thread may call it."""
+    assert controller.live_cost is not None
+    if (steps := controller.live_cost.steps) < STEPS_WORTH_SAVING:
+        return None
+    return Profile.of(
+        controller.cost,
+        origin=f"Measured: {steps} live steps of {key.engine} on {key.hardware}",
+        key=key.as_text(),
+        calibrations={
+            kind.label: Calibration(scale=scale, bias=bias)
+            for kind, (scale, bias) in zip(Kind, controller.calibration.table.tolist(), strict=True)
+        },
+    )

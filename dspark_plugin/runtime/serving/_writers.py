@@ -1,0 +1,119 @@
+"""Writing a server's files, on a thread of their own so that no step waits for a disk."""
+
+import abc
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from dspark_plugin.support._files import remove_stale_parts
+from dspark_plugin.runtime.serving import _recording
+from dspark_plugin.scheduler.confidence._trace import plain_line
+from dspark_plugin.scheduler.cost._profile import Profile, save_profile
+from dspark_plugin.scheduler._step import Outcome
+
+logger = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 1.0
+"""A write follows this soon after the last step."""
+_MOST_WAITING = 4096  # steps
+
+
+class _Keeper(abc.ABC):
+    """Writes when steps pause, and every so often while they do not. An idle server has no thread."""
+
+    def __init__(self, path: Path, *, every_seconds: float) -> None:
+        self.path = path.expanduser()
+        self._every_seconds = every_seconds
+        self._steps = 0
+        self._lock = threading.Lock()
+        self._running = self._failing = False
+
+    def __call__(self, outcome: Outcome) -> None:
+        with self._lock:
+            self._steps += 1
+            if not self._running:
+                with suppress(RuntimeError):  # no thread to be had; the next step tries again
+                    # No daemon, so that a server which stops still writes its last steps.
+                    threading.Thread(target=self._run, name="dspark-keeper", daemon=False).start()
+                    self._running = True
+
+    def _run(self) -> None:
+        while True:
+            due, seen = time.monotonic() + self._every_seconds, None
+            while seen != self._steps and time.monotonic() < due:
+                seen = self._steps
+                time.sleep(PAUSE_SECONDS / 2)
+            written = self._steps
+            try:
+                self.write()
+                self._failing = False
+            except Exception as error:  # this thread must end in order, whatever it was
+                if not self._failing:
+                    logger.warning(
+                        "Cannot write %s (%s). Serving goes on, and it will be tried again.", self.path, error
+                    )
+                self._failing = True
+            with self._lock:
+                if written == self._steps:
+                    self._running = False
+                    return
+
+    @abc.abstractmethod
+    def write(self) -> None: ...
+
+
+class ProfileKeeper(_Keeper):
+    def __init__(self, path: Path, learned: Callable[[], Profile | None]) -> None:
+        super().__init__(path, every_seconds=60)
+        self._learned = learned
+        remove_stale_parts(self.path)
+
+    def write(self) -> None:
+        if (profile := self._learned()) is not None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            save_profile(self.path, profile)
+
+
+class TraceKeeper(_Keeper):
+    def __init__(self, path: Path, block_size: int) -> None:
+        super().__init__(path, every_seconds=PAUSE_SECONDS)
+        self._block_size = block_size
+        self._waiting: deque[tuple[int, Outcome]] = deque()
+        self._told_of_overflow = self._told_of_limit = False
+
+    def __call__(self, outcome: Outcome) -> None:
+        if not len(outcome.proposed):
+            return
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append((self._steps, outcome))
+        elif not self._told_of_overflow:
+            self._told_of_overflow = True
+            logger.warning(
+                "%d steps wait to be written to %s. Until they are, it misses rounds.", _MOST_WAITING, self.path
+            )
+        super().__call__(outcome)
+
+    def write(self) -> None:
+        """Steps leave the queue only once they are in the file."""
+        steps = self._waiting.copy()
+        lines = "".join(_lines(*step) for step in steps).encode()
+        if _recording.append(self.path, self._block_size, lines) and not self._told_of_limit:
+            self._told_of_limit = True
+            limit = _recording.MAX_BYTES // 2**20
+            logger.warning("%s has reached %d MiB. Each time it does, its older half is dropped.", self.path, limit)
+        for _ in steps:
+            self._waiting.popleft()
+        self._told_of_overflow = False
+
+
+def _lines(step: int, outcome: Outcome) -> str:
+    contexts, plain, lines = outcome.contexts, outcome.proposed == 0, ""
+    if rounds := outcome.drafted():
+        lines = rounds.lines(step, None if contexts is None else contexts[~plain].tolist())
+    if plain.any():
+        lines += plain_line(step, int(plain.sum()), None if contexts is None else round(contexts[plain].mean()))
+    return lines

@@ -1,0 +1,69 @@
+"""The plugin's options, defined once. Each engine's spelling derives from this object."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from dspark_plugin.support._errors import InputError, describe
+
+Policy = Literal["auto", "fixed", "cap-accept", "plain"]
+# The last two read the current block's confidences, which the engines never have on the host in time.
+REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    policy: Policy = Field(default="auto", description="What is verified: auto, fixed, cap-accept or plain.")
+    budget_fraction: float = Field(
+        default=1.0, gt=0, le=1, allow_inf_nan=False, description="Under fixed, the share of drafts that is verified."
+    )
+    profile: Path | None = Field(default=None, description="A cost profile to start from, ours or SGLang's.")
+    calibration: Path | None = Field(default=None, description="A calibration to start from, ours or SGLang's.")
+    learn: bool = Field(default=True, description="Learn costs and calibration from traffic: true or false.")
+    min_user_tokens_per_s: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Under auto, queue new requests while they would slow the running ones to below this.",
+    )
+    max_p99_step_ms: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Under auto, decode plainly while over 1 in 100 steps that draft take longer than this.",
+    )
+    trace: Path | None = Field(default=None, description="A file to record rounds in, for `plan` or `calibrate`.")
+
+    @classmethod
+    def parse(cls, values: object) -> Self:
+        """Validate what the user typed. A `budget_fraction` with no policy selects `fixed`."""
+        if not isinstance(values, Mapping):
+            raise InputError(f'expected an object such as {{"policy": "auto"}}, got {values!r}')
+        if "budget_fraction" in values:
+            values = {"policy": "fixed", **values}
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(describe(error, cls.model_fields)) from None
+
+    @field_validator("budget_fraction", "min_user_tokens_per_s", "max_p99_step_ms", mode="before")
+    @classmethod
+    def _not_a_boolean(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("Input should be a number")
+        return value
+
+    @model_validator(mode="after")
+    def _options_fit_the_policy(self) -> Self:
+        if "budget_fraction" in self.model_fields_set and self.policy != "fixed":
+            raise ValueError(
+                f"'budget_fraction' has no effect under policy {self.policy!r}: "
+                "set 'policy' to 'fixed', or leave the fraction out"
+            )
+        for name in ("min_user_tokens_per_s", "max_p99_step_ms"):
+            if getattr(self, name) is not None and self.policy != "auto":
+                raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
+        return self

@@ -1,0 +1,127 @@
+"""Traces: the confidences and acceptances of real rounds, as JSON Lines. They hold no token and no text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, PositiveInt
+
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import parse_object, read_text, validate, without_header
+from dspark_plugin.scheduler.confidence._live import Kind
+
+_FORMAT, _VERSION = "dspark-trace", 2
+_MAX_READ_BYTES = 256 * 2**20
+
+
+class _Header(BaseModel):
+    block_size: PositiveInt
+
+
+class _Round(BaseModel):
+    step: int | None = None
+    source: Literal["drafter", "copy"] = "drafter"
+    context: NonNegativeInt | None = None
+    logits: list[FiniteFloat]
+    verified: NonNegativeInt
+    accepted: NonNegativeInt
+    kind: Literal["greedy", "sampled", "constrained"] = "greedy"
+
+
+class _PlainRounds(BaseModel):
+    rounds: PositiveInt
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Rounds for which the drafter ran."""
+
+    logits: NDArray[np.floating]  # [rounds, block_size], before calibration
+    verify_lens: NDArray[np.integer]  # [rounds]
+    accepted: NDArray[np.integer]  # [rounds]
+    kinds: NDArray[np.integer]  # [rounds]
+
+    def __len__(self) -> int:
+        return len(self.accepted)
+
+    def select(self, rounds: NDArray[np.bool_]) -> "Trace":
+        return Trace(self.logits[rounds], self.verify_lens[rounds], self.accepted[rounds], self.kinds[rounds])
+
+    @staticmethod
+    def join(parts: "Sequence[Trace]") -> "Trace":
+        return Trace(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Trace)))
+
+    def lines(self, step: int | None = None, contexts: Sequence[int] | None = None) -> str:
+        logits = np.nan_to_num(self.logits.astype(np.float64), nan=-99, posinf=99, neginf=-99).round(3)
+        columns = (column.tolist() for column in (logits, self.verify_lens, self.accepted, self.kinds))
+        return "".join(
+            _line(step, "drafter", context, logits=row, verified=verified, accepted=accepted, kind=Kind(kind).label)
+            for context, row, verified, accepted, kind in zip(contexts or [None] * len(self), *columns, strict=True)
+        )
+
+
+def plain_line(step: int, rounds: int, mean_context: int | None) -> str:
+    """A step's plain rounds share a line, or under heavy load they would crowd the others out of the file."""
+    return _line(step, "none", mean_context, rounds=rounds)
+
+
+def _line(step: int | None, source: str, context: int | None, **more: Any) -> str:
+    return json.dumps({"step": step, "source": source, "context": context, **more}) + "\n"
+
+
+def header(block_size: int) -> bytes:
+    return json.dumps({"format": _FORMAT, "version": _VERSION, "block_size": block_size}).encode() + b"\n"
+
+
+def block_size_in(line: dict[str, Any], where: str) -> int | None:
+    """By a header, or by a round of a file that has lost its header. None for a round that does not tell."""
+    if "format" in line or not line.keys() & {"source", "logits"}:
+        return validate(_Header, without_header(line, where, format=_FORMAT, version=_VERSION), where).block_size
+    if line.get("source") == "none":
+        validate(_PlainRounds, line, where)
+        return None
+    found = validate(_Round, line, where)
+    return len(found.logits) if found.source == "drafter" else None
+
+
+def load_trace(path: Path) -> Trace:
+    return load_traffic(path)[0]
+
+
+def load_traffic(path: Path) -> tuple[Trace, NDArray[np.float64]]:
+    """The drafter's rounds, and for each its share of the plain rounds that followed its step."""
+    text = read_text(path, _MAX_READ_BYTES)
+    lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if lines and not lines[-1][1].rstrip().endswith("}"):  # its server is in the middle of writing it
+        lines.pop()
+    rounds: list[_Round] = []
+    block_size, steps, plain_after = None, [], [0]  # the first count is of those before any block
+    for where, line in lines:
+        content = parse_object(line, where)
+        if content.get("source") == "none":
+            plain_after[-1] += validate(_PlainRounds, content, where).rounds
+        elif "logits" not in content:  # parts may have been joined, so a header can stand anywhere
+            block_size = _same(block_size, block_size_in(content, where), where)
+        elif (found := validate(_Round, content, where)).source == "drafter":
+            block_size = _same(block_size, len(found.logits), where)
+            if not found.accepted <= found.verified <= len(found.logits):
+                raise InputError(f"{where}: a round needs accepted <= verified <= {block_size}")
+            if not rounds or found.step is None or found.step != rounds[-1].step:
+                plain_after.append(0)
+            rounds.append(found)
+            steps.append(len(plain_after) - 1)
+    if not rounds:
+        raise InputError(f"{path} holds no rounds with a draft. Record some with the 'trace' option of a server")
+    plain_after[1] += plain_after[0]
+    columns = zip(*((r.logits, r.verified, r.accepted, Kind[r.kind.upper()]) for r in rounds), strict=True)
+    return Trace(*map(np.array, columns)), np.array(plain_after, dtype=float)[steps] / np.bincount(steps)[steps]
+
+
+def _same(block_size: int | None, found: int | None, where: str) -> int:
+    if not found or block_size not in (None, found):
+        raise InputError(f"{where}: a round needs {block_size or 'some'} logits. Give one drafter's rounds")
+    return found

@@ -1,0 +1,37 @@
+"""From a prompt to the ids that a target sees."""
+
+from numbers import Integral
+from os import PathLike
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from dspark_plugin.support._errors import InputError
+
+
+def load_tokenizer(name: str | PathLike[str], revision: str | None = None) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, revision=revision)
+    except Exception as error:  # Transformers raises a dozen kinds for a wrong or damaged model
+        raise cannot_load(name, error) from error
+
+
+def cannot_load(name: object, error: Exception) -> InputError:
+    return InputError(f"cannot load the target {name}: {str(error).strip().splitlines()[0]}")
+
+
+def tokens_of(tokenizer: Any, prompt: Any, number: object) -> list[int]:
+    """Text and messages go through the chat template. `number` names the prompt in errors."""
+    if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
+        return [int(token) for token in prompt]
+    if not tokenizer.chat_template:
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt)
+        raise InputError(
+            f"prompt {number} is a list of messages, but the target has no chat template. Give text or ids"
+        )
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    except Exception as error:  # a template may raise anything
+        raise InputError(f"the target's chat template refuses prompt {number}: {error}") from error

@@ -1,0 +1,120 @@
+"""Each torch twin against the Triton kernel that it stands in for, on every call of real traffic."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from tests.support import PAIRS, expected, with_config
+from tests.vllm_engine.engines import EAGER, engine, speculation
+from tests.vllm_engine.test_features import LONG_PROMPTS
+from vllm_ext.cpu._kernels import TWINS, Switch, _noise, switches
+
+SCRATCH = {"survival"}  # parameters that only the kernel needs
+
+
+def state(value, depth=3):
+    """Every tensor that a call can write, and every object on the way to one."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from state(item, depth)
+    elif depth and type(value).__module__.startswith("vllm.") and "Pool" not in type(value).__name__:
+        yield value
+        for name in getattr(value, "__dict__", None) or getattr(value, "__slots__", ()):
+            yield from state(getattr(value, name), depth - 1)
+
+
+def snapshot(parts):
+    def fields(part):
+        return {
+            k: copy.copy(v) for k, v in getattr(part, "__dict__", {}).items() if k.startswith(("_staged", "_num_dirty"))
+        }
+
+    return [part.clone() if isinstance(part, torch.Tensor) else fields(part) for part in parts]
+
+
+def restore(parts, saved):
+    for part, before in zip(parts, saved, strict=True):
+        if isinstance(part, torch.Tensor):
+            part.copy_(before)
+        elif before:
+            vars(part).update(before)
+
+
+def defined(name, result):
+    """A result, less what the kernel leaves unwritten."""
+    if name == "rejection_sample":
+        sampled, counts = result
+        return [sampled * (torch.arange(sampled.shape[1]) < counts[:, None]), counts]
+    return [part.clone() for part in state(result)]
+
+
+def compare(switch, args, kwargs):
+    """Run the kernel, undo it, run the twin. None if the twin leaves this case to the kernel."""
+    name, arguments = switch.twin.__name__, dict(zip(switch.parameters, args, strict=False)) | kwargs
+    parts = list(state([value for key, value in arguments.items() if key not in SCRATCH]))
+    before = snapshot(parts)
+    wanted = defined(name, switch.original(*args, **kwargs)), snapshot(parts)
+    restore(parts, before)
+    result = switch.twin(**arguments)
+    if result is not NotImplemented:
+        for got, want in zip((defined(name, result), snapshot(parts)), wanted, strict=True):
+            tensors = [[part for part in side if isinstance(part, torch.Tensor)] for side in (got, want)]
+            torch.testing.assert_close(*tensors, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{name}: {text}")
+    return result
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    calls = Counter()
+
+    def call(switch, *args, **kwargs):
+        if (result := compare(switch, args, kwargs)) is NotImplemented:
+            return switch.original(*args, **kwargs)
+        calls[switch.twin] += 1
+        return result
+
+    monkeypatch.setattr(Switch, "call", call)
+    return calls
+
+
+def traffic(vllm):
+    prompts = [*LONG_PROMPTS[:3], *(row["prompt_ids"] for row in expected()[:3])]
+    params = [
+        SamplingParams(temperature=temperature, max_tokens=14, seed=seed, frequency_penalty=0.5 * (seed == 7))
+        for temperature, seed in [(0, 1), (1, -(2**40)), (1.5, 7), (0.7, 2**62), (0, 3), (2, 4)]
+    ]
+    for _ in range(2):  # the second time from the prefix cache
+        vllm.generate(prompts, params)
+
+
+def test_every_twin_equals_its_kernel(compared, tmp_path):
+    limits = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_model_len": 64}
+    windowed = with_config(
+        PAIRS / "qwen3/target",
+        tmp_path / "t",
+        use_sliding_window=True,
+        sliding_window=6,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    )
+    masks_predict = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", sample_from_anchor=False)
+    half = {"budget_fraction": 0.5}
+    for spec, more in [
+        (speculation("weak", options=half, draft_sample_method="probabilistic", draft_temperature_scale=0.8), {}),
+        (speculation(options=half, model=masks_predict), {"model": windowed, "model_impl": "transformers"}),
+    ]:
+        with engine(spec, **limits, **more, **EAGER) as vllm:
+            traffic(vllm)
+    assert all(switch.fits for switch in switches().values())
+    assert [name for name, twin in TWINS.items() if compared[twin] < 3] == []
+
+
+def test_the_comparison_catches_a_wrong_twin(compared, monkeypatch):
+    monkeypatch.setattr(_noise, "uniform", lambda seed, position: 0.999)
+    spec = speculation("weak", options={"policy": "fixed"}, draft_sample_method="probabilistic")
+    with engine(spec, **EAGER) as vllm, pytest.raises(AssertionError, match="rejection_sample"):
+        traffic(vllm)
