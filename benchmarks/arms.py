@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.turns import Turns
-from dspark_plugin.drafter._bundled import TARGET
+from dspark_plugin.drafter import TARGET
 
 
 @dataclass(frozen=True)

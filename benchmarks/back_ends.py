@@ -15,10 +15,8 @@ from typing import Any
 
 from benchmarks.arms import Run, SglangArm, TransformersArm, VllmArm
 from benchmarks.turns import Turns
-from dspark_plugin.drafter._bundled import TARGET
-from dspark_plugin.commands.demo._demo import PROMPTS
-from dspark_plugin.support.prompts._reading import read_prompts
-from dspark_plugin.support.prompts._tokens import load_tokenizer, tokens_of
+from dspark_plugin.drafter import TARGET
+from dspark_plugin.support.prompts import load_tokenizer, read_prompts, tokens_of
 
 _ARMS = {"vllm": VllmArm, "sglang": SglangArm, "transformers": TransformersArm}
 _LEAST_RATIO, _MOST_OUTSIDE = 1.0, 0.25
@@ -26,9 +24,9 @@ _LEAST_RATIO, _MOST_OUTSIDE = 1.0, 0.25
 _arm: Any = None  # in each arm's process
 
 
-def _load(name: str, turns: Turns, player: int) -> None:
+def _load(name: str, turns: Turns, arm_number: int) -> None:
     global _arm
-    turns.me = player
+    turns.me = arm_number
     _arm = _ARMS[name](turns)
 
 
@@ -64,14 +62,14 @@ def main() -> int:
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    tokenizer, texts = load_tokenizer(TARGET), read_prompts(args.prompts) if args.prompts else [t for _, t in PROMPTS]
+    tokenizer, texts = load_tokenizer(TARGET), read_prompts(args.prompts)
     prompts = [tokens_of(tokenizer, text, number) for number, text in enumerate(texts, 1)]
 
     turns, spawn, met = Turns(2), multiprocessing.get_context("spawn"), True
     with ExitStack() as stack:
         arms = []
-        for player, name in enumerate((args.engine, "transformers")):
-            arms.append(stack.enter_context(ProcessPoolExecutor(1, spawn, _load, (name, turns, player))))
+        for arm_number, name in enumerate((args.engine, "transformers")):
+            arms.append(stack.enter_context(ProcessPoolExecutor(1, spawn, _load, (name, turns, arm_number))))
             stack.callback(arms[-1].submit, _call, "close")
 
         def race(concurrency: int, repeat: int, new_tokens: int) -> list[Run]:

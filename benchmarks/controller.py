@@ -20,17 +20,16 @@ import psutil
 from scipy.special import expit
 
 from benchmarks.stock_planners import default_and_tuned
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.cost._profile import load_profile
-from dspark_plugin.commands.plan._simulation import Scene, Server
-from dspark_plugin.commands.plan._workload import synthetic
+from dspark_plugin.commands.plan import Scene, SimulatedServer, synthetic
+from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler.cost import load_profile
 
 _ROOFLINE = Path(__file__).parent.parent / "sps_profiles/qwen3-8b_roofline_h100-sxm.json"
 _TURNS, _STEPS_PER_TURN = 9, 1024
 
 
 def host_time(engine: str, scene: Scene) -> bool:
-    server, spent = Server(scene, Options()), dict.fromkeys(["ours", "stock"], 0.0)
+    server, spent = SimulatedServer(scene, Options()), dict.fromkeys(["ours", "stock"], 0.0)
 
     def timed(who: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def call(argument: Any) -> Any:
@@ -58,7 +57,7 @@ def host_time(engine: str, scene: Scene) -> bool:
 
 def memory(scene: Scene, steps: int) -> bool:
     """Under a load and a context that never stop changing."""
-    server, rng, sizes = Server(scene, Options()), np.random.default_rng(0), []
+    server, rng, sizes = SimulatedServer(scene, Options()), np.random.default_rng(0), []
     for tenth in range(1, 11):
         for _ in range(steps // 1000):
             load, context = (int(2 ** rng.uniform(0, most)) for most in (8, 17))

@@ -24,12 +24,11 @@ from typing import Any
 
 import psutil
 
-from dspark_plugin.commands.audit._clients import Client
-from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.commands.demo._demo import PROMPTS
-from dspark_plugin.commands._launch import Launch
-from dspark_plugin.support.prompts._reading import Prompt, read_prompts
-from dspark_plugin.support.servers._process import Server
+from dspark_plugin.commands import EngineCommand
+from dspark_plugin.commands.audit import Client
+from dspark_plugin.drafter import DRAFTER, TARGET
+from dspark_plugin.support.prompts import PROMPTS, Prompt, read_prompts
+from dspark_plugin.support.servers import EngineServer
 
 _USERS, _SECONDS_PER_LOAD = 12, 20
 _MOST_GROWTH_KIB = 128
@@ -47,7 +46,7 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 
 
-def stream(server: Server, body: dict[str, Any], *, cancel_after: int | None) -> bool:
+def stream(server: EngineServer, body: dict[str, Any], *, cancel_after: int | None) -> bool:
     """Whether every choice ended, or the request got as far as its cancellation."""
     request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body | {"stream": True}).encode())
     request.add_header("Content-Type", "application/json")
@@ -60,7 +59,7 @@ def stream(server: Server, body: dict[str, Any], *, cancel_after: int | None) ->
     return ended == body.get("n", 1)
 
 
-def user(number: int, server: Server, model: str, prompts: list[list[int]], until: float) -> Counter[str]:
+def user(number: int, server: EngineServer, model: str, prompts: list[list[int]], until: float) -> Counter[str]:
     """The number of users at work changes every so often, from one to all."""
     rng, tally = random.Random(number), Counter[str]()
     while (now := time.monotonic()) < until:
@@ -77,7 +76,7 @@ def user(number: int, server: Server, model: str, prompts: list[list[int]], unti
     return tally
 
 
-def memory_mib(server: Server) -> float:
+def memory_mib(server: EngineServer) -> float:
     """Private memory alone: pages of libraries come and go with the machine's other work."""
     family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
     return sum(process.memory_info().rss - process.memory_info().shared for process in family) / 2**20
@@ -93,7 +92,7 @@ def main() -> int:
     parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS")
     args = parser.parse_args()
     texts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
-    launch = Launch.find(args.engine, target=args.target, drafter=args.drafter)
+    launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter)
     with tempfile.TemporaryDirectory() as folder:
         from huggingface_hub.constants import HF_HOME
 
@@ -106,7 +105,7 @@ def main() -> int:
             return _soak(server, texts, args.minutes, Path(folder))
 
 
-def _soak(server: Server, texts: Sequence[Prompt], minutes: float, readings: Path) -> int:
+def _soak(server: EngineServer, texts: Sequence[Prompt], minutes: float, readings: Path) -> int:
     client, until, whole = Client.connect(server.url), time.monotonic() + 60 * minutes, []
     prompts = [client.encode(text) for text in texts[:64]]
     with ThreadPoolExecutor(_USERS) as pool:

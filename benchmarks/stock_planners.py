@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler.cost._profile import additive_table
-from dspark_plugin.commands.plan._simulation import Scene
+from dspark_plugin.commands.plan import Scene
+from dspark_plugin.scheduler.cost import additive_table
 
 Planner = Callable[[NDArray[np.float32]], int]
 _VLLM_PROFILE_CONTEXT, _VLLM_MAX_REQUESTS, _VLLM_MAX_TOKENS = 8192, 1024, 8192

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from dspark_plugin.drafter._bundled import DRAFTER
-from dspark_plugin.drafter.model._padding import W2
+from dspark_plugin.drafter import DRAFTER
+from dspark_plugin.drafter.model import W2
 
 
 def main() -> None:

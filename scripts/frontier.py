@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 
-from dspark_plugin.support._files import write_bytes
-from dspark_plugin.runtime._releases import ENGINES
+from dspark_plugin.runtime import ENGINES
+from dspark_plugin.support import write_bytes
 
 _STYLES = {
     "plain": ("plain decoding", "#000000"),

@@ -23,7 +23,10 @@ def table(engine: str) -> str:
     usual = matrix["default flags"]
     rows = [["Set-up", *usual], ["---"] * (1 + len(usual))]
     rows.append(["Its usual attention back end", *(f"`{found['back_end']}`" for found in usual.values())])
-    rows += [[f"`{name}`" if "_" in name else name[0].upper() + name[1:], *map(cell, row.values())] for name, row in matrix.items()]
+    rows += [
+        [f"`{name}`" if "_" in name else name[0].upper() + name[1:], *map(cell, row.values())]
+        for name, row in matrix.items()
+    ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

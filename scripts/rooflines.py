@@ -7,8 +7,7 @@ A pass takes the longer of reading its weights and doing its arithmetic. Nothing
 
 from pathlib import Path
 
-from dspark_plugin.scheduler.cost._model import CostModel, Curve
-from dspark_plugin.scheduler.cost._profile import Profile, save_profile
+from dspark_plugin.scheduler.cost import CostModel, Curve, Profile, save_profile
 
 # From the makers' data sheets: memory bandwidth in TB/s, and dense 16-bit TFLOP/s.
 GPUS = {"a100-80gb": (2.039, 312), "h100-sxm": (3.35, 989), "b200": (8.0, 2250), "l40s": (0.864, 362)}

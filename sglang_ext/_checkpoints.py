@@ -7,9 +7,8 @@ from typing import Any
 from sglang.srt.environ import envs
 from transformers import PretrainedConfig, Qwen3Config
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.drafter import Description, describe_config, dialect_of
+from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,10 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
-from dspark_plugin.runtime._environment import plugin_enabled
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.runtime._hooks import install
-from dspark_plugin.runtime._releases import refuse_dropped, supported
+from dspark_plugin.runtime import explain_mismatches, install, plugin_enabled, refuse_dropped
+from dspark_plugin.support import InputError
 from sglang_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger(__name__)
@@ -32,20 +29,13 @@ def register() -> None:
             refuse_dropped("sglang")
         except InputError as error:
             raise SystemExit(str(error)) from None  # SGLang only logs an Exception
-    logger.warning("%s DSpark runs as in stock SGLang.", _explain(mismatches))
+    logger.warning("%s DSpark runs as in stock SGLang.", explain_mismatches("sglang", mismatches))
 
 
 @functools.cache
 def activate() -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
-    return _explain(mismatches) if (mismatches := install(HOOKS)) else None
-
-
-def _explain(mismatches: list[str]) -> str:
-    return (
-        f"dspark-plugin works with SGLang {supported('sglang')}, and does not fit this SGLang {version('sglang')}: "
-        f"{'; '.join(mismatches[:3])}."
-    )
+    return explain_mismatches("sglang", mismatches) if (mismatches := install(HOOKS)) else None
 
 
 def resolve(original: Callable[[Any], None], args: Any) -> None:

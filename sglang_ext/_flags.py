@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler import Options
+from dspark_plugin.support import InputError
 
 _PREFIX = "speculative_dspark_"
 

@@ -1,6 +1,6 @@
 """Everything in SGLang that the adapter relies on. To follow a new release, start here."""
 
-from dspark_plugin.runtime._hooks import Hook
+from dspark_plugin.runtime import Hook
 
 _ARGS = "sglang.srt.server_args:ServerArgs"
 
@@ -80,7 +80,7 @@ HOOKS = (
         "sglang_ext._models:draft_slot",
     ),
     # The scheduler: plan before a step, observe after it.
-    Hook("sglang.srt.managers.schedule_batch:Req", "seqlen finished is_retracted grammar sampling_params"),
+    Hook("sglang.srt.managers.schedule_batch:Req", "rid seqlen finished is_retracted grammar sampling_params"),
     Hook(
         "sglang.srt.managers.schedule_batch:ScheduleBatch",
         "reqs forward_mode is_extend_in_batch after_idle_gap seq_lens_cpu seq_lens_sum",

@@ -13,13 +13,12 @@ from sglang.srt.environ import envs
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import load_calibration
-from dspark_plugin.scheduler.cost._profile import load_profile
-from dspark_plugin.drafter._launch_check import check_launch
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.runtime.serving._start import Settings
+from dspark_plugin.drafter import Checkpoint, check_launch
+from dspark_plugin.runtime.serving import Settings
+from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler.confidence import load_calibration
+from dspark_plugin.scheduler.cost import load_profile
+from dspark_plugin.support import InputError
 from sglang_ext._checkpoints import serve_drafter_of
 from sglang_ext._flags import flag, in_flags
 
@@ -35,7 +34,7 @@ _ENGINE_FILES = {
 
 
 @dataclass(kw_only=True)
-class Launch:
+class SglangLaunch:
     settings: Settings
     mode: Mode
     reason: str
@@ -62,7 +61,7 @@ def in_brief(error: Exception) -> str:
     return str(error).partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__
 
 
-def launch_of(server_args: Any) -> Launch | None:
+def launch_of(server_args: Any) -> SglangLaunch | None:
     """None unless this is DSpark under the plugin. Every hook is inert without it."""
     return vars(server_args).get("_dspark_launch")
 
@@ -104,7 +103,7 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
                 logger.warning("Ignoring --%s: %s.", _ENGINE_FILES[option].replace("_", "-"), error)
                 options = options.model_copy(update={option: None})
     settings = Settings.read(options, block_size, typed=typed)
-    launch = vars(args)["_dspark_launch"] = Launch(settings=settings, mode=mode, reason=reason, insisted=insisted)
+    launch = vars(args)["_dspark_launch"] = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted)
     if mode is Mode.STATIC:
         launch.require_whole_blocks_suffice(reason)
 

@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_max_slots
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 
-from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime import swapped
 from sglang_ext._worker import Step, step_of
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
-from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime import swapped
 from sglang_ext._launch import launch_of
 from sglang_ext._modes import uses_graphs
 

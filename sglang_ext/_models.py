@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter.model._loading import check_first_load
+from dspark_plugin.drafter import Description
+from dspark_plugin.drafter.model import check_first_load
 from sglang_ext import _vocabulary
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """For `dspark doctor`, which runs this as a program: how the hooks fit the installed SGLang, as a line of JSON."""
 
-from dspark_plugin.runtime._hooks import print_fit
-from dspark_plugin.runtime._releases import supported
+from dspark_plugin.runtime import print_fit, supported
 from sglang_ext._hooks import DOORS, HOOKS
 
 if __name__ == "__main__":

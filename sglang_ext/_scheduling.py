@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin.runtime._hooks import swapped
-from dspark_plugin.scheduler.confidence._live import Kind
-from dspark_plugin.runtime.monitoring._metrics import Exporter
-from dspark_plugin.runtime.monitoring._monitor import Monitor
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
+from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.scheduler.confidence import Kind
 from sglang_ext._worker import Step, WorkerSide
 
 
@@ -42,7 +40,7 @@ class SchedulerSide:
             return None
         message, sample = self._message.numpy(), None
         if self.guard is not None:
-            shape = StepShape.decoding(len(batch.reqs), self._block_size, sum(r.seqlen for r in batch.reqs))
+            shape = StepShape.decoding([r.rid for r in batch.reqs], self._block_size, sum(r.seqlen for r in batch.reqs))
             plan = self.guard.plan(shape) or Plan(budget=shape.max_drafts)
             sample = untimed_sample(shape, plan, drafted=plan.draft)
             message[:3] = plan.budget, plan.draft, plan.max_requests or 0
@@ -71,6 +69,7 @@ class SchedulerSide:
             caps = proposed if result.cap_lens is None else np.minimum(result.cap_lens.numpy()[rows] - 1, proposed)
             accepted = np.minimum(result.accept_lens.numpy()[rows] - 1, caps)
         outcome = Outcome(
+            ids=[requests[row].rid for row in rows],
             proposed=proposed,
             verify_lens=caps if self._planner.is_compact_mode else proposed,
             caps=caps,
@@ -81,7 +80,7 @@ class SchedulerSide:
             overruns=len(requests) - len(rows),
             replayed=bool(result.can_run_cuda_graph),
             timed=side.clock.finished() if side else (),
-            failed=side is not None and side.shield.take_failure(),
+            failed=side is not None and side.allocations.take_failure(),
         )
         report = self._monitor.observe(outcome)
         if self._export is not None:

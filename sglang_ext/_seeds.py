@@ -19,7 +19,7 @@ from sglang.srt.speculative.dspark_components import dspark_verify
 from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
-from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime import swapped
 from sglang_ext._launch import launch_of
 
 

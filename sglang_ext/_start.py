@@ -18,30 +18,21 @@ from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWork
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
-from dspark_plugin import __version__
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.drafter._dialects import dialect_of
-from dspark_plugin.runtime.monitoring._metrics import Exporter
-from dspark_plugin.runtime.monitoring._monitor import Monitor
-from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.runtime.serving._cache import Key, fingerprint
-from dspark_plugin.runtime.device._buffers import hardware_name
-from dspark_plugin.runtime.serving._start import start_controller
+from dspark_plugin.drafter import dialect_of
+from dspark_plugin.runtime.device import hardware_name
+from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
+from dspark_plugin.runtime.monitoring import Mode as Verifying
+from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
+from dspark_plugin.scheduler import Drafting
+from dspark_plugin.support import InputError
 from sglang_ext._flags import in_flags
-from sglang_ext._launch import MODE_VARIABLE, Launch, in_brief, launch_of
+from sglang_ext._launch import MODE_VARIABLE, SglangLaunch, in_brief, launch_of
 from sglang_ext._memory import NoRoom
 from sglang_ext._modes import obstacle, uses_graphs
 from sglang_ext._scheduling import SchedulerSide
 from sglang_ext._worker import WorkerSide
 
 logger = logging.getLogger(__name__)
-
-_MODE_NAMES = {
-    Mode.COMPACT: "ragged verification",
-    Mode.CAP_ACCEPT: "whole blocks with capped acceptance",
-    Mode.STATIC: "whole blocks, as in stock SGLang",
-}
 
 
 def create(original: Callable[..., None], scheduler: Any, server_args: Any, *rest: Any, **kwargs: Any) -> None:
@@ -67,7 +58,7 @@ def _steps_in_lockstep(args: Any) -> bool:
     return args.attn_dp_size > 1
 
 
-def _foreseen(launch: Launch, server_args: Any) -> str | None:
+def _foreseen(launch: SglangLaunch, server_args: Any) -> str | None:
     args = resolved_view(server_args)
     try:
         model, confident = model_config_of(server_args), _has_confidences(args)
@@ -118,47 +109,41 @@ def _has_confidences(args: Any) -> bool:
     return dialect_of(raw) is not None or raw.get("enable_confidence_head") is True
 
 
-def _scheduler_side(scheduler: Any, launch: Launch, args: Any) -> SchedulerSide:
+def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> SchedulerSide:
     worker = scheduler.draft_worker
     group = worker._tp_sync._tp_group
     first = group.rank_in_group == 0
     buckets = tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ())
-    guard, worker_side, line = None, None, f"{_MODE_NAMES[launch.mode]}, because {launch.reason}"
+    guard, worker_side, scheduling, reason = None, None, None, launch.reason
     if launch.mode is not Mode.STATIC:
         failure = None
         try:
             worker_side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
             if first:
-                guard, policy = _controller(worker, launch, args, buckets)
-                line += f". {policy}"
+                drafting = Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START
+                key = _key(worker, args)
+                guard, scheduling = start_controller(
+                    launch.settings, key, ragged=True, drafting=drafting, buckets=buckets
+                )
         except Exception as error:
             logger.exception("dspark-plugin could not start its scheduler.")
             failure = in_brief(error)
         if _on_any_rank(failure is not None, group):
             reason = f"its scheduler did not start ({failure or 'on another rank'})"
             launch.require_whole_blocks_suffice(reason)
-            guard, worker_side, line = None, None, f"{_MODE_NAMES[Mode.STATIC]}, because {reason}"
+            guard, worker_side, scheduling = None, None, None
     if worker_side:
         worker_side.attach(worker)
     monitor = export = None
     if first:
-        logger.info("dspark-plugin %s: %s.", __version__, line)
+        mode = Verifying.RAGGED if scheduling else Verifying.WHOLE
+        head = getattr(worker.draft_model, "confidence_head", None) is not None
+        startup = Startup(engine="SGLang", mode=mode, reason=reason, scheduling=scheduling, has_confidence_head=head)
+        logger.info("%s", startup.line)
         monitor = Monitor(guard, worker.gamma, buckets)
-    if first and args.enable_metrics:
-        export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), worker.gamma)
+        if args.enable_metrics:
+            export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), worker.gamma, startup.info)
     return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
-
-
-def _controller(worker: Any, launch: Launch, args: Any, buckets: tuple[int, ...]) -> tuple[GuardedController, str]:
-    guard, policy = start_controller(
-        launch.settings,
-        _key(worker, args),
-        ragged=True,
-        drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
-        buckets=buckets,
-    )
-    source = "SGLang's acceptance estimator" if worker.draft_model.confidence_head is None else "the drafter"
-    return guard, f"{policy}; confidences from {source}"
 
 
 def _on_any_rank(happened: bool, group: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dspark_plugin.runtime._hooks import swapped
-from dspark_plugin.drafter.model._padding import W2, kept_tokens
+from dspark_plugin.drafter.model import W2, kept_tokens
+from dspark_plugin.runtime import swapped
 
 
 def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
-from dspark_plugin.runtime._hooks import swapped
-from dspark_plugin.scheduler.cost._fit import StepSample
-from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS, Calibrator, HostRing, Shield, StepClock
+from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Calibrator, HostRing, StepClock
+from dspark_plugin.scheduler.cost import StepSample
 
 _STEPS_IN_FLIGHT = 4
 
@@ -50,7 +50,7 @@ class WorkerSide:
         self._anchors = torch.zeros_like(self._no_tokens)
         self._unused_temperatures = torch.ones(requests, dtype=torch.float32, device=device)
         self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
-        self._tp_sync, self.shield = worker._tp_sync, Shield()
+        self._tp_sync, self.allocations = worker._tp_sync, AllocationGuard()
 
     def attach(self, worker: Any) -> None:
         planner = worker._verify_planner
@@ -59,7 +59,7 @@ class WorkerSide:
 
     def calibrated(self, step: Step, proposal: Any) -> Any:
         confidences, logits = proposal.confidence, proposal.confidence_raw
-        with self.shield:
+        with self.allocations:
             logits = confidences.logit(CONFIDENCE_EPS) if logits is None else logits.float()
             # On the stream of the forward pass, so it lands before the step's tokens do.
             pinned, step.logits = self._ring.next(len(logits))

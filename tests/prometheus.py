@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from dspark_plugin.support.servers._process import Server, free_port
+from dspark_plugin.support.servers._process import EngineServer, free_port
 from tests.support import ROOT, eventually, write_json
 
 RULES, DASHBOARD = (ROOT / "examples/monitoring" / name for name in ("alerts.yml", "dashboard.json"))
@@ -19,7 +19,7 @@ PROGRAM = shutil.which("prometheus") or shutil.which("prometheus", path=ROOT / "
 needs_prometheus = pytest.mark.skipif(not PROGRAM, reason="neither prometheus nor micromamba is on the path")
 
 
-class Prometheus(Server):
+class Prometheus(EngineServer):
     def api(self, route, **query):
         return json.loads(self.get(f"/api/v1/{route}?{urlencode(query)}"))["data"]
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from dspark_plugin.scheduler.cost._fit import Samples
-from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.drafter._bundled import TARGET
+from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.runtime.device._buffers import StepClock
-from dspark_plugin.commands.demo._demo import PROMPTS
+from dspark_plugin.scheduler.cost._fit import Samples
+from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.support.prompts import PROMPTS
 from tests.support import PAIRS, expected, linear_profile
 
 _MORE = [

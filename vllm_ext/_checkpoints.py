@@ -6,10 +6,9 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.runtime._environment import plugin_enabled
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.drafter import Description, describe_config, dialect_of
+from dspark_plugin.runtime import plugin_enabled
+from dspark_plugin.support import InputError
 
 logger = logging.getLogger("vllm.dspark_plugin")
 

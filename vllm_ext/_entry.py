@@ -9,9 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin.runtime._environment import plugin_enabled
-from dspark_plugin.runtime._hooks import install
-from dspark_plugin.runtime._releases import refuse_dropped, supported
+from dspark_plugin.runtime import explain_mismatches, install, plugin_enabled, refuse_dropped
 from vllm_ext._hooks import DOORS, HOOKS
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -20,29 +18,20 @@ logger = logging.getLogger("vllm.dspark_plugin")
 @functools.cache
 def register() -> None:
     if plugin_enabled() and (mismatches := install(DOORS)):
-        logger.warning("%s DSpark runs as in stock vLLM.", _explain(mismatches))
+        logger.warning("%s DSpark runs as in stock vLLM.", explain_mismatches("vllm", mismatches))
 
 
 @functools.cache
 def activate() -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
     if mismatches := install(HOOKS):
-        return _explain(mismatches)
+        return explain_mismatches("vllm", mismatches)
     from vllm_ext._metrics import expect_reports
     from vllm_ext._models import register_models
 
     expect_reports()
     register_models()
     return None
-
-
-def _explain(mismatches: list[str]) -> str:
-    import vllm
-
-    return (
-        f"dspark-plugin works with vLLM {supported('vllm')}, and does not fit this vLLM {vllm.__version__}: "
-        f"{'; '.join(mismatches[:3])}."
-    )
 
 
 def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:

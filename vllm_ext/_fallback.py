@@ -12,9 +12,10 @@ from typing import Any
 from vllm.v1.engine import core as engine_core
 from vllm.v1.worker.workspace import unlock_workspace
 
-from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._graphs import plan_graphs_as_stock
-from vllm_ext._launch import Mode, launch_of, steps_in_lockstep
+from vllm_ext._launch import launch_of, steps_in_lockstep
 from vllm_ext._ranks import RankFailure, together
 
 logger = logging.getLogger("vllm.dspark_plugin")

@@ -5,9 +5,10 @@ from typing import Any
 
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from dspark_plugin.runtime._hooks import swapped
-from dspark_plugin.runtime.serving._graphs import Shape, added_shapes
-from vllm_ext._launch import GraphSizing, Mode, launch_of
+from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.monitoring import Mode
+from dspark_plugin.runtime.serving import Shape, added_shapes
+from vllm_ext._launch import GraphSizing, launch_of
 
 
 def set_sizes(original: Callable[[Any], None], vllm_config: Any) -> None:

@@ -1,6 +1,6 @@
 """Everything in vLLM that the adapter relies on. To follow a new release, start here."""
 
-from dspark_plugin.runtime._hooks import Hook
+from dspark_plugin.runtime import Hook
 
 DOORS = (
     Hook("vllm.engine.arg_utils:EngineArgs", "speculative_config spec_method spec_model"),
@@ -173,6 +173,8 @@ HOOKS = (
     Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
     Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
     # Metrics.
+    Hook("vllm.v1.engine.core:EngineCoreProc._make_ready_response", wrapper="vllm_ext._metrics:send_info"),
+    Hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload", "vllm_ext._metrics:receive_info"),
     Hook("vllm.v1.engine:EngineCoreOutputs", "scheduler_stats"),
     Hook(
         "vllm.v1.spec_decode.metrics:SpecDecodingStats",

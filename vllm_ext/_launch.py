@@ -1,6 +1,5 @@
 """What the user asked for, read once in the front end and carried to every process on vLLM's config."""
 
-import enum
 import logging
 import re
 from collections.abc import Callable
@@ -9,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.drafter._launch_check import check_launch
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.runtime.serving._start import Settings
+from dspark_plugin.drafter import Checkpoint, check_launch
+from dspark_plugin.runtime.monitoring import Mode
+from dspark_plugin.runtime.serving import Settings
+from dspark_plugin.scheduler import Options
+from dspark_plugin.support import InputError
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -22,12 +21,6 @@ logger = logging.getLogger("vllm.dspark_plugin")
 SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
 EXACT_REJECTION = ("standard", "block")
-
-
-class Mode(enum.Enum):
-    RAGGED = "ragged verification"
-    UNIFORM = "one verify length for the whole batch"
-    WHOLE = "whole blocks, as in stock vLLM"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +33,15 @@ class GraphSizing:
 
 
 @dataclass(kw_only=True)
-class Launch:
+class VllmLaunch:
     settings: Settings
     asked_for_ragged: bool
     """The user set `enable_adaptive_verification`; without the plugin it would be off."""
     mode: Mode = Mode.RAGGED
     reason: str = "the attention back end and every feature in use allow it"
     sizing: GraphSizing | None = None
+    info: dict[str, str] | None = None
+    """For `dspark_info`, once the engine core has started."""
 
     def settle(self, spec: Any, mode: Mode, reason: str) -> None:
         self.mode, self.reason = mode, reason
@@ -87,7 +82,7 @@ def steps_in_lockstep(spec: Any) -> bool:
     return spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
 
 
-def launch_of(vllm_config: Any) -> Launch | None:
+def launch_of(vllm_config: Any) -> VllmLaunch | None:
     """None unless this is DSpark under the plugin. Every hook is inert without it."""
     return getattr(getattr(vllm_config, "speculative_config", None), "dspark_launch", None)
 
@@ -132,7 +127,7 @@ def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
         block_size=spec.num_speculative_tokens,
         warn=logger.warning,
     )
-    spec.dspark_launch = launch = Launch(settings=settings, asked_for_ragged=spec.enable_adaptive_verification)
+    spec.dspark_launch = launch = VllmLaunch(settings=settings, asked_for_ragged=spec.enable_adaptive_verification)
 
     parallel = spec.target_parallel_config
     insisted = launch.asked_for_ragged or bool(given)

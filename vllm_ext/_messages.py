@@ -1,6 +1,6 @@
 """What the plugin adds to the messages that vLLM already sends on each step.
 
-The orders go out as `SchedulerOutput.dspark_orders`. The two replies have slots, so they are subclassed.
+The plan goes out as `SchedulerOutput.dspark_planned`. The replies have slots, so they are subclassed.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from vllm.v1.engine import EngineCoreReadyResponse
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
-from dspark_plugin.scheduler.cost._fit import StepSample
-from dspark_plugin.scheduler._step import Plan
+from dspark_plugin.scheduler import Plan
+from dspark_plugin.scheduler.cost import StepSample
 
 Extended = TypeVar("Extended")
 
@@ -28,7 +29,7 @@ class OutputWithRounds(ModelRunnerOutput):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Orders:
+class PlannedStep:
     plan: Plan | None
     """None verifies every draft."""
     sample: StepSample | None
@@ -41,6 +42,11 @@ class Orders:
 class StatsWithReport(SchedulerStats):
     dspark_report: dict[str, float] | None = None
     """A reader that does not know this field skips it."""
+
+
+@dataclass
+class ReadyWithInfo(EngineCoreReadyResponse):
+    dspark_info: dict[str, str] | None = None
 
 
 def extend(message: Any, cls: type[Extended], **more: Any) -> Extended:

@@ -7,14 +7,15 @@ would be simpler, but having one turns statistics on for every server, against `
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from dspark_plugin.runtime.monitoring._metrics import Exporter, Report
-from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.runtime.monitoring import Exporter, MetricUpdates
+from dspark_plugin.scheduler import Outcome
 from vllm_ext._launch import launch_of
-from vllm_ext._messages import StatsWithReport, extend
+from vllm_ext._messages import ReadyWithInfo, StatsWithReport, extend
 
 
 def expect_reports() -> None:
@@ -22,7 +23,7 @@ def expect_reports() -> None:
     EngineCoreOutputs.__annotations__["scheduler_stats"] = StatsWithReport | None
 
 
-def with_report(stats: Any, report: Report) -> Any:
+def with_report(stats: Any, report: MetricUpdates) -> Any:
     return extend(stats, StatsWithReport, dspark_report=report)
 
 
@@ -38,12 +39,23 @@ def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
     spec.num_draft_tokens_per_pos = (drafted[:, None] > np.arange(block_size)).sum(axis=0).tolist()
 
 
+def send_info(original: Callable[[Any], Any], core: Any) -> Any:
+    launch = launch_of(core.vllm_config)
+    return extend(original(core), ReadyWithInfo, dspark_info=launch.info) if launch else original(core)
+
+
+def receive_info(original: Callable[..., None], client: Any, payload: bytes) -> None:
+    original(client, payload)
+    if payload and (launch := launch_of(client.vllm_config)):
+        launch.info = msgspec.msgpack.decode(payload).get("dspark_info") or launch.info
+
+
 def create_logger(original: Callable[..., None], stat_logger: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
     original(stat_logger, vllm_config, *rest, **kwargs)
-    if launch_of(vllm_config):
+    if launch := launch_of(vllm_config):
         block_size = vllm_config.speculative_config.num_speculative_tokens
         labels = stat_logger.per_engine_labelvalues
-        stat_logger.dspark_exporters = {engine: Exporter(labels[engine], block_size) for engine in labels}
+        stat_logger.dspark_exporters = {engine: Exporter(labels[engine], block_size, launch.info) for engine in labels}
 
 
 def record(

@@ -11,8 +11,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
-from dspark_plugin.drafter.model._heads import sequential_head
-from dspark_plugin.drafter.model._loading import check_first_load, check_tensors
+from dspark_plugin.drafter.model import check_first_load, check_tensors, sequential_head
 from vllm_ext._launch import launch_of
 from vllm_ext._vocabulary import fit_update
 

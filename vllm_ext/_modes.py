@@ -11,12 +11,13 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
 from vllm.v1.worker.gpu.attn_utils import get_query_lens_mismatch_unsupported_backend
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
-from dspark_plugin.runtime._hooks import swapped
-from vllm_ext._launch import Launch, Mode, launch_of
+from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.monitoring import Mode
+from vllm_ext._launch import VllmLaunch, launch_of
 from vllm_ext._manager import BudgetManager
 
 
-def _ragged_launch(vllm_config: Any) -> Launch | None:
+def _ragged_launch(vllm_config: Any) -> VllmLaunch | None:
     launch = launch_of(vllm_config)
     return launch if launch and launch.mode is Mode.RAGGED else None
 

@@ -20,7 +20,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu import warmup
 
-from dspark_plugin.scheduler.cost._fit import StepSample
+from dspark_plugin.scheduler.cost import StepSample
 from vllm_ext._ranks import agreed, together
 
 logger = logging.getLogger("vllm.dspark_plugin")

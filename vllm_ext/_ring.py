@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from vllm.v1.worker.gpu.async_utils import stream
 
-from dspark_plugin.runtime.device._buffers import HostRing
+from dspark_plugin.runtime.device import HostRing
 
 
 class OutcomeRing:

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin.scheduler.confidence._live import Kind
-from dspark_plugin.runtime.monitoring._monitor import Monitor
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.scheduler._step import Outcome, StepShape, untimed_sample
-from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS
+from dspark_plugin.runtime.device import CONFIDENCE_EPS
+from dspark_plugin.runtime.monitoring import GuardedController, Monitor
+from dspark_plugin.scheduler import Outcome, StepShape, untimed_sample
+from dspark_plugin.scheduler.confidence import Kind
 from vllm_ext import _metrics
-from vllm_ext._messages import Orders
+from vllm_ext._messages import PlannedStep
 
 
 class SchedulerSide:
@@ -49,7 +48,7 @@ class SchedulerSide:
         # A step is timed from the end of the last. With no request to carry on, the engine may have idled in between.
         follows_on, self.paused = not (self.paused or scheduled.keys() <= joining), False
         as_priced = not padded & drafts.keys()
-        step.dspark_orders = Orders(
+        step.dspark_planned = PlannedStep(
             plan=plan,
             sample=untimed_sample(shape, plan, drafted=bool(offered)) if follows_on and as_priced else None,
             calibration=self.guard.controller.calibration.table,
@@ -60,20 +59,20 @@ class SchedulerSide:
         scheduled, blocks = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         drafts = sum(offered.values())
         others = [tokens - len(blocks.get(request, ())) for request, tokens in scheduled.items()]
-        anchors = others.count(1)
+        ids = [request for request, tokens in zip(scheduled, others, strict=True) if tokens == 1]
         return StepShape(
             requests=len(scheduled),
-            anchors=anchors,
+            ids=ids,
             blocks=len(offered),
             max_drafts=drafts if self._max_logits is None else min(drafts, max(0, self._max_logits - len(scheduled))),
-            prefill_tokens=sum(others) - anchors,
+            prefill_tokens=sum(others) - len(ids),
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
         )
 
     def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
         """Call before vLLM takes in the output, while `requests` still stand as the step found them."""
         offered, drafts = step.dspark_offered, step.scheduled_spec_decode_tokens
-        orders = getattr(step, "dspark_orders", None)
+        planned = getattr(step, "dspark_planned", None)
         rounds, overruns = [], 0
         for row, (request_id, tokens) in enumerate(zip(output.req_ids, output.sampled_token_ids or (), strict=False)):
             request = requests.get(request_id)
@@ -84,16 +83,17 @@ class SchedulerSide:
             elif request_id in step.dspark_padded:
                 continue
             elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
-                kind = orders.kinds.get(request_id, 0) if orders else 0
+                kind = planned.kinds.get(request_id, 0) if planned else 0
                 rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind, request.num_tokens))
         rows, proposed, verify_lens, accepted, kinds, contexts = np.array(rounds, dtype=np.int64).reshape(-1, 6).T
         logits = caps = None
         if (reported := getattr(output, "dspark_rounds", None)) is not None:
             caps = reported[rows, -1].astype(np.int64)
-            verify_lens = verify_lens if orders and orders.plan and orders.plan.cap_only else caps
+            verify_lens = verify_lens if planned and planned.plan and planned.plan.cap_only else caps
             confidences = reported[rows, :-1].astype(np.float64).clip(CONFIDENCE_EPS, 1 - CONFIDENCE_EPS)
             logits = np.log(confidences / (1 - confidences))
         return Outcome(
+            ids=[output.req_ids[row] for row in rows],
             proposed=proposed,
             verify_lens=verify_lens,
             caps=caps,

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
-from dspark_plugin.runtime._hooks import swapped
+from dspark_plugin.runtime import swapped
 from vllm_ext._launch import EXACT_REJECTION
 
 

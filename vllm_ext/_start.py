@@ -5,12 +5,10 @@ from typing import Any
 
 import vllm
 
-from dspark_plugin import __version__
-from dspark_plugin.runtime.monitoring._monitor import Monitor
-from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.runtime.serving._cache import Key, fingerprint
-from dspark_plugin.runtime.serving._start import start_controller
-from vllm_ext._launch import Mode, launch_of, steps_in_lockstep
+from dspark_plugin.runtime.monitoring import Mode, Monitor, Startup
+from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
+from dspark_plugin.scheduler import Drafting
+from vllm_ext._launch import launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide
 from vllm_ext._worker import Readiness, get_ready
@@ -29,11 +27,11 @@ def prepare(core: Any, vllm_config: Any) -> None:
             launch.mode, launch.reason = Mode.WHOLE, "there is no memory for the plugin's buffers"
     launch.require_options_honoured(vllm_config.speculative_config)
     ready = workers[0] if launch.mode is not Mode.WHOLE else None
-    line = f"{launch.mode.value}, because {launch.reason}"
+    scheduling = None
     if ready:
         # Each such rank has its own cache, so they could disagree on timing steps.
         lockstep = steps_in_lockstep(vllm_config.speculative_config)
-        guard, policy = start_controller(
+        guard, scheduling = start_controller(
             launch.settings,
             _key(vllm_config, ready),
             ragged=ready.mode is Mode.RAGGED,
@@ -42,9 +40,12 @@ def prepare(core: Any, vllm_config: Any) -> None:
             lengths=ready.lengths,
             time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(ready.lengths,))[-1],
         )
-        source = "the drafter's confidence head" if ready.has_confidence_head else "vLLM's acceptance estimator"
-        line += f". {policy}; confidences from {source}"
-    logger.info("dspark-plugin %s: %s.", __version__, line)
+    head = bool(ready and ready.has_confidence_head)
+    startup = Startup(
+        engine="vLLM", mode=launch.mode, reason=launch.reason, scheduling=scheduling, has_confidence_head=head
+    )
+    logger.info("%s", startup.line)
+    launch.info = startup.info
     monitor = Monitor(guard, vllm_config.speculative_config.num_speculative_tokens, ready.buckets if ready else ())
     vllm_config.dspark_scheduler_side = SchedulerSide(guard, monitor, ready.max_logits if ready else None)
 

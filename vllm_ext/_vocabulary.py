@@ -9,7 +9,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
-from dspark_plugin.drafter.model._padding import W2, kept_tokens
+from dspark_plugin.drafter.model import W2, kept_tokens
 
 
 def load_drafter(original: Callable[..., Any], target_model: Any, vllm_config: Any) -> Any:

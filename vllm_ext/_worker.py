@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler._step import Plan
-from dspark_plugin.runtime.device._buffers import CONFIDENCE_EPS, Calibrator, Shield, StepClock, hardware_name
+from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Calibrator, StepClock, hardware_name
+from dspark_plugin.runtime.monitoring import Mode
+from dspark_plugin.scheduler import Plan
 from vllm_ext._graphs import captured_lengths, take_replay
-from vllm_ext._launch import Mode, launch_of
+from vllm_ext._launch import launch_of
 from vllm_ext._manager import BudgetManager
-from vllm_ext._messages import Orders, OutputWithRounds, extend
+from vllm_ext._messages import OutputWithRounds, PlannedStep, extend
 from vllm_ext._ring import OutcomeRing
 from vllm_ext._seeds import share_noise
 
@@ -55,34 +56,34 @@ class WorkerSide:
             main_stream=runner.main_stream,
             copy_stream=runner.output_copy_stream,
         )
-        self._shield = Shield()
-        self._orders: Orders | None = None
+        self._allocations = AllocationGuard()
+        self._planned: PlannedStep | None = None
         self._holds_drafts = self._drafts = False
         self._batch: Any = None
         self._rounds: NDArray[np.float32] | None = None
 
     def begin(self, step: Any) -> None:
-        self._orders = getattr(step, "dspark_orders", None)
+        self._planned = getattr(step, "dspark_planned", None)
         self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
         self._drafts = step.num_spec_tokens_to_schedule > 0
         if self.manager is not None:
-            plan = self._orders.plan if self._orders else None
+            plan = self._planned.plan if self._planned else None
             self.manager.budget = None if plan is None or plan.cap_only else plan.budget
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
         # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
-        self._clock.mark(self._orders.sample if self._orders else None)
+        self._clock.mark(self._planned.sample if self._planned else None)
         self._batch, self._rounds = batch, None
         if not self._holds_drafts:
             return
-        lengths, plan = batch.cu_num_logits.diff() - 1, self._orders.plan if self._orders else None
+        lengths, plan = batch.cu_num_logits.diff() - 1, self._planned.plan if self._planned else None
         if plan is not None and plan.cap_only and plan.budget < batch.num_draft_tokens:
             self._cap(plan, lengths, batch.idx_mapping)
             # The token after the cap stays. Accepted or resampled, it is a draw from the target.
             dropped = (num_sampled - 1 - lengths).clamp_(min=0)
             num_sampled -= dropped
             num_rejected += dropped
-        with self._shield:
+        with self._allocations:
             self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
 
     def _cap(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> None:
@@ -96,16 +97,16 @@ class WorkerSide:
         batch, self._batch = self._batch, None
         if self._drafts:
             self._take_confidences(batch)
-        timed, failed = self._clock.finished(), self._shield.take_failure()
+        timed, failed = self._clock.finished(), self._allocations.take_failure()
         return {"dspark_rounds": self._rounds, "dspark_timed": timed, "dspark_failed": failed}
 
     def _take_confidences(self, batch: Any) -> None:
         confidences = raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
         self._raw_confidences[batch.idx_mapping] = raw
-        if self.manager is not None and self._orders is not None:
-            with self._shield:
-                kinds = np.array([self._orders.kinds.get(request, 0) for request in batch.req_ids])
-                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._orders.calibration, kinds)
+        if self.manager is not None and self._planned is not None:
+            with self._allocations:
+                kinds = np.array([self._planned.kinds.get(request, 0) for request in batch.req_ids])
+                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._planned.calibration, kinds)
             self.manager.confidences[batch.idx_mapping] = confidences
 
 
@@ -114,7 +115,7 @@ def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwarg
     original(runner, *rest, **kwargs)
     launch = launch_of(runner.vllm_config)
     if launch and launch.mode is not Mode.WHOLE and runner.speculator is not None:
-        with Shield():
+        with AllocationGuard():
             runner.dspark_buffers = WorkerSide(runner)
 
 

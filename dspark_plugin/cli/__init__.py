@@ -7,16 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from dspark_plugin import __version__
-from dspark_plugin.cli import _audit
-from dspark_plugin.cli import _bench
-from dspark_plugin.cli import _calibrate
-from dspark_plugin.cli import _demo
-from dspark_plugin.cli import _doctor
-from dspark_plugin.cli import _eval
-from dspark_plugin.cli import _generate
-from dspark_plugin.cli import _plan
-from dspark_plugin.cli import _profile
-from dspark_plugin.cli import _train
+from dspark_plugin.cli import (
+    _audit,
+    _bench,
+    _calibrate,
+    _demo,
+    _doctor,
+    _eval,
+    _generate,
+    _path,
+    _plan,
+    _profile,
+    _train,
+)
 
 __all__ = ["main"]
 
@@ -26,12 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dspark", description="Confidence-scheduled DSpark speculative decoding.")
     parser.add_argument("--version", action="version", version=f"dspark-plugin {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (_demo, _doctor, _audit, _generate, _profile, _plan, _bench, _train, _calibrate, _eval):
+    for command in (_demo, _doctor, _audit, _generate, _profile, _plan, _bench, _train, _calibrate, _eval, _path):
         command.add_to(commands)
     args = parser.parse_args(argv)
 
-    from dspark_plugin.support._errors import InputError
-    from dspark_plugin.support.servers._process import EngineError
+    from dspark_plugin.support import EngineError, InputError
 
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no engine is left running
         signal.signal(stop, signal.default_int_handler)

@@ -59,8 +59,8 @@ def report_writer(
     out: Path | None, *, title: str, keys: tuple[str, ...], inputs: list[Path | None]
 ) -> Callable[[str, dict[str, Any]], None]:
     """Checks now that the page and its JSON can be written. An earlier report is known by its `title` and `keys`."""
-    from dspark_plugin.support._files import make_folder, write_bytes, write_object
-    from dspark_plugin.support.reports._outputs import page_titled, with_keys
+    from dspark_plugin.support import make_folder, write_bytes, write_object
+    from dspark_plugin.support.reports import page_titled, with_keys
 
     if out is None:
         return lambda html, content: None
@@ -86,7 +86,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
 
 
 def need_torch() -> None:
-    from dspark_plugin.support._errors import InputError
+    from dspark_plugin.support import InputError
 
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise InputError(

@@ -26,11 +26,10 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.commands.audit._audit import Audit
-    from dspark_plugin.commands.demo._demo import PROMPTS
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.commands.audit import Audit
+    from dspark_plugin.support.prompts import read_prompts
 
-    texts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
+    texts = read_prompts(args.prompts)
     audit = Audit(
         args.url,
         args.reference_url,

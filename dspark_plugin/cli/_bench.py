@@ -63,20 +63,16 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin import __version__
-    from dspark_plugin.support._errors import InputError
-    from dspark_plugin.commands.demo._demo import PROMPTS
-    from dspark_plugin.commands._launch import Launch
-    from dspark_plugin.support.prompts._reading import read_domains
+    from dspark_plugin.commands import EngineCommand
+    from dspark_plugin.support import InputError
+    from dspark_plugin.support.prompts import read_domains
 
     write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
-    prompts = read_domains(args.prompts) if args.prompts else PROMPTS
-    launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
+    prompts = read_domains(args.prompts)
+    launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
 
-    from dspark_plugin.commands.bench._arms import added
-    from dspark_plugin.commands.bench._figures import Figures, Limits
-    from dspark_plugin.commands.bench._report import Report
-    from dspark_plugin.commands.bench._run import Design, compare
-    from dspark_plugin.commands.bench._traffic import Cell, Traffic
+    from dspark_plugin.commands.bench import BenchReport, Design, Figures, Limits, added, compare
+    from dspark_plugin.commands.load import Cell, Traffic
 
     own = list(map(added, args.arm))
     if len({arm.name for arm in own}) < len(own):
@@ -99,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         "hardware": results.rehearsal and results.rehearsal.profile.key["hardware"],
         "together": results.together,
     }
-    report = Report(setup, Figures(results, traffic, Limits(args.max_ttft_ms, args.max_tpot_ms)), results.failed)
+    report = BenchReport(setup, Figures(results, traffic, Limits(args.max_ttft_ms, args.max_tpot_ms)), results.failed)
     print(json.dumps(report.content()) if args.json else report.text(), flush=True)
     write(report.html(), report.content())
     return int(bool({"plain", "plugin"} & results.failed.keys()))

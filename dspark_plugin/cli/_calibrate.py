@@ -32,13 +32,10 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support._errors import InputError
-    from dspark_plugin.support._files import write_bytes
-    from dspark_plugin.scheduler.confidence._calibration import save_calibration
-    from dspark_plugin.commands.calibrate._calibrating import calibrate
-    from dspark_plugin.commands.calibrate._rounds import read_rounds
-    from dspark_plugin.support.reports._outputs import of_format, page_titled
-    from dspark_plugin.support.reports._tables import as_text
+    from dspark_plugin.commands.calibrate import calibrate, read_rounds
+    from dspark_plugin.scheduler.confidence import save_calibration
+    from dspark_plugin.support import InputError, write_bytes
+    from dspark_plugin.support.reports import as_text, of_format, page_titled
 
     decoding = args.target, args.drafter, args.prompts
     if any(decoding) if args.trace else not all(decoding):
@@ -66,13 +63,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _decode(args: argparse.Namespace) -> Any:
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.support.prompts import read_prompts
 
     prompts = read_prompts(args.prompts)
     need_torch()
+    from dspark_plugin.commands.evaluate import record
     from dspark_plugin.decoding import Decoder
-    from dspark_plugin.commands.evaluate._runs import record
 
     decoder = Decoder(args.target, args.drafter, dtype=args.dtype, device=args.device)
     options = {"max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
-    return record(decoder, prompts, args.temperature, progress=progress, **options)
+    return record(decoder, prompts, args.temperature, **options)

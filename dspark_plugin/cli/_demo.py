@@ -18,21 +18,20 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.runtime._releases import ENGINES
-    from dspark_plugin.commands.demo._demo import run_demo
+    from dspark_plugin.commands.demo import run_demo
+    from dspark_plugin.runtime import ENGINES
+    from dspark_plugin.support.reports import as_text
 
     report = run_demo(args.engine, progress)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
         return 0
     print(f"\nMeasured in {ENGINES[report.engine]} on this machine's {report.device}, greedy, one request at a time:\n")
-    print(f"{'domain':8}{'prompt':48}{'tokens':>7}{'accepted length':>17}{'verified share':>16}{'plain':>7}")
-    for answer in report.answers:
-        prompt = textwrap.shorten(answer.prompt, 46, placeholder=" ...")
-        print(
-            f"{answer.domain:8}{prompt:48}{answer.tokens:7}{answer.accepted_length:17.2f}{answer.verified_share:16.0%}"
-            f"{answer.plain_share:7.0%}"
-        )
+    rows: list[list[object]] = [["prompt", "domain", "tokens", "accepted length", "verified share", "plain"]]
+    for each in report.answers:
+        figures = f"{each.accepted_length:.2f}", f"{each.verified_share:.0%}", f"{each.plain_share:.0%}"
+        rows.append([textwrap.shorten(each.prompt, 46, placeholder=" ..."), each.domain, each.tokens, *figures])
+    print(as_text(rows))
     print("\naccepted length: tokens gained per pass of the target; plain decoding gains 1")
     print("verified share:  the drafts that the scheduler judged worth verifying")
     print("plain:           the passes before which it judged that drafting would not pay")

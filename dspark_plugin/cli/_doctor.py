@@ -3,8 +3,6 @@
 import argparse
 import dataclasses
 import json
-import shlex
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +30,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support._errors import InputError
-    from dspark_plugin.commands.doctor._examination import Examination
-    from dspark_plugin.drafter._findings import exit_status, has_fault
-    from dspark_plugin.drafter._checkpoint import Checkpoint
+    from dspark_plugin.commands.doctor import Examination, report_text
+    from dspark_plugin.drafter import Checkpoint, exit_status, has_fault
+    from dspark_plugin.support import InputError
 
     if "" in (args.target, args.drafter):
         raise InputError("--target or --drafter is empty. Give a folder, a hub id or a config file")
@@ -55,71 +52,17 @@ def run(args: argparse.Namespace) -> int:
         "acceptance": acceptance and dataclasses.asdict(acceptance),
         "serving": serving,
     }
-    print(json.dumps(report) if args.json else _text(report))
+    print(json.dumps(report) if args.json else report_text(report))
     return exit_status(examination.findings)
 
 
 def _serve(args: argparse.Namespace, findings: list[Any]) -> dict[str, Any]:
-    from dspark_plugin.commands.doctor._serving import ServingCheck
-    from dspark_plugin.commands.demo._demo import PROMPTS
-    from dspark_plugin.commands._launch import Launch
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.commands import EngineCommand
+    from dspark_plugin.commands.doctor import ServingCheck
+    from dspark_plugin.support.prompts import read_prompts
 
-    prompts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
-    launch = Launch.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
+    prompts = read_prompts(args.prompts)
+    launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
     check = ServingCheck(launch, [f"--dtype={args.dtype}"] * bool(args.dtype) + args.engine_arguments, progress)
     findings += check.run(prompts)
     return dataclasses.asdict(check.report)
-
-
-def _text(report: dict[str, Any]) -> str:
-    parts = []
-    if drafter := report["drafter"]:
-        parts.append(
-            f"Drafter: {drafter['dialect']} dialect, blocks of {drafter['block_size']}, taps "
-            f"{list(drafter['target_layer_ids'])}, head {drafter['head']} of rank {drafter['markov_rank']}"
-        )
-    if acceptance := report["acceptance"]:
-        parts.append(_acceptance(acceptance))
-    if serving := report["serving"]:
-        parts.append(_serving(serving))
-    for finding in report["findings"]:
-        cause, *log = f"{finding['severity'].upper()} ({finding['check']}): {finding['cause']}.".splitlines()
-        lines = [_wrapped(cause, ""), *(f"    {line}" for line in log), _wrapped(finding["fix"] + ".", "  Fix: ")]
-        parts.append("\n".join(lines))
-    faults = sum(finding["severity"] == "fault" for finding in report["findings"])
-    untested = any(finding["check"] in ("skipped", "inconclusive") for finding in report["findings"])
-    verdict = f"{faults or 'No'} fault{'s' * (faults > 1)} found{', but not everything was checked' * untested}."
-    return "\n\n".join([*parts, verdict])
-
-
-def _wrapped(text: str, start: str) -> str:
-    return textwrap.fill(
-        text, 110, initial_indent=start, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
-
-
-def _acceptance(found: dict[str, Any]) -> str:
-    lines = [f"Measured, greedy, over {found['anchors']} blocks: accepted length {found['accepted_length']:.2f}"]
-    lines.append(f"  {'position':20}" + "".join(f"{at:6}" for at in range(1, len(found["survival"]) + 1)))
-    for key in ("conditional", "survival", "predicted_survival"):
-        if found[key]:
-            cells = ("     -" if value is None else f"{value:6.2f}" for value in found[key])
-            lines.append(f"  {key.replace('_', ' '):20}{''.join(cells)}")
-    lines += [f"  with {name}: {length:.2f}" for name, length in list(found["variants"].items())[1:]]
-    return "\n".join(lines)
-
-
-def _serving(found: dict[str, Any]) -> str:
-    lines = [", ".join(f"{name} {release}" for name, release in found["versions"].items()) + f", on {found['device']}"]
-    lines.append(f"Arguments: {shlex.join(found['arguments'])}")
-    lines += [_wrapped(found["startup_line"], "")] if found["startup_line"] else []
-    if found["drills"]:
-        lines.append(f"\n{'':32}steps  replayed  drafts  verified  accepted  equal answers  near-ties")
-    for drill in found["drills"]:
-        equal = f"{drill['answers'] - drill['near_ties'] - drill['wrong_answers']} of {drill['answers']}"
-        lines.append(
-            f"{drill['name']:32}{drill['steps']:5}{drill['replayed_steps']:10}{drill['proposed_tokens']:8}"
-            f"{drill['verified_tokens']:10}{drill['accepted_tokens']:10}{equal:>15}{drill['near_ties']:11}"
-        )
-    return "\n".join(lines)

@@ -32,23 +32,19 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.drafter._checkpoint import Checkpoint
-    from dspark_plugin.commands.evaluate import _report
-    from dspark_plugin.commands.demo._demo import PROMPTS
-    from dspark_plugin.support.prompts._reading import read_domains
-    from dspark_plugin.support.reports._tables import as_text
+    from dspark_plugin.drafter import Checkpoint
+    from dspark_plugin.support.prompts import read_domains
 
-    prompts, drafters = read_domains(args.prompts) if args.prompts else PROMPTS, list(dict.fromkeys(args.drafter))
+    prompts, drafters = read_domains(args.prompts), list(dict.fromkeys(args.drafter))
     for drafter in drafters:  # so that a mistake in the last one costs no run of the first
         Checkpoint(drafter).description()
     write = report_writer(args.out, title="DSpark evaluation", keys=("origin", "runs"), inputs=[args.prompts])
     need_torch()
-    from dspark_plugin.commands.evaluate._runs import compare
+    from dspark_plugin.commands.evaluate import compare, report_page, report_text
 
     options = {name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device")}
     heats = list(dict.fromkeys(args.temperature or [0.0]))
     report = compare(args.target, drafters, prompts, heats, progress=progress, **options)
-    write(_report.html(report), report)
-    tables = (as_text(rows(report)) for rows in (_report.length_rows, _report.position_rows, _report.time_rows))
-    print(json.dumps(report) if args.json else "\n\n".join([report["origin"], *tables]))
+    write(report_page(report), report)
+    print(json.dumps(report) if args.json else report_text(report))
     return 0

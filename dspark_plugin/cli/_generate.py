@@ -59,7 +59,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.support.prompts import read_prompts
 
     def given(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names}

@@ -25,11 +25,11 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.commands.plan import _frontier
-    from dspark_plugin.commands.plan._report import simulate
+    from dspark_plugin.commands.plan import check_picture, frontier_text, save_picture, simulate
+    from dspark_plugin.support.reports import as_text
 
     if args.out:
-        _frontier.check_picture(args.out, inputs=[args.sps, args.trace])
+        check_picture(args.out, inputs=[args.sps, args.trace])
     report = simulate(
         sps=args.sps,
         concurrencies=args.concurrency,
@@ -41,16 +41,15 @@ def run(args: argparse.Namespace) -> int:
         progress=progress,
     )
     if args.out:
-        _frontier.save_picture(args.out, report.rows)
+        save_picture(args.out, report.rows)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
         return 0
     print("This is a simulation. Nothing below was measured.", *report.assumptions, sep="\n- ")
-    print(f"\n{'tokens/s at concurrency':24}" + "".join(f"{concurrency:>16}" for concurrency in args.concurrency))
-    for policy in dict.fromkeys(row.policy for row in report.rows):
-        cells = (f"{row.tokens_per_s:.0f} ({row.speed_up:.2f}x)" for row in report.rows if row.policy == policy)
-        print(f"{policy:24}" + "".join(f"{cell:>16}" for cell in cells))
-    print(f"\n{_frontier.as_text(report.rows)}\n")
+    table: dict[str, list[object]] = {"tokens/s at concurrency": args.concurrency}
+    for row in report.rows:
+        table.setdefault(row.policy, []).append(f"{row.tokens_per_s:.0f} ({row.speed_up:.2f}x)")
+    print("", as_text([[name, *cells] for name, cells in table.items()]), "", frontier_text(report.rows), "", sep="\n")
     for row in report.rows:
         if row.policy == "auto":
             choice = (

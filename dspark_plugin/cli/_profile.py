@@ -29,13 +29,12 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support._errors import InputError
-    from dspark_plugin.support._files import write_object
-    from dspark_plugin.scheduler.cost._profile import load_profile
-    from dspark_plugin.commands._launch import Launch
-    from dspark_plugin.support.reports._outputs import Output, of_format, with_keys
-    from dspark_plugin.commands.profile._profile import in_format, measure
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.commands import EngineCommand
+    from dspark_plugin.commands.profile import in_format, measure
+    from dspark_plugin.scheduler.cost import load_profile
+    from dspark_plugin.support import InputError, write_object
+    from dspark_plugin.support.prompts import read_domains
+    from dspark_plugin.support.reports import Output, of_format, with_keys
 
     if bool(args.sps) == bool(args.target or args.drafter) or bool(args.target) != bool(args.drafter):
         raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")
@@ -55,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
     if args.sps:
         profile = load_profile(args.sps)
     else:
-        prompts = read_prompts(args.prompts) if args.prompts else None
+        prompts = read_domains(args.prompts)
         profile, path = measure(
-            Launch.find(
+            EngineCommand.find(
                 args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size, trace=args.trace
             ),
             concurrencies=args.concurrency,

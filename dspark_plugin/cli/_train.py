@@ -60,15 +60,13 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support.prompts._reading import read_prompts
+    from dspark_plugin.support.prompts import read_prompts
 
     started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
     for prompt in prompts:
         digest.update(json.dumps(prompt).encode())
     need_torch()
-    from dspark_plugin.commands.train._recipe import Recipe
-    from dspark_plugin.commands.train._run import train
-    from dspark_plugin.commands.train._store import Clock
+    from dspark_plugin.commands.train import Clock, Recipe, train
 
     given = {name: value for name, value in vars(args).items() if name in Recipe.model_fields and value is not None}
     defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}

@@ -1,1 +1,3 @@
-"""The logic behind the `dspark` subcommands. Private."""
+"""The logic of each `dspark` command, and the engine's command line that they share."""
+
+from dspark_plugin.commands._launch import EngineCommand

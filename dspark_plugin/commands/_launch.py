@@ -7,20 +7,19 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from dspark_plugin.runtime._environment import cpu_selected, plugin_enabled
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.runtime._releases import ENGINES
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.support.servers._process import Server, engine_server
+from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled
+from dspark_plugin.support import InputError
+from dspark_plugin.support.servers import EngineServer, engine_server
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class EngineCommand:
     engine: str
     device: str
     target: str
@@ -55,7 +54,7 @@ class Launch:
         max_length: int | None = None,
         gpu_share: float | None = None,
         more: Sequence[str] = (),
-    ) -> Iterator[tuple[Server, str]]:
+    ) -> Iterator[tuple[EngineServer, str]]:
         """The server, and the plugin's start-up line. `more` holds the engine's own arguments."""
         name = ENGINES[self.engine]
         progress(f"Starting {name} with {self.target} on the {self.device}.")
@@ -98,11 +97,19 @@ class Launch:
         flags += [f"--speculative-dspark-block-size={length}"]
         return flags + [f"--speculative-dspark-trace={self.trace}"] * bool(self.trace)
 
-    def startup_line(self, server: Server) -> str:
+    def startup_line(self, server: EngineServer) -> str:
+        """To show to the user. What a command needs to know of a server is in `server_info`."""
         if not (started := re.search(r"dspark-plugin \d\S*: .*", server.log())):
             name = ENGINES[self.engine]
             raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
         return started[0]
+
+
+def server_info(server: EngineServer) -> dict[str, str]:
+    """The labels of `dspark_info`. Empty for a server without the plugin, or without metrics."""
+    with suppress(InputError):
+        return next((sample.labels for sample in server.http.metrics() if sample.name == "dspark_info"), {})
+    return {}
 
 
 def has_gpu() -> bool:

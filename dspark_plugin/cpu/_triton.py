@@ -1,13 +1,7 @@
 """Running an engine's Triton kernels in Triton's interpreter."""
 
 import functools
-import os
 from typing import Any
-
-
-def select_interpreter() -> None:
-    """Call before the engine defines its kernels."""
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @functools.cache

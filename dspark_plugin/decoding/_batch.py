@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
-from dspark_plugin.drafter.model._model import Drafter
-from dspark_plugin.scheduler._step import Outcome, StepShape
+from dspark_plugin.drafter.model import Drafter
+from dspark_plugin.scheduler import Outcome, StepShape
+from dspark_plugin.support import InputError
 
 Lap = Callable[[str], None]
 
@@ -30,6 +30,7 @@ class Request:
     stop_tokens: Collection[int]
     generator: torch.Generator
     """Its own, so that what it draws does not depend on its neighbours."""
+    id: object = field(default_factory=object)
     output: list[int] = field(default_factory=list)
     verified: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
@@ -70,7 +71,8 @@ class Batch:
 
     def round(self, policy: Policy) -> None:
         requests, block_size = len(self.live), self._drafter.description.block_size
-        shape = StepShape.decoding(requests, block_size, int(self._caches.lengths.sum()))
+        ids = [request.id for request in self.live]
+        shape = StepShape.decoding(ids, block_size, int(self._caches.lengths.sum()))
         blocks, draft_probs, confidence_logits = self._draft()
         verify_lens, caps = policy.cut(shape, confidence_logits)
         drafts = [block[:length] for block, length in zip(blocks, verify_lens, strict=True)]
@@ -90,7 +92,13 @@ class Batch:
 
         proposed = np.full(requests, block_size)
         policy.observe(
-            Outcome(proposed=proposed, verify_lens=verify_lens, accepted=accepted, confidence_logits=confidence_logits)
+            Outcome(
+                ids=ids,
+                proposed=proposed,
+                verify_lens=verify_lens,
+                accepted=accepted,
+                confidence_logits=confidence_logits,
+            )
         )
         self._lap("schedule")
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.decoding._plain import cache_argument
-from dspark_plugin.drafter.model._layers import KeysValues
-from dspark_plugin.drafter.model._model import Drafter
+from dspark_plugin.drafter.model import Drafter, KeysValues
+from dspark_plugin.support import InputError
 
 
 def attention_windows(config: Any) -> dict[str | None, int | None]:

@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import REFERENCE_POLICIES, Options
-from dspark_plugin.scheduler.confidence._calibration import load_calibration
-from dspark_plugin.scheduler.cost._model import CostModel
-from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
 from dspark_plugin.decoding._caches import attention_windows
 from dspark_plugin.decoding._policies import Controlled, EarlyStop, Policy, Threshold
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter.model._loading import empty_drafter, load_drafter
-from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.drafter.model import empty_drafter, load_drafter
+from dspark_plugin.scheduler import REFERENCE_POLICIES, Controller, Options
+from dspark_plugin.scheduler.confidence import load_calibration
+from dspark_plugin.scheduler.cost import CostModel, load_profile
+from dspark_plugin.support import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.cost._model import CostModel
-from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
-from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.scheduler._step import Outcome, StepShape
+from dspark_plugin.scheduler import Controller, Outcome, StepShape, allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.scheduler.cost import CostModel
 
 Lengths = NDArray[np.intp]  # [requests]
 

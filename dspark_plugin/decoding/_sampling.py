@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dspark_plugin.support._errors import InputError
+from dspark_plugin.support import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

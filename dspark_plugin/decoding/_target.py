@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.decoding._plain import Watch, decode
-from dspark_plugin.support.prompts._tokens import cannot_load, load_tokenizer, tokens_of
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import cannot_load, load_tokenizer, tokens_of
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
-from dspark_plugin.scheduler.cost._model import CostModel
 from dspark_plugin.decoding._batch import Batch, Request
 from dspark_plugin.decoding._policies import Lengths, Policy
 from dspark_plugin.decoding._sampling import Sampling
-from dspark_plugin.drafter.model._model import Drafter
-from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.drafter.model import Drafter
+from dspark_plugin.scheduler import StepShape
+from dspark_plugin.scheduler.cost import CostModel, StepSample, fit_cost_model
 
 _CONTEXT, _ROUNDS = 8, 3
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object
 from dspark_plugin.drafter._description import Description
 from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.support import InputError, read_object
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dspark_plugin.drafter._findings import Finding
 from dspark_plugin.drafter._description import Description, size_misfits
+from dspark_plugin.drafter._findings import Finding
 
 Config = Mapping[str, Any]
 

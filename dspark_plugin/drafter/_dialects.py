@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dspark_plugin.support._errors import InputError, describe
 from dspark_plugin.drafter._description import Description, Dialect
+from dspark_plugin.support import InputError, describe
 
 Config = Mapping[str, Any]
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object
-from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
 from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
 from dspark_plugin.drafter._description import size_misfits
 from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.support import InputError, read_object
 
 
 def check_launch(

@@ -2,8 +2,6 @@
 
 import os
 
-FROZEN_SECONDS = "_DSPARK_FROZEN_SECONDS"
-"""Private: a file in which `dspark bench` keeps the time for which it has frozen this server, as one float64."""
 DRILL = "_DSPARK_DRILL"
 """Private: a file in which `dspark doctor --serve` tells this server what kind of step to take."""
 _NO = ("0", "off", "false", "no")
@@ -27,5 +25,10 @@ def cpu_captures_graphs() -> bool:
 
 
 def cpu_interprets_all_kernels() -> bool:
-    """Whether the CPU back end runs the engine's own kernels, slowly, in place of their torch twins."""
+    """Whether the CPU back end runs the engine's own kernels, slowly, in place of their torch kernels."""
     return _read("DSPARK_CPU") == "interpret"
+
+
+def select_interpreter() -> None:
+    """Have Triton interpret its kernels. Call before the engine defines them."""
+    os.environ["TRITON_INTERPRET"] = "1"

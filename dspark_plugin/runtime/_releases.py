@@ -3,7 +3,7 @@
 import re
 from importlib.metadata import version
 
-from dspark_plugin.support._errors import InputError
+from dspark_plugin.support import InputError
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 SUPPORTED = {"vllm": ((0, 35), (0, 36)), "sglang": ((1, 0),)}
@@ -27,3 +27,11 @@ def refuse_dropped(engine: str) -> None:
             f'pip install "{engine}>={major}.{minor},<{last_major}.{last_minor + 1}", or set DSPARK_PLUGIN=off '
             "to run it without the plugin"
         )
+
+
+def explain_mismatches(engine: str, mismatches: list[str]) -> str:
+    name = ENGINES[engine]
+    return (
+        f"dspark-plugin works with {name} {supported(engine)}, and does not fit this {name} {version(engine)}: "
+        f"{'; '.join(mismatches[:3])}."
+    )

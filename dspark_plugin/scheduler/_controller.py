@@ -1,34 +1,23 @@
-"""The one mutable object that an adapter calls on each step."""
+"""The one mutable object that an adapter calls on each step. It joins cost, yield, choice and exploration."""
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.confidence._live import LiveCalibration
-from dspark_plugin.scheduler.cost._fit import Floats, Samples, StepSample
-from dspark_plugin.scheduler.cost._live import LiveCost
-from dspark_plugin.scheduler.cost._model import CostModel
+from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._allocation import survival
-from dspark_plugin.scheduler._budget import Search
-from dspark_plugin.scheduler._forecast import Forecast
+from dspark_plugin.scheduler._choice import Choices, Freedom, largest_batch, weigh
+from dspark_plugin.scheduler._exploration import Exploration
+from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
-from dspark_plugin.scheduler._trials import Intent, Trials
 from dspark_plugin.scheduler._watchdog import Watchdog
-
-# Drafting stops or resumes only for a gain of this much, so that it does not flap at the break-even point.
-_MARGIN = 0.01
-_BLOCKS_BEFORE_STOPPING = 12
-_STEPS_BETWEEN_LIMITS = 16
-# Large batches bring more rounds than there is to learn from, so after a while some of their steps are left out.
-_ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST = 64, 20_000
-_PLAIN_STEPS_PER_SEARCH = 8
-_OVERRUN_MEMORY = 1000  # rounds
-_MOST_OVERRUN = 0.08  # so that a burst of cancelled requests cannot keep drafting off
-_DRAFT, _PLAIN = Intent(draft=True), Intent(draft=False)
+from dspark_plugin.scheduler._yield import Floats, Forecast, Yields
+from dspark_plugin.scheduler.confidence import Calibration, LiveCalibration
+from dspark_plugin.scheduler.cost import CostModel, LiveCost
 
 
 class Drafting(enum.Enum):
@@ -55,30 +44,27 @@ class Controller:
         ragged: bool,
         lengths: Sequence[int] = (),
         drafting: Drafting = Drafting.ALWAYS,
-        learns_calibration: bool = False,
-        settled: bool = False,
     ) -> None:
-        """`cost` may be None under `fixed` and `plain`. Unless `ragged`, every request gets the same length.
-
-        Where only some lengths have graphs, `lengths` lists them in order, and `auto` keeps to those.
-        """
-        self.calibration = LiveCalibration(calibration)
+        """`cost` may be None under `fixed` and `plain`. With a `LiveCost`, the calibration is learned too."""
+        self.calibration, self.watchdog = LiveCalibration(calibration), Watchdog(options.max_p99_step_ms)
         self.live_cost = cost if isinstance(cost, LiveCost) else None
         self.drafts = True
         """Whether drafting is thought to pay. Trials go against it now and then."""
-        self._cost, self._options, self._ragged, self._lengths = cost, options, ragged, lengths
-        self._drafting = drafting if options.policy == "auto" else Drafting.ALWAYS
-        self._learns_calibration = learns_calibration
-        self._block_size = len(calibration.scale)
-        self.watchdog = Watchdog(self._block_size, options.max_p99_step_ms)
-        self._forecast = Forecast(self._block_size, ragged=ragged)
-        self._trials = Trials(learns_costs=self.live_cost is not None, settled=settled)
-        self._next = _DRAFT
-        self._news = False
-        self._overrun_share = 0.0
-        self._rounds_wanted = _ROUNDS_IN_A_BURST
-        self._steps = self._anchors = self._lone_context = 0
+        self._cost, self._options, self._block_size = cost, options, len(calibration.scale)
+        self._drafts_ahead = drafting is Drafting.AT_END
+        may_skip = drafting is not Drafting.ALWAYS and options.policy == "auto"
+        self._freedom = Freedom(ragged=ragged, lengths=lengths, may_skip=may_skip)
+        self._yields, self._exploration = Yields(self._block_size, ragged=ragged), Exploration()
+        self._next_trial: float | None = None
         self._max_requests: int | None = None
+        self._forecast: Forecast
+        self._choices: Choices
+        self._steps = 0
+        self._forecast_at = self._learned_at = -math.inf
+
+    @property
+    def prices_steps(self) -> bool:
+        return self._cost is not None
 
     @property
     def cost(self) -> CostModel:
@@ -87,142 +73,87 @@ class Controller:
 
     @property
     def falls_back(self) -> bool:
-        return self._drafting is not Drafting.ALWAYS and self.watchdog.falls_back
-
-    def predict(self, samples: Sequence[StepSample]) -> tuple[Floats, Floats] | None:
-        """The seconds that these steps should take just now, and would with no draft. None if there is no model."""
-        if self._cost is None:
-            return None
-        cost, steps, pace = self.cost, Samples.of(samples, self.cost.buckets), getattr(self.live_cost, "pace", 1.0)
-        tokens = np.where(steps.drafted, steps.requests, steps.tokens)
-        plain = cost.seconds(requests=steps.requests, tokens=tokens, context_tokens=steps.context_tokens, drafts=False)
-        return pace * steps.predicted_by(cost), pace * plain
+        return self._freedom.may_skip and self.watchdog.falls_back
 
     def plan(self, shape: StepShape) -> Plan:
-        if self._options.policy == "plain":
-            return self._plan(shape, 0.0, draft=False)
-        if self._options.policy == "fixed":
-            return self._plan(shape, self._options.budget_fraction, draft=True)
-        search, intent, held = None, _DRAFT if self.drafts else _PLAIN, self._next
-        if shape.anchors:
-            self._notice_turnover(shape)
-            if self.falls_back:
-                self.drafts, intent = False, _PLAIN
-            if self._may_coast(shape) or self.falls_back:
-                self._forecast.age()
-                self._trials.idle()
-            else:
-                search = self._search(shape.anchors, shape.context_tokens * shape.anchors // shape.requests)
-                intent = self._intend(search)
-            if not (self.drafts or intent.draft):
-                intent = self.watchdog.probe() or intent
-            self._limit_requests(shape)
-        if self._drafting is Drafting.AT_START:
-            held = intent
-        self._next = intent
-        share = held.share if held.draft or self._drafting is not Drafting.AT_START else 0.0
-        if share is None and shape.max_drafts:
-            if search is None or search.shape != shape:
-                search = Search(shape, self._forecast, self.cost, ragged=self._ragged, lengths=self._lengths)
-            share = search.best_share
-        return self._plan(shape, share or 0.0, draft=intent.draft)
-
-    def _notice_turnover(self, shape: StepShape) -> None:
-        """A lone request's context grows by a block at most. So one that jumps is another request's."""
-        if shape.requests == 1:
-            before, self._lone_context = self._lone_context, shape.context_tokens
-            if abs(shape.context_tokens - before) > 2 * (self._block_size + 1):
-                self._forecast.expect_other_text()
-                self._anchors = 0  # no coasting
-
-    def _may_coast(self, shape: StepShape) -> bool:
-        """Plain steps must cost next to nothing, so while nothing changes, only one in a few is weighed."""
+        if self._options.policy in ("plain", "fixed"):
+            draft = self._options.policy == "fixed"
+            return self._plan(shape, self._options.budget_fraction * draft, draft=draft)
         self._steps += 1
-        same, self._anchors = shape.anchors == self._anchors, shape.anchors
-        return same and not (self.drafts or self._news) and self._steps % _PLAIN_STEPS_PER_SEARCH > 0
+        # Whether to draft is judged on the steps to come, in which every request decodes and holds a block.
+        ahead, may_skip = shape.ahead(self._block_size), self._freedom.may_skip
+        if afresh := self._is_due(ahead.ids, self._forecast_at):
+            self._forecast, self._forecast_at = self._yields.forecast(ahead.ids), self._steps
+            self._limit_requests(ahead)
+        if afresh or self._choices.requests != ahead.requests:
+            self._choices = weigh(ahead, self._forecast, self.cost, self._freedom)
+        choices = self._choices
+        usual = 0 if self.falls_back else choices.best
+        choice = self._explore(ahead, usual) if afresh else usual
+        self.drafts, draft = usual > 0 or not may_skip, choice > 0 or not may_skip
+
+        share = choices.share(choice) if choice != usual and draft else None
+        if self._drafts_ahead:  # this step verifies what the last one chose to draft
+            share, self._next_trial = self._next_trial, share
+        if share is None and shape.max_drafts and shape.ids and (draft or self._drafts_ahead):
+            if shape != ahead or (may_skip and not choices.best):
+                choices = weigh(shape, self._forecast, self.cost, replace(self._freedom, may_skip=False))
+            share = choices.share(choices.best)
+        return self._plan(shape, share or 0.0, draft=draft)
+
+    def _is_due(self, ids: Sequence[Hashable], last: float) -> bool:
+        """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
+        return len(ids) <= tuning.ROUNDS_PER_STEP * max(self._steps - last, 1)
+
+    def _explore(self, shape: StepShape, usual: int) -> int:
+        choices, freedom, probe = self._choices, self._freedom, None
+        if self.falls_back:  # a probe must be able to show the fault, and what it gains is not to be trusted
+            first_slots = int(choices.budgets.searchsorted(shape.blocks))
+            probe = choices.best_with_drafts if self.watchdog.latency.over else first_slots
+            choices = replace(choices, tokens=np.ones_like(choices.tokens))
+
+        def doubts() -> Floats:
+            found = np.zeros(len(choices.budgets))
+            if self.live_cost and probe is None:
+                size = shape.requests, shape.context_tokens, shape.anchors + choices.budgets
+                found = self.live_cost.doubts(*size, first_is_plain=freedom.may_skip, trims=freedom.ragged)
+            if usual == 0 and freedom.may_skip:  # plain steps tell nothing of the text
+                found[probe or slice(1, None)] += self._forecast.doubt * self.watchdog.suspicion
+            return found
+
+        return self._exploration.choose(self._steps, choices, usual, doubts)
+
+    def _limit_requests(self, shape: StepShape) -> None:
+        if (floor := self._options.min_user_tokens_per_s) is not None:
+            floor *= self.live_cost.pace if self.live_cost else 1
+            most = max(2 * shape.requests, self._max_requests or 0)  # costs far beyond the batch are a guess
+            self._max_requests = largest_batch(floor, most, shape, self._forecast, self.cost, self._freedom.may_skip)
 
     def _plan(self, shape: StepShape, share: float, *, draft: bool) -> Plan:
-        # Choice i is i drafts in all or, with one length for the batch, i drafts for each request.
-        stride = 1 if self._ragged else max(shape.blocks, 1)
-        choice = math.floor(share * math.ceil(shape.max_drafts / stride) + 0.5)
+        # With one length for the batch, the budget moves by a draft for each request.
+        stride = 1 if self._freedom.ragged else max(shape.blocks, 1)
+        strides = math.floor(share * math.ceil(shape.max_drafts / stride) + 1 / 2)
         return Plan(
-            budget=min(choice * stride, shape.max_drafts),
-            length=None if self._ragged else choice,
+            budget=min(strides * stride, shape.max_drafts),
+            length=None if self._freedom.ragged else strides,
             cap_only=self._options.policy == "cap-accept",
             draft=draft,
             max_requests=self._max_requests,
         )
 
-    def _search(self, requests: int, context_tokens: int) -> Search:
-        shape = StepShape.decoding(requests, self._block_size, context_tokens)
-        return Search(shape, self._forecast, self.cost, ragged=self._ragged, lengths=self._lengths)
-
-    def _intend(self, search: Search) -> Intent:
-        plain_seconds, may_skip = search.plain_seconds(), self._drafting is not Drafting.ALWAYS
-        if may_skip:
-            speed_up = (1 - self._overrun_share) * search.rates[search.best] * plain_seconds / search.shape.anchors
-            if self.drafts:
-                self.drafts = bool(speed_up > 1 - _MARGIN) or self._forecast.evidence < _BLOCKS_BEFORE_STOPPING
-            else:
-                self.drafts = bool(speed_up > 1 + _MARGIN)
-                self._forecast.age()
-                if not self.drafts and (second_look := self._second_look(search, plain_seconds)):
-                    return second_look
-        trial = self._trials.due(search, drafting=self.drafts, plain_seconds=plain_seconds, may_skip=may_skip)
-        return trial or (_DRAFT if self.drafts else _PLAIN)
-
-    def _second_look(self, search: Search, plain_seconds: float) -> Intent | None:
-        """A probe that went well is followed up at once, until it is clear whether the text has changed."""
-        news, self._news, requests = self._news, False, search.shape.anchors
-        if not (news and self._forecast.may_be_rising):
-            return None
-        rates = (requests + self._forecast.gains(requests, search.budgets, recent=True)) / search.seconds
-        if rates.max() < (2 * search.rates[search.best] + requests / plain_seconds) / 3:  # not a third of the way
-            return None
-        return Intent(draft=True, share=search.budgets[rates.argmax()] / search.shape.max_drafts)
-
-    def _limit_requests(self, shape: StepShape) -> None:
-        """At any one batch size, the most tokens in all are the most for each user. So a floor limits the batch."""
-        if (floor := self._options.min_user_tokens_per_s) is None or self._steps % _STEPS_BETWEEN_LIMITS != 1:
-            return
-        floor *= self.live_cost.pace if self.live_cost else 1
-        # Costs far beyond the present batch are a guess, so the limit grows by at most a half each time.
-        fits, too_many = 1, max(shape.requests + shape.requests // 2 + 2, (self._max_requests or 0) + 1)
-        while too_many - fits > 1:
-            requests = (fits + too_many) // 2
-            search = self._search(requests, shape.context_tokens * requests // shape.requests)
-            plain_rate = 0 if self._drafting is Drafting.ALWAYS else 1 / search.plain_seconds()
-            if max(search.rates[search.best] / requests, plain_rate) >= floor:
-                fits = requests
-            else:
-                too_many = requests
-        self._max_requests = fits
-
     def observe(self, outcome: Outcome) -> None:
         """Take in a verified step. It may arrive some steps late."""
-        if self.live_cost is not None:
+        self.watchdog.observe(outcome)
+        if self.live_cost:
             for sample in outcome.timed:
                 self.live_cost.add(sample)
-        self._count_overruns(outcome)
-        if not self.watchdog.observe(outcome) or outcome.confidence_logits is None or self._options.policy == "fixed":
+        self._yields.count_step(tokens=len(outcome.ids) + int(outcome.accepted.sum()), overruns=outcome.overruns)
+        wanted = self._options.policy != "fixed" and self._is_due(outcome.ids, self._learned_at)
+        if not wanted or (rounds := outcome.drafted()) is None:
             return
-        self._rounds_wanted = min(self._rounds_wanted + _ROUNDS_PER_STEP, _ROUNDS_IN_A_BURST)
-        if self._rounds_wanted < 0:
-            return
-        self._rounds_wanted -= len(outcome.proposed)
-        if (rounds := outcome.drafted()) is None:
-            return
+        self._learned_at = self._steps
         confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
-        if self._learns_calibration and self.calibration.learn(
-            rounds.logits, confidences, rounds.kinds, rounds.verify_lens, rounds.accepted
-        ):
-            confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
-        self._forecast.update(survival(confidences))
-        self._news = True
-
-    def _count_overruns(self, outcome: Outcome) -> None:
-        """Each answer's last block or two are wasted. With short answers, that can outweigh a small gain."""
-        rows = len(outcome.proposed) + outcome.overruns
-        if rows and (self.drafts or outcome.proposed.any()):
-            change = (outcome.overruns - rows * self._overrun_share) / max(rows, _OVERRUN_MEMORY)
-            self._overrun_share = min(self._overrun_share + change, _MOST_OVERRUN)
+        if self.live_cost:
+            self.calibration.learn(rounds, confidences)
+        ids = outcome.ids if len(rounds) == len(outcome.ids) else list(compress(outcome.ids, outcome.proposed))
+        self._yields.learn(ids, survival(confidences))

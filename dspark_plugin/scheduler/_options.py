@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from dspark_plugin.support._errors import InputError, describe
+from dspark_plugin.support import InputError, describe
 
 Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 # The last two read the current block's confidences, which the engines never have on the host in time.

@@ -1,14 +1,15 @@
 """What passes between an adapter and the controller. Drafts are counted without anchor or bonus token."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler.confidence._trace import Trace
-from dspark_plugin.scheduler.cost._fit import StepSample
+from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler.confidence import Trace
+from dspark_plugin.scheduler.cost import StepSample
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -16,8 +17,8 @@ class StepShape:
     """What the host knows before a step is launched. It holds no confidence, by design."""
 
     requests: int
-    anchors: int
-    """Requests that decode: each sends one anchor token through the target."""
+    ids: Sequence[Hashable]
+    """Of the requests that decode. An id says only which request is which."""
     blocks: int
     """Requests that hold drafts."""
     max_drafts: int
@@ -26,16 +27,21 @@ class StepShape:
     context_tokens: int = 0
     """Tokens already in the KV cache, summed over the requests."""
 
+    @property
+    def anchors(self) -> int:
+        """Each request that decodes sends one anchor token through the target."""
+        return len(self.ids)
+
     @classmethod
-    def decoding(cls, requests: int, block_size: int, context_tokens: int) -> Self:
+    def decoding(cls, ids: Sequence[Hashable], block_size: int, context_tokens: int) -> Self:
         """A step in which every request holds a whole block, and none prefills."""
-        return cls(
-            requests=requests,
-            anchors=requests,
-            blocks=requests,
-            max_drafts=requests * block_size,
-            context_tokens=context_tokens,
-        )
+        count = len(ids)
+        return cls(requests=count, ids=ids, blocks=count, max_drafts=count * block_size, context_tokens=context_tokens)
+
+    def ahead(self, block_size: int) -> Self:
+        """Such a step of this one's decoding requests. With none, it is of one request that is not yet known."""
+        ids = self.ids or [None]
+        return self.decoding(ids, block_size, self.context_tokens * len(ids) // self.requests)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -56,6 +62,7 @@ class Plan:
 class Outcome:
     """The rounds of one step, after verification. A round with nothing proposed is a plain one."""
 
+    ids: Sequence[Hashable]  # [rounds]
     proposed: NDArray[np.integer]  # [rounds]
     verify_lens: NDArray[np.integer]  # [rounds]
     accepted: NDArray[np.integer]  # [rounds]
@@ -93,11 +100,12 @@ class Outcome:
 def untimed_sample(shape: StepShape, plan: Plan | None, *, drafted: bool) -> StepSample | None:
     """What a step's time will be a sample of. None for a step whose time would say more about its prefill."""
     drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
-    if 4 * shape.prefill_tokens >= shape.anchors + drafts:
+    tokens = shape.anchors + drafts + shape.prefill_tokens
+    if shape.prefill_tokens >= tuning.MOST_PREFILL_SHARE * tokens:
         return None
     return StepSample(
         requests=shape.requests,
-        tokens=shape.anchors + drafts + shape.prefill_tokens,
+        tokens=tokens,
         context_tokens=shape.context_tokens,
         drafted=drafted,
         trimmed=drafted and drafts < shape.max_drafts and plan is not None and plan.length is None,

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """An option, file or environment that cannot be used. The message names the cause and the fix."""
 
 
+class EngineError(RuntimeError):
+    """An engine did not start, or stopped answering."""
+
+
 def describe(error: ValidationError, known_keys: Iterable[str]) -> str:
     """Put a validation error into one line, with the nearest known key for each unknown one."""
     known = sorted(known_keys)

@@ -31,12 +31,13 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """JSON text, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    """In UTF-8, -16 or -32, with or without a byte-order mark."""
     raw = read_bytes(path, limit)
     try:
         return raw.decode(json.detect_encoding(raw))
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:

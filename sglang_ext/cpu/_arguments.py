@@ -1,4 +1,4 @@
-"""Server arguments for a CPU: the defaults that need no flag, and a way past DSpark's check of the device."""
+"""EngineServer arguments for a CPU: the defaults that need no flag, and a way past DSpark's check of the device."""
 
 import os
 import sys
@@ -11,8 +11,7 @@ from typing import Any
 from sglang.srt.arg_groups import choices, speculative_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-from dspark_plugin.runtime._environment import cpu_captures_graphs
-from dspark_plugin.runtime._hooks import Hook, install, swapped
+from dspark_plugin.runtime import Hook, cpu_captures_graphs, install, swapped
 
 BACKEND = "dspark_cpu"
 _GRAPH_REQUESTS = 8

@@ -11,7 +11,7 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.layers.radix_attention import AttentionType
 from torch import Tensor
 
-from dspark_plugin.cpu._attention import Group, Span, bits, group_spans
+from dspark_plugin.cpu import Group, Span, bits, group_spans
 
 # The cache slots that a step writes, and its groups, each with the cache rows that it reads.
 _Plan = tuple[NDArray[np.int64], list[tuple[Group, Tensor]]]

@@ -3,8 +3,7 @@
 import os
 import sys
 
-from dspark_plugin.runtime._environment import cpu_selected
-from dspark_plugin.cpu._triton import select_interpreter
+from dspark_plugin.runtime import cpu_selected, select_interpreter
 
 
 def select_platform() -> str | None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_plugin.cpu._graph import kernel
-from dspark_plugin.cpu._paged import paged_attention
+from dspark_plugin.cpu import kernel, paged_attention
 
 _NO_MLA = "DSPARK_CPU has no MLA. Use a model with ordinary attention, or a GPU."
 

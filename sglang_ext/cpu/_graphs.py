@@ -12,8 +12,8 @@ import torch
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_disagg, get_exec
 
-from dspark_plugin.runtime._hooks import Hook
-from dspark_plugin.cpu._graph import Graph, capture, capturing, kernel
+from dspark_plugin.cpu import Graph, capture, capturing, kernel
+from dspark_plugin.runtime import Hook
 
 _RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
 _ATTENTION = "sglang.srt.layers.attention"

@@ -1,7 +1,7 @@
 """Fast stand-ins for the kernels of a DSpark step.
 
 SGLang's own CPU paths are references: they work on every row of every block, or run in Triton's
-interpreter. Each twin takes the original, and leaves to it whatever is not the common case.
+interpreter. Each torch version takes the original, and leaves to it whatever is not the common case.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,7 @@ from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVer
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
-from dspark_plugin.cpu._deferred import DeferredWrites
-from dspark_plugin.cpu._graph import kernel
-from dspark_plugin.cpu._layers import argmax
+from dspark_plugin.cpu import DeferredWrites, argmax, kernel
 
 _context = DeferredWrites()
 _strided: dict[tuple[float, int, int], NDArray[np.float32]] = {}

@@ -10,8 +10,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from torch import Tensor
 
-from dspark_plugin.cpu._layers import rms_norm, rotate_
-from dspark_plugin.cpu._linear import PackedLinear
+from dspark_plugin.cpu import PackedLinear, rms_norm, rotate_
 
 
 class _PackedMethod(UnquantizedLinearMethod):

@@ -7,7 +7,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 from torch import Tensor
 
-from dspark_plugin.runtime._environment import cpu_captures_graphs
+from dspark_plugin.runtime import cpu_captures_graphs
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_schedule, get_server_args
 
-from dspark_plugin.runtime._environment import cpu_captures_graphs, cpu_interprets_all_kernels
-from dspark_plugin.runtime._hooks import Hook, install
-from dspark_plugin.cpu._triton import prepare_interpreter
+from dspark_plugin.cpu import prepare_interpreter
+from dspark_plugin.runtime import Hook, cpu_captures_graphs, cpu_interprets_all_kernels, install
 
 _DEFAULT_KV_BYTES = 2 * 2**30
 
@@ -35,30 +34,30 @@ _HOOKS = (
     Hook(f"{_DRAFTER}:project_through_lm_head", "hidden lm_head", "sglang_ext.cpu._layers:draft_logits"),
     Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._kernels:seeded_draw"),
 )
-_TWINS = "sglang_ext.cpu._kernels"
-_TWIN_HOOKS = (
-    Hook(f"{_KERNELS}.dspark_verify_window:BuildRaggedVerifyWindow.execute", wrapper=f"{_TWINS}:ragged_window"),
-    Hook(f"{_KERNELS}.dspark_schedule:ScheduleVerifyLensTopk.execute", wrapper=f"{_TWINS}:best_lengths"),
-    Hook("sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func", wrapper=f"{_TWINS}:assign_slots"),
-    Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_TWINS}:markov_step"),
-    Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_TWINS}:scatter"),
-    Hook(f"{_KERNELS}.dspark_verify_window:BuildOutTokens.execute", wrapper=f"{_TWINS}:out_tokens"),
-    Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_TWINS}:reject"),
-    Hook("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens", wrapper=f"{_TWINS}:accept"),
-    Hook(f"{_KERNELS}.dspark_accept:sampling_argmax", wrapper=f"{_TWINS}:best_tokens"),
+_IN_TORCH = "sglang_ext.cpu._kernels"
+_KERNEL_HOOKS = (
+    Hook(f"{_KERNELS}.dspark_verify_window:BuildRaggedVerifyWindow.execute", wrapper=f"{_IN_TORCH}:ragged_window"),
+    Hook(f"{_KERNELS}.dspark_schedule:ScheduleVerifyLensTopk.execute", wrapper=f"{_IN_TORCH}:best_lengths"),
+    Hook("sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func", wrapper=f"{_IN_TORCH}:assign_slots"),
+    Hook(f"{_KERNELS}.markov_sample:MarkovSampleStep.execute", wrapper=f"{_IN_TORCH}:markov_step"),
+    Hook(f"{_KERNELS}.dspark_verify_window:ScatterCompactToStrided.execute", wrapper=f"{_IN_TORCH}:scatter"),
+    Hook(f"{_KERNELS}.dspark_verify_window:BuildOutTokens.execute", wrapper=f"{_IN_TORCH}:out_tokens"),
+    Hook(f"{_KERNELS}.dspark_accept:chain_speculative_sampling_triton", wrapper=f"{_IN_TORCH}:reject"),
+    Hook("sglang.srt.speculative.dspark_components.dspark_verify:accept_draft_tokens", wrapper=f"{_IN_TORCH}:accept"),
+    Hook(f"{_KERNELS}.dspark_accept:sampling_argmax", wrapper=f"{_IN_TORCH}:best_tokens"),
     Hook(
         "sglang.srt.speculative.dspark_components.dspark_verify:scatter_compact_to_strided_into",
         "compact verify_lens out stride fill_value point_mass_fill",
-        f"{_TWINS}:scatter_into",
+        f"{_IN_TORCH}:scatter_into",
     ),
 )
 # A GPU brings the drafter's cache up to date on every step, so under graphs these are left out.
 _DEFERRING_HOOKS = (
     Hook(
         "sglang.srt.speculative.dspark_components.dspark_draft:DraftBlockProposer._run_forward",
-        wrapper=f"{_TWINS}:run_drafter",
+        wrapper=f"{_IN_TORCH}:run_drafter",
     ),
-    Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_TWINS}:store_context"),
+    Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_IN_TORCH}:store_context"),
 )
 
 
@@ -70,9 +69,9 @@ def prepare_process(*, lora: bool) -> None:
         from sglang_ext.cpu._graphs import GRAPH_HOOKS, stand_in_for_cuda
 
         stand_in_for_cuda()
-        hooks += _TWIN_HOOKS + GRAPH_HOOKS
+        hooks += _KERNEL_HOOKS + GRAPH_HOOKS
     elif not cpu_interprets_all_kernels():
-        hooks += _TWIN_HOOKS + _DEFERRING_HOOKS
+        hooks += _KERNEL_HOOKS + _DEFERRING_HOOKS
     if mismatches := install(hooks):
         raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
     # A CPU does its work as it is asked for, so there is never anything to wait for.

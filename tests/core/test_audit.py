@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from dspark_plugin.cli import main
 from dspark_plugin.commands.audit._clients import Scored
 from dspark_plugin.commands.audit._distribution import judge
 from dspark_plugin.commands.audit._greedy import compare, tolerance
-from dspark_plugin.cli import main
 from dspark_plugin.support.servers._process import free_port
 
 LAWS = -np.sort(-np.random.default_rng(0).dirichlet(np.full(12, 0.15), 1000).clip(1e-30))

@@ -11,17 +11,17 @@ import numpy as np
 import psutil
 import pytest
 
-from dspark_plugin.runtime._environment import FROZEN_SECONDS
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.commands.bench._arms import Arm, added
 from dspark_plugin.commands.bench._figures import Figures, Limits
-from dspark_plugin.commands.bench._load import Answer, Turn
 from dspark_plugin.commands.bench._pausing import Player
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
 from dspark_plugin.commands.bench._run import Design, Results, _order
-from dspark_plugin.commands.bench._traffic import Cell, Question, Traffic
+from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
+from dspark_plugin.commands.load._users import Answer, Turn
+from dspark_plugin.runtime._environment import FROZEN_SECONDS
 from dspark_plugin.scheduler.confidence._trace import Trace
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
+from dspark_plugin.support._errors import InputError
 from tests.support import CLEAN_ENV, PAIRS
 
 ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
@@ -57,7 +57,7 @@ def test_every_arm_runs_every_repeat_and_none_is_always_first(together):
 def test_a_frozen_process_and_its_player_keep_the_same_time(tmp_path):
     """The plugin must not take a freeze for a slow step."""
     program = """
-from dspark_plugin.runtime.device._buffers import _HostEvent
+from dspark_plugin.runtime.device._clock import _HostEvent
 first, second = _HostEvent(), _HostEvent()
 first.record(), print(flush=True), input(), second.record(), print(first.elapsed_time(second))
 """

@@ -7,12 +7,12 @@ import pytest
 from scipy.special import expit
 
 from dspark_plugin.cli import main
-from dspark_plugin.scheduler.confidence._calibration import load_calibration
-from dspark_plugin.commands.calibrate._fit import METHODS
-from dspark_plugin.runtime.serving._recording import open_trace
-from dspark_plugin.runtime.monitoring._scores import score
-from dspark_plugin.scheduler.confidence._trace import Trace
 from dspark_plugin.commands.calibrate._calibrating import calibrate
+from dspark_plugin.commands.calibrate._fit import METHODS
+from dspark_plugin.runtime.monitoring._scores import score
+from dspark_plugin.runtime.serving._recording import open_trace
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.scheduler.confidence._trace import Trace
 
 
 def overconfident(rng, count, *, scale=0.5, bias=-0.7, cut=True):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.scheduler.confidence._calibration import Calibration, load_calibration
+from dspark_plugin.support._errors import InputError
 from tests.support import write_json
 
 OURS = {"format": "dspark-calibration", "version": 1, "scale": [2, 1, 0.5], "bias": [0, -1, 1]}

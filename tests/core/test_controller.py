@@ -3,12 +3,12 @@ import dataclasses
 import numpy as np
 import pytest
 
+from dspark_plugin.runtime.monitoring._guard import GuardedController
+from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
-from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
 
 BLOCK = 5
 LINEAR = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.05)))

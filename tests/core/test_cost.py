@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import Profile, additive_table, load_profile, save_profile, token_table
+from dspark_plugin.support._errors import InputError
 from tests.support import ROOT, SHARED, write_json
 
 # A made-up GPU: free tokens up to a knee, then a slope; requests and context cost on top.

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.support._errors import InputError
 from tests.core.test_files import damaged
 from tests.support import PAIRS, SHARED, SPECULATORS
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from dspark_plugin.scheduler._options import Options
 from dspark_plugin.cli import main
-from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.commands.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
 from dspark_plugin.commands.doctor._serving import _without_speculation
+from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, choose_drill
 from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, order
+from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.scheduler.confidence._calibration import Calibration
 
 
 def drilled(name, **changes):
@@ -52,13 +52,13 @@ def test_each_thing_that_went_wrong_or_was_not_tested_is_one_finding(place, chan
     assert all(found[1] in finding.cause for finding in findings)
 
 
-def test_a_server_follows_its_orders_as_they_change(tmp_path):
-    order(orders := tmp_path / "orders", "whole blocks")
+def test_a_server_follows_the_drill_as_it_changes(tmp_path):
+    choose_drill(drill_file := tmp_path / "drill", "whole blocks")
     given = {"options": Options(), "calibration": Calibration.identity(7), "cost": None, "ragged": False}
-    controller = DrilledController(orders, **given, lengths=(0, 1, 3, 7), drafting=Drafting.AT_START)
+    controller = DrilledController(drill_file, **given, lengths=(0, 1, 3, 7), drafting=Drafting.AT_START)
     taken = []
     for name in DRILLS:
-        order(orders, name)
+        choose_drill(drill_file, name)
         plans = [controller.plan(StepShape.decoding(2, 7, 9)) for _ in range(4)]
         taken.append([plan.length if plan.draft else None for plan in plans])
     assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7]]

@@ -15,12 +15,12 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, StepShape
+from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
 TOKENS = (0, 1)
 

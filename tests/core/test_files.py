@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import MAX_BYTES, read_object
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.scheduler.cost._profile import load_profile
+from dspark_plugin.support._errors import InputError
+from dspark_plugin.support._files import MAX_BYTES, read_object
 from dspark_plugin.support.prompts._reading import read_prompts
 
 CURVE = {"at": [1, 8], "seconds": [0.01, 0.02]}

@@ -5,13 +5,13 @@ import random
 import numpy as np
 import pytest
 
+from dspark_plugin.runtime.serving._graphs import added_shapes
+from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler._step import Outcome, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost._live import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
-from dspark_plugin.scheduler._controller import Controller, Drafting
-from dspark_plugin.scheduler._step import Outcome, StepShape
-from dspark_plugin.runtime.serving._graphs import added_shapes
 
 TOKENS = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 

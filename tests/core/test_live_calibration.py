@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.confidence._live import Kind, LiveCalibration
 from dspark_plugin.scheduler import allocate, survival
+from dspark_plugin.scheduler.confidence import Kind, LiveCalibration
+from dspark_plugin.scheduler.confidence._calibration import Calibration
 
 BLOCK = 7
 

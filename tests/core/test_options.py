@@ -1,7 +1,7 @@
 import pytest
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.support._errors import InputError
 
 
 def test_defaults():

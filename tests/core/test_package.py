@@ -9,9 +9,9 @@ from contextlib import nullcontext
 import pytest
 
 from dspark_plugin import __version__
-from dspark_plugin.scheduler._options import Options
 from dspark_plugin.runtime._releases import SUPPORTED, refuse_dropped
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
+from dspark_plugin.scheduler._options import Options
 from tests.support import CLEAN_ENV, ROOT
 
 
@@ -119,7 +119,7 @@ def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):
     assert wheel.stat().st_size <= 25_000_000
     assert {
         "dspark_plugin/drafter/smollm2/model.safetensors",
-        "vllm_ext/cpu/_twins/_noise.py",
-        "sglang_ext/cpu/_twins.py",
+        "vllm_ext/cpu/_kernels/_noise.py",
+        "sglang_ext/cpu/_kernels.py",
     } <= set(names)
     assert any(name.startswith("sps_profiles/") and name.endswith(".json") for name in names)

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.cli import main
+from dspark_plugin.commands.plan._workload import replayed, synthetic
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.scheduler.confidence._trace import Trace, load_trace, load_traffic, plain_line
-from dspark_plugin.commands.plan._workload import replayed, synthetic
+from dspark_plugin.support._errors import InputError
 from tests.support import ROOT, write_json
 
 ROOFLINE = ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json"

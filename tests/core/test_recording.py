@@ -7,12 +7,11 @@ import threading
 import numpy as np
 import pytest
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.runtime.serving import _recording
+from dspark_plugin.runtime.serving import _recording, _writers
 from dspark_plugin.runtime.serving._recording import append, open_trace
-from dspark_plugin.scheduler.confidence._trace import Trace, load_trace, load_traffic
 from dspark_plugin.scheduler._step import Outcome
-from dspark_plugin.runtime.serving import _writers as _keeper
+from dspark_plugin.scheduler.confidence._trace import Trace, load_trace, load_traffic
+from dspark_plugin.support._errors import InputError
 from tests.support import ROOT, eventually
 
 FORMATS = ROOT / "tests/data/formats"
@@ -20,7 +19,7 @@ FORMATS = ROOT / "tests/data/formats"
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(_keeper, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(_writers, "PAUSE_SECONDS", 0.01)
     return tmp_path / "t.jsonl"
 
 
@@ -44,7 +43,7 @@ def step(number):
 
 
 def test_a_step_gives_a_line_for_each_block_and_one_for_its_plain_rounds(path):
-    _keeper.TraceKeeper(path, 3)(step(2))
+    _writers.TraceWriter(path, 3)(step(2))
     eventually(lambda: path.exists() and path.read_text().count("\n") == 3)
     assert list(map(json.loads, path.read_text().splitlines())) == [
         {"format": "dspark-trace", "version": 2, "block_size": 3},
@@ -89,10 +88,10 @@ def test_a_trace_of_version_1_opens_and_is_added_to(lines_lost, path):
 
 def test_at_its_limit_it_keeps_the_latest_rounds_and_says_so_once(path, monkeypatch, caplog):
     monkeypatch.setattr(_recording, "MAX_BYTES", 4000)
-    keeper = _keeper.TraceKeeper(path, 3)
+    writer = _writers.TraceWriter(path, 3)
     for number in range(200):
-        keeper._waiting.append((number, step(number)))
-        keeper.write()
+        writer._waiting.append((number, step(number)))
+        writer.write()
         kept = numbers_in(path)
         assert kept == list(range(number + 1 - len(kept), number + 1))
         assert path.stat().st_size <= 4000
@@ -116,21 +115,21 @@ def test_servers_that_share_a_file_lose_nothing_while_it_is_moved(path):
 
 def test_rounds_wait_while_the_file_cannot_be_written(path, caplog):
     folder = path.with_name("gone")
-    keeper = _keeper.TraceKeeper(folder / "t.jsonl", 3)
-    keeper(step(1))
+    writer = _writers.TraceWriter(folder / "t.jsonl", 3)
+    writer(step(1))
     eventually(lambda: "Cannot write" in caplog.text)
     folder.mkdir()
-    keeper(step(2))
-    eventually(lambda: not keeper._running)
+    writer(step(2))
+    eventually(lambda: not writer._running)
     drafted, plain = load_traffic(folder / "t.jsonl")
     assert (drafted.logits[:, 0].tolist(), plain.tolist()) == ([1, 2], [2, 2])
 
 
 def test_rounds_that_cannot_even_wait_are_reported(path, monkeypatch, caplog):
-    monkeypatch.setattr(_keeper, "_MOST_WAITING", 2)
-    keeper = _keeper.TraceKeeper(path.with_name("gone") / "t.jsonl", 3)
+    monkeypatch.setattr(_writers, "_MOST_WAITING", 2)
+    writer = _writers.TraceWriter(path.with_name("gone") / "t.jsonl", 3)
     for number in range(5):
-        keeper(step(number))
+        writer(step(number))
     assert caplog.text.count("it misses rounds") == 1
 
 

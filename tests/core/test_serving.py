@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.support._errors import InputError
+from dspark_plugin.runtime.device._buffers import Calibrator
+from dspark_plugin.runtime.device._clock import StepClock, _HostEvent
+from dspark_plugin.runtime.serving import _writers
+from dspark_plugin.runtime.serving._cache import Key, fingerprint
+from dspark_plugin.runtime.serving._start import Settings, start_controller
+from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import load_profile
-from dspark_plugin.scheduler._controller import Drafting
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
-from dspark_plugin.runtime.serving import _writers as _keeper
-from dspark_plugin.runtime.serving._cache import Key, fingerprint
-from dspark_plugin.runtime.device._buffers import Calibrator, StepClock, _HostEvent
-from dspark_plugin.runtime.serving._start import Settings, start_controller
+from dspark_plugin.support._errors import InputError
 from tests.support import PAIRS, ROOT, linear_profile, with_config, with_tensors
 
 KEY = Key(
@@ -36,7 +37,7 @@ SHAPE = StepShape(requests=4, anchors=4, blocks=4, max_drafts=12, context_tokens
 
 @pytest.fixture(autouse=True)
 def short_pause(monkeypatch):
-    monkeypatch.setattr(_keeper, "PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(_writers, "PAUSE_SECONDS", 0.02)
 
 
 def start(key=KEY, **options):
@@ -62,7 +63,7 @@ def serve(guard, steps=150):
 
 def wait_for_files():
     for thread in threading.enumerate():
-        if thread.name == "dspark-keeper":
+        if thread.name == "dspark-writer":
             thread.join(30)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
+from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
+from dspark_plugin.commands.plan._workload import synthetic
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import load_profile
-from dspark_plugin.commands.plan._simulation import Scene, Server, auto, fixed, mean_step, oracle, plain
-from dspark_plugin.commands.plan._workload import synthetic
 from tests.support import ROOT, SHARED
 
 H100 = load_profile(ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json").cost
@@ -42,7 +42,7 @@ def test_auto_is_level_with_the_oracle_on_a_roofline(length, concurrency, contex
 
 
 def test_the_same_check_fails_a_controller_that_learns_nothing():
-    server = Server(scene(H100, HARD, 256), Options())
+    server = SimulatedServer(scene(H100, HARD, 256), Options())
     server.controller.observe = lambda outcome: None
     assert share_of_oracle(server, 300) < 0.9
 
@@ -57,7 +57,7 @@ def test_auto_is_level_with_the_oracle_on_operators_tables(table):
 
 @pytest.mark.parametrize("concurrency", [1, 4, 16])
 def test_a_useless_but_confident_drafter_costs_little_after_200_steps(concurrency):
-    server = Server(scene(STEEP, 1.02, concurrency, overconfidence=8), Options())
+    server = SimulatedServer(scene(STEEP, 1.02, concurrency, overconfidence=8), Options())
     server.run(200)
     assert share_of_oracle(server, 400) >= 0.97
 
@@ -82,7 +82,7 @@ def test_drafting_stops_and_resumes_within_100_steps(change, seed):
     )
     bad = dataclasses.replace(bad, cost=good.cost)
     assert oracle(good).drafted == 1 != oracle(bad).drafted
-    server = Server(good, Options(), seed=seed)
+    server = SimulatedServer(good, Options(), seed=seed)
     for _ in range(2):
         assert server.run(400).drafted > 0.85
         server.scene = bad
@@ -102,7 +102,7 @@ def gaining(gain):
 
 
 def test_it_does_not_flap_at_the_break_even_point():
-    server = Server(gaining(1.001), Options())
+    server = SimulatedServer(gaining(1.001), Options())
     server.run(500)
     choices = [server.step() and server.controller.drafts for _ in range(3000)]
     assert np.count_nonzero(np.diff(choices)) < 3000 / 100
@@ -110,7 +110,7 @@ def test_it_does_not_flap_at_the_break_even_point():
 
 def test_drafting_stops_where_its_cost_grows_with_context():
     cost = dataclasses.replace(H100, draft_kv_seconds_per_token=4 * H100.kv_seconds_per_token)
-    server = Server(scene(cost, HARD, 8), Options())
+    server = SimulatedServer(scene(cost, HARD, 8), Options())
     assert server.run(300).drafted > 0.9
     server.scene = scene(cost, HARD, 8, 131072)
     server.run(300)
@@ -122,7 +122,7 @@ def test_where_trimming_gains_less_than_it_costs_whole_blocks_are_verified():
     gentle = CostModel(fixed_seconds=0.01, verify=Curve((0, 128), (0, 0.004)), draft=Curve((0,), (0.001,)))
     verified = []
     for ragged_seconds in (0, 0.003):
-        server = Server(scene(dataclasses.replace(gentle, ragged_seconds=ragged_seconds), HARD, 16), Options())
+        server = SimulatedServer(scene(dataclasses.replace(gentle, ragged_seconds=ragged_seconds), HARD, 16), Options())
         server.run(1000)
         verified.append(np.median([server.step().verified for _ in range(500)]))
     assert verified[0] < verified[1] == 16 * 7
@@ -137,21 +137,21 @@ WRONG = {
 
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_profile_is_overruled(name):
-    server = Server(scene(STEEP, EASY, 16), Options(), start=WRONG[name])
+    server = SimulatedServer(scene(STEEP, EASY, 16), Options(), start=WRONG[name])
     server.run(600)
     assert share_of_oracle(server, 1000) >= 0.97
 
 
 def test_a_profile_is_followed_from_the_first_step_and_kept_if_it_is_right(caplog):
     for profile, dropped in ((STEEP, False), (WRONG["flat"], True)):
-        server = Server(scene(STEEP, EASY, 16), Options(), start=profile)
+        server = SimulatedServer(scene(STEEP, EASY, 16), Options(), start=profile)
         assert server.controller.cost.verify == profile.verify
         server.run(600)
         assert ("contradict the cost profile" in caplog.text) == dropped
 
 
 def test_outliers_and_a_slow_spell_move_nothing():
-    server, rng, slow = Server(scene(STEEP, HARD, 4), Options()), np.random.default_rng(0), 1
+    server, rng, slow = SimulatedServer(scene(STEEP, HARD, 4), Options()), np.random.default_rng(0), 1
     add = server.controller.live_cost.add
 
     def disturbed(sample):
@@ -175,7 +175,7 @@ def test_under_a_floor_it_runs_the_largest_batch_that_meets_it(floor):
 
 
 def test_memory_is_bounded_under_any_load():
-    server, rng, sizes = Server(scene(H100, HARD, 1), Options()), np.random.default_rng(0), []
+    server, rng, sizes = SimulatedServer(scene(H100, HARD, 1), Options()), np.random.default_rng(0), []
     for _ in range(3):
         for _ in range(300):
             server.scene = scene(H100, HARD, int(2 ** rng.uniform(0, 8)), int(2 ** rng.uniform(0, 17)))
@@ -189,7 +189,7 @@ def test_memory_is_bounded_under_any_load():
 def test_a_lone_request_is_not_judged_by_the_one_before(noticed):
     """Good and poor text take turns. With one context for both, nothing shows that the request is another."""
     good, poor = scene(STEEP, 3.0, 1, 512), scene(STEEP, 1.1, 1, 640 if noticed else 512)
-    server, first_steps = Server(good, Options()), []
+    server, first_steps = SimulatedServer(good, Options()), []
     for _ in range(12):
         server.scene = good
         first_steps.append(server.run(10).drafted)
@@ -201,7 +201,7 @@ def test_a_lone_request_is_not_judged_by_the_one_before(noticed):
 
 @pytest.mark.parametrize(("overruns", "drafts"), [(0, True), (1, False)])
 def test_steps_past_the_ends_of_short_answers_outweigh_a_small_gain(overruns, drafts):
-    server = Server(gaining(1.04), Options())
+    server = SimulatedServer(gaining(1.04), Options())
     observe = server.controller.observe
     server.controller.observe = lambda outcome: observe(dataclasses.replace(outcome, overruns=overruns))
     server.run(600)

@@ -6,18 +6,18 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.runtime.monitoring._scores import Reliability
+from dspark_plugin.commands.plan._simulation import SimulatedServer, plain
+from dspark_plugin.runtime.monitoring._guard import GuardedController
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
 from dspark_plugin.runtime.monitoring._monitor import Monitor
-from dspark_plugin.commands.plan._simulation import Server, plain
+from dspark_plugin.runtime.monitoring._scores import Reliability
 from dspark_plugin.scheduler import survival
-from dspark_plugin.runtime.serving._guard import GuardedController
+from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome
 from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
 
 
-class Watched(Server):
+class Watched(SimulatedServer):
     def __init__(self, case, **options):
         super().__init__(case, Options.parse(options))
         self.metrics, monitor = Counter(), Monitor(GuardedController(self.controller), 7, case.cost.buckets)

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from dspark_plugin.commands.doctor._diagnosis import _is_better
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.commands.demo._demo import PROMPTS
+from dspark_plugin.support.prompts import PROMPTS
 from tests.core.test_doctor import doctor, faults
 from tests.support import (
     PAIRS,

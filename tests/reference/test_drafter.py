@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter.model._loading import empty_drafter, load_drafter
+from dspark_plugin.support._errors import InputError
 from tests.core.test_dialects import V4
 from tests.support import (
     PAIRS,

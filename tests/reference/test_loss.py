@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter.model._loading import load_drafter
 from dspark_plugin.commands.train import _loss
 from dspark_plugin.commands.train._batches import Batch, Example
 from dspark_plugin.commands.train._teacher import Teacher
+from dspark_plugin.decoding._target import Target
+from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter.model._loading import load_drafter
 from tests.support import PAIRS, REFERENCE_DRAFTERS, SPECULATORS
 
 

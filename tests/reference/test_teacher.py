@@ -6,10 +6,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.commands.train._batches import Example
 from dspark_plugin.commands.train._teacher import Teacher
+from dspark_plugin.decoding._target import Target
+from dspark_plugin.drafter._checkpoint import Checkpoint
 from tests.support import PAIRS, SPECULATORS, expected
 
 

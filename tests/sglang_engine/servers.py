@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dspark_plugin.support.servers._process import Server, free_port
+from dspark_plugin.support.servers._process import EngineServer, free_port
 from tests.support import PAIRS
 
 GREEDY = {"temperature": 0, "max_new_tokens": 96}
@@ -37,7 +37,7 @@ def note(what, **fields):
         file.write(json.dumps({"what": what, **fields}) + "\n")
 
 
-class Running(Server):
+class Running(EngineServer):
     def notes(self, what):
         rows = map(json.loads, self.log_path.with_name("notes").read_text().splitlines())
         return [row for row in rows if row["what"] == what]

@@ -41,10 +41,10 @@ def plain_every_third_step():
 
 
 def lenient():
-    from sglang_ext.cpu import _twins
+    from sglang_ext.cpu import _kernels
 
-    reject = _twins.reject
-    _twins.reject = lambda original, **given: reject(
+    reject = _kernels.reject
+    _kernels.reject = lambda original, **given: reject(
         original, **given | {"uniform_samples": given["uniform_samples"] / 1e3}
     )
 

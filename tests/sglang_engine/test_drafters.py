@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from dspark_plugin.decoding import Decoder
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.support import EngineError
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
 from tests.support import (

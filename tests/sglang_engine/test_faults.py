@@ -8,7 +8,7 @@ import signal
 import pytest
 import torch
 
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.support import EngineError
 from tests.prometheus import needs_prometheus, prometheus
 from tests.scenarios import DAMAGED_TENSORS
 from tests.sglang_engine.servers import server, speculation

@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy.special import expit
 
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.support import EngineError
 from tests.laws import NEW_TOKENS, exact_law, skewed_prompt
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
@@ -205,13 +205,13 @@ def test_a_read_on_the_host_in_the_drafters_head_stops_the_capture():
 
 def take_the_last_rows_for_the_batch():
     """They are the batch only where it fills its graph."""
-    from sglang_ext.cpu import _twins
+    from sglang_ext.cpu import _kernels
 
     def shifted(original, *, compact, verify_lens, **given):
         rows = (torch.arange(len(compact)) - verify_lens.sum()) % len(compact)
         return scatter(original, compact=compact[rows], verify_lens=verify_lens, **given)
 
-    scatter, _twins.scatter_into = _twins.scatter_into, shifted
+    scatter, _kernels.scatter_into = _kernels.scatter_into, shifted
 
 
 def test_a_graph_that_reads_its_padding_gives_other_tokens():

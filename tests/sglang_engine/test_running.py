@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from dspark_plugin.drafter.model._padding import W2
-from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.runtime.device import _buffers as _device
+from dspark_plugin.scheduler._controller import Controller
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import note, server, speculation
 from tests.support import PAIRS, SPECULATORS, expected, padded_drafter

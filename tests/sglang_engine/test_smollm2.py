@@ -8,7 +8,7 @@ import functools
 import pytest
 
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.runtime.device._buffers import StepClock
+from dspark_plugin.runtime.device._clock import StepClock
 from tests import scenarios
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, server, speculation

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.support import EngineError
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import note, server, speculation
 from tests.sglang_engine.test_drafters import check_rounds

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation

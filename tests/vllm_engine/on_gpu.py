@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
+from dspark_plugin.decoding import Decoder
+from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import Profile, save_profile
-from dspark_plugin.decoding import Decoder
-from dspark_plugin.runtime.device._buffers import StepClock
 from tests.support import PAIRS, REFERENCE_DRAFTERS, expected, with_config
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dspark_plugin.runtime.device._buffers import _HostEvent
+from dspark_plugin.runtime.device._clock import _HostEvent
 from vllm_ext._worker import WorkerSide
 
 _record, _after_verify, _after_draft = _HostEvent.record, WorkerSide.after_verify, WorkerSide.after_draft

@@ -6,10 +6,11 @@ from vllm.v1.engine import core as engine_core
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from dspark_plugin.runtime.monitoring import Mode
 from tests.support import expected
 from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, speculation
 from vllm_ext._entry import initialize_kv_caches
-from vllm_ext._launch import Mode, launch_of
+from vllm_ext._launch import launch_of
 from vllm_ext.cpu._worker import TorchCpuWorker
 
 ROWS = expected()[:4]

@@ -42,7 +42,7 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
     check_policy(policy, together, ROWS)
 
 
-@pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["twins", "the engine's own kernels"])
+@pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["torch kernels", "the engine's own kernels"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_with_no_graphs(policy, kernels, steep):
     with engine(speculation(options=steep | {"policy": policy}), env={"DSPARK_CPU": kernels}) as vllm:

@@ -1,4 +1,4 @@
-"""Each torch twin against the Triton kernel that it stands in for, on every call of real traffic."""
+"""Each torch version against the Triton kernel that it stands in for, on every call of real traffic."""
 
 import copy
 from collections import Counter
@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from tests.support import PAIRS, expected, with_config
 from tests.vllm_engine.engines import EAGER, engine, speculation
 from tests.vllm_engine.test_features import LONG_PROMPTS
-from vllm_ext.cpu._kernels import TWINS, Switch, _noise, switches
+from vllm_ext.cpu._kernels import TORCH_KERNELS, Switch, _noise, switches
 
 SCRATCH = {"survival"}  # parameters that only the kernel needs
 
@@ -54,13 +54,13 @@ def defined(name, result):
 
 
 def compare(switch, args, kwargs):
-    """Run the kernel, undo it, run the twin. None if the twin leaves this case to the kernel."""
-    name, arguments = switch.twin.__name__, dict(zip(switch.parameters, args, strict=False)) | kwargs
+    """Run the kernel, undo it, run the torch version. None if the torch version leaves this case to the kernel."""
+    name, arguments = switch.in_torch.__name__, dict(zip(switch.parameters, args, strict=False)) | kwargs
     parts = list(state([value for key, value in arguments.items() if key not in SCRATCH]))
     before = snapshot(parts)
     wanted = defined(name, switch.original(*args, **kwargs)), snapshot(parts)
     restore(parts, before)
-    result = switch.twin(**arguments)
+    result = switch.in_torch(**arguments)
     if result is not NotImplemented:
         for got, want in zip((defined(name, result), snapshot(parts)), wanted, strict=True):
             tensors = [[part for part in side if isinstance(part, torch.Tensor)] for side in (got, want)]
@@ -75,7 +75,7 @@ def compared(monkeypatch):
     def call(switch, *args, **kwargs):
         if (result := compare(switch, args, kwargs)) is NotImplemented:
             return switch.original(*args, **kwargs)
-        calls[switch.twin] += 1
+        calls[switch.in_torch] += 1
         return result
 
     monkeypatch.setattr(Switch, "call", call)
@@ -92,7 +92,7 @@ def traffic(vllm):
         vllm.generate(prompts, params)
 
 
-def test_every_twin_equals_its_kernel(compared, tmp_path):
+def test_every_torch_kernel_equals_the_engines(compared, tmp_path):
     limits = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "max_model_len": 64}
     windowed = with_config(
         PAIRS / "qwen3/target",
@@ -110,10 +110,10 @@ def test_every_twin_equals_its_kernel(compared, tmp_path):
         with engine(spec, **limits, **more, **EAGER) as vllm:
             traffic(vllm)
     assert all(switch.fits for switch in switches().values())
-    assert [name for name, twin in TWINS.items() if compared[twin] < 3] == []
+    assert [name for name, in_torch in TORCH_KERNELS.items() if compared[in_torch] < 3] == []
 
 
-def test_the_comparison_catches_a_wrong_twin(compared, monkeypatch):
+def test_the_comparison_catches_a_wrong_kernel(compared, monkeypatch):
     monkeypatch.setattr(_noise, "uniform", lambda seed, position: 0.999)
     spec = speculation("weak", options={"policy": "fixed"}, draft_sample_method="probabilistic")
     with engine(spec, **EAGER) as vllm, pytest.raises(AssertionError, match="rejection_sample"):

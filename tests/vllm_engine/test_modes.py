@@ -13,12 +13,13 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
 
+from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.scheduler._controller import Controller
 from tests.support import expected
 from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
 from vllm_ext import _launch
 from vllm_ext._graphs import captured_lengths
-from vllm_ext._launch import SPECIAL_MODELS, Mode, launch_of
+from vllm_ext._launch import SPECIAL_MODELS, launch_of
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]

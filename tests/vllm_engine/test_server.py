@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from dspark_plugin.runtime.monitoring._metrics import COUNTERS
 from dspark_plugin.scheduler.confidence._trace import load_trace
 from dspark_plugin.scheduler.cost._profile import load_profile
-from dspark_plugin.runtime.monitoring._metrics import COUNTERS
-from dspark_plugin.support.servers._process import EngineError, engine_server
+from dspark_plugin.support import EngineError
+from dspark_plugin.support.servers._process import engine_server
 from tests.commands import (
     DEMO,
     benched,

@@ -4,8 +4,8 @@ import pytest
 from vllm import SamplingParams
 
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.runtime.device._buffers import StepClock
 from tests import scenarios
 from tests.support import linear_profile
 from tests.vllm_engine.engines import counted, engine

@@ -13,9 +13,9 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import AsyncKVChecksumOutput
 
+from dspark_plugin.runtime.device._clock import _HostEvent
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.runtime.device._buffers import _HostEvent
 from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation

@@ -5,8 +5,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from dspark_plugin.scheduler.confidence._trace import load_trace
 from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler.confidence._trace import load_trace
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.support import eventually, expected, linear_profile
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation

@@ -10,7 +10,7 @@ import torch
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from dspark_plugin.cpu._attention import Group, Span, bits, group_spans
+from dspark_plugin.cpu import Group, Span, bits, group_spans
 
 
 class TorchAttentionBackend(CPUAttentionBackend):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_plugin.cpu._deferred import DeferredWrites
+from dspark_plugin.cpu import DeferredWrites
 
 
 def defer_context(runner: Any) -> None:

@@ -12,15 +12,14 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from dspark_plugin.cpu import _graph
-from dspark_plugin.cpu._paged import paged_attention, store_in_pages
+from dspark_plugin.cpu import Graph, capture, kernel, paged_attention, store_in_pages
 
-_shrink, _expand, _expand_slice = map(_graph.kernel, (bgmv_shrink, bgmv_expand, bgmv_expand_slice))
+_shrink, _expand, _expand_slice = map(kernel, (bgmv_shrink, bgmv_expand, bgmv_expand_slice))
 
 
 @functools.cache
 def prepare_capture() -> None:
-    torch.cuda.CUDAGraph, torch.cuda.graph = _graph.Graph, _graph.capture  # type: ignore[assignment, misc]
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture  # type: ignore[assignment, misc]
     # vLLM's own would ready a GPU's communicator and streams.
     cudagraph_utils.graph_capture = lambda device, stream=None: nullcontext(SimpleNamespace(stream=stream))
     triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = _attend, _store

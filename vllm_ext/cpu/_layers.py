@@ -6,8 +6,7 @@ import torch
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 
-from dspark_plugin.cpu._layers import rms_norm
-from dspark_plugin.cpu._linear import PackedLinear
+from dspark_plugin.cpu import PackedLinear, rms_norm
 
 _LINEAR_FORWARDS = (ColumnParallelLinear.forward, ReplicatedLinear.forward, RowParallelLinear.forward)
 

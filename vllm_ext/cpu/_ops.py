@@ -2,7 +2,7 @@
 
 import torch
 
-from dspark_plugin.cpu._layers import rms_norm, rotate_
+from dspark_plugin.cpu import rms_norm, rotate_
 
 
 def _rms_norm(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> None:

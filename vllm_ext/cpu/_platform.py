@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from dspark_plugin.runtime._environment import cpu_captures_graphs
+from dspark_plugin.runtime import cpu_captures_graphs
 
 # Each graph is run once before it is captured, which at a GPU's sizes would take a CPU minutes.
 _GRAPH_TOKENS = 128

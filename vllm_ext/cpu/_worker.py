@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, on interpreted Triton, torch twins and packed weights."""
+"""vLLM's CPU worker, on interpreted Triton, torch kernels and packed weights."""
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip  (it must patch torch before the rest is imported)
 
@@ -10,10 +10,9 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from dspark_plugin.runtime._environment import cpu_captures_graphs, cpu_interprets_all_kernels
-from dspark_plugin.runtime._hooks import swapped
-from dspark_plugin.cpu._triton import prepare_interpreter
-from vllm_ext.cpu import _twins
+from dspark_plugin.cpu import prepare_interpreter
+from dspark_plugin.runtime import cpu_captures_graphs, cpu_interprets_all_kernels, swapped
+from vllm_ext.cpu import _kernels
 from vllm_ext.cpu._drafter import defer_context
 from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
@@ -27,7 +26,7 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
         # Its Triton kernel does not run in the interpreter, and the wheel lacks its CPU's. It has a torch path too.
         topk_topp_sampler.HAS_TRITON = False
         topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
-        _twins.use_twins(not cpu_interprets_all_kernels())
+        _kernels.use_torch_kernels(not cpu_interprets_all_kernels())
         if self.parallel_config.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.parallel_config.world_size))
         # The stock worker asks for preloaded libraries that only vLLM's own CPU kernels use.

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.commands.audit._clients import Client, Scored
 from dspark_plugin.commands.audit._distribution import Distribution, judge
 from dspark_plugin.commands.audit._greedy import Difference, compare, tolerance
-from dspark_plugin.support.prompts._reading import Prompt, spread
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import Prompt, spread
 
 _MAX_PROMPTS = 64
 _ROOM_TO_SCORE = 8  # tokens; a server keeps some back

@@ -4,10 +4,9 @@ import abc
 from dataclasses import dataclass
 from typing import Any
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support.servers._client import FIRST_SECONDS, Http
-from dspark_plugin.support.prompts._reading import Prompt
-from dspark_plugin.support.servers._process import counters
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
 TOP = 5
 # Stated, because a server fills in what is left out from the model's generation config.
@@ -58,8 +57,8 @@ class Client(abc.ABC):
     def verified_drafts(self) -> int | None:
         """So far, by the plugin's counter or else the engine's. None if the server does not say."""
         try:
-            found = counters(self._http.text("/metrics", seconds=FIRST_SECONDS))
-        except InputError:
+            found = self._http.counters()
+        except ValueError:  # no such route, or no metrics on it
             return None
         return found.get("dspark_verified_tokens_total", found.get("vllm:spec_decode_num_draft_tokens_total"))
 

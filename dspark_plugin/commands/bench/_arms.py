@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import write_object
+from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
-from dspark_plugin.commands.bench._traffic import Traffic
-from dspark_plugin.scheduler.confidence._calibration import save_calibration
-from dspark_plugin.commands.calibrate._calibrating import calibrate
-from dspark_plugin.commands._launch import Launch
-from dspark_plugin.commands.profile._profile import in_format
+from dspark_plugin.commands.calibrate import calibrate
+from dspark_plugin.commands.load import Traffic
+from dspark_plugin.commands.profile import in_format
+from dspark_plugin.scheduler.confidence import save_calibration
+from dspark_plugin.support import InputError, write_object
 
 _OWN_NAMES = re.compile(r"plain|plugin|stock(-.*)?")
 
 
-@dataclass(frozen=True)
+@dataclass(paused=True)
 class Arm:
     name: str
     arguments: Sequence[str] = ()
@@ -47,12 +46,14 @@ def added(text: str) -> Arm:
     return Arm(name, words[len(variables) :], dict(word.split("=", 1) for word in variables))
 
 
-def fixed(launch: Launch, length: int) -> Arm:
+def fixed(launch: EngineCommand, length: int) -> Arm:
     name = "stock" if length == launch.block_size else f"stock-{length}"
     return Arm(name, launch.speculation(length), drafts=length, learns=False)
 
 
-def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsal | None, folder: Path) -> list[Arm]:
+def adaptive(
+    launch: EngineCommand, traffic: Traffic, context: int, rehearsal: Rehearsal | None, folder: Path
+) -> list[Arm]:
     """The engine's own trimming, set up as well as an operator could for this very traffic."""
     cached = traffic.cached_length(context)
     if launch.engine == "vllm":
@@ -75,5 +76,5 @@ def adaptive(launch: Launch, traffic: Traffic, context: int, rehearsal: Rehearsa
     return [Arm("stock-adaptive", with_sts, env, context=context, learns=False), estimator]
 
 
-def plugin(launch: Launch) -> Arm:
+def plugin(launch: EngineCommand) -> Arm:
     return Arm("plugin", launch.speculation(launch.block_size), {"DSPARK_PLUGIN": "on"})

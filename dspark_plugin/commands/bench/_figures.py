@@ -7,14 +7,13 @@ from statistics import fmean
 
 import numpy as np
 
-from dspark_plugin.commands.bench._load import Answer, Turn
 from dspark_plugin.commands.bench._run import Results
-from dspark_plugin.commands.bench._traffic import Cell, Traffic
+from dspark_plugin.commands.load import Answer, Cell, Traffic, Turn
 
 _PERCENTILES = (50, 95, 99)
 
 
-@dataclass(frozen=True)
+@dataclass(paused=True)
 class Limits:
     """A request counts towards goodput if it keeps both."""
 
@@ -25,7 +24,7 @@ class Limits:
         return 1000 * answer.ttft <= (self.ttft_ms or np.inf) and 1000 * answer.tpot <= (self.tpot_ms or np.inf)
 
 
-@dataclass(frozen=True)
+@dataclass(paused=True)
 class Spread:
     """Over all repeats together, and in the lowest and the highest."""
 
@@ -37,7 +36,7 @@ class Spread:
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(paused=True, kw_only=True)
 class Row:
     arm: str
     concurrency: int
@@ -63,7 +62,7 @@ class Row:
     kv_tokens: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(paused=True, kw_only=True)
 class Verdict:
     """The plugin in one cell."""
 

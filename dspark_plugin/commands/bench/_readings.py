@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import psutil
 
-from dspark_plugin.support.servers._process import Server
+from dspark_plugin.support.servers import EngineServer
 
 
-def drafts_so_far(server: Server, fixed_length: int | None) -> Counter[str]:
+def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str]:
     """`rounds`, and the drafts that were `verified` and `accepted` in them."""
     count = server.counters()
     if rounds := count["dspark_rounds_total"]:
@@ -28,7 +28,7 @@ def drafts_so_far(server: Server, fixed_length: int | None) -> Counter[str]:
     return Counter(rounds=rounds, verified=verified, accepted=accepted)
 
 
-def host_bytes(server: Server) -> int:
+def host_bytes(server: EngineServer) -> int:
     """Of all its processes, less what they share with others."""
     total = 0
     for process in (first := psutil.Process(server.pid), *first.children(recursive=True)):
@@ -37,7 +37,7 @@ def host_bytes(server: Server) -> int:
     return total
 
 
-def kv_tokens(server: Server) -> int | None:
+def kv_tokens(server: EngineServer) -> int | None:
     """An engine fills its share of a GPU in any case. What a drafter takes shows as less room for the KV cache."""
     found = re.search(r"KV cache size: ([\d,]+) tokens|max_total_num_tokens=(\d+)", server.log())
     return int((found[1] or found[2]).replace(",", "")) if found else None

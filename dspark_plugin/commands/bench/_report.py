@@ -6,9 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from dspark_plugin.commands.bench._figures import Figures, Row, Verdict
-from dspark_plugin.commands.bench._traffic import Cell
-from dspark_plugin.support.reports import _html
-from dspark_plugin.support.reports._tables import as_text, cell
+from dspark_plugin.commands.load import Cell
+from dspark_plugin.support.reports import Chart, Heading, Part, as_text, cell, page
 
 Table = list[Sequence[object]]
 
@@ -17,8 +16,8 @@ def _cell_of(row: Row | Verdict) -> Cell:
     return Cell(context=row.context, temperature=row.temperature, concurrency=row.concurrency)
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(paused=True)
+class BenchReport:
     setup: Mapping[str, Any]
     figures: Figures
     failed: Mapping[str, str]
@@ -38,10 +37,10 @@ class Report:
         return "\n\n".join(["\n".join(map(cell, self._about())), *tables])
 
     def html(self) -> str:
-        parts = [*map(_html.paragraph, self._about()), *self._frontiers()]
+        parts: list[Part] = [*self._about(), *self._frontiers()]
         for title, table in self._tables():
-            parts += [_html.heading(title), _html.table(table)]
-        return _html.page("dspark bench", parts)
+            parts += [Heading(title), table]
+        return page("dspark bench", parts)
 
     def _about(self) -> Iterator[str]:
         setup, limits = self.setup, self.figures.limits
@@ -67,7 +66,7 @@ class Report:
             verdicts.append((_cell_of(each), *ratios, each.allowed_speed_up, each.share_of_allowed))
         yield "The plugin", verdicts
 
-    def _frontiers(self) -> Iterator[str]:
+    def _frontiers(self) -> Iterator[Chart]:
         """Concurrency moves along each line."""
         for (context, temperature), rows in groupby(self.figures.rows, lambda row: (row.context, row.temperature)):
             curves: dict[str, list[tuple[float, float | None]]] = {}
@@ -76,7 +75,7 @@ class Report:
             title = f"Tokens a second in all, at temperature {temperature:g}" + f" and context {context}" * bool(
                 context
             )
-            yield _html.chart(title, "tokens a second for each user", curves)
+            yield Chart(title, "tokens a second for each user", curves)
 
 
 def _speed(rows: list[Row]) -> Table:

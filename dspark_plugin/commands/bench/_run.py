@@ -10,17 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.commands.bench import _arms
-from dspark_plugin.commands.bench import _readings
+from dspark_plugin.commands._launch import EngineCommand
+from dspark_plugin.commands.bench import _arms, _readings
 from dspark_plugin.commands.bench._arms import Arm
-from dspark_plugin.commands.bench._load import Turn, take_turn, take_turns
-from dspark_plugin.commands.bench._pausing import Player
+from dspark_plugin.commands.bench._pausing import PausableServer
 from dspark_plugin.commands.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.commands.bench._servers import Servers
-from dspark_plugin.commands.bench._traffic import Cell, Traffic
-from dspark_plugin.commands._launch import Launch
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.commands.load import Cell, Traffic, Turn, take_turn, take_turns
+from dspark_plugin.support import EngineError, InputError
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
 # With a block drafter, SGLang holds new requests back until up to four slots are free. Plain decoding is not held, so
@@ -30,7 +27,7 @@ _MEMORY_MARGIN = 1.1
 _WARM_UP_TOKENS = 200  # for each user, roughly
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(paused=True, kw_only=True)
 class Design:
     cells: list[Cell]
     kinds: Collection[str]
@@ -58,7 +55,7 @@ class Results:
     together: bool = False
 
 
-def compare(launch: Launch, traffic: Traffic, design: Design, progress: Callable[[str], None]) -> Results:
+def compare(launch: EngineCommand, traffic: Traffic, design: Design, progress: Callable[[str], None]) -> Results:
     results, cells = Results(), design.cells
     longest = traffic.longest(max(cell.context for cell in cells)) + _SPARE_TOKENS
     slots = max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine]
@@ -76,19 +73,19 @@ def compare(launch: Launch, traffic: Traffic, design: Design, progress: Callable
 
 
 def _rehearsed(
-    servers: Servers, launch: Launch, traffic: Traffic, cells: list[Cell], folder: Path
+    servers: Servers, launch: EngineCommand, traffic: Traffic, cells: list[Cell], folder: Path
 ) -> tuple[Rehearsal | None, int]:
     """With the bytes that one server takes."""
     name, trace = "a rehearsal, to measure costs and acceptance", folder / "rounds.jsonl"
     with closing(servers):
-        player = servers.only([replace(_arms.plugin(replace(launch, trace=trace)), name=name)])[name]
-        if isinstance(player, EngineError):
-            raise player
-        launch.startup_line(player.server)
-        return rehearse(player, traffic, cells, trace), _readings.host_bytes(player.server)
+        server = servers.only([replace(_arms.plugin(replace(launch, trace=trace)), name=name)])[name]
+        if isinstance(server, EngineError):
+            raise server
+        launch.startup_line(server)
+        return rehearse(server, traffic, cells, trace), _readings.host_bytes(server)
 
 
-def _chosen(launch: Launch, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:
+def _chosen(launch: EngineCommand, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:
     lengths = [launch.block_size] * ("stock" in design.kinds) + [*design.lengths] * ("fixed" in design.kinds)
     arms = [Arm("plain", learns=False), *(_arms.fixed(launch, length) for length in dict.fromkeys(lengths))]
     wanted = {f"stock-{kind}" for kind in ("adaptive", "estimator") if kind in design.kinds}
@@ -119,18 +116,18 @@ class _Match:
     ) -> None:
         self._servers, self._traffic, self._design = servers, traffic, design
         self._results, self._progress = results, progress
-        self._warm_for: dict[Player, Cell] = {}
+        self._warm_for: dict[PausableServer, Cell] = {}
 
     def play(self, arms: list[Arm]) -> None:
         results, order = self._results, _order(arms, self._design, together=self._results.together)
         for count, (group, cell, repeat) in enumerate(order, 1):
             group = [arm for arm in group if arm.name not in results.failed]
             ready = self._ready(group, cell) if group else []
-            players, numbers = [player for _, player, _ in ready], self._design.questions(cell, repeat)
-            for (arm, player, before), turn in zip(
-                ready, take_turns(players, self._traffic, cell, numbers), strict=True
+            running, numbers = [server for _, server, _ in ready], self._design.questions(cell, repeat)
+            for (arm, server, before), turn in zip(
+                ready, take_turns(running, self._traffic, cell, numbers), strict=True
             ):
-                with self._or_leave_out(arm), player.awake() as server:
+                with self._or_leave_out(arm), server.awake():
                     if isinstance(turn, EngineError):
                         raise turn
                     key, drafts = (cell, arm.name), _readings.drafts_so_far(server, arm.drafts) - before
@@ -142,31 +139,31 @@ class _Match:
                         f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s"
                     )
 
-    def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, Player, Counter[str]]]:
+    def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, PausableServer, Counter[str]]]:
         """Those that start, warm, with their drafts so far."""
         ready = []
-        for arm, player in zip(arms, self._servers.only(arms).values(), strict=True):
+        for arm, server in zip(arms, self._servers.only(arms).values(), strict=True):
             with self._or_leave_out(arm):
-                if isinstance(player, EngineError):
-                    raise player
-                self._warm(arm, player, cell)
-                with player.awake() as server:
-                    ready.append((arm, player, _readings.drafts_so_far(server, arm.drafts)))
+                if isinstance(server, EngineError):
+                    raise server
+                self._warm(arm, server, cell)
+                with server.awake():
+                    ready.append((arm, server, _readings.drafts_so_far(server, arm.drafts)))
         return ready
 
-    def _warm(self, arm: Arm, player: Player, cell: Cell) -> None:
-        before, self._warm_for[player] = self._warm_for.get(player), cell
+    def _warm(self, arm: Arm, server: PausableServer, cell: Cell) -> None:
+        before, self._warm_for[server] = self._warm_for.get(server), cell
         if arm.learns and before != cell:
             waves = max(_WARM_UP_TOKENS // self._traffic.max_new_tokens - (cell.concurrency > 1), 1)
-            take_turn(player, self._traffic, cell, range(-min(waves, 4) * cell.concurrency, 0))
+            take_turn(server, self._traffic, cell, range(-min(waves, 4) * cell.concurrency, 0))
         elif before is None or before.temperature != cell.temperature:  # kernels are compiled at first use
-            take_turn(player, self._traffic, replace(cell, concurrency=1), range(-1, 0))
+            take_turn(server, self._traffic, replace(cell, concurrency=1), range(-1, 0))
 
     @contextmanager
     def _or_leave_out(self, arm: Arm) -> Iterator[None]:
         try:
             yield
-        except (EngineError, OSError) as error:
+        except EngineError as error:
             if arm.name in ("plain", "plugin") and not any(name == arm.name for _, name in self._results.turns):
                 raise EngineError(f"{arm.name}: {error}") from None
             self._results.failed[arm.name] = _readings.refusal(error)

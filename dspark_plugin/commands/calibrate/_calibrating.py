@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.commands.calibrate._fit import METHODS, scores_by_position
-from dspark_plugin.runtime.monitoring._scores import Scores
-from dspark_plugin.scheduler.confidence._trace import Trace
-from dspark_plugin.support.reports import _html
+from dspark_plugin.runtime.monitoring import Scores
+from dspark_plugin.scheduler.confidence import Calibration, Trace
+from dspark_plugin.support import InputError
+from dspark_plugin.support.reports import Chart, Heading, page
 
 FEWEST_ROUNDS = 100
 SCORES = ("ece", "auc", "brier")
@@ -60,18 +59,15 @@ class Fitted:
         return [*rows, ["labels", "", *(each.labels for each in self.held_out["before"]), ""]]
 
     def html(self, origin: str) -> str:
-        def diagram(slot: int) -> str:
+        def diagram(slot: int) -> Chart:
             curves = {
                 name: [(x, y) for x, y, labels in scores[slot].reliability if labels >= _FEWEST_TO_DRAW]
                 for name, scores in self.held_out.items()
             }
-            return _html.chart(
-                f"Position {slot + 1}", "predicted survival", curves | {"ideal": [(0, 0), (1, 1)]}, top=1
-            )
+            return Chart(f"Position {slot + 1}", "predicted survival", curves | {"ideal": [(0, 0), (1, 1)]}, top=1)
 
         diagrams = [diagram(slot) for slot in range(len(self.held_out["before"]))]
-        parts = _html.paragraph(origin), _html.table(self.rows()), _html.heading("Reliability, held out"), *diagrams
-        return _html.page("DSpark calibration", parts)
+        return page("DSpark calibration", [origin, self.rows(), Heading("Reliability, held out"), *diagrams])
 
 
 def calibrate(rounds: Trace) -> Fitted:

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.runtime.monitoring._scores import Scores, ece, score
-from dspark_plugin.scheduler.confidence._trace import Trace
+from dspark_plugin.runtime.monitoring import Scores, ece, score
+from dspark_plugin.scheduler.confidence import Calibration, Trace
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.bool_]

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler.confidence._live import Kind
-from dspark_plugin.scheduler.confidence._trace import Trace, load_trace
+from dspark_plugin.scheduler.confidence import Kind, Trace, load_trace
+from dspark_plugin.support import InputError
 
 if TYPE_CHECKING:
     from dspark_plugin.decoding import Generation

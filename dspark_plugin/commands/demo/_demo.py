@@ -3,21 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.commands._launch import Launch
-from dspark_plugin.support.servers._process import Server
+from dspark_plugin.commands._launch import EngineCommand
+from dspark_plugin.drafter import DRAFTER, TARGET
+from dspark_plugin.support.prompts import PROMPTS
+from dspark_plugin.support.servers import EngineServer
 
-PROMPTS = (
-    (
-        "maths",
-        "A baker packs 12 rolls in each of 7 boxes and sells 19 rolls. How many are left? Reason step by step.",
-    ),
-    ("maths", "A train covers 150 miles in 3 hours. How far does it go in 5 hours? Reason step by step."),
-    ("code", "Write a python function to find the largest number in a list."),
-    ("code", "Write a python function to check whether a given string is a palindrome."),
-    ("chat", "Describe a quiet morning in a fishing village."),
-    ("chat", "What should I keep in mind when I adopt an old cat?"),
-)
 _MAX_NEW_TOKENS = 96
 
 
@@ -37,7 +27,7 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class DemoResult:
     engine: str
     device: str
     target: str
@@ -45,8 +35,8 @@ class Report:
     answers: list[Answer]
 
 
-def run_demo(engine: str | None, progress: Callable[[str], None]) -> Report:
-    launch = Launch.find(engine, target=TARGET, drafter=str(DRAFTER))
+def run_demo(engine: str | None, progress: Callable[[str], None]) -> DemoResult:
+    launch = EngineCommand.find(engine, target=TARGET, drafter=str(DRAFTER))
     progress("The first start downloads 270 MB.")
     with launch.serve(max_requests=8, max_length=2048, gpu_share=0.3, progress=progress) as (server, startup_line):
         answers = []
@@ -54,10 +44,12 @@ def run_demo(engine: str | None, progress: Callable[[str], None]) -> Report:
             progress(f"\n[{number}/{len(PROMPTS)}] {prompt}")
             answers.append(_ask(server, domain, prompt))
             progress(answers[-1].text)
-    return Report(engine=launch.engine, device=launch.device, target=TARGET, startup_line=startup_line, answers=answers)
+    return DemoResult(
+        engine=launch.engine, device=launch.device, target=TARGET, startup_line=startup_line, answers=answers
+    )
 
 
-def _ask(server: Server, domain: str, prompt: str) -> Answer:
+def _ask(server: EngineServer, domain: str, prompt: str) -> Answer:
     before = server.counters()
     body = {
         "model": TARGET,

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter.model._model import Drafter
+from dspark_plugin.decoding import Target
+from dspark_plugin.drafter import Description
+from dspark_plugin.drafter.model import Drafter
 
 _ANCHORS_AT_ONCE = 32
 

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.commands.doctor._acceptance import Blocks
-from dspark_plugin.drafter._config_checks import OWN_TARGET
-from dspark_plugin.drafter._findings import Finding
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.scheduler._allocation import survival
+from dspark_plugin.drafter import OWN_TARGET, Description, Finding
+from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler.confidence import Calibration
 
 AS_GIVEN, _OTHER_LAYOUT = "as given", "the other layout"
 FEWEST_ANCHORS = 96

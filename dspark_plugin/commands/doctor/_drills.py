@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from dspark_plugin.drafter._findings import INCONCLUSIVE, Finding
+from dspark_plugin.drafter import INCONCLUSIVE, Finding
 
 PAST_THE_GRAPHS = "a batch past the largest graph"
 _REPORT = "Report this as a bug, with this output, and meanwhile serve with DSPARK_PLUGIN=off"

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
-from dspark_plugin.runtime._environment import cpu_selected, plugin_enabled
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.runtime._releases import ENGINES, refuse_dropped
-from dspark_plugin.drafter._findings import Finding
 from dspark_plugin.commands._launch import has_gpu
+from dspark_plugin.drafter import Finding
+from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled, refuse_dropped
+from dspark_plugin.support import InputError
 
 _ENTRY_POINT_GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 _PROBE_SECONDS = 600

@@ -8,17 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object
-from dspark_plugin.drafter._config_checks import Config, check_configs, text_config, token_ids
 from dspark_plugin.commands.doctor._engines import check_engines
-from dspark_plugin.drafter._findings import INCONCLUSIVE, SEVERITIES, Finding, has_fault
 from dspark_plugin.commands.doctor._tables import check_calibration, check_cost_table
 from dspark_plugin.commands.doctor._tokenizers import check_tokenizers
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._dialects import describe_config, dialect_of
-from dspark_plugin.support.prompts._reading import Prompt, read_prompts
+from dspark_plugin.drafter import (
+    INCONCLUSIVE,
+    SEVERITIES,
+    Checkpoint,
+    Config,
+    Description,
+    Finding,
+    check_configs,
+    describe_config,
+    dialect_of,
+    has_fault,
+    text_config,
+    token_ids,
+)
+from dspark_plugin.support import InputError, read_object
+from dspark_plugin.support.prompts import Prompt, read_prompts
 
 if TYPE_CHECKING:
     from dspark_plugin.commands.doctor._diagnosis import Acceptance
@@ -119,13 +127,13 @@ class Examination:
     def _measure(
         self, name: Checkpoint, checkpoint: Checkpoint, description: Description, prompts: list[Prompt]
     ) -> Iterator[Finding]:
-        from dspark_plugin.scheduler.confidence._calibration import load_calibration, read_calibration
-        from dspark_plugin.decoding._target import Target
         from dspark_plugin.commands.doctor._acceptance import measure
+        from dspark_plugin.commands.doctor._answers import answered
         from dspark_plugin.commands.doctor._diagnosis import diagnose, summarise, variants_of
-        from dspark_plugin.commands.doctor._texts import answered
         from dspark_plugin.commands.doctor._weights import check_embedding
-        from dspark_plugin.drafter.model._loading import load_drafter
+        from dspark_plugin.decoding import Target
+        from dspark_plugin.drafter.model import load_drafter
+        from dspark_plugin.scheduler.confidence import load_calibration, read_calibration
 
         target = Target(name.folder, dtype=self.dtype or "auto")
         drafter = load_drafter(checkpoint, target.model)

@@ -17,17 +17,15 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from dspark_plugin import __version__
-from dspark_plugin.runtime._environment import DRILL
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.runtime._releases import ENGINES
-from dspark_plugin.commands.audit._clients import Client
-from dspark_plugin.commands.audit._greedy import compare, tolerance
+from dspark_plugin.commands._launch import EngineCommand, server_info
+from dspark_plugin.commands.audit import Client, compare, tolerance
 from dspark_plugin.commands.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
-from dspark_plugin.drafter._findings import Finding
-from dspark_plugin.runtime.serving._drill import DRILLS, order
-from dspark_plugin.commands._launch import Launch
-from dspark_plugin.support.prompts._reading import Prompt, spread
-from dspark_plugin.support.servers._process import EngineError, Server, engine_server
+from dspark_plugin.drafter import Finding
+from dspark_plugin.runtime import DRILL, ENGINES
+from dspark_plugin.runtime.serving import DRILLS, choose_drill
+from dspark_plugin.support import EngineError, InputError
+from dspark_plugin.support.prompts import Prompt, spread
+from dspark_plugin.support.servers import EngineServer, engine_server
 
 _NEW_TOKENS = 32
 # In requests. The load is no power of two, so that graphs are padded.
@@ -35,7 +33,7 @@ _LOAD, _LARGEST_GRAPH, _REQUESTS, _MOST_REQUESTS = 6, 8, 18, 2304
 _GRAPH_LIMIT = {"vllm": "-cc.max_decode_cudagraph_capture_requests", "sglang": "--cuda-graph-max-bs-decode"}
 _NAME_DEVICE = """
 import sys, torch
-from dspark_plugin.runtime.device._buffers import hardware_name
+from dspark_plugin.runtime.device import hardware_name
 print(hardware_name(torch.device(sys.argv[1])))
 """
 
@@ -54,8 +52,8 @@ class Serving:
 
 
 class ServingCheck:
-    def __init__(self, launch: Launch, engine_flags: Sequence[str], progress: Callable[[str], None]) -> None:
-        self._launch, self._progress = launch, progress
+    def __init__(self, launch: EngineCommand, engine_flags: Sequence[str], progress: Callable[[str], None]) -> None:
+        self._launch, self._progress, self._schedules = launch, progress, False
         self._environment = launch.environment(graphs=True)
         limit = f"{_GRAPH_LIMIT[launch.engine]}={_LARGEST_GRAPH}"
         common = [*launch.serving(_REQUESTS, None), limit]
@@ -78,26 +76,26 @@ class ServingCheck:
         self._progress("Starting it again with no speculation, for comparison.")
         with engine_server(self._launch.engine, self._plain_arguments, env=self._environment) as server:
             self.report.drills = _compared(Client.connect(server.url), encoded, runs)
-        assert self.report.startup_line is not None
-        yield from judge(self.report.drills, schedules="whole blocks, as in stock" not in self.report.startup_line)
+        yield from judge(self.report.drills, schedules=self._schedules)
 
     def _drill(self, prompts: list[Prompt]) -> tuple[Answers, list[tuple[Drilled, Answers]]]:
         self._progress(f"Starting {ENGINES[self._launch.engine]} with the plugin on the {self._launch.device}.")
         with tempfile.TemporaryDirectory() as folder:
-            order(orders := Path(folder, "orders"), "whole blocks")
-            environment = self._environment | {DRILL: str(orders)}
+            choose_drill(drill_file := Path(folder, "drill"), "whole blocks")
+            environment = self._environment | {DRILL: str(drill_file)}
             with engine_server(self._launch.engine, self.report.arguments, env=environment) as server:
                 self.report.startup_line = self._launch.startup_line(server)
+                self._schedules = bool(server_info(server).get("policy"))
                 client, runs = Client.connect(server.url), []
                 encoded = list(islice(cycle(map(client.encode, prompts)), _REQUESTS))
                 if max(map(len, encoded)) + 2 * _NEW_TOKENS > client.max_length:
                     raise InputError(f"a prompt leaves no room for {_NEW_TOKENS} new tokens. Give shorter --prompts")
                 for name in DRILLS:
                     self._progress(f"Forcing {name}")
-                    order(orders, name)
+                    choose_drill(drill_file, name)
                     runs.append(_answer(name, server, client, encoded, _LOAD))
                 self._progress(f"Forcing {PAST_THE_GRAPHS}")
-                order(orders, "whole blocks")
+                choose_drill(drill_file, "whole blocks")
                 return encoded, [*runs, _past_the_graphs(server, client, encoded)]
 
     def _blame(self, error: EngineError) -> Finding:
@@ -123,18 +121,20 @@ def _without_speculation(flags: Sequence[str]) -> list[str]:
     return kept
 
 
-def _answer(name: str, server: Server, client: Client, prompts: Answers, concurrency: int) -> tuple[Drilled, Answers]:
+def _answer(
+    name: str, server: EngineServer, client: Client, prompts: Answers, concurrency: int
+) -> tuple[Drilled, Answers]:
     before = server.counters()
     try:
         with ThreadPoolExecutor(concurrency) as pool:
             answers = list(pool.map(lambda ids: client.generate(ids, _NEW_TOKENS, temperature=0)[0], prompts))
         added: Counter[str] = server.counters() - before
-    except (InputError, OSError) as error:
+    except InputError as error:
         raise server.failure(f"the engine failed on {name} ({error})") from None
     return Drilled.counted(name, added, answers=len(answers)), answers
 
 
-def _past_the_graphs(server: Server, client: Client, prompts: Answers) -> tuple[Drilled, Answers]:
+def _past_the_graphs(server: EngineServer, client: Client, prompts: Answers) -> tuple[Drilled, Answers]:
     """The user's own flags may have raised the limits. So the load doubles while that gives larger batches."""
     batch = 0.0
     while True:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object
-from dspark_plugin.scheduler.confidence._calibration import load_calibration, read_calibration
-from dspark_plugin.scheduler.cost._profile import load_profile, stated_costs
-from dspark_plugin.drafter._findings import Finding
+from dspark_plugin.drafter import Finding
+from dspark_plugin.scheduler.confidence import load_calibration, read_calibration
+from dspark_plugin.scheduler.cost import load_profile, stated_costs
+from dspark_plugin.support import InputError, read_object
 
 _NOISE, _NO_RISE = 0.05, 0.005  # of a step's time
 _MEASURE_AGAIN = "Measure it again on a quiet machine with `dspark profile`, or leave it out: `auto` needs no table"
@@ -41,7 +40,7 @@ def check_cost_table(path: Path) -> Iterator[Finding]:
             )
             yield Finding("fault", "cost table", cause, _MEASURE_AGAIN)
     if profile.modelled:
-        cause = f"{path} is a model and not a measurement, so a server ignores it"
+        cause = f"{path} is a model and not a measurement, so it is a poor start for a server"
         yield Finding("note", "cost table", cause, "Use it only with `dspark plan`")
 
 

@@ -3,10 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from dspark_plugin.support._files import read_text
-from dspark_plugin.drafter._config_checks import OWN_TARGET
-from dspark_plugin.drafter._findings import Finding
-from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter import OWN_TARGET, Checkpoint, Finding
+from dspark_plugin.support import read_text
 
 _MAX_BYTES = 256 * 2**20
 

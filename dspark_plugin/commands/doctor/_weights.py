@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.drafter._config_checks import OWN_TARGET
-from dspark_plugin.drafter._findings import Finding
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter.model._loading import check_tensors
-from dspark_plugin.drafter.model._model import Drafter
+from dspark_plugin.drafter import OWN_TARGET, Checkpoint, Description, Finding
+from dspark_plugin.drafter.model import Drafter, check_tensors
+from dspark_plugin.support import InputError
 
 _ROWS_COMPARED = 4096
 _UNRELATED, _SAME = 0.5, 0.999  # cosines

@@ -1,1 +1,4 @@
-"""`dspark eval` and `dspark calibrate`: judging a drafter by its rounds. Private."""
+"""`dspark eval`."""
+
+from dspark_plugin.commands.evaluate._report import report_page, report_text
+from dspark_plugin.commands.evaluate._runs import compare, record

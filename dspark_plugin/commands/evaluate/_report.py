@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dspark_plugin.support.reports import _html
+from dspark_plugin.support.reports import Chart, Heading, Part, as_text, page
 
 Run = dict[str, Any]
 
@@ -36,30 +36,30 @@ def time_rows(report: dict[str, Any]) -> list[list[object]]:
     return rows + [[run["drafter"], f"{run['temperature']:g}", *run["seconds"].values()] for run in report["runs"]]
 
 
-def html(report: dict[str, Any]) -> str:
-    parts = [_html.paragraph(report["origin"]), *(_html.table(rows(report)) for rows in (length_rows, position_rows))]
+def report_text(report: dict[str, Any]) -> str:
+    return "\n\n".join([report["origin"], *(as_text(rows(report)) for rows in (length_rows, position_rows, time_rows))])
+
+
+def report_page(report: dict[str, Any]) -> str:
+    parts: list[Part] = [report["origin"], length_rows(report), position_rows(report)]
     for temperature in dict.fromkeys(run["temperature"] for run in report["runs"]):
         runs = [run for run in report["runs"] if run["temperature"] == temperature]
         for domain in _groups(runs[0]):
-            parts.append(_html.heading(f"Temperature {temperature:g}, {domain}"))
+            parts.append(Heading(f"Temperature {temperature:g}, {domain}"))
             parts += _charts({run["drafter"]: _groups(run)[domain] for run in runs})
     note = "In the reference decoder, which is written to be read: an engine spends its time otherwise."
-    return _html.page(
-        "DSpark evaluation", [*parts, _html.heading("Time"), _html.paragraph(note), _html.table(time_rows(report))]
-    )
+    return page("DSpark evaluation", [*parts, Heading("Time"), note, time_rows(report)])
 
 
-def _charts(drafters: dict[str, Run]) -> Iterator[str]:
+def _charts(drafters: dict[str, Run]) -> Iterator[Chart]:
     for key, title, across in (
         ("conditional_acceptance", "Conditional acceptance", "position"),
         ("survival", "Survival", "position"),
         ("distribution", "Share of rounds", "accepted length"),
     ):
-        yield _html.chart(
-            title, across, {name: list(enumerate(each[key], 1)) for name, each in drafters.items()}, top=1
-        )
+        yield Chart(title, across, {name: list(enumerate(each[key], 1)) for name, each in drafters.items()}, top=1)
     for key, title in (("accepted_length", "Accepted length"), ("acceptance_rate", "Accepted, of those verified")):
         curves = {
             name: [(row["threshold"], row[key]) for row in each["threshold_sweep"]] for name, each in drafters.items()
         }
-        yield _html.chart(title, "confidence threshold, replayed on the same blocks", curves)
+        yield Chart(title, "confidence threshold, replayed on the same blocks", curves)

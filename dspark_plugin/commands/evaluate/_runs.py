@@ -2,26 +2,25 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import expit
 
-from dspark_plugin.scheduler.confidence._trace import Trace
-from dspark_plugin.decoding import Decoder, Generation, Sampling
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.commands.calibrate._rounds import rounds_of
+from dspark_plugin.commands.calibrate import rounds_of
+from dspark_plugin.decoding import Decoder, Generation, Sampling, Target
+from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.scheduler import threshold
-from dspark_plugin.runtime.device._buffers import hardware_name
-from dspark_plugin.support.prompts._reading import Prompt
+from dspark_plugin.scheduler.confidence import Trace
+from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support.reports import with_progress
 
 Progress = Callable[[str], None]
 
 PHASES = ("draft", "head", "schedule", "verify", "sample", "commit")
-_PROGRESS_SECONDS = 10
 _THRESHOLDS = np.arange(10) / 10
 
 
@@ -36,16 +35,10 @@ class _Stopwatch:
         self.seconds[phase] += self._last - before
 
 
-def _decode(
-    decoder: Decoder, prompts: Sequence[Prompt], temperature: float, progress: Progress, **options: Any
-) -> Iterator[Generation]:
-    sampling, told = Sampling(temperature=temperature, sample_drafts=temperature > 0), time.monotonic()
+def _decode(decoder: Decoder, prompts: Sequence[Prompt], temperature: float, **options: Any) -> Iterable[Generation]:
+    sampling = Sampling(temperature=temperature, sample_drafts=temperature > 0)
     options.setdefault("seed", 0)
-    for number, generation in enumerate(decoder.generate(prompts, sampling, policy="fixed", **options), 1):
-        if time.monotonic() > told + _PROGRESS_SECONDS:
-            progress(f"  {number} of {len(prompts)} prompts")
-            told = time.monotonic()
-        yield generation
+    return with_progress(decoder.generate(prompts, sampling, policy="fixed", **options), "Decoding", len(prompts))
 
 
 def record(
@@ -53,13 +46,12 @@ def record(
     prompts: Sequence[Prompt],
     temperature: float,
     *,
-    progress: Progress,
     enough: Callable[[int], bool] = lambda rounds: False,
     **options: Any,
 ) -> Trace:
     """Rounds to calibrate on, until they are `enough`. `options` are those of `Decoder.generate`."""
     parts, rounds = [], 0
-    for generation in _decode(decoder, prompts, temperature, progress, **options):
+    for generation in _decode(decoder, prompts, temperature, **options):
         parts.append(rounds_of(generation, decoder._drafter.description.block_size))
         rounds += len(parts[-1])
         if len(parts) % options["batch_size"] == 0 and enough(rounds):
@@ -85,7 +77,7 @@ def compare(
         decoder = Decoder._of(loaded, Checkpoint(drafter))
         for temperature in temperatures:
             progress(f"Running {drafter} at temperature {temperature:g}")
-            runs.append({"drafter": drafter, **_evaluate(decoder, prompts, temperature, progress, **options)})
+            runs.append({"drafter": drafter, **_evaluate(decoder, prompts, temperature, **options)})
     origin = (
         f"Measured with {target} in the reference decoder, on {hardware}: {len(prompts)} prompts, "
         f"at most {options['max_new_tokens']} new tokens, every block verified whole."
@@ -94,11 +86,11 @@ def compare(
 
 
 def _evaluate(
-    decoder: Decoder, prompts: Sequence[tuple[str, Prompt]], temperature: float, progress: Progress, **options: Any
+    decoder: Decoder, prompts: Sequence[tuple[str, Prompt]], temperature: float, **options: Any
 ) -> dict[str, Any]:
     decoder._lap = stopwatch = _Stopwatch(decoder._target.model.device)
     block_size = decoder._drafter.description.block_size
-    generations = list(_decode(decoder, [prompt for _, prompt in prompts], temperature, progress, **options))
+    generations = list(_decode(decoder, [prompt for _, prompt in prompts], temperature, **options))
     by_domain = defaultdict(list)
     for (domain, _), generation in zip(prompts, generations, strict=True):
         by_domain[domain].append(generation)

@@ -4,17 +4,16 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import MAX_BYTES, read_bytes, write_bytes
 from dspark_plugin.commands.plan._report import Row
-from dspark_plugin.support.reports._outputs import Output
+from dspark_plugin.support import MAX_BYTES, InputError, read_bytes, write_bytes
+from dspark_plugin.support.reports import Output
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
 _WIDTH, _HEIGHT = 64, 14
 _TITLE = "Simulated frontier"
 
 
-def as_text(rows: Sequence[Row]) -> str:
+def frontier_text(rows: Sequence[Row]) -> str:
     whole = [row.policy for row in rows if row.policy.startswith("fixed-")][-1]
     marks = {"plain": "p", whole: "f", "auto": "A"}
     shown = [row for policy in marks for row in rows if row.policy == policy]

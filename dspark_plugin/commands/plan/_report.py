@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._trace import load_traffic
-from dspark_plugin.scheduler.cost._model import ASSUMED_DRAFT_SHARE
-from dspark_plugin.scheduler.cost._profile import Profile, load_profile
 from dspark_plugin.commands.plan import _simulation
 from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, replayed, synthetic
+from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler.confidence import load_traffic
+from dspark_plugin.scheduler.cost import ASSUMED_DRAFT_SHARE, Profile, load_profile
+from dspark_plugin.support import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +29,7 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Simulated:
     simulated: bool = True
     assumptions: list[str]
     rows: list[Row]
@@ -46,7 +45,7 @@ def simulate(
     block_size: int | None,
     min_user_tokens_per_s: float | None,
     progress: Callable[[str], None],
-) -> Report:
+) -> Simulated:
     profile, options = load_profile(sps), Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
     workload, about_workload = _workload(profile, trace, accepted_length, block_size)
     cost, rows = profile.cost.with_assumed_draft(), []
@@ -73,7 +72,7 @@ def simulate(
         f"auto learns from nothing, on step times with {_simulation.TIMING_NOISE:.0%} noise; "
         f"its first {_simulation.WARM_UP_STEPS} steps are not counted. No prefill is simulated."
     )
-    return Report(
+    return Simulated(
         assumptions=[*_about_costs(profile, sps, context, most_tokens), about_workload, about_auto], rows=rows
     )
 

@@ -4,21 +4,29 @@ Every policy meets the same blocks, and is credited with their expected tokens, 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.cost._live import LiveCost
-from dspark_plugin.scheduler.cost._model import CostModel
 from dspark_plugin.commands.plan._workload import Workload
-from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
-from dspark_plugin.scheduler._controller import Controller, Drafting
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.scheduler import (
+    Controller,
+    Drafting,
+    Options,
+    Outcome,
+    Plan,
+    StepShape,
+    allocate,
+    early_stop,
+    survival,
+    threshold,
+    untimed_sample,
+)
+from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.scheduler.cost import CostModel, LiveCost
 
 Lengths = NDArray[np.intp]
 
@@ -43,7 +51,7 @@ class Step:
         return self.tokens / self.seconds
 
 
-def mean_step(steps: list[Step]) -> Step:
+def mean_step(steps: Sequence[Step]) -> Step:
     return Step(**{name: sum(getattr(step, name) for step in steps) / len(steps) for name in vars(steps[0])})
 
 
@@ -120,7 +128,7 @@ def oracle(scene: Scene) -> Step:
     return max(drafting, plain(scene), key=lambda step: step.tokens_per_s)
 
 
-class Server:
+class SimulatedServer:
     """The real controller, learning from noisy times and drawn acceptances that reach it late."""
 
     def __init__(self, scene: Scene, options: Options, *, start: CostModel | None = None, seed: int = 0) -> None:
@@ -133,19 +141,21 @@ class Server:
             cost=LiveCost(start, block_size=block_size, buckets=scene.cost.buckets),
             ragged=True,
             drafting=Drafting.AT_START,
-            learns_calibration=True,
         )
         self._rng = np.random.default_rng(seed)
         self._late: deque[Outcome] = deque()
         self._plan = Plan(budget=0)
         self._steps = 0
 
+    def batch(self, requests: int) -> tuple[Sequence[int], Lengths, int]:
+        """The ids of a step's requests, their blocks and their context. Here no request ever ends."""
+        return range(requests), self.scene.workload.rows(self._steps, requests), requests * self.scene.context
+
     def step(self) -> Step:
         scene, block_size = self.scene, self.scene.workload.block_size
-        requests = min(scene.concurrency, self._plan.max_requests or scene.concurrency)
-        shape = StepShape.decoding(requests, block_size, requests * scene.context)
+        ids, rows, context_tokens = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
+        shape = StepShape.decoding(ids, block_size, context_tokens)
         plan = self._plan = self.controller.plan(shape)
-        rows = scene.workload.rows(self._steps, requests)
         self._steps += 1
         logits, kinds = scene.workload.logits[rows], scene.workload.kinds[rows]
         lengths = allocate(survival(self.controller.calibration.confidences(logits, kinds)), plan.budget)
@@ -154,11 +164,13 @@ class Server:
         lucky = self._rng.random(logits.shape) < scene.workload.chances[rows]
         sample = untimed_sample(shape, plan, drafted=plan.draft)
         assert sample is not None
+        self.accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths)
         self._late.append(
             Outcome(
-                proposed=np.full(requests, block_size * plan.draft),
+                ids=ids,
+                proposed=np.full(len(ids), block_size * plan.draft),
                 verify_lens=lengths,
-                accepted=np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths),
+                accepted=self.accepted,
                 confidence_logits=logits if plan.draft else None,
                 kinds=kinds,
                 timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
@@ -177,7 +189,7 @@ class Server:
 
 def auto(scene: Scene, options: Options | None = None) -> Step:
     """From a cold start, with no profile. The first steps are not counted."""
-    server = Server(scene, options or Options())
+    server = SimulatedServer(scene, options or Options())
     server.run(WARM_UP_STEPS)
     return server.run(scene.steps)
 

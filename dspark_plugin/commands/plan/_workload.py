@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import expit, logit
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler.confidence._calibration import Calibration
-from dspark_plugin.scheduler.confidence._live import LiveCalibration
-from dspark_plugin.scheduler.confidence._trace import Trace
-from dspark_plugin.scheduler._allocation import survival
+from dspark_plugin.commands.calibrate import METHODS
+from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler.confidence import Trace
+from dspark_plugin.support import InputError
 
 PAPER_BLOCK_SIZE, PAPER_ACCEPTED_LENGTH = 7, 4.727  # for Qwen3-4B (Cheng et al., 2026)
 _BLOCKS = 50_000
@@ -80,12 +79,10 @@ def replayed(trace: Trace, plain_rounds: NDArray[np.float64] | None = None) -> W
     A server stops drafting on poor text, which would then be missing. So each block also stands for the text of the
     `plain_rounds` that followed it.
     """
-    calibration = LiveCalibration(Calibration.identity(trace.logits.shape[1]))
-    expected = calibration.confidences(trace.logits, trace.kinds)
-    calibration.learn(trace.logits, expected, trace.kinds, trace.verify_lens, trace.accepted)
-    for _ in range(5):
-        calibration.refit()
-    chances, rows = calibration.confidences(trace.logits, trace.kinds), np.arange(len(trace))
+    chances, rows = np.zeros(trace.logits.shape), np.arange(len(trace))
+    for kind in np.unique(trace.kinds):
+        own = trace.kinds == kind
+        chances[own] = METHODS["scale-bias"](trace.select(own)).confidences(trace.logits[own])
     if plain_rounds is not None and plain_rounds.any():
         ends = np.cumsum(1 + plain_rounds / (1 + survival(chances).sum(axis=1)))
         count = min(round(ends[-1]), max(len(trace), _BLOCKS))

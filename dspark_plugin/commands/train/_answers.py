@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.decoding._target import Prompt, Target
-from dspark_plugin.support.servers._client import FIRST_SECONDS, Http
 from dspark_plugin.commands.train._batches import runs
 from dspark_plugin.commands.train._ranks import Ranks
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store, Text
 from dspark_plugin.commands.train._teacher import Teacher
+from dspark_plugin.decoding import Prompt, Target
+from dspark_plugin.support import InputError
+from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
 SHARD = 128  # prompts
 MAX_PROMPT_TOKENS = 4096

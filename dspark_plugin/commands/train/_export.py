@@ -10,13 +10,12 @@ from safetensors.torch import save
 from torch import Tensor
 
 from dspark_plugin import __version__
-from dspark_plugin.support._files import write_bytes, write_object
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._dialects import describe_config
-from dspark_plugin.drafter.model._padding import padded_heads
 from dspark_plugin.commands.train._initial import FROZEN
 from dspark_plugin.commands.train._loss import Student
 from dspark_plugin.commands.train._recipe import Recipe
+from dspark_plugin.drafter import Description, describe_config
+from dspark_plugin.drafter.model import padded_heads
+from dspark_plugin.support import write_bytes, write_object
 
 
 def save_drafter(

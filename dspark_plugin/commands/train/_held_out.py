@@ -5,15 +5,14 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler.confidence._calibration import save_calibration
-from dspark_plugin.decoding import Decoder
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.commands.calibrate._calibrating import FEWEST_ROUNDS, calibrate
-from dspark_plugin.commands.evaluate._runs import record
+from dspark_plugin.commands.calibrate import FEWEST_ROUNDS, calibrate
+from dspark_plugin.commands.evaluate import record
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.commands.train._store import Clock
+from dspark_plugin.decoding import Decoder, Target
+from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.scheduler.confidence import save_calibration
+from dspark_plugin.support import InputError
 
 _ROUNDS, _BATCH = 12_000, 32
 
@@ -30,7 +29,6 @@ def calibrate_saved(
             decoder,
             many,
             recipe.temperature,
-            progress=lambda message: None,
             enough=lambda rounds: rounds >= _ROUNDS or (clock() > seconds and rounds >= FEWEST_ROUNDS),
             max_new_tokens=min(recipe.max_new_tokens, 128),
             batch_size=_BATCH,

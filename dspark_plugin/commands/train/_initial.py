@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter.model._loading import empty_drafter, load_drafter
-from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.commands.train._batches import Example
 from dspark_plugin.commands.train._loss import Student
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.commands.train._store import Corpus, Text
 from dspark_plugin.commands.train._teacher import Teacher
+from dspark_plugin.decoding import Target
+from dspark_plugin.drafter import Checkpoint, Description
+from dspark_plugin.drafter.model import Drafter, empty_drafter, load_drafter
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _TEXTS_SAMPLED = 16

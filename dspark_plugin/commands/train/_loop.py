@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.commands.train._batches import Batch, examples_of, micro_batches, total_weight
 from dspark_plugin.commands.train._initial import FROZEN
 from dspark_plugin.commands.train._loss import TERMS, Student
@@ -16,6 +15,7 @@ from dspark_plugin.commands.train._optimiser import default_rate, optimisers, sc
 from dspark_plugin.commands.train._ranks import Ranks
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.commands.train._store import Clock, Corpus, Store
+from dspark_plugin.support import InputError
 
 _PROGRESS_SECONDS = 5
 _FIRST_SAVE_SECONDS, _SAVE_SECONDS = 5, 300

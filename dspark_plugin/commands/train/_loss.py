@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.commands.train._batches import Batch
 from dspark_plugin.commands.train._teacher import Reading, Teacher
+from dspark_plugin.drafter.model import Drafter
 
 TERMS = {"ce": 0.1, "l1": 0.9, "confidence": 1.0}
 _LOGITS_AT_ONCE = {"cpu": 2**22}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dspark_plugin.drafter.model._model import Drafter
+from dspark_plugin.drafter.model import Drafter
 
 _WARM_UP, _COOL_DOWN = 0.03, 0.5  # shares of the run
 _MOMENTUM, _WEIGHT_DECAY = 0.9, 0.05

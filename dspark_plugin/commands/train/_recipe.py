@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from dspark_plugin.support._errors import InputError
+from dspark_plugin.support import InputError
 
 _PUBLISHED_WIDTH = 2048  # from here up, a target gets the published drafter
 

@@ -6,23 +6,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object, write_object
-from dspark_plugin.decoding._target import Prompt, Target
-from dspark_plugin.drafter._checkpoint import Checkpoint
-from dspark_plugin.drafter._dialects import describe_config
-from dspark_plugin.drafter.model._loading import load_drafter
-from dspark_plugin.runtime.serving._cache import fingerprint
-from dspark_plugin.runtime.device._buffers import hardware_name
-from dspark_plugin.commands.train import _answers
-from dspark_plugin.commands.train import _export
-from dspark_plugin.commands.train import _initial
+from dspark_plugin.commands.train import _answers, _export, _initial
 from dspark_plugin.commands.train._held_out import calibrate_saved
 from dspark_plugin.commands.train._loop import Loop
 from dspark_plugin.commands.train._ranks import joined
 from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_token
 from dspark_plugin.commands.train._store import Clock, Corpus, Store
 from dspark_plugin.commands.train._teacher import Teacher
+from dspark_plugin.decoding import Prompt, Target
+from dspark_plugin.drafter import Checkpoint, describe_config
+from dspark_plugin.drafter.model import load_drafter
+from dspark_plugin.runtime.device import hardware_name
+from dspark_plugin.runtime.serving import fingerprint
+from dspark_plugin.support import InputError, read_object, write_object
 
 Progress = Callable[[str], None]
 

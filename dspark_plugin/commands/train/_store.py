@@ -14,9 +14,17 @@ import numpy as np
 import torch
 from pydantic import BaseModel, Field
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import make_folder, read_object, validate, without_header, write_bytes, write_object, writing
 from dspark_plugin.commands.train._recipe import Recipe, flag
+from dspark_plugin.support import (
+    InputError,
+    make_folder,
+    read_object,
+    validate,
+    without_header,
+    write_bytes,
+    write_object,
+    writing,
+)
 
 _FORMAT, _VERSION = "dspark-training", 2
 

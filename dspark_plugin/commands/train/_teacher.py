@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.decoding._target import Target
-from dspark_plugin.drafter._description import Description
 from dspark_plugin.commands.train._batches import Example
+from dspark_plugin.decoding import Target
+from dspark_plugin.drafter import Description
+from dspark_plugin.support import InputError
 
 _POSITIONS_AT_ONCE = 256
 

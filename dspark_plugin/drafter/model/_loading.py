@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_plugin.support._errors import InputError
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._description import Description, size_misfits
 from dspark_plugin.drafter.model._model import Drafter
+from dspark_plugin.support import InputError
 
 _EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 # What speculators keeps for training: the inverse of `d2t`, and copies of the target's last layers.

@@ -1,22 +1,11 @@
 """What passes between the controller and the device on each step. Buffers are made once, and nothing waits."""
 
-import dataclasses
 import logging
-import os
-import platform
-import re
-import time
-from collections import deque
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-from dspark_plugin.runtime._environment import FROZEN_SECONDS
-from dspark_plugin.scheduler.cost._fit import StepSample
 
 logger = logging.getLogger(__name__)
 
@@ -24,15 +13,7 @@ logger = logging.getLogger(__name__)
 CONFIDENCE_EPS = 1e-6
 
 
-def hardware_name(device: torch.device) -> str:
-    if device.type != "cpu":
-        return torch.get_device_module(device).get_device_name(device)
-    described = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
-    name = found[1] if (found := re.search(r"model name\s*: (.*)", described)) else platform.machine()
-    return f"{name} CPU, {torch.get_num_threads()} threads"
-
-
-class Shield:
+class AllocationGuard:
     """Around work that serving can do without. It must hold no collective, which other ranks would wait in."""
 
     def __init__(self) -> None:
@@ -82,48 +63,3 @@ class Calibrator:
         array[:] = table[kinds]
         rows = self._rows[: len(kinds)].copy_(pinned, non_blocking=True)
         return torch.addcmul(rows[:, 1], logits, rows[:, 0]).sigmoid_().nan_to_num_(0.0)
-
-
-class _HostEvent:
-    """A CPU has done its work by the time that it is asked for more."""
-
-    def __init__(self) -> None:
-        path = os.environ.get(FROZEN_SECONDS)
-        self._frozen = np.asarray(np.memmap(path, np.float64, "r")) if path else np.zeros(1)
-
-    def record(self) -> None:
-        self._seconds = time.perf_counter() - self._frozen.item()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, later: "_HostEvent") -> float:
-        return 1000 * (later._seconds - self._seconds)
-
-
-class StepClock:
-    """Times each step from the end of the one before it, on the device's own timeline.
-
-    The host's clock cannot: it runs a step ahead of the device, or behind it, by which is the busier.
-    """
-
-    def __init__(self, slots: int, device: torch.device) -> None:
-        on_host = device.type == "cpu"
-        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(slots + 2))
-        self._free: deque[Any] = deque(events)
-        self._marks: deque[tuple[Any, StepSample | None]] = deque()
-
-    def mark(self, sample: StepSample | None) -> None:
-        """End a step. With no sample, its time is of no use."""
-        event = self._free.pop() if self._free else self._marks.popleft()[0]
-        event.record()
-        self._marks.append((event, sample))
-
-    def finished(self) -> list[StepSample]:
-        timed = []
-        while len(self._marks) > 1 and self._marks[1][0].query():
-            (start, _), (end, sample) = self._marks.popleft(), self._marks[0]
-            if sample is not None:
-                timed.append(dataclasses.replace(sample, seconds=start.elapsed_time(end) / 1000))
-            self._free.append(start)
-        return timed

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from dspark_plugin.scheduler._watchdog import Cause, Watchdog
+from dspark_plugin.scheduler import Cause, Watchdog
 
 logger = logging.getLogger(__name__)
 

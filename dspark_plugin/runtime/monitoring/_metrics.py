@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dspark_plugin.scheduler._watchdog import Cause
+from dspark_plugin.scheduler import Cause
 
-Report = dict[str, float]
+MetricUpdates = dict[str, float]
 """Increments of counters and values of gauges. A key is a name or, for one with a label, `name:label`."""
 
+INFO = "dspark_info"
 COUNTERS = {
     "dspark_steps_total": "Decode steps.",
     "dspark_replayed_steps_total": "Decode steps whose verify pass was a replayed graph.",
@@ -51,8 +52,11 @@ def _families() -> dict[str, Any]:
     # It comes with each engine, and must not be imported before the engine has set its folder for several processes.
     from prometheus_client import Counter, Gauge
 
+    info = ["model_name", "engine", "version", "mode", "policy", "profile"]
     kinds = ((COUNTERS, Counter), (GAUGES, functools.partial(Gauge, multiprocess_mode="mostrecent")))
     return {
+        INFO: Gauge(INFO, "Always 1. Its labels say what the server runs.", info, multiprocess_mode="mostrecent")
+    } | {
         name: make(name, text, ["model_name", "engine", *filter(None, [_label(name)])])
         for metrics, make in kinds
         for name, text in metrics.items()
@@ -62,17 +66,21 @@ def _families() -> dict[str, Any]:
 class Exporter:
     """Every series is made here, at start, so none can grow with traffic."""
 
-    def __init__(self, model_and_engine: Sequence[object], block_size: int) -> None:
+    def __init__(self, model_and_engine: Sequence[object], block_size: int, info: Mapping[str, str] | None) -> None:
         values: dict[str | None, Any] = {None: [None], "position": range(1, block_size + 1), "cause": list(Cause)}
         self._update = {}
-        for name, family in _families().items():
+        families = dict(_families())
+        about = families.pop(INFO)
+        if info:
+            about.labels(*model_and_engine, *info.values()).set(1)
+        for name, family in families.items():
             for value in values[_label(name)]:
                 series = family.labels(*model_and_engine, *filter(None, [value]))
                 self._update[f"{name}:{value}" if value else name] = series.inc if name in COUNTERS else series.set
                 if name in GAUGES:
                     series.set(0 if name in ("dspark_alarm", "dspark_fallback") else math.nan)
 
-    def __call__(self, report: Report) -> None:
+    def __call__(self, report: MetricUpdates) -> None:
         for key, value in report.items():
             if update := self._update.get(key):
                 update(value)

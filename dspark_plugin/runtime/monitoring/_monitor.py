@@ -6,14 +6,12 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from dspark_plugin.runtime.monitoring._scores import Reliability
-from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.runtime.monitoring._alarms import AlarmLog
-from dspark_plugin.runtime.monitoring._metrics import Report
-from dspark_plugin.scheduler._allocation import survival
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.scheduler._step import Outcome
-from dspark_plugin.scheduler._watchdog import Cause, Watchdog
+from dspark_plugin.runtime.monitoring._guard import GuardedController
+from dspark_plugin.runtime.monitoring._metrics import MetricUpdates
+from dspark_plugin.runtime.monitoring._scores import Reliability
+from dspark_plugin.scheduler import Cause, Outcome, Watchdog, survival
+from dspark_plugin.scheduler.cost import Samples, StepSample
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ class Monitor:
     def __init__(self, guard: GuardedController | None, block_size: int, buckets: tuple[int, ...] = ()) -> None:
         self._guard, self._buckets = guard, buckets
         self._controller = guard.controller if guard else None
-        self._watchdog = guard.controller.watchdog if guard else Watchdog(block_size)
+        self._watchdog = guard.controller.watchdog if guard else Watchdog()
         self._reliability, self._log = Reliability(_SCORED_MEMORY), AlarmLog()
         self._positions = np.arange(block_size)
         self._raised = dict.fromkeys(Cause, False)
@@ -41,9 +39,9 @@ class Monitor:
         self._ece = np.nan
         self._drifted = self._falls_back = self._failed = False
 
-    def observe(self, outcome: Outcome) -> Report:
+    def observe(self, outcome: Outcome) -> MetricUpdates:
         """Hand the step to the controller, and report on it. This never raises."""
-        report: Report = defaultdict(float)
+        report: MetricUpdates = defaultdict(float)
         try:
             try:
                 self._measure(outcome, report)  # first, so that predictions are judged before they learn from it
@@ -60,7 +58,7 @@ class Monitor:
             report["dspark_controller_errors_total"] += errors
         return dict(report)
 
-    def _measure(self, outcome: Outcome, report: Report) -> None:
+    def _measure(self, outcome: Outcome, report: MetricUpdates) -> None:
         if self._controller:
             self._unpriced += outcome.timed
         if not (rounds := len(outcome.proposed)):
@@ -77,7 +75,7 @@ class Monitor:
         if self._steps % _STEPS_PER_REFRESH == 0:
             self._refresh(report)
 
-    def _count_drafts(self, outcome: Outcome, report: Report) -> None:
+    def _count_drafts(self, outcome: Outcome, report: MetricUpdates) -> None:
         caps = outcome.label_lens
         lengths = np.array([outcome.verify_lens, np.minimum(caps, outcome.accepted + 1), outcome.accepted])
         by_position = (lengths[..., None] > self._positions).sum(axis=1).tolist()
@@ -97,7 +95,7 @@ class Monitor:
             confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])
             self._reliability.add(survival(confidences), drafted.verify_lens[some], drafted.accepted[some])
 
-    def _refresh(self, report: Report) -> None:
+    def _refresh(self, report: MetricUpdates) -> None:
         self._ece, report["dspark_calibration_brier"], by_chance = self._reliability.scores()
         report["dspark_calibration_ece"] = self._ece
         self._drifted = bool(self._ece - by_chance > (_RESTORED if self._drifted else _DRIFTED))
@@ -112,15 +110,21 @@ class Monitor:
             if (at := bisect_left(self._buckets, sample.tokens)) < len(self._buckets):
                 report["dspark_graph_steps_total"] += 1
                 report["dspark_graph_padding_tokens_total"] += self._buckets[at] - sample.tokens
-        if (times := self._controller.predict(samples)) is not None:
-            predicted, plain = times
+        if self._controller.prices_steps:
+            cost = self._controller.cost
+            steps, pace = Samples.of(samples, cost.buckets), getattr(self._controller.live_cost, "pace", 1.0)
+            tokens = np.where(steps.drafted, steps.requests, steps.tokens)
+            plain = cost.seconds(
+                requests=steps.requests, tokens=tokens, context_tokens=steps.context_tokens, drafts=False
+            )
+            predicted, plain = pace * steps.predicted_by(cost), pace * plain
             report["dspark_predicted_step_seconds_total"] = float(predicted.sum())
             report["dspark_step_error_seconds_total"] = float(np.abs(predicted - seconds).sum())
             self._speed = _SPEED_DECAY * self._speed + (gained, _STEPS_PER_REFRESH, plain.sum(), predicted.sum())
-            tokens, steps, plain_seconds, spent_seconds = self._speed.tolist()
-            report["dspark_estimated_speedup"] = tokens / steps * plain_seconds / spent_seconds
+            gained, counted, plain_seconds, spent_seconds = self._speed.tolist()
+            report["dspark_estimated_speedup"] = gained / counted * plain_seconds / spent_seconds
 
-    def _watch(self, outcome: Outcome, report: Report) -> None:
+    def _watch(self, outcome: Outcome, report: MetricUpdates) -> None:
         watchdog = self._watchdog
         if not self._controller:
             watchdog.observe(outcome)

@@ -32,9 +32,13 @@ class Key:
 
     @property
     def path(self) -> Path:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        name = hashlib.sha256(json.dumps(self.as_text()).encode()).hexdigest()[:20]
-        return home / "dspark-plugin" / "profiles" / f"{name}.json"
+        return profiles_folder() / f"{hashlib.sha256(json.dumps(self.as_text()).encode()).hexdigest()[:20]}.json"
+
+
+def profiles_folder(cache_home: Path | None = None) -> Path:
+    return (
+        Path(cache_home or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dspark-plugin" / "profiles"
+    )
 
 
 def fingerprint(model: str, revision: str | None = None) -> str:

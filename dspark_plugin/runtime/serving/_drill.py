@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin.scheduler._controller import Controller, Drafting
-from dspark_plugin.scheduler._step import Plan, StepShape
+from dspark_plugin.scheduler import Controller, Plan, StepShape
 
 DRILLS = {
     "plain steps": (None,),
@@ -18,22 +17,24 @@ DRILLS = {
 """The shares of its drafts that each step verifies, over and over. None drafts nothing."""
 
 
-def order(path: Path, drill: str) -> None:
+def choose_drill(path: Path, drill: str) -> None:
     """The file holds one byte, which the server maps into its memory."""
     with path.open("r+b" if path.exists() else "wb") as file:
         file.write(bytes([list(DRILLS).index(drill)]))
 
 
 class DrilledController(Controller):
-    def __init__(self, orders: Path, **arguments: Any) -> None:
+    def __init__(self, drill_file: Path, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._orders = np.memmap(orders, np.uint8, "r")
+        self._chosen = np.memmap(drill_file, np.uint8, "r")
         self._drills = [itertools.cycle(shares) for shares in DRILLS.values()]
 
     def plan(self, shape: StepShape) -> Plan:
-        share = next(self._drills[self._orders[0]])
+        share = next(self._drills[self._chosen[0]])
         if share is None:
-            return self._plan(shape, 0.0, draft=self._drafting is Drafting.ALWAYS)
-        if self._lengths:
-            share = min((length / self._block_size for length in self._lengths), key=lambda own: abs(own - share))
+            return self._plan(shape, 0.0, draft=not self._freedom.may_skip)
+        if self._freedom.lengths:
+            share = min(
+                (length / self._block_size for length in self._freedom.lengths), key=lambda own: abs(own - share)
+            )
         return self._plan(shape, share, draft=True)

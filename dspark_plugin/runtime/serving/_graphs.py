@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
 
-from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler import Options
 
 Shape = tuple[int, int]
 """A decode graph: its requests, and the tokens of each, anchor included."""

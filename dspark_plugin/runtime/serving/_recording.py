@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import parse_object, write_bytes
-from dspark_plugin.scheduler.confidence._trace import block_size_in, header
+from dspark_plugin.scheduler.confidence import block_size_in, header
+from dspark_plugin.support import InputError, parse_object, write_bytes
 
 MAX_BYTES = 32 * 2**20
 _LONGEST_LINE = 4096

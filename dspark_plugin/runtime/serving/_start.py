@@ -11,21 +11,23 @@ from typing import Self
 import numpy as np
 
 from dspark_plugin.runtime._environment import DRILL
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import Calibration, load_calibration
-from dspark_plugin.scheduler.confidence._live import Kind
-from dspark_plugin.runtime.serving._recording import open_trace
-from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
-from dspark_plugin.scheduler.cost._live import UNKNOWN_COST, LiveCost
-from dspark_plugin.scheduler.cost._model import CostModel
-from dspark_plugin.scheduler.cost._profile import Profile, load_profile
-from dspark_plugin.scheduler._controller import Controller, Drafting
-from dspark_plugin.runtime.serving._drill import DrilledController
-from dspark_plugin.runtime.serving._guard import GuardedController
-from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.runtime.monitoring import GuardedController, Scheduling
 from dspark_plugin.runtime.serving._cache import Key
-from dspark_plugin.runtime.serving._writers import ProfileKeeper, TraceKeeper
+from dspark_plugin.runtime.serving._drill import DrilledController
+from dspark_plugin.runtime.serving._recording import open_trace
+from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
+from dspark_plugin.scheduler import Controller, Drafting, Options, Outcome
+from dspark_plugin.scheduler.confidence import Calibration, Kind, load_calibration
+from dspark_plugin.scheduler.cost import (
+    CostModel,
+    LiveCost,
+    Profile,
+    StepSample,
+    fit_cost_model,
+    guessed_cost,
+    load_profile,
+)
+from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -80,19 +82,23 @@ def start_controller(
     buckets: tuple[int, ...],
     lengths: tuple[int, ...] = (),
     time_steps: Callable[[], Sequence[StepSample]] = tuple,
-) -> tuple[GuardedController, str]:
+) -> tuple[GuardedController, Scheduling]:
     """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
     options = settings.options
-    watchers: list[Callable[[Outcome], None]] = [TraceKeeper(options.trace, key.block_size)] if options.trace else []
+    watchers: list[Callable[[Outcome], None]] = [TraceWriter(options.trace, key.block_size)] if options.trace else []
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
-    if orders := os.environ.get(DRILL):  # nothing is learned from such steps
+    if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
         arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
-        drilled = DrilledController(Path(orders), **arguments, lengths=lengths, drafting=drafting)
-        return GuardedController(drilled), "Steps as `dspark doctor` orders them"
+        drilled = DrilledController(Path(drill_file), **arguments, lengths=lengths, drafting=drafting)
+        return GuardedController(drilled), Scheduling(
+            policy=options.policy, description="Steps as `dspark doctor` chooses them"
+        )
     if options.policy in ("fixed", "plain"):
         controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
         policy = f"fixed at {options.budget_fraction:g}{calibrated}" if options.policy == "fixed" else "plain"
-        return GuardedController(controller, watchers), f"Policy {policy}"
+        return GuardedController(controller, watchers), Scheduling(
+            policy=options.policy, description=f"Policy {policy}"
+        )
 
     profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
     if misfit := profile and _misfit(profile, key):
@@ -106,20 +112,20 @@ def start_controller(
         calibration=settings.calibration,
         cost=LiveCost(cost, block_size=key.block_size, buckets=buckets)
         if live
-        else dataclasses.replace(cost or UNKNOWN_COST, buckets=buckets),
+        else dataclasses.replace(cost or guessed_cost(), buckets=buckets),
         ragged=ragged,
         lengths=lengths,
         drafting=drafting,
-        learns_calibration=live,
-        settled=bool(profile and profile.key and not misfit),
     )
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
     line = f"Policy {options.policy}, {source}{calibrated}"
     if live:
-        watchers.append(ProfileKeeper(key.path, lambda: _learned(controller, key)))
+        watchers.append(ProfileWriter(key.path, lambda: _learned(controller, key)))
         line += f"; learning into {key.path}"
-    return GuardedController(controller, watchers), line
+    return GuardedController(controller, watchers), Scheduling(
+        policy=options.policy, description=line, profile=key.path if live else None
+    )
 
 
 def _cached(key: Key) -> Profile | None:
@@ -154,7 +160,7 @@ def _restore_calibration(controller: Controller, profile: Profile, block_size: i
     for label, calibration in profile.calibrations.items():
         if len(calibration.scale) == block_size:
             table[Kind[label.upper()]] = np.array([calibration.scale, calibration.bias])
-    controller.calibration.restart_from(table)
+    controller.calibration.table = table
 
 
 def _learned(controller: Controller, key: Key) -> Profile | None:
@@ -163,7 +169,7 @@ def _learned(controller: Controller, key: Key) -> Profile | None:
     if (steps := controller.live_cost.steps) < STEPS_WORTH_SAVING:
         return None
     return Profile.of(
-        controller.cost,
+        controller.live_cost.model,
         origin=f"Measured: {steps} live steps of {key.engine} on {key.hardware}",
         key=key.as_text(),
         calibrations={

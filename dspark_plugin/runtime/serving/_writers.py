@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from dspark_plugin.support._files import remove_stale_parts
 from dspark_plugin.runtime.serving import _recording
-from dspark_plugin.scheduler.confidence._trace import plain_line
-from dspark_plugin.scheduler.cost._profile import Profile, save_profile
-from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.scheduler import Outcome
+from dspark_plugin.scheduler.confidence import plain_line
+from dspark_plugin.scheduler.cost import Profile, save_profile
+from dspark_plugin.support import remove_stale_parts
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ PAUSE_SECONDS = 1.0
 _MOST_WAITING = 4096  # steps
 
 
-class _Keeper(abc.ABC):
+class _BackgroundWriter(abc.ABC):
     """Writes when steps pause, and every so often while they do not. An idle server has no thread."""
 
     def __init__(self, path: Path, *, every_seconds: float) -> None:
@@ -38,7 +38,7 @@ class _Keeper(abc.ABC):
             if not self._running:
                 with suppress(RuntimeError):  # no thread to be had; the next step tries again
                     # No daemon, so that a server which stops still writes its last steps.
-                    threading.Thread(target=self._run, name="dspark-keeper", daemon=False).start()
+                    threading.Thread(target=self._run, name="dspark-writer", daemon=False).start()
                     self._running = True
 
     def _run(self) -> None:
@@ -66,7 +66,7 @@ class _Keeper(abc.ABC):
     def write(self) -> None: ...
 
 
-class ProfileKeeper(_Keeper):
+class ProfileWriter(_BackgroundWriter):
     def __init__(self, path: Path, learned: Callable[[], Profile | None]) -> None:
         super().__init__(path, every_seconds=60)
         self._learned = learned
@@ -78,7 +78,7 @@ class ProfileKeeper(_Keeper):
             save_profile(self.path, profile)
 
 
-class TraceKeeper(_Keeper):
+class TraceWriter(_BackgroundWriter):
     def __init__(self, path: Path, block_size: int) -> None:
         super().__init__(path, every_seconds=PAUSE_SECONDS)
         self._block_size = block_size

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object, validate, without_header, write_object
+from dspark_plugin.support import InputError, read_object, validate, without_header, write_object
 
 _FORMAT, _VERSION = "dspark-calibration", 1
 

@@ -1,5 +1,6 @@
 """Traces: the confidences and acceptances of real rounds, as JSON Lines. They hold no token and no text."""
 
+import enum
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -10,12 +11,26 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, PositiveInt
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import parse_object, read_text, validate, without_header
-from dspark_plugin.scheduler.confidence._live import Kind
+from dspark_plugin.support import InputError, parse_object, read_text, validate, without_header
 
 _FORMAT, _VERSION = "dspark-trace", 2
 _MAX_READ_BYTES = 256 * 2**20
+
+
+class Kind(enum.IntEnum):
+    """Requests whose drafts are accepted at different rates for the same confidence."""
+
+    GREEDY = 0
+    SAMPLED = 1
+    CONSTRAINED = 2
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+    @classmethod
+    def of(cls, *, greedy: bool, constrained: bool) -> "Kind":
+        return cls.CONSTRAINED if constrained else cls.GREEDY if greedy else cls.SAMPLED
 
 
 class _Header(BaseModel):

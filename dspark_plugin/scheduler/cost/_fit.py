@@ -7,18 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
+from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
 Floats = NDArray[np.float64]
-
-_LEAST_FIXED_SHARE = 0.02  # of the fastest sample
-# How much a bend in a curve counts against it, next to a relative error of the same size in one sample.
-# Enough to carry a slope across a stretch with no sample; too little to flatten a real knee.
-_STIFFNESS = 0.15
-# The curve in requests is stiffer, or it could trade places with the curve in tokens.
-_REQUEST_STIFFNESS = 1.0
-# Knots are at least this factor apart.
-_TOKEN_SPACING, _REQUEST_SPACING = 1.25, 2.0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -69,7 +61,7 @@ def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> C
     """Least squares on relative error. Every coefficient is a non-negative rise, so the fit is monotone."""
     requests, tokens, seconds = samples.requests, samples.tokens, samples.seconds
     context, drafted = samples.context_tokens[:, None], samples.drafted[:, None]
-    request_knots, token_knots = _knots(requests, _REQUEST_SPACING), _knots(tokens, _TOKEN_SPACING)
+    request_knots, token_knots = _knots(requests, 2), _knots(tokens, 2 ** (1 / tuning.CELLS_PER_OCTAVE))
     request_ramps = _ramps(requests, request_knots)
     columns = {
         "fixed": np.ones_like(context),
@@ -86,24 +78,25 @@ def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> C
     errors = np.hstack(list(columns.values())) * (np.sqrt(weights) / seconds)[:, None]
     width = errors.shape[1]
     # Trimming is free until the samples insist, since its price is easily mistaken for a flat curve.
-    doubt = np.eye(width)[span["ragged"]] * 2 / np.median(seconds)
+    doubt = np.eye(width)[span["ragged"]] / np.median(seconds)
     system = np.vstack(
         [
             errors,
-            _STIFFNESS * _bends(token_knots, span["verify"], width, tokens, seconds),
-            _STIFFNESS * _bends(request_knots, span["draft"], width, requests, seconds),
-            _REQUEST_STIFFNESS * _bends(request_knots, span["requests"], width, requests, seconds),
+            tuning.STIFFNESS * _bends(token_knots, span["verify"], width, tokens, seconds),
+            tuning.STIFFNESS * _bends(request_knots, span["draft"], width, requests, seconds),
+            # The curve in requests is stiffer, or it could trade places with the curve in tokens.
+            _bends(request_knots, span["requests"], width, requests, seconds),
             doubt,
         ]
     )
-    norms = np.maximum(np.linalg.norm(system, axis=0), 1e-12)
+    norms = np.maximum(np.linalg.norm(system, axis=0), np.finfo(float).eps)
     wanted = np.concatenate([np.sqrt(weights), np.zeros(len(system) - len(errors))])
-    solution = nnls(system / norms, wanted, maxiter=100 * width)[0] / norms
+    solution = nnls(system / norms, wanted, maxiter=width**2)[0] / norms
 
     fitted = {name: solution[where] for name, where in span.items()}
     return CostModel(
         # Wild timings can leave all of the cost to the other terms, and the smallest step free.
-        fixed_seconds=max(fitted["fixed"].item(), _LEAST_FIXED_SHARE * float(seconds.min())),
+        fixed_seconds=max(fitted["fixed"].item(), float((seconds / tokens).min() / tokens.max())),
         requests=_curve(request_knots, 0.0, fitted["requests"]),
         verify=_curve(token_knots, 0.0, fitted["verify"]),
         draft=_curve(request_knots, fitted["first_draft"].item(), fitted["draft"]),

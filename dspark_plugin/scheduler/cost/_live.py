@@ -1,163 +1,128 @@
-"""A cost model that follows the steps that a server really runs."""
+"""Cost: a model of a step's time that follows the steps that a server really runs."""
 
 import logging
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler.cost._fit import Floats, Samples, StepSample, fit_weighted
-from dspark_plugin.scheduler.cost._model import CostModel, Curve
+from dspark_plugin.scheduler.cost._model import CostModel, guessed_cost
 
 logger = logging.getLogger(__name__)
 
-# With nothing to start from: drafts are cheap, so that they get tried. Only its shape matters.
-UNKNOWN_COST = CostModel(fixed_seconds=0.01, verify=Curve((0, 100), (0.0, 0.01)), draft=Curve((0,), (0.0015,)))
-
-_MAX_CELLS = 192
-_CELL_MEMORY = 64  # samples
-_HALF_LIFE = 2000  # steps, after which a cell that was not sampled counts for half
-_OUTLIER = 1.35  # no sample moves a cell as if it were further from it than this factor
-_PACE_GAIN, _PACE_LEAK = 0.15, 0.005  # for each step: towards its time, and back towards the usual pace
-_WRONG = 0.2  # the relative error in shape at which a profile is dropped
-_STEPS_BETWEEN_FITS = 4, 128
+_WIDTH, _COUNT, _SEEN_AT = range(-3, 0)
 
 
-@dataclass(slots=True)
-class _Cell:
-    """The running mean of steps of nearly one shape, at the machine's usual pace."""
-
-    requests: float
-    tokens: float
-    context_tokens: float
-    seconds: float
-    count: int = 1
-    last_step: int = 0
-    strays: int = 0
-    """Samples in a row that were all far too slow, or (negative) far too fast."""
-
-    def add(self, requests: int, tokens: int, context_tokens: int, seconds: float) -> None:
-        ratio = seconds / self.seconds
-        side = int(ratio > _OUTLIER) - int(ratio < 1 / _OUTLIER)
-        self.strays = self.strays + side if side * self.strays >= 0 and side else side
-        # Outliers are slow, never fast. So a faster second sample shows up the first, while a run of either is news.
-        if abs(self.strays) >= 4 or (side < 0 and self.count <= 2):
-            self.count = self.strays = 0
-        else:
-            seconds = self.seconds * min(max(ratio, 1 / _OUTLIER), _OUTLIER)
-        self.count = min(self.count + 1, _CELL_MEMORY)
-        self.requests += (requests - self.requests) / self.count
-        self.tokens += (tokens - self.tokens) / self.count
-        self.context_tokens += (context_tokens - self.context_tokens) / self.count
-        self.seconds += (seconds - self.seconds) / self.count
+def _width(tokens: Any, requests: int) -> Any:
+    """The class of a step's tokens for each request."""
+    return np.rint(tuning.CELLS_PER_OCTAVE * np.log2(tokens / requests))
 
 
 class LiveCost:
-    """Keeps a mean time for each shape seen, and refits a monotone model to them as they grow.
+    """Keeps a mean time for each shape seen, in a cell, and refits a monotone model to the cells as they grow.
 
-    The starting model fills in the shapes not yet seen, rescaled to those that were, and weighs less the
-    more they contradict it.
+    The model that it starts from fills in the shapes not yet seen, rescaled to those that were.
     """
 
     def __init__(self, start: CostModel | None, *, block_size: int, buckets: tuple[int, ...]) -> None:
-        self._start = start and start.with_assumed_draft()
-        self.model = replace(self._start or UNKNOWN_COST, buckets=buckets)
-        self.steps = 0
+        self._profile, self._block_size = start and start.with_assumed_draft(), block_size
+        self.model = replace(self._profile or guessed_cost(), buckets=buckets)
+        self.steps = self._fitted_at = 0
         self.pace = 1.0
         """How much slower than `model` the machine is just now, in every shape alike."""
-        self._cells: dict[tuple[int, int, int, bool, bool], _Cell] = {}
-        self._grid = _grid(block_size, self.model)
-        self._fitted_at = 0
+        self._cells: dict[tuple[int, ...], int] = {}
+        # For each cell: the means of the fields of `Samples`, at the usual pace, then the three columns above.
+        self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
         self._news = 0.0
 
     def add(self, sample: StepSample) -> None:
         if not 0 < sample.seconds < math.inf:
             return
         self.steps += 1
-        buckets = self.model.buckets
+        buckets, seconds = self.model.buckets, sample.seconds / self.pace
         tokens = buckets[at] if (at := bisect_left(buckets, sample.tokens)) < len(buckets) else sample.tokens
-        key = (
-            round(3 * math.log2(sample.requests)),
-            round(6 * math.log2(tokens)),
-            round(2 * math.log2(sample.context_tokens + 256 * sample.requests)),
-            sample.drafted,
-            sample.trimmed,
-        )
-        seconds = sample.seconds / self.pace
-        if (cell := self._cells.get(key)) is None:
-            if len(self._cells) == _MAX_CELLS:
-                del self._cells[min(self._cells, key=lambda old: self._weight(self._cells[old]))]
-            cell = self._cells[key] = _Cell(sample.requests, tokens, sample.context_tokens, seconds)
-        else:
-            if cell.count >= 4:
+        size, width = round(tuning.CELLS_PER_OCTAVE * math.log2(sample.requests)), _width(tokens, sample.requests)
+        context = (sample.context_tokens // sample.requests).bit_length()
+        cell = self._cell((size, width, context, sample.drafted, sample.trimmed))
+        *means, _, count, seen_at = self._table[cell].tolist()
+        count, mean = count / (1 + (self.steps - seen_at) / tuning.COST_MEMORY_STEPS), means[-1]
+        # An outlier is slow, never fast. So a far faster second sample shows that the first was one.
+        if count <= 1 and seconds * tuning.OUTLIER < mean:
+            count = 0
+        if count:
+            ratio = min(max(seconds / mean, 1 / tuning.OUTLIER), tuning.OUTLIER)
+            seconds = ratio * mean
+            if count > tuning.PACE_MEMORY_STEPS:
                 # A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
-                self.pace *= min(max(seconds / cell.seconds, 1 / 2), 2) ** _PACE_GAIN * self.pace**-_PACE_LEAK
-                cell.strays = 0 if self.steps - cell.last_step <= 2 else cell.strays
-            cell.add(sample.requests, tokens, sample.context_tokens, seconds)
-        cell.last_step = self.steps
+                self.pace *= ratio ** (1 / tuning.PACE_MEMORY_STEPS) / self.pace ** (1 / tuning.CELL_MEMORY_SAMPLES / 2)
+        count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
+        values = sample.requests, tokens, sample.context_tokens, sample.drafted, sample.trimmed, seconds
+        means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
+        self._table[cell] = *means, width, count, self.steps
         # Fit often while samples land in young cells, and less often as the server ages.
-        self._news += 1 / cell.count
-        soonest, latest = _STEPS_BETWEEN_FITS
-        waited = self.steps - self._fitted_at
-        if waited >= latest or (waited >= soonest and self._news * waited >= min(self.steps / 16, latest)):
-            self.refit()
+        self._news += 1 / count**2
+        if self._news * (self.steps - self._fitted_at) >= math.sqrt(min(self.steps, tuning.COST_MEMORY_STEPS)):
+            self._refit()
 
-    def _weight(self, cell: _Cell) -> float:
-        return cell.count * max(0.5 ** ((self.steps - cell.last_step) / _HALF_LIFE), 0.05)
+    def doubts(
+        self, requests: int, context_tokens: int, tokens: NDArray[np.integer], *, first_is_plain: bool, trims: bool
+    ) -> Floats:
+        """For rising sizes of one batch's step, up to whole blocks: one over the times known of a step like each."""
+        seen, weights = self._seen()
+        near = np.abs(np.log2(seen.requests / requests)) < 1
+        near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
+        widths, drafting = _width(self.model.padded(tokens), requests).astype(np.intp), weights * near * seen.drafted
+        seen_widths = self._table[: len(near), _WIDTH].astype(np.intp)
+        known = np.bincount(seen_widths, drafting * (seen.trimmed == trims), widths[-1] + 1)[widths]
+        if trims:
+            known[-1] = drafting @ (1 - seen.trimmed)
+        if first_is_plain:
+            known[0] = (weights * near) @ (1 - seen.drafted)
+        return 1 / (1 + known)
 
-    def refit(self) -> None:
+    def _cell(self, key: tuple[int, ...]) -> int:
+        if key not in self._cells:
+            cell = len(self._cells)
+            if cell == tuning.MAX_CELLS:
+                cell = int(self._seen()[1].argmin())
+                self._cells = {other: at for other, at in self._cells.items() if at != cell}
+            self._cells[key], self._table[cell] = cell, 0
+        return self._cells[key]
+
+    def _seen(self) -> tuple[Samples, Floats]:
+        cells = self._table[: len(self._cells)].T
+        return Samples(*cells[:_WIDTH]), cells[_COUNT] / (1 + (self.steps - cells[_SEEN_AT]) / tuning.COST_MEMORY_STEPS)
+
+    def _refit(self) -> None:
         self._fitted_at, self._news = self.steps, 0.0
-        rows = [(c.requests, c.tokens, c.context_tokens, *key[3:], c.seconds) for key, c in self._cells.items()]
-        cells = np.array(rows).T
-        seen = Samples(*cells)
-        weights = np.array([self._weight(cell) for cell in self._cells.values()])
-        # A shape seen once or twice may have been an outlier each time.
-        excess = np.log(seen.seconds / seen.predicted_by(self.model))
-        excess -= _median(excess, weights)
-        weights /= 1 + (weights < 3) * (np.maximum(excess, 0) / 0.5) ** 4
+        seen, weights = self._seen()
+        if self._profile:
+            errors = np.log(seen.seconds / seen.predicted_by(self._profile))[self._table[: len(weights), _COUNT] > 1]
+            if len(errors) and errors.std() > math.log(tuning.OUTLIER):
+                logger.warning("Live step times contradict the cost profile that the server started from; dropping it.")
+                self._profile = None
+        prior = self._profile or guessed_cost()
+        assumed = self._grid(max(2 * seen.requests.max(), prior.requests.at[-1], prior.draft.at[-1]))
+        level = np.average(np.log(seen.seconds / seen.predicted_by(prior)), weights=weights)
+        assumed[-1] = math.exp(level) * Samples(*assumed).predicted_by(prior)
+        trust = np.full(assumed.shape[1], 1 if self._profile else tuning.GUESS_SAMPLES)
+        samples = Samples(*np.hstack([self._table[: len(weights), :_WIDTH].T, assumed]))
+        self.model = fit_weighted(samples, np.concatenate([weights, trust]), self.model.buckets)
 
-        prior, scale, trust = self._prior(seen, weights)
-        reach = 4 * seen.requests.max()
-        grid = self._grid if self._start else self._grid[:, self._grid[0] <= reach]
-        assumed = np.vstack([grid[:-1], scale * Samples(*grid).predicted_by(prior)])
-        weights = np.concatenate([weights, np.full(grid.shape[1], trust)])
-        self.model = fit_weighted(Samples(*np.hstack([cells, assumed])), weights, self.model.buckets)
-
-    def _prior(self, seen: Samples, weights: Floats) -> tuple[CostModel, float, float]:
-        """The model to fall back on, its rescaling, and the weight of each of its points next to one sample."""
-        prior = self._start or UNKNOWN_COST
-        errors = np.log(seen.seconds / seen.predicted_by(prior))
-        level = np.average(errors, weights=weights)
-        if self._start is None:
-            return prior, math.exp(level), 0.003
-        capped = np.minimum(weights, 8)
-        misfit = max(capped @ (errors - level) ** 2 - 0.015 * len(errors), 0)  # beyond what noise explains
-        if misfit > _WRONG**2 * max(capped.sum(), 24):
-            logger.warning("Live step times contradict the cost profile that the server started from; dropping it.")
-            self._start = None
-            return self._prior(seen, weights)
-        return prior, math.exp(level), max(0.5 / (1 + (misfit / 0.05) ** 2), 0.003)
-
-
-def _median(values: Floats, weights: Floats) -> float:
-    order = values.argsort()
-    return values[order[np.searchsorted(weights[order].cumsum(), weights.sum() / 2)]]
-
-
-def _grid(block_size: int, model: CostModel) -> Floats:
-    """The columns of `Samples`, for shapes that span what a server may meet."""
-    lengths = [(0, False), *((length, True) for length in sorted({0, min(2, block_size), block_size}))]
-    rows = [
-        (
-            requests,
-            model.padded(requests * (length + 1)),
-            requests * context,
-            drafted,
-            drafted and length < block_size,
-            0,
-        )
-        for requests, (length, drafted), context in product(2 ** np.arange(10), lengths, (256, 8192))
-    ]
-    return np.array(rows, dtype=np.float64).T
+    def _grid(self, most_requests: float) -> Floats:
+        """The columns of `Samples`, untimed, for shapes that span what a server may meet."""
+        whole, doublings = self._block_size, 2 ** np.arange(math.ceil(math.log2(most_requests)) + 1)
+        lengths = [(0, False), *((length, True) for length in sorted({0, min(2, whole), whole}))]
+        rows = [
+            (requests, requests * (length + 1), requests * context, drafted, drafted and length < whole, 0)
+            for requests, (length, drafted), context in product(doublings, lengths, (0, tuning.LONG_CONTEXT))
+        ]
+        columns = np.array(rows, dtype=np.float64).T
+        columns[1] = self.model.padded(columns[1])
+        return columns

@@ -8,8 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-ASSUMED_DRAFT_SHARE = 0.15
+from dspark_plugin.scheduler import _tuning as tuning
+
+ASSUMED_DRAFT_SHARE = tuning.GUESSED_DRAFT_SHARE
 _FAR = 2.0**30
+_GUESSED_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,11 @@ class CostModel:
     ) -> NDArray[np.float64]:
         """The step's time. The arguments broadcast, and `context_tokens` is summed over the requests."""
         rest = self.fixed_seconds + self.requests(requests) + self.kv_seconds_per_token * context_tokens
-        rest = rest + drafts * (self.draft(requests) + self.draft_kv_seconds_per_token * context_tokens)
+        rest = rest + drafts * self.draft_seconds(requests=requests, context_tokens=context_tokens)
         return rest + trims * self.ragged_seconds + self.verify(self.padded(tokens) if self.buckets else tokens)
+
+    def draft_seconds(self, *, requests: Any, context_tokens: Any) -> NDArray[np.float64]:
+        return self.draft(requests) + self.draft_kv_seconds_per_token * context_tokens
 
     @property
     def prices_drafts(self) -> bool:
@@ -91,5 +97,13 @@ class CostModel:
         if self.prices_drafts:
             return self
         smallest = float(self.seconds(requests=1, tokens=1, context_tokens=0))
-        draft = min(ASSUMED_DRAFT_SHARE * smallest, self.fixed_seconds)
+        draft = min(tuning.GUESSED_DRAFT_SHARE * smallest, self.fixed_seconds)
         return replace(self, fixed_seconds=self.fixed_seconds - draft, draft=Curve((0,), (draft,)))
+
+
+def guessed_cost() -> CostModel:
+    """For a start with nothing measured. Only its shape matters, since the first timed step rescales it."""
+    step = CostModel(
+        fixed_seconds=_GUESSED_STEP, verify=Curve((0, 1), (0.0, _GUESSED_STEP * tuning.GUESSED_TOKEN_SHARE))
+    )
+    return step.with_assumed_draft()

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 
-from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import read_object, validate, without_header, write_object
-from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
+from dspark_plugin.support import InputError, read_object, validate, without_header, write_object
 
 logger = logging.getLogger(__name__)
 

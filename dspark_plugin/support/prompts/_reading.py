@@ -1,15 +1,16 @@
 """Prompt files: JSON Lines, JSON, CSV, or a prompt on each line of text."""
 
-import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import MAX_DEPTH, check_depth, read_bytes
+from dspark_plugin.support._files import MAX_DEPTH, check_depth, read_text
+from dspark_plugin.support.prompts._samples import PROMPTS
 
 MAX_BYTES = 2**30
 
@@ -17,16 +18,21 @@ Prompt = str | list[dict[str, Any]] | list[int]
 Rows = Iterator[tuple[str, Any]]  # each with where it stands in the file
 
 _KEYS = ("prompt_ids", "messages", "conversations", "turns", "prompt")  # the first that a row has wins
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path | None) -> list[Prompt]:
     return [prompt for _, prompt in read_domains(path)]
 
 
-def read_domains(path: Path) -> list[tuple[str, Prompt]]:
-    """Each prompt with its row's `domain` or `category`, or with an empty one."""
-    text = _decode(read_bytes(path, MAX_BYTES), path)
+def read_domains(path: Path | None) -> list[tuple[str, Prompt]]:
+    """Each prompt with its row's `domain` or `category`, or with an empty one. With no file, the samples."""
+    if path is None:
+        return list(PROMPTS)
+    text = io.StringIO(read_text(path, MAX_BYTES), newline=None).read()
+    if "\0" in text:
+        raise InputError(f"{path} is not text. Save it as UTF-8 text, CSV or JSON Lines")
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         rows = _table(text, path)
@@ -44,26 +50,11 @@ def spread(count: int, most: int) -> list[int]:
     return [at * count // min(count, most) for at in range(min(count, most))]
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not text. Save it as UTF-8 text, CSV or JSON Lines")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _json(text: str, path: Path) -> Rows:
     """Any run of JSON values, one to a line or not. A list at the top is a list of rows."""
     decoder, end, line = json.JSONDecoder(), 0, 1
-    while True:
-        start = end
-        while start < len(text) and (text[start].isspace() or text[start] == "\ufeff"):
-            start += 1
-        if start == len(text):
-            return
+    while value_start := _NOT_BLANK.search(text, end):
+        start = value_start.start()
         line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)

@@ -4,12 +4,12 @@ from numbers import Integral
 from os import PathLike
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from dspark_plugin.support._errors import InputError
 
 
 def load_tokenizer(name: str | PathLike[str], revision: str | None = None) -> Any:
+    from transformers import AutoTokenizer
+
     try:
         return AutoTokenizer.from_pretrained(name, revision=revision)
     except Exception as error:  # Transformers raises a dozen kinds for a wrong or damaged model

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dspark_plugin.support._errors import InputError
 from dspark_plugin.support._files import MAX_BYTES, read_bytes, read_object
-from dspark_plugin.support.reports._html import opening
 
 
 @dataclass(frozen=True)
@@ -50,5 +49,5 @@ def with_keys(name: str, *keys: str) -> Output:
 
 
 def page_titled(title: str) -> Output:
-    start = opening(title).encode()
+    start = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'.encode()
     return Output(f"a page of {title}", lambda path: read_bytes(path, MAX_BYTES).startswith(start))

@@ -1,6 +1,15 @@
-"""Rows of values as text."""
+"""Tables and progress, for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import rich.progress
+import rich.table
+from rich.console import Console
+
+Table = Sequence[Sequence[object]]
+"""The first row is the header."""
+Item = TypeVar("Item")
 
 
 def cell(value: object) -> str:
@@ -9,7 +18,21 @@ def cell(value: object) -> str:
     return "-" if value is None else "".join(char if char.isprintable() else "?" for char in str(value))
 
 
-def as_text(rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(map(cell, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+def as_text(rows: Table) -> str:
+    table = rich.table.Table(box=None, pad_edge=False)
+    for place, name in enumerate(rows[0]):
+        table.add_column(cell(name), justify="right" if place else "left")
+    for row in rows[1:]:
+        table.add_row(*map(cell, row))
+    console = Console(width=10_000, markup=False, emoji=False, highlight=False, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().rstrip("\n")
+
+
+def with_progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+    """A bar on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    return rich.progress.track(
+        items, description, total, console=console, transient=True, disable=not console.is_terminal
+    )

@@ -1,14 +1,12 @@
-"""JSON requests to a server that the user names."""
+"""Requests to an engine's server."""
 
-import json
 import os
-import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
+
+import httpx
 
 from dspark_plugin.support._errors import InputError
 
@@ -20,38 +18,55 @@ class Http:
     def __init__(self, url: str) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
-            parts = urlsplit(self.url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
+            parts = httpx.URL(self.url)
+            usable = parts.scheme in ("http", "https") and parts.host and parts.port in (None, *range(1, 2**16))
+        except httpx.InvalidURL:
             usable = False
         if not usable:
             raise InputError(f"{url!r} is not a server's address. Write it like http://127.0.0.1:8000")
-        direct = parts.hostname in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if direct else None))
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if (key := os.environ.get(_KEY_VARIABLE)) else None,
+            trust_env=parts.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy could not reach these
+            follow_redirects=True,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
 
-    def text(self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS) -> str:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
-        if key := os.environ.get(_KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+    def send(self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS) -> httpx.Response:
         try:
-            with self._opener.open(request, timeout=seconds) as response:
-                return response.read().decode(errors="replace")
-        except HTTPError as error:
-            said = f"Put its key in {_KEY_VARIABLE}" if error.code in (401, 403) else f"It says: {error.read(300)!r}"
-            raise InputError(f"{self.url}{route} answers with status {error.code}. {said}") from None
-        except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise InputError(f"{self.url} does not answer ({cause}). Check the address, and that it is up") from None
+            response = self._client.request(
+                "GET" if body is None else "POST", self.url + route, json=body, timeout=seconds
+            )
+        except httpx.HTTPError as error:
+            raise InputError(f"{self.url} does not answer ({error}). Check the address, and that it is up") from None
+        if (status := response.status_code) >= httpx.codes.BAD_REQUEST:
+            said = f"Put its key in {_KEY_VARIABLE}" if status in (401, 403) else f"It says: {response.content[:300]!r}"
+            raise InputError(f"{self.url}{route} answers with status {status}. {said}")
+        return response
 
     @contextmanager
     def reply(self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS) -> Iterator[Any]:
         """A reply that lacks what the block reads from it is an error too."""
-        text = self.text(route, body, seconds=seconds)
+        response = self.send(route, body, seconds=seconds)
         try:
-            yield json.loads(text)
+            yield response.json()
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"{self.url}{route} does not answer as vLLM or SGLang does ({error!r:.80}). "
                 "Give the engine's own address, and not a gateway's"
             ) from None
+
+    def metrics(self) -> list[Any]:
+        """Every sample on `/metrics`, with its `name`, `labels` and `value`."""
+        # An engine in this process must have set its folder for metrics before this is first imported.
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.send("/metrics", seconds=FIRST_SECONDS).text)
+        return [sample for family in families for sample in family.samples]
+
+    def counters(self) -> Counter[str]:
+        """Summed over their labels."""
+        totals: Counter[str] = Counter()
+        for sample in self.metrics():
+            if sample.name.endswith("_total"):
+                totals[sample.name] += round(sample.value)
+        return totals

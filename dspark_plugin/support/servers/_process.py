@@ -1,21 +1,22 @@
 """A real engine as a child process, on the loopback address."""
 
+import functools
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from dspark_plugin.support._errors import EngineError, InputError
+from dspark_plugin.support.servers._client import Http
 
 _PRIVATE_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -23,55 +24,48 @@ _PRIVATE_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-_START_SECONDS, _REQUEST_SECONDS, _STOP_SECONDS = 1800, 600, 20
-
-# A proxy from the environment cannot reach this machine's loopback address.
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_START_SECONDS, _STOP_SECONDS = 1800, 20
 
 
-class EngineError(RuntimeError):
-    """The engine did not start, or stopped answering."""
-
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    pid: int
-    log_path: Path
+class EngineServer:
+    def __init__(self, url: str, pid: int, log_path: Path) -> None:
+        self.url, self.pid, self.log_path, self.http = url, pid, log_path, Http(url)
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
     def get(self, route: str) -> str:
-        with _http.open(self.url + route, timeout=_REQUEST_SECONDS) as response:
-            return response.read().decode()
+        with self._blamed():
+            return self.http.send(route).text
 
     def post(self, route: str, body: Mapping[str, Any]) -> Any:
-        request = urllib.request.Request(
-            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        try:
-            with _http.open(request, timeout=_REQUEST_SECONDS) as response:
-                return json.load(response)
-        except OSError as error:
-            raise self.failure(f"the engine failed a request ({error})") from None
-
-    def model(self) -> str:
-        return json.loads(self.get("/v1/models"))["data"][0]["id"]
+        with self._blamed():
+            return self.http.send(route, body).json()
 
     def counters(self) -> Counter[str]:
-        """Every counter on `/metrics`, summed over its labels."""
-        return counters(self.get("/metrics"))
+        with self._blamed():
+            return self.http.counters()
+
+    @functools.cached_property
+    def model(self) -> dict[str, Any]:
+        return json.loads(self.get("/v1/models"))["data"][0]
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def awake(self) -> AbstractContextManager[Self]:
+        """For a server that may be paused, the time in which it runs."""
+        return nullcontext(self)
 
     def failure(self, what: str) -> EngineError:
         return EngineError("\n".join([f"{what}. Its log ends:", *self.log().splitlines()[-25:]]))
 
-
-def counters(metrics: str) -> Counter[str]:
-    totals: Counter[str] = Counter()
-    for name, value in re.findall(r"^([\w:]+_total)(?:\{.*\})? (\d[\d.e+-]*)", metrics, re.MULTILINE):
-        totals[name] += round(float(value))
-    return totals
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.failure(f"the engine failed a request ({error})") from None
 
 
 def free_port() -> int:
@@ -87,7 +81,7 @@ def engine_server(
     *,
     env: Mapping[str, str],
     waiting: Callable[[float], None] = lambda seconds: None,
-) -> Iterator[Server]:
+) -> Iterator[EngineServer]:
     """Run the engine's server with these arguments until the block ends. `waiting` is called while it starts."""
     port = free_port()
     module = ["vllm.entrypoints.cli.main", "serve"] if engine == "vllm" else ["sglang.launch_server"]
@@ -102,19 +96,20 @@ def engine_server(
             start_new_session=True,  # a group of its own, so that all of it can be stopped
         )
         try:
-            server = Server(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
+            server = EngineServer(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
             _await_health(server, process, waiting)
             yield server
         finally:
             _stop(process)
 
 
-def _await_health(server: Server, process: subprocess.Popen[bytes], waiting: Callable[[float], None]) -> None:
+def _await_health(server: EngineServer, process: subprocess.Popen[bytes], waiting: Callable[[float], None]) -> None:
     started = time.monotonic()
     while (elapsed := time.monotonic() - started) < _START_SECONDS:
         if process.poll() is not None:
             raise server.failure(f"the engine exited with status {process.returncode} while starting")
-        with suppress(OSError), _http.open(server.url + "/health", timeout=10):
+        with suppress(InputError):
+            server.http.send("/health", seconds=10)
             return
         waiting(elapsed)
         time.sleep(0.5)

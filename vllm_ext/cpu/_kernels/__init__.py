@@ -1,6 +1,6 @@
-"""Torch twins of the Triton kernels that run on every step.
+"""Torch versions of the Triton kernels that run on every step.
 
-Interpreted, those kernels cost more than a small model's forward pass. A twin takes its original's
+Interpreted, those kernels cost more than a small model's forward pass. A torch version takes its original's
 parameters by name and gives the same results, random draws included. It returns `NotImplemented` for
 a case that it leaves to the original.
 """
@@ -12,12 +12,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin.cpu._graph import kernel_with_result
+from dspark_plugin.cpu import kernel_with_result
 from vllm_ext.cpu._kernels import _batch, _blocks, _drafting, _sampling
 
 _RUNNER = "vllm.v1.worker.gpu."
 
-TWINS: dict[str, Callable[..., Any]] = {
+TORCH_KERNELS: dict[str, Callable[..., Any]] = {
     "input_batch:prepare_prefill_inputs": _batch.prepare_prefill_inputs,
     "input_batch:prepare_pos_seq_lens": _batch.prepare_pos_seq_lens,
     "input_batch:combine_sampled_and_draft_tokens": _batch.combine_sampled_and_draft_tokens,
@@ -39,26 +39,26 @@ TWINS: dict[str, Callable[..., Any]] = {
 
 
 class Switch:
-    """Stands in for one function of the engine, and calls it or its twin."""
+    """Stands in for one function of the engine, and calls it or its torch version."""
 
-    def __init__(self, original: Callable[..., Any], twin: Callable[..., Any]) -> None:
-        self.original, self.twin, self.on = original, twin, False
+    def __init__(self, original: Callable[..., Any], in_torch: Callable[..., Any]) -> None:
+        self.original, self.in_torch, self.on = original, in_torch, False
         self.parameters = tuple(inspect.signature(original).parameters)
 
     @property
     def fits(self) -> bool:
         """A release that adds a parameter may have changed the kernel, and keeps its own."""
-        return set(self.parameters) <= set(inspect.signature(self.twin).parameters)
+        return set(self.parameters) <= set(inspect.signature(self.in_torch).parameters)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.on:
-            result = self.twin(**dict(zip(self.parameters, args, strict=False)), **kwargs)
+            result = self.in_torch(**dict(zip(self.parameters, args, strict=False)), **kwargs)
             if result is not NotImplemented:
                 return result
         return self.original(*args, **kwargs)
 
 
-def use_twins(on: bool) -> None:
+def use_torch_kernels(on: bool) -> None:
     for switch in switches().values():
         switch.on = on and switch.fits
 
@@ -66,11 +66,11 @@ def use_twins(on: bool) -> None:
 @functools.cache
 def switches() -> dict[str, Switch]:
     """Put a switch in front of each function, once."""
-    return {name: _install(_RUNNER + name, twin) for name, twin in TWINS.items()}
+    return {name: _install(_RUNNER + name, in_torch) for name, in_torch in TORCH_KERNELS.items()}
 
 
-def _install(target: str, twin: Callable[..., Any]) -> Switch:
-    switch = Switch(pkgutil.resolve_name(target), twin)
+def _install(target: str, in_torch: Callable[..., Any]) -> Switch:
+    switch = Switch(pkgutil.resolve_name(target), in_torch)
 
     @kernel_with_result
     @functools.wraps(switch.original)

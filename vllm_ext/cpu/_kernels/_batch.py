@@ -1,4 +1,4 @@
-"""Twins of the kernels that lay out a batch and record its results."""
+"""Torch versions of the kernels that lay out a batch and record its results."""
 
 import torch
 from torch import Tensor

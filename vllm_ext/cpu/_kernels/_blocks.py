@@ -1,4 +1,4 @@
-"""Twins of the kernels that keep block tables and other per-request rows."""
+"""Torch versions of the kernels that keep block tables and other per-request rows."""
 
 from collections.abc import Sequence
 from typing import Any

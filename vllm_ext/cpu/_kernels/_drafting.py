@@ -1,4 +1,4 @@
-"""Twins of the kernels that set up a draft pass and share out the verify budget."""
+"""Torch versions of the kernels that set up a draft pass and share out the verify budget."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The random numbers of vLLM's samplers, so that a seed gives the same text with twins as without.
+"""The random numbers of vLLM's samplers, so that a seed gives the same text in torch as in Triton.
 
 They are counter-based: MurmurHash3 for Gumbel noise and Philox 4x32-10 for the acceptance test.
 NumPy computes them, because torch has no unsigned 32-bit arithmetic.

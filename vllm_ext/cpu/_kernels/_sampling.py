@@ -1,4 +1,4 @@
-"""Twins of the sampling and rejection kernels."""
+"""Torch versions of the sampling and rejection kernels."""
 
 import math
 from typing import Any

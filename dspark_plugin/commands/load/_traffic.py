@@ -1,12 +1,11 @@
-"""What every arm is asked: the same prompts as ids, in the same order."""
+"""What every server is asked: the same prompts as ids, in the same order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 
-from dspark_plugin.support.prompts._reading import Prompt
-from dspark_plugin.support.prompts._tokens import load_tokenizer, tokens_of
+from dspark_plugin.support.prompts import Prompt, load_tokenizer, tokens_of
 
 _MOST_PROMPTS = 4096
 
@@ -33,8 +32,10 @@ class Question:
 
 
 class Traffic:
-    def __init__(self, target: str, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int) -> None:
-        tokenizer, self.max_new_tokens = load_tokenizer(target), max_new_tokens
+    def __init__(
+        self, target: str, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int, *, ignore_eos: bool = False
+    ) -> None:
+        tokenizer, self.max_new_tokens, self.ignore_eos = load_tokenizer(target), max_new_tokens, ignore_eos
         by_domain: dict[str, list[tuple[int, str, Prompt]]] = {}
         for number, (domain, prompt) in enumerate(prompts, 1):
             by_domain.setdefault(domain, []).append((number, domain, prompt))

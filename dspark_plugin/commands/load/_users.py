@@ -14,9 +14,9 @@ from typing import Any
 
 import aiohttp
 
-from dspark_plugin.commands.bench._pausing import Player
-from dspark_plugin.commands.bench._traffic import Cell, Question, Traffic
-from dspark_plugin.support.servers._process import EngineError
+from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
+from dspark_plugin.support import EngineError
+from dspark_plugin.support.servers import EngineServer
 
 _SILENT_SECONDS = 1800
 _SETTLE_SECONDS, _SLICE_SECONDS = 0.2, 0.25
@@ -47,7 +47,7 @@ class Answer:
         return (self.seconds - self.ttft) / max(self.tokens - 1, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(paused=True)
 class Turn:
     answers: list[Answer]
     tokens: int
@@ -55,15 +55,31 @@ class Turn:
     seconds: float
 
 
-def take_turns(players: Sequence[Player], traffic: Traffic, cell: Cell, numbers: range) -> list[Turn | EngineError]:
+def take_turns(
+    servers: Sequence[EngineServer], traffic: Traffic, cell: Cell, numbers: range
+) -> list[Turn | EngineError]:
     """Ask each server these questions. Others, which are not returned, keep the load up before and after."""
-    return asyncio.run(_interleave([_Users(player, traffic, cell, numbers) for player in players]))
+    return asyncio.run(_interleave([_Users(server, traffic, cell, numbers) for server in servers]))
 
 
-def take_turn(player: Player, traffic: Traffic, cell: Cell, numbers: range) -> Turn:
-    if isinstance(turn := take_turns([player], traffic, cell, numbers)[0], EngineError):
+def take_turn(server: EngineServer, traffic: Traffic, cell: Cell, numbers: range) -> Turn:
+    if isinstance(turn := take_turns([server], traffic, cell, numbers)[0], EngineError):
         raise turn
     return turn
+
+
+def take_steps(server: EngineServer, traffic: Traffic, cell: Cell, steps: int) -> None:
+    """Keep up this load until the plugin has counted so many decode steps."""
+
+    def counted() -> int:
+        with server.awake():
+            return server.counters()["dspark_steps_total"]
+
+    wanted = counted() + steps
+    for first in range(0, steps * cell.concurrency, cell.concurrency):
+        take_turn(server, traffic, cell, range(first, first + cell.concurrency))
+        if counted() >= wanted:
+            return
 
 
 async def _interleave(crowds: list["_Users"]) -> list[Turn | EngineError]:
@@ -71,7 +87,7 @@ async def _interleave(crowds: list["_Users"]) -> list[Turn | EngineError]:
     tasks = {users: asyncio.create_task(users.turn_or_error()) for users in crowds}
     while going := [users for users, task in tasks.items() if not task.done()]:
         last = min(going, key=lambda users: users.progress)
-        with last.player.awake():
+        with last.server.awake():
             await asyncio.wait([tasks[last]], timeout=_SLICE_SECONDS if len(going) > 1 else None)
     return [task.result() for task in tasks.values()]
 
@@ -81,9 +97,9 @@ class _Refused(Exception):
 
 
 class _Users:
-    def __init__(self, player: Player, traffic: Traffic, cell: Cell, numbers: range) -> None:
-        self.player, self._traffic, self._cell, self._numbers = player, traffic, cell, numbers
-        self._salt, self._began, self._tokens = uuid.uuid4().hex, player.now(), 0
+    def __init__(self, server: EngineServer, traffic: Traffic, cell: Cell, numbers: range) -> None:
+        self.server, self._traffic, self._cell, self._numbers = server, traffic, cell, numbers
+        self._salt, self._began, self._tokens = uuid.uuid4().hex, server.now(), 0
         self._next: Iterator[int] = itertools.count(numbers.start)
         self._all: list[Answer] = []
         self._openers: list[Answer] = []
@@ -92,16 +108,16 @@ class _Users:
     @property
     def progress(self) -> float:
         """Seconds count too, so that a server that hangs does not keep the others waiting for ever."""
-        return self._tokens + self.player.now() - self._began
+        return self._tokens + self.server.now() - self._began
 
     async def turn_or_error(self) -> Turn | EngineError:
         try:
             return await self._turn()
         except (aiohttp.ClientError, TimeoutError, _Refused) as error:
-            return self.player.server.failure(f"the engine failed a request ({error or type(error).__name__})")
+            return self.server.failure(f"the engine failed a request ({error or type(error).__name__})")
 
     async def _turn(self) -> Turn:
-        # A server that thaws would close a connection that was kept open, as having idled.
+        # A server that resumes would close a connection that was kept open, as having idled.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(sock_read=_SILENT_SECONDS)
         async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
@@ -115,8 +131,8 @@ class _Users:
                 await asyncio.gather(*users, return_exceptions=True)
             if len(users) > 1:  # by the end of this one, the engine has dropped those that were cancelled
                 await self._ask(session, Question(0, "", self._counted[0].question.ids[-1:], 0), 2, [])
-                settled = self.player.now() + _SETTLE_SECONDS
-                while (left := settled - self.player.now()) > 0:
+                settled = self.server.now() + _SETTLE_SECONDS
+                while (left := settled - self.server.now()) > 0:
                     await asyncio.sleep(left)
         start = max((each.arrivals[0][0] for each in self._openers if each.arrivals), default=self._counted[0].sent)
         end = max(each.arrivals[-1][0] for each in self._counted)
@@ -135,18 +151,19 @@ class _Users:
 
     async def _ask(self, session: Any, question: Question, most: int, group: list[Answer]) -> Answer:
         body = {
-            "model": self.player.model,
+            "model": self.server.model["id"],
             "prompt": question.ids,
             "max_tokens": most,
             "temperature": self._cell.temperature,
             "cache_salt": f"{self._salt}{question.lap}",
+            "ignore_eos": self._traffic.ignore_eos,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        answer, had = Answer(question, self.player.now()), 0
+        answer, had = Answer(question, self.server.now()), 0
         self._all.append(answer)
         group.append(answer)
-        async with session.post(f"{self.player.server.url}/v1/completions", json=body) as response:
+        async with session.post(f"{self.server.url}/v1/completions", json=body) as response:
             if not response.ok:
                 raise _Refused(await response.text())
             async for line in response.content:
@@ -155,7 +172,7 @@ class _Users:
                         raise _Refused(chunk["error"])
                     answer.text += "".join(choice["text"] for choice in chunk["choices"])
                     if (has := (chunk.get("usage") or {}).get("completion_tokens", had)) > had:
-                        answer.arrivals.append((self.player.now(), has - had))
+                        answer.arrivals.append((self.server.now(), has - had))
                         self._tokens += has - had
                         had = has
         if not had:

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from dspark_plugin.scheduler._controller import Controller
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
+from dspark_plugin.scheduler import Controller, Outcome, Plan, StepShape
 
 logger = logging.getLogger(__name__)
 

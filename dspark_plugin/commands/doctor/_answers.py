@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from dspark_plugin.decoding._target import Prompt, Target
-from dspark_plugin.commands.demo._demo import PROMPTS
-from dspark_plugin.support.prompts._reading import spread
+from dspark_plugin.decoding import Prompt, Target
+from dspark_plugin.support.prompts import PROMPTS, spread
 
 _MAX_PROMPTS, _BATCH, _NEW_TOKENS = 16, 8, 96
 _FOREIGN = 0.8  # of the surprise at tokens drawn blindly

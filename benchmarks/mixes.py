@@ -1,0 +1,71 @@
+"""Simulated traffic whose requests differ: each is easy or hard throughout, and is followed by another as it ends."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.commands.plan import Scene, SimulatedServer, Workload, synthetic
+from dspark_plugin.scheduler import Options, Outcome, Plan, StepShape, survival
+from dspark_plugin.scheduler.confidence import Calibration, LiveCalibration
+
+_ANSWER_TOKENS = 40, 200
+
+
+@cache
+def easy_and_hard(easy: float, hard: float) -> Workload:
+    """The first half of its blocks has the first accepted length, and the second half the second."""
+    parts = synthetic(easy), synthetic(hard, seed=1)
+    return Workload(*(np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])))
+
+
+class MixedServer(SimulatedServer):
+    """Request n is of the same text and length under any controller."""
+
+    def __init__(self, scene: Scene, *, seed: int = 0) -> None:
+        super().__init__(scene, Options(), seed=seed)
+        self._arrivals, self._blocks, self._next_id = np.random.default_rng(seed), np.random.default_rng(seed), count()
+        self._ids = [0] * scene.concurrency
+        self.is_hard, self._left, self._contexts, self.accepted = np.zeros((4, scene.concurrency), np.intp)
+
+    def batch(self, requests: int) -> tuple[Sequence[int], NDArray[np.intp], int]:
+        self._left -= 1 + self.accepted
+        self._contexts += 1 + self.accepted
+        for user in np.flatnonzero(self._left <= 0):
+            self._ids[user], self.is_hard[user] = next(self._next_id), self._arrivals.integers(2)
+            self._left[user] = self._arrivals.integers(*_ANSWER_TOKENS)
+            self._contexts[user] = self._arrivals.integers(self.scene.context // 2, self.scene.context * 3 // 2)
+        half = len(self.scene.workload.logits) // 2
+        return [*self._ids], self.is_hard * half + self._blocks.integers(half, size=requests), int(self._contexts.sum())
+
+
+class Oracle:
+    """In a controller's place. It knows the true costs, and which requests are hard."""
+
+    def __init__(self, server: MixedServer) -> None:
+        self._server, self._best = server, cache(self._search)
+        self.calibration = LiveCalibration(Calibration.identity(server.scene.workload.block_size))
+
+    def plan(self, shape: StepShape) -> Plan:
+        return self._best(int(self._server.is_hard.sum()))
+
+    def observe(self, outcome: Outcome) -> None:
+        return
+
+    def _search(self, hard: int) -> Plan:
+        scene, users = self._server.scene, self._server.scene.concurrency
+        half, draws = len(scene.workload.logits) // 2, max(4000 // users, 20)
+        rows = (np.arange(users) < hard) * half + np.random.default_rng(0).integers(half, size=(draws, users))
+        best_first = np.sort(survival(scene.workload.chances[rows]).reshape(draws, -1))[:, ::-1].mean(axis=0)
+        rates = (users + np.cumsum([0, *best_first])) / scene.seconds(users, np.arange(len(best_first) + 1))
+        pays = bool(rates.max() > users / scene.seconds(users, 0, drafted=False))
+        return Plan(budget=int(rates.argmax()) * pays, draft=pays)
+
+
+def under_the_oracle(scene: Scene) -> MixedServer:
+    server: Any = MixedServer(scene)
+    server.controller = Oracle(server)
+    return server

@@ -1,0 +1,63 @@
+"""Timing steps on the device, without waiting for it."""
+
+import dataclasses
+import os
+import platform
+import re
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dspark_plugin.scheduler.cost import StepSample
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
+    described = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
+    name = found[1] if (found := re.search(r"model name\s*: (.*)", described)) else platform.machine()
+    return f"{name} CPU, {torch.get_num_threads()} threads"
+
+
+class _HostEvent:
+    """A CPU has done its work by the time that it is asked for more."""
+
+    def record(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._seconds - self._seconds)
+
+
+class StepClock:
+    """Times each step from the end of the one before it, on the device's own timeline.
+
+    The host's clock cannot: it runs a step ahead of the device, or behind it, by which is the busier.
+    """
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        on_host = device.type == "cpu"
+        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(slots + 2))
+        self._free: deque[Any] = deque(events)
+        self._marks: deque[tuple[Any, StepSample | None]] = deque()
+
+    def mark(self, sample: StepSample | None) -> None:
+        """End a step. With no sample, its time is of no use."""
+        event = self._free.pop() if self._free else self._marks.popleft()[0]
+        event.record()
+        self._marks.append((event, sample))
+
+    def finished(self) -> list[StepSample]:
+        timed = []
+        while len(self._marks) > 1 and self._marks[1][0].query():
+            (start, _), (end, sample) = self._marks.popleft(), self._marks[0]
+            if sample is not None:
+                timed.append(dataclasses.replace(sample, seconds=start.elapsed_time(end) / 1000))
+            self._free.append(start)
+        return timed

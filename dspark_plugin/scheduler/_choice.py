@@ -1,0 +1,90 @@
+"""Choice: which plan gives the most tokens a second. All of it is a pure function of a cost model and a forecast."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.scheduler._yield import Floats, Forecast
+from dspark_plugin.scheduler.cost import CostModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Freedom:
+    """The steps that an engine can take."""
+
+    ragged: bool
+    """If not, every request of a step verifies the same number of drafts."""
+    lengths: Sequence[int] = ()
+    """Where only some of those numbers have graphs, those, in order."""
+    may_skip: bool = False
+    """It can leave the draft pass out."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Choices:
+    """Every budget that a step could have, from none to all. Where the engine may skip, the first is a plain step."""
+
+    requests: int
+    budgets: NDArray[np.int64]
+    tokens: Floats
+    seconds: Floats
+    best: int
+
+    @property
+    def best_with_drafts(self) -> int:
+        return self.best or 1 + int((self.tokens[1:] / self.seconds[1:]).argmax())
+
+    def share(self, choice: int) -> float:
+        return float(self.budgets[choice] / max(self.budgets[-1], 1))
+
+    def steps_lost(self, usual: int) -> Floats:
+        """By taking each choice once in place of the usual one."""
+        return self.seconds / self.seconds[usual] - self.tokens / self.tokens[usual]
+
+
+def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedom) -> Choices:
+    """Every budget is priced, so a step in the cost curve cannot stall the search."""
+    budgets = _budgets(shape, freedom)
+    gains = forecast.gains[budgets] if shape.blocks == forecast.requests else forecast.at(shape.blocks, budgets)
+    tokens = (shape.anchors + gains) / (1 + forecast.overruns_per_token * (1 + gains / shape.anchors))
+
+    def priced(other_tokens: int) -> Floats:
+        size = {"requests": shape.requests, "context_tokens": shape.context_tokens}
+        seconds = cost.seconds(tokens=other_tokens + budgets, **size)
+        seconds[int(freedom.may_skip) : -1] += cost.ragged_seconds * freedom.ragged
+        seconds[0] -= cost.draft_seconds(**size) * freedom.may_skip
+        return seconds
+
+    seconds = priced(shape.anchors)
+    best = int((rates := tokens / seconds).argmax())
+    if shape.prefill_tokens:
+        # A prefill takes its time whatever the budget, and in the ratio it would make every draft look cheap.
+        # So the time that drafts add to this step is charged at what decoding alone would earn in it.
+        best = int((tokens - rates[best] * priced(shape.anchors + shape.prefill_tokens)).argmax())
+    return Choices(requests=shape.requests, budgets=budgets, tokens=tokens, seconds=seconds, best=best)
+
+
+def _budgets(shape: StepShape, freedom: Freedom) -> NDArray[np.int64]:
+    if freedom.ragged or not shape.blocks:
+        return np.arange(shape.max_drafts + 1)
+    shorter = np.array(freedom.lengths or range(shape.max_drafts // shape.blocks + 1)) * shape.blocks
+    return np.append(shorter[shorter < shape.max_drafts], shape.max_drafts)
+
+
+def largest_batch(floor: float, most: int, shape: StepShape, forecast: Forecast, cost: CostModel, skip: bool) -> int:
+    """The most requests like those of `shape` that can each have `floor` tokens a second, and at least one.
+
+    At any one batch size, the budget that is best for all is best for each. So only the size trades one for the other.
+    """
+    requests, lengths = np.arange(1, most + 1)[:, None], np.arange(shape.max_drafts // shape.blocks + 1)
+    seconds = cost.seconds(
+        requests=requests,
+        tokens=requests * (1 + lengths),
+        context_tokens=requests * (shape.context_tokens / shape.requests),
+        drafts=lengths >= skip,
+    )
+    speeds = ((1 + forecast.at(1, lengths)) / seconds).max(axis=1)
+    return max(int(np.count_nonzero(speeds >= floor)), 1)

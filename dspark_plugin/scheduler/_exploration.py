@@ -1,0 +1,34 @@
+"""Exploration: which doubt is worth a step that is not the best known."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler._choice import Choices
+from dspark_plugin.scheduler._yield import Floats
+
+
+class Exploration:
+    """One budget for every trial, whether it asks about a cost, the text or a fault.
+
+    A choice is tried when its doubt outweighs what it would lose. A doubt is one over the evidence, so a choice that is
+    nearly the best is tried often and a poor one seldom. Each loss is a debt, which makes all doubts weigh less until
+    the budget has repaid it.
+    """
+
+    def __init__(self) -> None:
+        self._debt = 0.0  # steps
+        self._chosen_at = 0
+
+    def choose(self, step: int, choices: Choices, usual: int, doubts: Callable[[], Floats]) -> int:
+        if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
+            return usual
+        self._debt, self._chosen_at = max(self._debt - waited * tuning.TRIAL_SHARE, 0.0), step
+        # A model that was badly wrong must not put the trial that would correct it out of reach.
+        losses = np.minimum(choices.steps_lost(usual), tuning.TRIAL_DEBT_STEPS)
+        worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
+        choice = int((worth * doubts() - losses).argmax())
+        self._debt += float(losses[choice])
+        return choice

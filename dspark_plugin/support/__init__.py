@@ -1,0 +1,17 @@
+"""Files and errors. Nothing here or below knows of DSpark."""
+
+from dspark_plugin.support._errors import EngineError, InputError, describe
+from dspark_plugin.support._files import (
+    MAX_BYTES,
+    make_folder,
+    parse_object,
+    read_bytes,
+    read_object,
+    read_text,
+    remove_stale_parts,
+    validate,
+    without_header,
+    write_bytes,
+    write_object,
+    writing,
+)
