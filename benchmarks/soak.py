@@ -15,13 +15,13 @@ import statistics
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 
 from dspark_plugin.commands import EngineCommand
@@ -48,11 +48,9 @@ KINDS: dict[str, dict[str, Any]] = {
 
 def stream(server: EngineServer, body: dict[str, Any], *, cancel_after: int | None) -> bool:
     """Whether every choice ended, or the request got as far as its cancellation."""
-    request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body | {"stream": True}).encode())
-    request.add_header("Content-Type", "application/json")
-    ended = 0
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
-        for number, line in enumerate(line for line in response if line.startswith(b"data: {")):
+    ended, url = 0, f"{server.url}/v1/completions"
+    with httpx.stream("POST", url, json=body | {"stream": True}, timeout=300, trust_env=False) as response:
+        for number, line in enumerate(line for line in response.iter_lines() if line.startswith("data: {")):
             if number == cancel_after:
                 return True
             ended += sum(choice["finish_reason"] in ("stop", "length") for choice in json.loads(line[6:])["choices"])
@@ -70,7 +68,7 @@ def user(number: int, server: EngineServer, model: str, prompts: list[list[int]]
         body = {"model": model, "prompt": rng.choice(prompts), "max_tokens": rng.randint(1, 96), **KINDS[kind]}
         try:
             whole = stream(server, body, cancel_after=rng.randrange(6) if kind == "cancelled" else None)
-        except (OSError, KeyError):
+        except (httpx.HTTPError, KeyError):
             whole = False
         tally[kind if whole else "LOST"] += 1
     return tally

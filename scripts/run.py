@@ -2,7 +2,7 @@
 """Set up an environment under .venvs/ and run the demo, the tests or a benchmark in it.
 
     python3 scripts/run.py demo [--engine sglang]
-    python3 scripts/run.py test [--older] [--engine E] [pytest arguments]
+    python3 scripts/run.py test [--quick | --older] [--engine E] [pytest arguments]
     python3 scripts/run.py bench [--engine sglang] [arguments of benchmarks/back_ends.py]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
@@ -48,19 +48,21 @@ def uv() -> Path:
     return home / "bin/uv"
 
 
-def environment(engine: str, release: str) -> Path:
-    """The `bin` folder of an environment with this checkout, that engine release and the dev tools."""
-    home = VENVS / f"{engine}-{release}"
+def environment(engine: str, release: str = "") -> Path:
+    """The `bin` folder of an environment with this checkout, the dev tools, and that engine release or only torch."""
+    home = VENVS / f"{engine}-{release}".rstrip("-")
     python, stamp = home / "bin/python", home / "installed"
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return home / "bin"
-    say(f"Installing {engine} {release} into {home.relative_to(ROOT)} (6 to 9 GB and a few minutes, the first time)")
+    say(f"Installing {home.name} into {home.relative_to(ROOT)} (6 to 9 GB and a few minutes, the first time)")
     if not python.exists():
         run(uv(), "venv", "--quiet", "--python", sys.executable, home)
     # Without bytecode, every start may compile torch and the engine again.
     install: tuple[str | Path, ...] = (uv(), "pip", "install", "--quiet", "--compile-bytecode", "--python", python)
-    if engine == "vllm":
+    if engine == "torch":
+        run(*install, "--editable", ".[train]", "--group", "dev")
+    elif engine == "vllm":
         run(*install, "--editable", ".[vllm]", f"vllm=={release}.*", "--group", "dev")
     elif Path("/dev/nvidiactl").exists():
         run(*install, "--editable", ".[sglang]", f"sglang=={release}.*", "--group", "dev")
@@ -102,7 +104,14 @@ def main() -> None:
     parser.add_argument("task", choices=["demo", "test", "bench"])
     parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
     parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
+    parser.add_argument("--quick", action="store_true", help="test only the core, with no engine")
     args, rest = parser.parse_known_args()
+    if args.quick:
+        if args.task != "test" or args.older or args.engine:
+            parser.error("--quick goes with test alone, and uses no engine")
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        run(environment("torch") / "python", "-m", "pytest", "tests/core", "--numprocesses=2", *rest)
+        return
     releases = OLDER if args.older else NEWEST
     named_tests = [argument for argument in rest if args.task == "test" and argument.startswith("tests")]
     if args.task == "test" and args.older and not named_tests:
@@ -114,6 +123,7 @@ def main() -> None:
         if not rest:
             run(tools["vllm"] / "ruff", "check")
             run(tools["vllm"] / "ruff", "format", "--check")
+            run(tools["vllm"] / "lint-imports", "--no-cache")
             run(tools["vllm"] / "mypy")
         test_side_by_side(tools, rest)
     engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")

@@ -85,7 +85,7 @@ def benched(folder, *flags):
     result = subprocess.run([*DEMO[:-1], "bench", *pair, *load, *flags], env=CLEAN_ENV, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     report, page = json.loads(result.stdout), (folder / "report.html").read_text()
-    assert "<polyline" in page
+    assert "<svg" in page
     assert "<td><b>" not in page
     assert "<th>&lt;b&gt;</th>" in page
     assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]

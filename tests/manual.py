@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from dspark_plugin.cli._path import _FOLDERS
 from tests.support import ROOT
 
 PAGES = [
@@ -20,12 +21,13 @@ def blocks(page, language):
 def commands(page, *start):
     """Each shell command that starts with these words, as its words."""
     for block in blocks(page, "sh"):
+        block = re.sub(r"\$\(dspark path (\w+)\)", lambda found: str(_FOLDERS[found[1]]), block)
         for line in re.split(r"\n(?=\S)", block.replace("\\\n", "").replace("<the engine's flags>", "--flag")):
             if (words := shlex.split(line, comments=True))[: len(start)] == [*start]:
                 yield words
 
 
 def launch_line(*start):
-    """The README's arguments for an engine. They name the drafter from the root of a clone."""
+    """The README's arguments for an engine."""
     [words] = commands(ROOT / "README.md", *start)
-    return [word.replace("dspark_plugin/", f"{ROOT}/dspark_plugin/") for word in words[len(start) :]]
+    return words[len(start) :]

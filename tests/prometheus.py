@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from dspark_plugin.support import EngineError
 from dspark_plugin.support.servers._process import EngineServer, free_port
 from tests.support import ROOT, eventually, write_json
 
@@ -31,7 +32,7 @@ class Prometheus(EngineServer):
         return {alert["labels"]["alertname"] for alert in self.api("alerts")["alerts"]}
 
     def scraping(self):
-        with suppress(OSError):
+        with suppress(EngineError):
             return self.values("dspark_steps_total")
         return False
 

@@ -72,6 +72,11 @@ class Controller:
         return self._cost.model if isinstance(self._cost, LiveCost) else self._cost
 
     @property
+    def pace(self) -> float:
+        """How much slower than `cost` the machine is just now."""
+        return self.live_cost.pace if self.live_cost else 1.0
+
+    @property
     def falls_back(self) -> bool:
         return self._freedom.may_skip and self.watchdog.falls_back
 
@@ -107,10 +112,11 @@ class Controller:
 
     def _explore(self, shape: StepShape, usual: int) -> int:
         choices, freedom, probe = self._choices, self._freedom, None
-        if self.falls_back:  # a probe must be able to show the fault, and what it gains is not to be trusted
-            first_slots = int(choices.budgets.searchsorted(shape.blocks))
-            probe = choices.best_with_drafts if self.watchdog.latency.over else first_slots
-            choices = replace(choices, tokens=np.ones_like(choices.tokens))
+        if self.falls_back:  # a probe must be able to show the fault
+            latency = self.watchdog.latency
+            probe = choices.best_with_drafts if latency.over else int(choices.budgets.searchsorted(shape.blocks))
+            if not latency.over or choices.seconds[probe] * self.pace > latency.limit_seconds:
+                choices = replace(choices, tokens=np.ones_like(choices.tokens))  # what it would gain is no gain
 
         def doubts() -> Floats:
             found = np.zeros(len(choices.budgets))
@@ -125,7 +131,7 @@ class Controller:
 
     def _limit_requests(self, shape: StepShape) -> None:
         if (floor := self._options.min_user_tokens_per_s) is not None:
-            floor *= self.live_cost.pace if self.live_cost else 1
+            floor *= self.pace
             most = max(2 * shape.requests, self._max_requests or 0)  # costs far beyond the batch are a guess
             self._max_requests = largest_batch(floor, most, shape, self._forecast, self.cost, self._freedom.may_skip)
 

@@ -30,5 +30,5 @@ class Exploration:
         losses = np.minimum(choices.steps_lost(usual), tuning.TRIAL_DEBT_STEPS)
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
-        self._debt += float(losses[choice])
+        self._debt += max(float(losses[choice]), 0.0)
         return choice

@@ -33,6 +33,10 @@ class _Acceptance:
     def proven(self) -> bool:
         return self.usual >= tuning.POOR_ACCEPTANCE
 
+    @property
+    def suspect(self) -> bool:
+        return self.collapsed or self.change.evidence > tuning.SURE / 2
+
     def update(self, labels: int, accepted: int) -> None:
         if not self.change.evidence:
             self._labels = self._accepted = 0
@@ -53,12 +57,12 @@ class _Latency:
     def __init__(self, limit_seconds: float) -> None:
         self.over = False
         self.fast_probes = self._steps = 0
-        self._limit_seconds = limit_seconds
+        self.limit_seconds = limit_seconds
         self._slow: deque[int] = deque(maxlen=tuning.SLOW_STEPS)
 
     def update(self, seconds: float) -> None:
         self._steps += 1
-        if seconds > self._limit_seconds:
+        if seconds > self.limit_seconds:
             self._slow.append(self._steps)
             self.fast_probes = 0
             since = len(self._slow) - 1

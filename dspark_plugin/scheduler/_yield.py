@@ -78,7 +78,7 @@ class Yields:
             self._admit([ids[at] for at in np.flatnonzero(rows == _TRAFFIC)])
             rows = self._rows_of(ids)
         weights, means = self._recent(rows) + 1, self._means.take(rows, axis=0)
-        self._means[rows] = means + (blocks - means) / (weights + tuning.PRIOR_ROUNDS)[:, None]
+        self._means[rows] = means + (blocks - means) / weights[:, None]
         self._weights[rows], self._seen_at[rows] = weights, self._step
 
     def _rows_of(self, ids: Sequence[Hashable]) -> NDArray[np.intp]:
@@ -104,3 +104,4 @@ class Yields:
         for request in ids:
             self._rows[request] = row = len(self._rows) + 1
             self._means[row] = self._means[_TRAFFIC]
+            self._weights[row], self._seen_at[row] = tuning.PRIOR_ROUNDS, self._step

@@ -35,6 +35,11 @@ def speed_up(layer: Any) -> None:
         layer._forward_method = _norm(layer)
     elif forward is RotaryEmbedding.forward_native:
         layer._forward_method = _rotation(layer)
+    # A drafter in bfloat16 has two fused kernels, and Triton's interpreter cannot compute in that type.
+    elif hasattr(layer, "use_table_qk_norm_rope"):
+        layer.use_table_qk_norm_rope = False
+    elif hasattr(layer, "_build_fused_kv_write_bundle"):
+        layer._build_fused_kv_write_bundle = lambda pool: None
 
 
 def _norm(layer: Any) -> Callable[..., Any]:

@@ -13,12 +13,11 @@ import pytest
 
 from dspark_plugin.commands.bench._arms import Arm, added
 from dspark_plugin.commands.bench._figures import Figures, Limits
-from dspark_plugin.commands.bench._pausing import Player
+from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
 from dspark_plugin.commands.bench._run import Design, Results, _order
 from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
 from dspark_plugin.commands.load._users import Answer, Turn
-from dspark_plugin.runtime._environment import FROZEN_SECONDS
 from dspark_plugin.scheduler.confidence._trace import Trace
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.support._errors import InputError
@@ -54,27 +53,26 @@ def test_every_arm_runs_every_repeat_and_none_is_always_first(together):
         assert len(list(groupby(group[0].name for group, _, _ in order))) <= 9, "starts"
 
 
-def test_a_frozen_process_and_its_player_keep_the_same_time(tmp_path):
-    """The plugin must not take a freeze for a slow step."""
+def test_a_paused_server_and_its_benchmark_keep_the_same_time(tmp_path):
+    """The plugin must not take a pause for a slow step."""
     program = """
-from dspark_plugin.runtime.device._clock import _HostEvent
-first, second = _HostEvent(), _HostEvent()
-first.record(), print(flush=True), input(), second.record(), print(first.elapsed_time(second))
+import time
+first = time.perf_counter()
+print(flush=True), input(), print(first, time.perf_counter())
 """
-    np.zeros(1).tofile(path := tmp_path / "frozen")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(
-        [sys.executable, "-c", program], env=CLEAN_ENV | {FROZEN_SECONDS: str(path)}, **pipes
+        [sys.executable, "-c", program], env=with_paused_clock(CLEAN_ENV, tmp_path), **pipes
     ) as child:
-        player = Player(SimpleNamespace(pid=child.pid, model=str), path)
+        server = PausableServer(SimpleNamespace(url="http://127.0.0.1:1", pid=child.pid, log_path=None), tmp_path)
         child.stdout.readline()
-        player.freeze()
-        stood_at = player.now()
-        time.sleep(2)
-        assert (player.now(), psutil.Process(child.pid).status()) == (stood_at, psutil.STATUS_STOPPED)
-        player.thaw()
-        assert 0 <= float(child.communicate("\n")[0]) < 1500
-    assert stood_at < player.now() < time.perf_counter() - 2
+        server.pause()
+        stood_at = server.now()
+        time.sleep(0.5)
+        assert (server.now(), psutil.Process(child.pid).status()) == (stood_at, psutil.STATUS_STOPPED)
+        server.resume()
+        before, after = map(float, child.communicate("\n")[0].split())
+    assert before < stood_at < after < server.now() < time.perf_counter() - 0.5
 
 
 def turn(number, *, ttft, tpot, text="same"):

@@ -59,7 +59,7 @@ def test_a_server_follows_the_drill_as_it_changes(tmp_path):
     taken = []
     for name in DRILLS:
         choose_drill(drill_file, name)
-        plans = [controller.plan(StepShape.decoding(2, 7, 9)) for _ in range(4)]
+        plans = [controller.plan(StepShape.decoding("ab", 7, 9)) for _ in range(4)]
         taken.append([plan.length if plan.draft else None for plan in plans])
     assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7]]
 

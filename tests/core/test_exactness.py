@@ -139,7 +139,7 @@ class Controlled:
     def cut(self, confidences):
         requests, block_size = confidences.shape
         plan = self.controller.plan(
-            StepShape(requests=requests, anchors=requests, blocks=requests, max_drafts=confidences.size)
+            StepShape(requests=requests, ids=range(requests), blocks=requests, max_drafts=confidences.size)
         )
         self.seen.add(plan.budget)
         calibrated = self.controller.calibration.confidences(logits(confidences))
@@ -148,10 +148,12 @@ class Controlled:
 
     def after(self, confidences, lengths, accepted):
         controller = copy.copy(self.controller)
-        controller._forecast = copy.deepcopy(controller._forecast)
+        controller._yields = copy.deepcopy(controller._yields)
+        controller._exploration = copy.copy(controller._exploration)
         proposed = np.full(len(accepted), confidences.shape[1])
         controller.observe(
             Outcome(
+                ids=range(len(accepted)),
                 proposed=proposed,
                 verify_lens=np.array(lengths),
                 accepted=np.array(accepted),

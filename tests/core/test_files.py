@@ -38,7 +38,7 @@ def test_the_way_a_file_was_saved_does_not_matter(tmp_path, encoding):
         (b"", "not valid JSON"),
         (b'{"a": 1,\n}', "line [12]"),
         (b"[1]", "one JSON object"),
-        (b"\x80\x04\x95", "not valid JSON"),
+        (b"\x80\x04\x95", "not UTF-8"),
         (b'{"a": 1, "A": 2}', "appears twice"),
         (b"[" * 200_000, "nested too deeply"),
         (b" " * (MAX_BYTES + 1), "too large"),

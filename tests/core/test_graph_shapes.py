@@ -10,6 +10,7 @@ from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.cost import StepSample
 from dspark_plugin.scheduler.cost._live import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
@@ -46,8 +47,20 @@ def test_the_controller_and_its_trials_keep_to_the_lengths_that_have_graphs(leng
     controller, seen = Controller(**given, lengths=lengths, drafting=Drafting.AT_END), set()
     for step in range(1500):
         requests = 1 + step // 10 % 30
-        seen.add(length := controller.plan(StepShape.decoding(requests, 7, 100 * requests)).length)
+        seen.add(length := controller.plan(StepShape.decoding(range(requests), 7, 100 * requests)).length)
         verified, logits = np.full(requests, length), np.full((requests, 7), 2 - step // 300)
-        offered = np.full(requests, 7)
-        controller.observe(Outcome(proposed=offered, verify_lens=verified, accepted=verified, confidence_logits=logits))
+        offered, size = np.full(requests, 7), {"requests": requests, "tokens": requests * (1 + length)}
+        timed = [
+            StepSample(**size, context_tokens=100 * requests, drafted=length > 0, seconds=1 + 0.02 * size["tokens"])
+        ]
+        controller.observe(
+            Outcome(
+                ids=range(requests),
+                proposed=offered,
+                verify_lens=verified,
+                accepted=verified,
+                confidence_logits=logits,
+                timed=timed,
+            )
+        )
     assert seen - {0} == taken - {0}

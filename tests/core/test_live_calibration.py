@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit
 
 from dspark_plugin.scheduler import allocate, survival
-from dspark_plugin.scheduler.confidence import Kind, LiveCalibration
+from dspark_plugin.scheduler.confidence import Kind, LiveCalibration, Trace
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 
 BLOCK = 7
@@ -29,7 +29,7 @@ def serve(calibration, rng, rounds, *, batch, kind=Kind.GREEDY, keep=1.0, censor
         confidences = calibration.confidences(logits, kinds)
         lengths = allocate(survival(confidences), batch * BLOCK // (2 if step % 50 else 1))
         accepted = np.minimum((rng.random(logits.shape) < keep * chances).cumprod(axis=1).sum(axis=1), lengths)
-        calibration.learn(logits, confidences, kinds, lengths if censored else np.full(batch, BLOCK), accepted)
+        calibration.learn(Trace(logits, lengths if censored else np.full(batch, BLOCK), accepted, kinds), confidences)
 
 
 def error_of(calibration, kind=Kind.GREEDY):
@@ -81,6 +81,6 @@ def test_any_labels_leave_a_finite_causal_calibration_that_keeps_the_order(seed)
         assert ((confidences >= 0) & (confidences <= 1)).all()
         changed = np.concatenate([logits[:, :3], -logits[:, 3:]], axis=1)
         assert (calibration.confidences(changed, kinds)[:, :3] == confidences[:, :3]).all()
-        calibration.learn(logits, confidences, kinds, lengths, rng.integers(0, lengths + 1) * (seed % 2))
+        calibration.learn(Trace(logits, lengths, rng.integers(0, lengths + 1) * (seed % 2), kinds), confidences)
         assert np.isfinite(calibration.table).all()
         assert (calibration.table[:, 0] > 0).all()

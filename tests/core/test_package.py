@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 import subprocess
@@ -5,10 +6,12 @@ import sys
 import tomllib
 import zipfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
 from dspark_plugin import __version__
+from dspark_plugin.cli import main
 from dspark_plugin.runtime._releases import SUPPORTED, refuse_dropped
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
 from dspark_plugin.scheduler._options import Options
@@ -33,20 +36,35 @@ print([name for name in ("torch", "vllm", "sglang", "triton") if name in sys.mod
     assert printed.endswith("[]\n")
 
 
-def test_the_core_imports_no_engine_and_no_adapter():
-    pattern = re.compile(r"^\s*(from|import) (vllm|sglang)", re.MULTILINE)
-    assert [path for path in (ROOT / "dspark_plugin").rglob("*.py") if pattern.search(path.read_text())] == []
+def test_a_package_is_used_only_through_its_interface():
+    """`lint-imports` checks the direction of imports. A private module serves its own package and those inside it."""
+    reaching_in = []
+    for folder in ("dspark_plugin", "vllm_ext", "sglang_ext", "benchmarks", "scripts", "examples"):
+        for path in (ROOT / folder).rglob("*.py"):
+            own = ".".join(path.relative_to(ROOT).parts[:-1]) + "."
+            imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+            for name in (f"{node.module}.{alias.name}" for node in imports for alias in node.names):
+                private = re.match(r"((?:dspark_plugin|\w+_ext)(?:\.[a-z]\w*)*\.)_[^_]", name)
+                if private and not own.startswith(private[1]):
+                    reaching_in.append((path, name))
+    assert reaching_in == []
 
 
-@pytest.mark.parametrize(("adapter", "other"), [("vllm_ext", "sglang"), ("sglang_ext", "vllm")])
-def test_an_adapter_holds_no_policy_and_knows_nothing_of_the_other(adapter, other):
-    """It reaches the scheduler only through the controller's guard, and the records that pass it."""
-    text = "".join(path.read_text() for path in (ROOT / adapter).rglob("*.py"))
-    assert not re.search(rf"^\s*(from|import) {other}", text, re.MULTILINE)
-    used = {
-        name for names in re.findall(r"from dspark_plugin.scheduler\S* import (.*)", text) for name in names.split(", ")
-    }
-    assert used <= {"Drafting", "GuardedController", "Outcome", "Plan", "StepShape", "untimed_sample"}
+def test_what_a_server_loads_of_the_core_holds_nothing_for_commands():
+    program = """
+import sys
+import dspark_plugin.drafter, dspark_plugin.runtime.monitoring, dspark_plugin.runtime.serving
+unwanted = ("dspark_plugin.commands", "dspark_plugin.cli", "httpx", "jinja2", "matplotlib", "rich")
+print([name for name in sys.modules if name.startswith(unwanted)])
+"""
+    assert python("-c", program).stdout == "[]\n"
+
+
+def test_the_bundled_files_are_found_from_any_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for what, file in (("drafter", "config.json"), ("profiles", "qwen3-8b_roofline_b200.json")):
+        assert main(["path", what]) == 0
+        assert Path(capsys.readouterr().out.strip(), file).is_file()
 
 
 def test_the_extras_and_the_tests_cover_the_releases_that_are_supported():
@@ -54,7 +72,7 @@ def test_the_extras_and_the_tests_cover_the_releases_that_are_supported():
     script = runpy.run_path(str(ROOT / "scripts/run.py"))
     for engine, releases in SUPPORTED.items():
         (major, minor), (last_major, last_minor) = releases[0], releases[-1]
-        assert extras[engine] == [f"{engine}>={major}.{minor},<{last_major}.{last_minor + 1}"]
+        assert extras[engine][0] == f"{engine}>={major}.{minor},<{last_major}.{last_minor + 1}"
         tested = {script[name][engine] for name in ("OLDER", "NEWEST") if engine in script[name]}
         assert tested == {f"{major}.{minor}" for major, minor in releases}
 
@@ -109,7 +127,9 @@ print(select_platform(), dict(os.environ) == before)
 
 def test_the_reference_lists_every_option_and_metric():
     reference = (ROOT / "docs/reference.md").read_text()
-    assert [name for name in (*Options.model_fields, *COUNTERS, *GAUGES) if f"`{name}`" not in reference] == []
+    assert [
+        name for name in (*Options.model_fields, "dspark_info", *COUNTERS, *GAUGES) if f"`{name}`" not in reference
+    ] == []
 
 
 def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):
@@ -121,5 +141,6 @@ def test_the_wheel_holds_the_drafter_and_the_profiles_within_25_mb(tmp_path):
         "dspark_plugin/drafter/smollm2/model.safetensors",
         "vllm_ext/cpu/_kernels/_noise.py",
         "sglang_ext/cpu/_kernels.py",
+        "dspark_plugin/support/reports/_page.html.jinja",
     } <= set(names)
     assert any(name.startswith("sps_profiles/") and name.endswith(".json") for name in names)

@@ -38,7 +38,12 @@ def step(number):
     lengths, logits = np.array([3, 0, 0]), np.full((3, 3), float(number))
     contexts = np.array([50, 10, 30])
     return Outcome(
-        proposed=lengths, verify_lens=lengths, accepted=lengths // 3, confidence_logits=logits, contexts=contexts
+        ids="abc",
+        proposed=lengths,
+        verify_lens=lengths,
+        accepted=lengths // 3,
+        confidence_logits=logits,
+        contexts=contexts,
     )
 
 

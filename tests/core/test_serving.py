@@ -1,9 +1,12 @@
 """How a server's controller starts, and the files that it keeps."""
 
 import dataclasses
+import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,7 +35,7 @@ KEY = Key(
     parallelism="1",
     back_end="b",
 )
-SHAPE = StepShape(requests=4, anchors=4, blocks=4, max_drafts=12, context_tokens=400)
+SHAPE = StepShape(requests=4, ids="abcd", blocks=4, max_drafts=12, context_tokens=400)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +45,8 @@ def short_pause(monkeypatch):
 
 def start(key=KEY, **options):
     settings = Settings.read(Options.parse(options), key.block_size)
-    return start_controller(settings, key, ragged=True, drafting=Drafting.AT_START, buckets=())
+    guard, scheduling = start_controller(settings, key, ragged=True, drafting=Drafting.AT_START, buckets=())
+    return guard, scheduling.description
 
 
 def serve(guard, steps=150):
@@ -51,6 +55,7 @@ def serve(guard, steps=150):
         plan = guard.plan(SHAPE)
         sample = untimed_sample(SHAPE, plan, drafted=plan.draft)
         outcome = Outcome(
+            ids=SHAPE.ids,
             proposed=np.full(4, 3 * plan.draft),
             verify_lens=np.bincount(np.arange(plan.budget) % 4, minlength=4),
             accepted=np.zeros(4, int),
@@ -156,11 +161,18 @@ def test_two_servers_at_once_leave_a_whole_profile_at_every_moment(profile_cache
     path, guards = learned(), [start()[0] for _ in range(2)]
     for guard in guards:
         serve(guard)
-    writers = [threading.Thread(target=lambda g=guard: [g._watchers[0].write() for _ in range(40)]) for guard in guards]
-    for writer in writers:
-        writer.start()
-    while any(writer.is_alive() for writer in writers):
-        assert load_profile(path).key == KEY.as_text()
+    fsync, halfway, read = os.fsync, threading.Barrier(3, timeout=60), []
+    wait_for_files()
+    with (
+        mock.patch("os.fsync", lambda file: (halfway.wait(), halfway.wait(), fsync(file))),
+        ThreadPoolExecutor() as pool,
+    ):
+        writes = [pool.submit(guard._watchers[0].write) for guard in guards]
+        halfway.wait()
+        read.append(load_profile(path))
+        halfway.wait()
+        read += [write.result() or load_profile(path) for write in writes]
+    assert [profile.key for profile in read] == [KEY.as_text()] * 3
     wait_for_files()
     assert list(profile_cache.iterdir()) == [path]
     assert "Cannot write" not in caplog.text
@@ -208,7 +220,7 @@ def test_the_clock_reports_a_step_once_the_device_has_finished_it(monkeypatch):
 
 def test_the_device_calibrates_as_the_controller_does():
     rng, controller = np.random.default_rng(0), start()[0].controller
-    controller.calibration.restart_from(rng.random((3, 2, 3)))
+    controller.calibration.table = rng.random((3, 2, 3))
     logits, kinds = rng.choice([-np.inf, -2, 0.5, 3, np.nan], (8, 3)), rng.integers(0, 3, 8)
     calibrate = Calibrator(slots=2, requests=16, block_size=3, device=torch.device("cpu"))
     found = calibrate(torch.tensor(logits, dtype=torch.float32), controller.calibration.table, kinds)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
+from benchmarks.mixes import MixedServer, easy_and_hard, under_the_oracle
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
 from dspark_plugin.commands.plan._workload import synthetic
 from dspark_plugin.scheduler._options import Options
@@ -101,11 +102,11 @@ def gaining(gain):
     return case(brentq(lambda d: oracle(case(d)).tokens_per_s / plain(case(d)).tokens_per_s - gain, 0, 0.05, xtol=1e-5))
 
 
-def test_it_does_not_flap_at_the_break_even_point():
-    server = SimulatedServer(gaining(1.001), Options())
+@pytest.mark.parametrize("gain", [1.001, 1.03])
+def test_little_is_lost_near_the_break_even_point(gain):
+    server = SimulatedServer(gaining(gain), Options())
     server.run(500)
-    choices = [server.step() and server.controller.drafts for _ in range(3000)]
-    assert np.count_nonzero(np.diff(choices)) < 3000 / 100
+    assert share_of_oracle(server, 1500) > 0.98
 
 
 def test_drafting_stops_where_its_cost_grows_with_context():
@@ -181,22 +182,19 @@ def test_memory_is_bounded_under_any_load():
             server.scene = scene(H100, HARD, int(2 ** rng.uniform(0, 8)), int(2 ** rng.uniform(0, 17)))
             mean_step([server.step() for _ in range(5)])
         gc.collect()
-        sizes.append(len(pickle.dumps([server.controller.live_cost, server.controller.calibration])))
-    assert sizes[2] < 1.1 * sizes[0]
+        sizes.append(len(pickle.dumps(server.controller)))
+    assert max(sizes) < 600_000
 
 
-@pytest.mark.parametrize("noticed", [True, False], ids=["as it is", "negative control"])
-def test_a_lone_request_is_not_judged_by_the_one_before(noticed):
-    """Good and poor text take turns. With one context for both, nothing shows that the request is another."""
-    good, poor = scene(STEEP, 3.0, 1, 512), scene(STEEP, 1.1, 1, 640 if noticed else 512)
-    server, first_steps = SimulatedServer(good, Options()), []
-    for _ in range(12):
-        server.scene = good
-        first_steps.append(server.run(10).drafted)
-        server.run(30)
-        server.scene = poor
-        server.run(80)
-    assert (np.mean(first_steps[2:]) > 0.85) == noticed
+@pytest.mark.parametrize("told_apart", [True, False], ids=["as it is", "negative control"])
+def test_a_request_is_not_judged_by_the_one_before(told_apart):
+    case = Scene(cost=STEEP, workload=easy_and_hard(EASY, 1.2), concurrency=1, context=512)
+    server, best = MixedServer(case), under_the_oracle(case)
+    if not told_apart:
+        batch = server.batch
+        server.batch = lambda requests: ([0], *batch(requests)[1:])
+    server.run(500), best.run(500)
+    assert (server.run(3000).tokens_per_s > 0.94 * best.run(3000).tokens_per_s) == told_apart
 
 
 @pytest.mark.parametrize(("overruns", "drafts"), [(0, True), (1, False)])

@@ -135,7 +135,9 @@ def test_the_metrics_are_those_of_the_run():
 
 def test_a_trimmed_slot_is_no_rejection_by_position():
     lengths, accepted = np.array([3, 1, 2, 0]), np.array([3, 1, 0, 0])
-    report = Monitor(None, 3).observe(Outcome(proposed=np.array([3, 3, 3, 0]), verify_lens=lengths, accepted=accepted))
+    report = Monitor(None, 3).observe(
+        Outcome(ids="abcd", proposed=np.array([3, 3, 3, 0]), verify_lens=lengths, accepted=accepted)
+    )
     by_position = {
         name: [report[f"dspark_position_{name}_total:{at}"] for at in (1, 2, 3)]
         for name in ("verified", "reached", "accepted")

@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dspark_plugin.cpu._triton import select_interpreter
+from dspark_plugin.runtime import select_interpreter
 
-NO_TRITON = mock.patch("triton.runtime.interpreter.InterpretedFunction.run", new=lambda *args, **kwargs: None)
+NO_TRITON = mock.patch("triton.runtime.interpreter.InterpretedFunction.run", lambda *args, **kwargs: None)  # noqa: PT008
 """Stop it to have Triton's kernels run, in its interpreter."""
 _LIBRARIES = {"flashinfer", "sgl_kernel", "sgl_fa3", "deep_gemm", "cutlass", "quack", "tilelang", "flash_mla"}
 

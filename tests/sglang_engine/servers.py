@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dspark_plugin.support import EngineError
 from dspark_plugin.support.servers._process import EngineServer, free_port
 from tests.support import PAIRS
 
@@ -124,7 +125,7 @@ def server(*more, env=None, spies=(), **kwargs):
         while True:
             if not process.is_alive() or time.monotonic() > deadline:
                 raise running.failure("the server did not start")
-            with suppress(OSError):
+            with suppress(EngineError):
                 running.get("/metrics")
                 break
             time.sleep(0.1)

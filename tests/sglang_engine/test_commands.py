@@ -6,6 +6,7 @@ import sys
 
 import psutil
 
+from dspark_plugin.commands import server_info
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS
 from dspark_plugin.support.servers._process import engine_server
 from tests.commands import benched, check_demo, check_doctor, check_doctor_serves, family, idle_cores
@@ -20,6 +21,7 @@ def test_the_main_job():
     flags = launch_line("python", "-m", "sglang.launch_server")
     with engine_server("sglang", [*flags, "--enable-metrics"], env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}) as sglang:
         assert all(f"\n{name}{{" in sglang.get("/metrics") for name in COUNTERS)
+        assert server_info(sglang)["mode"] == "ragged"
         before = sglang.counters()
         body = {"text": "def add(a, b):", "sampling_params": {"temperature": 0, "max_new_tokens": 32}}
         reply = sglang.post("/generate", body)
@@ -62,7 +64,8 @@ def test_the_bench_command(tmp_path):
 def test_a_profile_serves_the_next_start_and_stock_sglang(tmp_path, profile_cache):
     pair = ["--target", PAIRS / "qwen3/target", "--drafter", PAIRS / "qwen3/drafter-markov"]
     command = [*DSPARK, "profile", *pair, "--concurrency", "1,4", "--steps", "64", "--context", "32", "--json"]
-    result = subprocess.run(command, env=CLEAN_ENV, capture_output=True, text=True)
+    command += ["--", "--context-length=256"]
+    result = subprocess.run(command, env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert json.loads(result.stdout)["origin"].startswith("Measured")
     (saved,) = profile_cache.iterdir()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dspark_plugin.support import EngineError
 from tests.laws import FILTERS, NEW_TOKENS, check_same_law, same_law_p_value, skewed_prompt
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
@@ -9,7 +10,8 @@ from tests.sglang_engine.test_sampling import UNSEEDED_SIGNIFICANCE, WIDE
 from tests.support import expected
 
 SAMPLES = 500
-KINDS = FILTERS | {"unfiltered": {"temperature": 1.3}}
+ALLOWED = {kind: options for kind, options in FILTERS.items() if kind != "min-p"}
+KINDS = ALLOWED | {"unfiltered": {"temperature": 1.3}}
 
 
 def sample(sglang, kinds):
@@ -33,7 +35,7 @@ def trimming():
         yield sglang
 
 
-@pytest.mark.parametrize("kinds", [*([kind] for kind in FILTERS), list(KINDS)], ids=[*FILTERS, "mixed"])
+@pytest.mark.parametrize("kinds", [*([kind] for kind in ALLOWED), list(KINDS)], ids=[*ALLOWED, "mixed"])
 def test_the_law_is_plain_decodings(kinds, plain, trimming):
     with trimming.counted() as count:
         found = sample(trimming, kinds)
@@ -43,9 +45,14 @@ def test_the_law_is_plain_decodings(kinds, plain, trimming):
     assert count["replayed_steps"] == count["steps"]
 
 
-@pytest.mark.parametrize("kind", FILTERS)
+@pytest.mark.parametrize("kind", ALLOWED)
 def test_a_server_that_ignored_the_option_would_fail(kind, plain):
     assert same_law_p_value(plain[kind], plain["unfiltered"]) < UNSEEDED_SIGNIFICANCE
+
+
+def test_sglang_refuses_min_p_with_a_drafter_and_does_not_ignore_it(trimming):
+    with pytest.raises(EngineError, match="min_p is not supported"):
+        trimming.generate([skewed_prompt()], FILTERS["min-p"])
 
 
 def test_bfloat16_gives_plain_decodings_tokens_and_law_and_is_accepted_as_often():

@@ -67,8 +67,8 @@ def test_a_tiny_engine_starts(limits):
             "'policy' cannot be honoured.*is false",
         ),
         (
-            speculation(options={"max_p99_step_ms": 50}, prefill_context_kv_only=True),
-            "'max_p99_step_ms' cannot be honoured.*only prefills",
+            speculation(options={"max_p99_step_ms": 50}, enable_adaptive_verification=False),
+            "'max_p99_step_ms' cannot be honoured.*whole blocks",
         ),
     ],
 )
@@ -96,7 +96,8 @@ def test_under_policy_plain_the_drafter_is_loaded_and_never_run(mode, plugin_log
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert "Policy plain" in plugin_log[0]
     assert count["plain_rounds"] == count["rounds"] == sum(len(output) - 1 for output in OUTPUTS)
-    assert count["proposed_tokens"] == 0 < count["replayed_steps"] == count["steps"]
+    assert count["proposed_tokens"] == 0
+    assert count["replayed_steps"] > 0.9 * count["steps"]  # the others also prefill
 
 
 def test_every_way_to_ask_for_dspark_is_ours():

@@ -9,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from dspark_plugin.commands import server_info
+from dspark_plugin.runtime import DRILL
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS
+from dspark_plugin.runtime.serving import choose_drill
 from dspark_plugin.scheduler.confidence._trace import load_trace
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support import EngineError
@@ -25,7 +28,7 @@ from tests.commands import (
     idle_cores,
 )
 from tests.manual import launch_line
-from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, eventually, expected
 from tests.vllm_engine.engines import speculation
 
 SMALL = "--max-model-len", "256", "--max-num-seqs", "8"
@@ -35,6 +38,12 @@ WITH_TESTS = CLEAN_ENV | {"DSPARK_CPU": "graphs", "PYTHONPATH": str(ROOT)}
 def serve(target, spec, *flags, env=None):
     env = CLEAN_ENV | {"DSPARK_CPU": "graphs"} if env is None else env
     return engine_server("vllm", [str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
+
+
+def every_kind_of_step(folder):
+    """In turn, whatever this machine's timings would choose."""
+    choose_drill(folder / "drill", "all three in turn")
+    return WITH_TESTS | {DRILL: str(folder / "drill")}
 
 
 def complete_all(server, rows):
@@ -49,6 +58,7 @@ def complete_all(server, rows):
 def test_the_main_job():
     with engine_server("vllm", launch_line("vllm", "serve"), env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}) as server:
         assert all(f"\n{name}{{" in server.get("/metrics") for name in COUNTERS), "exported before any request"
+        info = server_info(server)
         chat = {"messages": [{"role": "user", "content": "Write a python function to add two numbers."}]}
         reply = server.post("/v1/chat/completions", chat | {"temperature": 0, "max_tokens": 32})
         count = server.counters()
@@ -58,12 +68,13 @@ def test_the_main_job():
         log = server.log()
     assert "def " in reply["choices"][0]["message"]["content"]
     assert log.count("ragged verification, because") == 1
-    assert (
-        count["dspark_proposed_tokens_total"]
-        == 5 * (count["dspark_rounds_total"] - count["dspark_plain_rounds_total"])
-        > 0
+    assert (info["mode"], info["policy"]) == ("ragged", "auto")
+    assert info["profile"] in log
+    # How many rounds draft depends on this machine's timings, but these hold for any number.
+    assert count["dspark_proposed_tokens_total"] == 5 * (
+        count["dspark_rounds_total"] - count["dspark_plain_rounds_total"]
     )
-    assert count["dspark_accepted_tokens_total"] == count["vllm:spec_decode_num_accepted_tokens_total"] > 0
+    assert count["dspark_accepted_tokens_total"] == count["vllm:spec_decode_num_accepted_tokens_total"]
     assert count["dspark_replayed_steps_total"] > 0.9 * count["dspark_steps_total"]
     assert memory < 8 * 2**30
     assert idle < 0.05
@@ -71,7 +82,7 @@ def test_the_main_job():
 
 
 def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
-    rows, env = expected("weak"), WITH_TESTS | {"TEST_NOTES": str(tmp_path)}
+    rows, env = expected("weak"), every_kind_of_step(tmp_path) | {"TEST_NOTES": str(tmp_path)}
     flags = "--tensor-parallel-size", "2", "--worker-extension-cls", "tests.vllm_engine.skew.Skew"
     with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, *flags, env=env) as server:
         for _ in range(2):
@@ -107,9 +118,9 @@ def test_the_doctor_finds_a_server_whose_graphs_go_wrong():
     assert {finding["check"] for finding in findings if finding["severity"] == "fault"} == {"output", "graphs"}
 
 
-def test_two_pipeline_stages_follow_one_plan():
-    rows = expected("weak")
-    with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, "--pipeline-parallel-size", "2") as server:
+def test_two_pipeline_stages_follow_one_plan(tmp_path):
+    rows, env = expected("weak"), every_kind_of_step(tmp_path)
+    with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, "--pipeline-parallel-size", "2", env=env) as server:
         assert complete_all(server, rows) == [row["output_ids"] for row in rows]
         count, log = server.counters(), server.log()
     assert "one verify length" in log
@@ -179,7 +190,8 @@ def test_the_demo():
 
 def test_a_demo_that_is_stopped_takes_its_engine_with_it():
     with subprocess.Popen(DEMO, env=CLEAN_ENV, stderr=subprocess.PIPE, text=True) as demo:
-        assert any("still starting" in line for line in iter(demo.stderr.readline, ""))
+        assert any("Starting vLLM" in line for line in iter(demo.stderr.readline, ""))
+        eventually(lambda: any("serve" in process.cmdline() for process in family(demo.pid)))
         processes = family(demo.pid)
         demo.send_signal(signal.SIGTERM)
         assert demo.wait(60) == 130

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.stats import chi2, ncx2
+from scipy.special import chdtrc, chdtri, chndtrinc
 
 from dspark_plugin.commands.audit._clients import Scored
 
@@ -50,9 +49,8 @@ def judge(scored: Sequence[Scored]) -> Distribution:
     p_value = share = None
     if freedom := int(kept.sum()):
         whiten = directions[:, kept] / np.sqrt(variances[kept])
-        p_value = float(chi2.sf((((observed - expected) @ whiten) ** 2).sum(), freedom))
-        critical = chi2.isf(SIGNIFICANCE, freedom)
-        needed = brentq(lambda shift: ncx2.sf(critical, freedom, shift) - POWER, 1e-9, 1e3)
+        p_value = float(chdtrc(freedom, (((observed - expected) @ whiten) ** 2).sum()))
+        needed = chndtrinc(chdtri(freedom, SIGNIFICANCE), freedom, 1 - POWER)  # the non-centrality with that power
         if_all_were_best = np.eye(len(CLASSES))[0] * len(scored) - expected
         share = min(float(np.sqrt(needed) / max(np.linalg.norm(if_all_were_best @ whiten), 1e-9)), 1.0)
     return Distribution(

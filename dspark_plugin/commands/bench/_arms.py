@@ -18,7 +18,7 @@ from dspark_plugin.support import InputError, write_object
 _OWN_NAMES = re.compile(r"plain|plugin|stock(-.*)?")
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class Arm:
     name: str
     arguments: Sequence[str] = ()

@@ -13,7 +13,7 @@ from dspark_plugin.commands.load import Answer, Cell, Traffic, Turn
 _PERCENTILES = (50, 95, 99)
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class Limits:
     """A request counts towards goodput if it keeps both."""
 
@@ -24,7 +24,7 @@ class Limits:
         return 1000 * answer.ttft <= (self.ttft_ms or np.inf) and 1000 * answer.tpot <= (self.tpot_ms or np.inf)
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class Spread:
     """Over all repeats together, and in the lowest and the highest."""
 
@@ -36,7 +36,7 @@ class Spread:
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
-@dataclass(paused=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Row:
     arm: str
     concurrency: int
@@ -62,7 +62,7 @@ class Row:
     kv_tokens: int | None
 
 
-@dataclass(paused=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """The plugin in one cell."""
 

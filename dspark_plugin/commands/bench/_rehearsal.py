@@ -15,7 +15,7 @@ from dspark_plugin.scheduler.cost import Profile
 _STEPS = 100  # at each load
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class Rehearsal:
     profile: Profile
     trace: Trace

@@ -16,7 +16,7 @@ def _cell_of(row: Row | Verdict) -> Cell:
     return Cell(context=row.context, temperature=row.temperature, concurrency=row.concurrency)
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class BenchReport:
     setup: Mapping[str, Any]
     figures: Figures

@@ -27,7 +27,7 @@ _MEMORY_MARGIN = 1.1
 _WARM_UP_TOKENS = 200  # for each user, roughly
 
 
-@dataclass(paused=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Design:
     cells: list[Cell]
     kinds: Collection[str]

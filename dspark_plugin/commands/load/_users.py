@@ -47,7 +47,7 @@ class Answer:
         return (self.seconds - self.ttft) / max(self.tokens - 1, 1)
 
 
-@dataclass(paused=True)
+@dataclass(frozen=True)
 class Turn:
     answers: list[Answer]
     tokens: int

@@ -112,7 +112,7 @@ class Monitor:
                 report["dspark_graph_padding_tokens_total"] += self._buckets[at] - sample.tokens
         if self._controller.prices_steps:
             cost = self._controller.cost
-            steps, pace = Samples.of(samples, cost.buckets), getattr(self._controller.live_cost, "pace", 1.0)
+            steps, pace = Samples.of(samples, cost.buckets), self._controller.pace
             tokens = np.where(steps.drafted, steps.requests, steps.tokens)
             plain = cost.seconds(
                 requests=steps.requests, tokens=tokens, context_tokens=steps.context_tokens, drafts=False
@@ -136,7 +136,7 @@ class Monitor:
             report["dspark_fallback"], self._falls_back = int(falls_back), falls_back
         alarms = watchdog.alarms
         # A drafter that has failed outright is badly calibrated too, which would point away from the cause.
-        alarms[Cause.CALIBRATION] = self._drifted and not (alarms[Cause.ACCEPTANCE] or alarms[Cause.NAN])
+        alarms[Cause.CALIBRATION] = self._drifted and not (watchdog.acceptance.suspect or alarms[Cause.NAN])
         if alarms == self._raised:
             return
         for cause, raised in alarms.items():

@@ -91,7 +91,8 @@ def start_controller(
         arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
         drilled = DrilledController(Path(drill_file), **arguments, lengths=lengths, drafting=drafting)
         return GuardedController(drilled), Scheduling(
-            policy=options.policy, description="Steps as `dspark doctor` chooses them"
+            policy=options.policy,
+            description=f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), buckets)[1]}",
         )
     if options.policy in ("fixed", "plain"):
         controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)

@@ -35,7 +35,9 @@ class LiveCalibration:
         """Labels wait to be fitted together, and for longer the more there have been since a change."""
         firsts = defaultdict(list)
         columns = rounds.kinds, rounds.verify_lens, rounds.accepted, confidences[:, 0]
-        for kind, verified, accepted, chance in zip(*(column.tolist() for column in columns), strict=True):
+        for kind, verified, accepted, chance in zip(
+            *(column[: tuning.ROUNDS_PER_STEP].tolist() for column in columns), strict=True
+        ):
             if verified and chance:
                 firsts[kind].append((accepted > 0, chance))
         for kind, own in firsts.items():

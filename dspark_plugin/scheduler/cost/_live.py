@@ -5,7 +5,6 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +15,7 @@ from dspark_plugin.scheduler.cost._model import CostModel, guessed_cost
 
 logger = logging.getLogger(__name__)
 
-_WIDTH, _COUNT, _SEEN_AT = range(-3, 0)
-
-
-def _width(tokens: Any, requests: int) -> Any:
-    """The class of a step's tokens for each request."""
-    return np.rint(tuning.CELLS_PER_OCTAVE * np.log2(tokens / requests))
+_WIDTH, _COUNT, _SEEN_AT = range(-3, 0)  # the width is the class of a step's tokens for each request
 
 
 class LiveCost:
@@ -47,7 +41,9 @@ class LiveCost:
         self.steps += 1
         buckets, seconds = self.model.buckets, sample.seconds / self.pace
         tokens = buckets[at] if (at := bisect_left(buckets, sample.tokens)) < len(buckets) else sample.tokens
-        size, width = round(tuning.CELLS_PER_OCTAVE * math.log2(sample.requests)), _width(tokens, sample.requests)
+        size, width = (
+            round(tuning.CELLS_PER_OCTAVE * math.log2(n)) for n in (sample.requests, tokens / sample.requests)
+        )
         context = (sample.context_tokens // sample.requests).bit_length()
         cell = self._cell((size, width, context, sample.drafted, sample.trimmed))
         *means, _, count, seen_at = self._table[cell].tolist()
@@ -55,12 +51,12 @@ class LiveCost:
         # An outlier is slow, never fast. So a far faster second sample shows that the first was one.
         if count <= 1 and seconds * tuning.OUTLIER < mean:
             count = 0
+        if count > tuning.PACE_MEMORY_STEPS:
+            # A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
+            self.pace *= min(max(seconds / mean, 1 / 2), 2) ** (1 / tuning.PACE_MEMORY_STEPS)
+            self.pace **= 1 - 1 / tuning.COST_MEMORY_STEPS
         if count:
-            ratio = min(max(seconds / mean, 1 / tuning.OUTLIER), tuning.OUTLIER)
-            seconds = ratio * mean
-            if count > tuning.PACE_MEMORY_STEPS:
-                # A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
-                self.pace *= ratio ** (1 / tuning.PACE_MEMORY_STEPS) / self.pace ** (1 / tuning.CELL_MEMORY_SAMPLES / 2)
+            seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
         values = sample.requests, tokens, sample.context_tokens, sample.drafted, sample.trimmed, seconds
         means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
@@ -77,7 +73,8 @@ class LiveCost:
         seen, weights = self._seen()
         near = np.abs(np.log2(seen.requests / requests)) < 1
         near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
-        widths, drafting = _width(self.model.padded(tokens), requests).astype(np.intp), weights * near * seen.drafted
+        widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(self.model.padded(tokens) / requests)).astype(np.intp)
+        drafting = weights * near * seen.drafted
         seen_widths = self._table[: len(near), _WIDTH].astype(np.intp)
         known = np.bincount(seen_widths, drafting * (seen.trimmed == trims), widths[-1] + 1)[widths]
         if trims:
