@@ -98,7 +98,7 @@ def main() -> int:
         os.environ.update(
             HF_HOME=HF_HOME, XDG_CACHE_HOME=folder, SOAK_READINGS=folder, PYTHONPATH=os.pathsep.join(path)
         )
-        serving = launch.serve(max_requests=_USERS, max_length=512, more=args.engine_arguments, progress=print)
+        serving = launch.serve(max_requests=_USERS, max_length=512, more=args.engine_arguments)
         with serving as (server, _):
             return _soak(server, texts, args.minutes, Path(folder))
 

@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from transformers import PretrainedConfig, Qwen3Config
 
-from dspark_plugin.drafter import Description, describe_config, dialect_of
+from dspark_plugin.drafter import Description, describe_for
 from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def serve_drafter_of(args: Any) -> None:
 
 def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
     raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
-    if not (description := _describe(raw, model)):
+    if not (description := describe_for("SGLang", raw, model, logger.warning)):
         return original(parser, model, *rest, **kwargs)
     backbone = description.backbone
     assert backbone is not None
@@ -48,17 +48,6 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
     if any(backbone.windows) and not any(backbone.causal):  # by default SGLang makes a sliding layer causal
         config.is_causal = False
     return config
-
-
-def _describe(raw: dict[str, Any], model: object) -> Description | None:
-    """None for what is left to SGLang: DeepSeek-V4, and drafters of its own that we do not know."""
-    if dialect_of(raw) in (None, "deepseek-v4"):
-        return None
-    try:
-        return describe_config(raw, model)
-    except InputError as error:
-        logger.warning("%s. SGLang reads this drafter as it would without dspark-plugin.", error)
-        return None
 
 
 def _flat_keys(description: Description) -> dict[str, Any]:

@@ -6,9 +6,8 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.drafter import Description, describe_config, dialect_of
+from dspark_plugin.drafter import Description, describe_for
 from dspark_plugin.runtime import plugin_enabled
-from dspark_plugin.support import InputError
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -29,21 +28,12 @@ def resolve_checkpoint(original: Callable[..., Any], spec_config: Any, configure
 
 
 def _describe(spec: Any) -> Description | None:
-    """None for what is left to vLLM: other methods, DeepSeek-V4, and drafters of its own that we do not know."""
-    if spec.method not in (None, "dspark"):
+    # Unless DSpark is asked for by name, a DFlash checkpoint stays with vLLM's `dflash` method.
+    declared = "" if spec.method else spec.draft_model_config.speculator_config_class or ""
+    if spec.method != "dspark" and not declared.endswith("DSparkSpeculatorConfig"):
         return None
     config = get_hf_file_to_dict("config.json", spec.draft_model_config.model, spec.revision) or {}
-    if dialect_of(config) in (None, "deepseek-v4"):
-        return None
-    # Unless DSpark is asked for by name, a DFlash checkpoint stays with vLLM's `dflash` method.
-    declared = spec.draft_model_config.speculator_config_class or ""
-    if spec.method is None and not declared.endswith("DSparkSpeculatorConfig"):
-        return None
-    try:
-        return describe_config(config, spec.model)
-    except InputError as error:
-        logger.warning("%s. vLLM reads this drafter as it would without dspark-plugin.", error)
-        return None
+    return describe_for("vLLM", config, spec.model, logger.warning)
 
 
 def _rewrite(spec: Any, description: Description) -> None:

@@ -1,27 +1,16 @@
 """The `dspark` command: argument parsing and printing. Subcommands import their logic only when they run."""
 
 import argparse
+import importlib
 import io
 import signal
 import sys
 from collections.abc import Sequence
 
 from dspark_plugin import __version__
-from dspark_plugin.cli import (
-    _audit,
-    _bench,
-    _calibrate,
-    _demo,
-    _doctor,
-    _eval,
-    _generate,
-    _path,
-    _plan,
-    _profile,
-    _train,
-)
+from dspark_plugin.support import EngineError, InputError
 
-__all__ = ["main"]
+COMMANDS = "demo", "doctor", "audit", "generate", "profile", "plan", "bench", "train", "calibrate", "eval", "path"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,11 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dspark", description="Confidence-scheduled DSpark speculative decoding.")
     parser.add_argument("--version", action="version", version=f"dspark-plugin {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (_demo, _doctor, _audit, _generate, _profile, _plan, _bench, _train, _calibrate, _eval, _path):
-        command.add_to(commands)
+    for name in COMMANDS:
+        command = importlib.import_module(f"{__name__}._{name}")
+        command.add_arguments(own := commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+        own.set_defaults(run=command.run)
     args = parser.parse_args(argv)
-
-    from dspark_plugin.support import EngineError, InputError
 
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind as for Ctrl-C, so that no engine is left running
         signal.signal(stop, signal.default_int_handler)

@@ -4,11 +4,13 @@ import argparse
 import importlib.util
 import math
 import re
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from dspark_plugin.support import InputError, make_folder, write_bytes, write_object
+from dspark_plugin.support.reports import page_titled, progress, with_keys
 
 
 def count(most: int) -> Callable[[str], int]:
@@ -29,10 +31,6 @@ def counts(most: int) -> Callable[[str], list[int]]:
 
 
 concurrencies = counts(4096)
-
-
-def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def positive(text: str) -> float:
@@ -59,8 +57,6 @@ def report_writer(
     out: Path | None, *, title: str, keys: tuple[str, ...], inputs: list[Path | None]
 ) -> Callable[[str, dict[str, Any]], None]:
     """Checks now that the page and its JSON can be written. An earlier report is known by its `title` and `keys`."""
-    from dspark_plugin.support import make_folder, write_bytes, write_object
-    from dspark_plugin.support.reports import page_titled, with_keys
 
     if out is None:
         return lambda html, content: None
@@ -86,7 +82,6 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
 
 
 def need_torch() -> None:
-    from dspark_plugin.support import InputError
 
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise InputError(

@@ -1,4 +1,4 @@
-"""`dspark audit`."""
+"""Test whether a running server gives the output of a plain one, greedy and sampled."""
 
 import argparse
 import dataclasses
@@ -6,12 +6,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import count, positive, progress
+from dspark_plugin.cli._arguments import count, positive
+from dspark_plugin.support.prompts import read_prompts
 
 
-def add_to(commands: Any) -> None:
-    summary = "test whether a running server gives the output of a plain one, greedy and sampled"
-    parser = commands.add_parser("audit", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", required=True, help="the vLLM or SGLang server to test")
     parser.add_argument("--reference-url", required=True, help="one with the same model, and no speculation")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="at most 64 are used; by default the demo's")
@@ -22,12 +21,10 @@ def add_to(commands: Any) -> None:
         "--tolerance", type=positive, help="the widest near-tie in log-probability; by default measured"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.audit import Audit
-    from dspark_plugin.support.prompts import read_prompts
 
     texts = read_prompts(args.prompts)
     audit = Audit(
@@ -35,7 +32,6 @@ def run(args: argparse.Namespace) -> int:
         args.reference_url,
         max_new_tokens=args.max_new_tokens,
         concurrency=args.concurrency,
-        progress=progress,
     )
     prompts = audit.encode(texts)
     tests: dict[str, Any] = {

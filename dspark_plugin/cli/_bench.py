@@ -1,11 +1,10 @@
-"""`dspark bench`."""
+"""Measure the plugin against plain decoding and stock DSpark, in a real engine."""
 
 import argparse
 import json
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from dspark_plugin.cli._arguments import (
     add_report,
@@ -14,10 +13,11 @@ from dspark_plugin.cli._arguments import (
     counts,
     parts,
     positive,
-    progress,
     report_writer,
     temperatures,
 )
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import read_domains
 
 _KINDS = ("stock", "fixed", "adaptive", "estimator")
 
@@ -28,9 +28,7 @@ def _kinds(text: str) -> set[str]:
     return kinds
 
 
-def add_to(commands: Any) -> None:
-    summary = "measure the plugin against plain decoding and stock DSpark, in a real engine"
-    parser = commands.add_parser("bench", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     for model in ("--target", "--drafter"):
         parser.add_argument(model, required=True, help="a hub id or a folder")
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
@@ -58,14 +56,11 @@ def add_to(commands: Any) -> None:
     )
     group.add_argument("--arm", action="append", default=[], metavar="NAME=FLAGS", help="add one, of the stock engine")
     group.add_argument("--relaunch", action="store_true", help="hold one server at a time, as is always done on a GPU")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin import __version__
     from dspark_plugin.commands import EngineCommand
-    from dspark_plugin.support import InputError
-    from dspark_plugin.support.prompts import read_domains
 
     write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
     prompts = read_domains(args.prompts)
@@ -86,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         **{name: getattr(args, name) for name in ("repeats", "requests", "relaunch", "engine_arguments")},
     )
     traffic = Traffic(args.target, prompts, args.max_new_tokens)
-    results = compare(launch, traffic, design, progress)
+    results = compare(launch, traffic, design)
     setup = {
         **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},
         **{name: getattr(args, name) for name in ("max_new_tokens", "repeats")},

@@ -1,16 +1,17 @@
-"""`dspark calibrate`."""
+"""Fit a drafter's confidences to its acceptance, for the plugin or for stock SGLang."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import add_loading, count, need_torch, progress, temperature
+from dspark_plugin.cli._arguments import add_loading, count, need_torch, temperature
+from dspark_plugin.support import InputError, write_bytes
+from dspark_plugin.support.prompts import read_prompts
+from dspark_plugin.support.reports import as_text, of_format, page_titled, progress
 
 
-def add_to(commands: Any) -> None:
-    summary = "fit a drafter's confidences to its acceptance, for the plugin or for stock SGLang"
-    parser = commands.add_parser("calibrate", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace", type=Path, nargs="+", action="extend", metavar="FILE", help="ours, or SGLang's .pt files"
     )
@@ -28,14 +29,11 @@ def add_to(commands: Any) -> None:
         "--report", type=Path, metavar="FILE", help="HTML, with reliability diagrams; by default beside --out"
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.calibrate import calibrate, read_rounds
     from dspark_plugin.scheduler.confidence import save_calibration
-    from dspark_plugin.support import InputError, write_bytes
-    from dspark_plugin.support.reports import as_text, of_format, page_titled
 
     decoding = args.target, args.drafter, args.prompts
     if any(decoding) if args.trace else not all(decoding):
@@ -63,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _decode(args: argparse.Namespace) -> Any:
-    from dspark_plugin.support.prompts import read_prompts
 
     prompts = read_prompts(args.prompts)
     need_torch()

@@ -1,28 +1,23 @@
-"""`dspark demo`."""
+"""Answer a few prompts with SmolLM2 in a real engine, on the GPU if there is one."""
 
 import argparse
 import dataclasses
 import json
 import textwrap
-from typing import Any
 
-from dspark_plugin.cli._arguments import progress
+from dspark_plugin.support.reports import as_text
 
 
-def add_to(commands: Any) -> None:
-    summary = "answer a few prompts with SmolLM2 in a real engine, on the GPU if there is one"
-    parser = commands.add_parser("demo", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.demo import run_demo
     from dspark_plugin.runtime import ENGINES
-    from dspark_plugin.support.reports import as_text
 
-    report = run_demo(args.engine, progress)
+    report = run_demo(args.engine)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
         return 0

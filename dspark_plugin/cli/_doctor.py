@@ -1,4 +1,4 @@
-"""`dspark doctor`."""
+"""Say what is wrong with a drafter, a target, a cost table or a calibration; given none, with the engine."""
 
 import argparse
 import dataclasses
@@ -6,14 +6,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import count, progress
+from dspark_plugin.cli._arguments import count
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import read_prompts
 
 _DRAFTER_KEYS = ("dialect", "block_size", "target_layer_ids", "markov_rank", "head", "sample_from_anchor")
 
 
-def add_to(commands: Any) -> None:
-    summary = "say what is wrong with a drafter, a target, a cost table or a calibration; given none, with the engine"
-    parser = commands.add_parser("doctor", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     for model in ("--target", "--drafter"):
         parser.add_argument(model, help="a folder, a hub id or a config file")
     parser.add_argument("--sps", type=Path, metavar="FILE", help="a cost profile, ours or SGLang's")
@@ -26,13 +26,11 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="for --serve; by default, the one installed")
     parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="for --serve, as you serve with")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.doctor import Examination, report_text
     from dspark_plugin.drafter import Checkpoint, exit_status, has_fault
-    from dspark_plugin.support import InputError
 
     if "" in (args.target, args.drafter):
         raise InputError("--target or --drafter is empty. Give a folder, a hub id or a config file")
@@ -42,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.engine or args.engine_arguments[0]!r} is for an engine. Add --serve to start one")
     models: dict[str, Any] = {role: Checkpoint(name) for role in ("target", "drafter") if (name := getattr(args, role))}
     options = {name: getattr(args, name) for name in ("sps", "sts", "prompts", "static", "dtype", "block_size")}
-    examination = Examination(**models | options | {"static": args.static or args.serve}, progress=progress)
+    examination = Examination(**models | options | {"static": args.static or args.serve})
     examination.run()
     serving = _serve(args, examination.findings) if args.serve and not has_fault(examination.findings) else None
     description, acceptance = examination.description, examination.acceptance
@@ -59,10 +57,9 @@ def run(args: argparse.Namespace) -> int:
 def _serve(args: argparse.Namespace, findings: list[Any]) -> dict[str, Any]:
     from dspark_plugin.commands import EngineCommand
     from dspark_plugin.commands.doctor import ServingCheck
-    from dspark_plugin.support.prompts import read_prompts
 
     prompts = read_prompts(args.prompts)
     launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
-    check = ServingCheck(launch, [f"--dtype={args.dtype}"] * bool(args.dtype) + args.engine_arguments, progress)
+    check = ServingCheck(launch, [f"--dtype={args.dtype}"] * bool(args.dtype) + args.engine_arguments)
     findings += check.run(prompts)
     return dataclasses.asdict(check.report)

@@ -1,24 +1,14 @@
-"""`dspark eval`."""
+"""Measure drafters side by side: accepted length, by position, domain and temperature."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
-from dspark_plugin.cli._arguments import (
-    add_loading,
-    add_report,
-    count,
-    need_torch,
-    progress,
-    report_writer,
-    temperatures,
-)
+from dspark_plugin.cli._arguments import add_loading, add_report, count, need_torch, report_writer, temperatures
+from dspark_plugin.support.prompts import read_domains
 
 
-def add_to(commands: Any) -> None:
-    summary = "measure drafters side by side: accepted length, by position, domain and temperature"
-    parser = commands.add_parser("eval", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="a hub id or a folder")
     parser.add_argument("--drafter", required=True, nargs="+", action="extend", help="one or more")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="rows may have a `domain`; by default the demo's")
@@ -28,12 +18,10 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--seed", type=int, default=0)
     add_loading(parser)
     add_report(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.drafter import Checkpoint
-    from dspark_plugin.support.prompts import read_domains
 
     prompts, drafters = read_domains(args.prompts), list(dict.fromkeys(args.drafter))
     for drafter in drafters:  # so that a mistake in the last one costs no run of the first
@@ -44,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = {name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device")}
     heats = list(dict.fromkeys(args.temperature or [0.0]))
-    report = compare(args.target, drafters, prompts, heats, progress=progress, **options)
+    report = compare(args.target, drafters, prompts, heats, **options)
     write(report_page(report), report)
     print(json.dumps(report) if args.json else report_text(report))
     return 0

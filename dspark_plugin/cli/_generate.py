@@ -1,4 +1,4 @@
-"""`dspark generate`."""
+"""Decode with the reference decoder, on Transformers."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dspark_plugin.cli._arguments import need_torch
+from dspark_plugin.support.prompts import read_prompts
 
 _SAMPLING = (
     "temperature",
@@ -22,10 +23,9 @@ _DECODING = ("max_new_tokens", "seed", "batch_size", "policy", "budget_fraction"
 _JSON = ("text", "output_ids", "accepted_drafts_per_round", "verified_drafts_per_round")
 
 
-def add_to(commands: Any) -> None:
-    summary = "decode with the reference decoder, on Transformers"
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     # An option that is not given is left out, so that the Python interface's defaults are the only ones.
-    parser = commands.add_parser("generate", help=summary, description=summary, argument_default=argparse.SUPPRESS)
+    parser.argument_default = argparse.SUPPRESS
     parser.add_argument("--target", required=True, help="a hub id or a folder")
     parser.add_argument("--drafter", required=True, help="a hub id or a folder")
     prompts = parser.add_mutually_exclusive_group(required=True)
@@ -55,11 +55,9 @@ def add_to(commands: Any) -> None:
     group.add_argument("--device", help="cpu, cuda or cuda:N; by default CUDA if there is one")
     group.add_argument("--target-revision")
     group.add_argument("--drafter-revision")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support.prompts import read_prompts
 
     def given(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names}

@@ -1,17 +1,15 @@
-"""`dspark plan`."""
+"""Simulate whether DSpark will pay, from a table of step costs."""
 
 import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
-from dspark_plugin.cli._arguments import concurrencies, count, progress
+from dspark_plugin.cli._arguments import concurrencies, count
+from dspark_plugin.support.reports import as_text
 
 
-def add_to(commands: Any) -> None:
-    summary = "simulate whether DSpark will pay, from a table of step costs"
-    parser = commands.add_parser("plan", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sps", type=Path, required=True, metavar="FILE", help="a cost profile, ours or SGLang's")
     parser.add_argument("--concurrency", type=concurrencies, default="1,4,16,32", metavar="N,N,...")
     parser.add_argument("--context", type=count(2**24), default=1024, help="tokens for each request (default 1024)")
@@ -21,12 +19,10 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--min-user-tokens-per-s", type=float, metavar="RATE", help="the floor, as for a server")
     parser.add_argument("--out", type=Path, metavar="FILE", help="also draw the frontier as a PNG, SVG or PDF")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.plan import check_picture, frontier_text, save_picture, simulate
-    from dspark_plugin.support.reports import as_text
 
     if args.out:
         check_picture(args.out, inputs=[args.sps, args.trace])
@@ -38,7 +34,6 @@ def run(args: argparse.Namespace) -> int:
         accepted_length=args.accepted_length,
         block_size=args.block_size,
         min_user_tokens_per_s=args.min_user_tokens_per_s,
-        progress=progress,
     )
     if args.out:
         save_picture(args.out, report.rows)

@@ -1,16 +1,16 @@
-"""`dspark profile`."""
+"""Measure step costs in a real engine, for its next start, for `dspark plan`, or for stock SGLang."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
-from dspark_plugin.cli._arguments import concurrencies, count, progress
+from dspark_plugin.cli._arguments import concurrencies, count
+from dspark_plugin.support import InputError, write_object
+from dspark_plugin.support.prompts import read_domains
+from dspark_plugin.support.reports import Output, of_format, progress, with_keys
 
 
-def add_to(commands: Any) -> None:
-    summary = "measure step costs in a real engine, for its next start, for `dspark plan`, or for stock SGLang"
-    parser = commands.add_parser("profile", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="a hub id or a folder")
     parser.add_argument("--drafter", help="a hub id or a folder")
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
@@ -25,16 +25,11 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--format", choices=["dspark", "sglang-additive", "sglang-tokens"], default="dspark")
     parser.add_argument("--json", action="store_true", help="print the profile, in that format")
     parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="as you would serve with")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands import EngineCommand
-    from dspark_plugin.commands.profile import in_format, measure
-    from dspark_plugin.scheduler.cost import load_profile
-    from dspark_plugin.support import InputError, write_object
-    from dspark_plugin.support.prompts import read_domains
-    from dspark_plugin.support.reports import Output, of_format, with_keys
+    from dspark_plugin.scheduler.cost import in_format, load_profile
 
     if bool(args.sps) == bool(args.target or args.drafter) or bool(args.target) != bool(args.drafter):
         raise InputError("give --target and --drafter to measure a profile, or --sps alone to convert one")
@@ -54,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     if args.sps:
         profile = load_profile(args.sps)
     else:
+        from dspark_plugin.commands.profile import measure
+
         prompts = read_domains(args.prompts)
         profile, path = measure(
             EngineCommand.find(
@@ -64,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
             steps=args.steps,
             prompts=prompts,
             engine_arguments=args.engine_arguments,
-            progress=progress,
         )
         progress(f"{profile.origin}.\nThe next server with this set-up starts from {path}")
     content = in_format(profile, args.format, context=args.context, block_size=args.block_size)

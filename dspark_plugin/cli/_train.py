@@ -1,13 +1,14 @@
-"""`dspark train`."""
+"""Train a drafter for your own model; run it again to resume."""
 
 import argparse
 import hashlib
 import json
 import time
 from pathlib import Path
-from typing import Any
 
-from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, positive, progress, temperature
+from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, positive, temperature
+from dspark_plugin.support.prompts import read_prompts
+from dspark_plugin.support.reports import progress
 
 _DEFAULT_MINUTES = 60
 
@@ -19,9 +20,7 @@ def _layer_ids(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of layers, such as 7,17,28") from None
 
 
-def add_to(commands: Any) -> None:
-    summary = "train a drafter for your own model; run it again to resume"
-    parser = commands.add_parser("train", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="a hub id or a folder")
     parser.add_argument("--target-revision")
     parser.add_argument("--prompts", required=True, type=Path, metavar="FILE", help="like those that you will serve")
@@ -56,11 +55,9 @@ def add_to(commands: Any) -> None:
     group.add_argument("--learning-rate", type=positive)
     group.add_argument("--cache-gb", type=positive, default=0, help="keep this much of the target's states in memory")
     group.add_argument("--seed", type=lambda text: abs(int(text)))
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.support.prompts import read_prompts
 
     started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
     for prompt in prompts:
@@ -73,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
     options = {"url": args.url, "dtype": args.dtype, "device": args.device, "cache_gb": args.cache_gb}
     options["embeddings"] = not args.no_embeddings
-    facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), progress=progress, **options)
+    facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), **options)
     if facts is None:
         return 0
     progress(f"Wrote {args.out} after {facts['steps']} steps. It is served by {facts['served_by']}.")

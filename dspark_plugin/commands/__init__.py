@@ -1,3 +1,3 @@
 """The logic of each `dspark` command, and the engine's command line that they share."""
 
-from dspark_plugin.commands._launch import EngineCommand, server_info
+from ._launch import EngineCommand, server_info

@@ -6,15 +6,16 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from dspark_plugin.drafter import Checkpoint
 from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled
 from dspark_plugin.support import InputError
+from dspark_plugin.support.reports import progress, spinner
 from dspark_plugin.support.servers import EngineServer, engine_server
 
 
@@ -46,28 +47,14 @@ class EngineCommand:
         )
 
     @contextmanager
-    def serve(
-        self,
-        *,
-        max_requests: int | None,
-        progress: Callable[[str], None],
-        max_length: int | None = None,
-        gpu_share: float | None = None,
-        more: Sequence[str] = (),
-    ) -> Iterator[tuple[EngineServer, str]]:
-        """The server, and the plugin's start-up line. `more` holds the engine's own arguments."""
+    def serve(self, *, more: Sequence[str] = (), **limits: Any) -> Iterator[tuple[EngineServer, str]]:
+        """The server, and the plugin's start-up line. `more` is the engine's own flags; `limits` go to `serving`."""
         name = ENGINES[self.engine]
         progress(f"Starting {name} with {self.target} on the {self.device}.")
-        next_notice = 10.0
-
-        def waiting(seconds: float) -> None:
-            nonlocal next_notice
-            if seconds >= next_notice:
-                progress(f"  still starting ({seconds:.0f} s)")
-                next_notice += 10
-
-        arguments = [*self.serving(max_requests, max_length, gpu_share), *self.speculation(self.block_size), *more]
-        with engine_server(self.engine, arguments, env=self.environment(), waiting=waiting) as server:
+        arguments = [*self.serving(**limits), *self.speculation(self.block_size), *more]
+        with ExitStack() as stack:
+            with spinner("Starting"):
+                server = stack.enter_context(engine_server(self.engine, arguments, env=self.environment()))
             progress(line := self.startup_line(server))
             yield server, line
             progress(f"\nStopping {name}.")
@@ -77,7 +64,7 @@ class EngineCommand:
         on_cpu = {"DSPARK_CPU": "graphs" if graphs else "1"} if self.device == "CPU" and not cpu_selected() else {}
         return dict(os.environ, VLLM_LOGGING_LEVEL="INFO", **on_cpu)
 
-    def serving(self, max_requests: int | None, max_length: int | None, gpu_share: float | None = None) -> list[str]:
+    def serving(self, max_requests: int = 0, max_length: int = 0, gpu_share: float = 0) -> list[str]:
         """The engine's arguments for the target alone."""
         if self.engine == "vllm":
             fixed, flags = [self.target], ("--max-num-seqs", "--max-model-len", "--gpu-memory-utilization")

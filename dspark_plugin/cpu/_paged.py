@@ -33,8 +33,8 @@ def paged_attention(
     batch = offsets, tuple(lengths[:requests].tolist()), is_causal
     for group, columns, places in _plan(*batch, window, query.shape[1] // kv_heads, page_size):
         pages = page_table[group.requests[:, None], columns]
-        gathered = (cache[pages, places].transpose(1, 2) for cache in (keys, values))
-        group.attend(query, *gathered, output, scale=scale, soft_cap=soft_cap)
+        own_keys, own_values = (cache[pages, places].transpose(1, 2) for cache in (keys, values))
+        group.attend(query, own_keys, own_values, output, scale=scale, soft_cap=soft_cap)
 
 
 @functools.lru_cache(maxsize=4)  # every layer of one geometry asks for the same

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
-from dspark_plugin.drafter._description import size_misfits
-from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.drafter._description import Description, size_misfits
+from dspark_plugin.drafter._dialects import describe_config, dialect_of
 from dspark_plugin.support import InputError, read_object
 
 
@@ -24,3 +24,12 @@ def check_launch(
             raise InputError(f"{drafter.name} {misfit}. {OWN_TARGET}")
     for finding in check_configs(description, config, target, dtype=dtype, block_size=block_size):
         warn("DSpark (%s): %s", finding.check, finding)
+
+
+def describe_for(engine: str, config: Config, source: object, warn: Callable[..., None]) -> Description | None:
+    """None for what is left to the engine: DeepSeek-V4, drafters of its own, and a config that we cannot read."""
+    try:
+        return None if dialect_of(config) in (None, "deepseek-v4") else describe_config(config, source)
+    except InputError as error:
+        warn("%s. %s reads this drafter as it would without dspark-plugin.", error, engine)
+        return None

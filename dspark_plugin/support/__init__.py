@@ -1,7 +1,7 @@
 """Files and errors. Nothing here or below knows of DSpark."""
 
-from dspark_plugin.support._errors import EngineError, InputError, describe
-from dspark_plugin.support._files import (
+from ._errors import EngineError, InputError, describe
+from ._files import (
     MAX_BYTES,
     make_folder,
     parse_object,

@@ -17,13 +17,13 @@ from dspark_plugin.scheduler.cost._profile import load_profile
 from tests.manual import PAGES, blocks, commands
 from tests.support import ROOT
 
-NAMES = ["demo", "doctor", "audit", "generate", "profile", "plan", "bench", "train", "calibrate", "eval", "path"]
+NAMES = cli.COMMANDS
 REFERENCE = ROOT / "docs/reference.md"
 
 
 def test_every_dspark_command_parses(monkeypatch):
     for name in NAMES:
-        monkeypatch.setattr(getattr(cli, f"_{name}"), "run", lambda args: 0)
+        monkeypatch.setattr(f"dspark_plugin.cli._{name}.run", lambda args: 0)
     shown = [words[1:] for page in PAGES for words in commands(page, "dspark")]
     assert {words[0] for words in shown} >= set(NAMES) - {"demo", "path"}
     assert [cli.main(words) for words in shown] == [0] * len(shown)

@@ -1,6 +1,6 @@
 """Running both tests against two servers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from dspark_plugin.commands.audit._distribution import Distribution, judge
 from dspark_plugin.commands.audit._greedy import Difference, compare, tolerance
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import Prompt, spread
+from dspark_plugin.support.reports import progress
 
 _MAX_PROMPTS = 64
 _ROOM_TO_SCORE = 8  # tokens; a server keeps some back
@@ -30,11 +31,9 @@ class Greedy:
 
 
 class Audit:
-    def __init__(
-        self, url: str, reference_url: str, *, max_new_tokens: int, concurrency: int, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, url: str, reference_url: str, *, max_new_tokens: int, concurrency: int) -> None:
         self._server, self._reference = Client.connect(url), Client.connect(reference_url)
-        self._max_new_tokens, self._concurrency, self._progress = max_new_tokens, concurrency, progress
+        self._max_new_tokens, self._concurrency = max_new_tokens, concurrency
         self.warnings: list[str] = []
         self.verified_drafts: dict[str, int | None] = {}
         if self._server.model != self._reference.model:
@@ -53,7 +52,7 @@ class Audit:
             answer, logprobs = self._reference.generate(ids, self._room(ids), temperature=0, logprobs=True)
             return answer, logprobs, self._reference.score(ids, answer)
 
-        self._progress(f"Comparing greedy answers to {len(prompts)} prompts")
+        progress(f"Comparing greedy answers to {len(prompts)} prompts")
         with self._phase("greedy") as pool:
             answers = list(pool.map(lambda ids: self._answer(ids, temperature=0), prompts.values()))
             wanted, logprobs, scored = zip(*pool.map(plain, prompts.values()), strict=True)
@@ -67,7 +66,7 @@ class Audit:
         turns = islice(cycle(prompts.values()), max(tokens // _FEWEST_PER_ANSWER, 1))
         with self._phase("distribution") as pool:
             while len(scored) < tokens and (batch := list(islice(turns, 4 * self._concurrency))):
-                self._progress(f"Sampling at temperature 1: {len(scored)} of {tokens} tokens")
+                progress(f"Sampling at temperature 1: {len(scored)} of {tokens} tokens")
                 for answer in pool.map(lambda ids: self._answer(ids, temperature=1), batch):
                     scored += answer[1:]  # the first comes from the prefill
         result = judge(scored)

@@ -11,8 +11,8 @@ from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
 from dspark_plugin.commands.calibrate import calibrate
 from dspark_plugin.commands.load import Traffic
-from dspark_plugin.commands.profile import in_format
 from dspark_plugin.scheduler.confidence import save_calibration
+from dspark_plugin.scheduler.cost import in_format
 from dspark_plugin.support import InputError, write_object
 
 _OWN_NAMES = re.compile(r"plain|plugin|stock(-.*)?")

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -18,6 +18,7 @@ from dspark_plugin.commands.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.commands.bench._servers import Servers
 from dspark_plugin.commands.load import Cell, Traffic, Turn, take_turn, take_turns
 from dspark_plugin.support import EngineError, InputError
+from dspark_plugin.support.reports import progress
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
 # With a block drafter, SGLang holds new requests back until up to four slots are free. Plain decoding is not held, so
@@ -55,20 +56,20 @@ class Results:
     together: bool = False
 
 
-def compare(launch: EngineCommand, traffic: Traffic, design: Design, progress: Callable[[str], None]) -> Results:
+def compare(launch: EngineCommand, traffic: Traffic, design: Design) -> Results:
     results, cells = Results(), design.cells
     longest = traffic.longest(max(cell.context for cell in cells)) + _SPARE_TOKENS
     slots = max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine]
     common = [*launch.serving(slots, longest), *design.engine_arguments]
     with tempfile.TemporaryDirectory(prefix="dspark-bench-") as name:
         folder = Path(name)
-        with closing(Servers(launch, common, folder, progress)) as servers:
+        with closing(Servers(launch, common, folder)) as servers:
             results.rehearsal, size = _rehearsed(servers, launch, traffic, cells, folder)
             arms = _chosen(launch, traffic, design, results, folder)
             at_once = max(sum(arm.context in (None, cell.context) for arm in arms) for cell in cells)
             fits = launch.device == "CPU" and _MEMORY_MARGIN * size * at_once < psutil.virtual_memory().available
             results.together = fits and not design.relaunch
-            _Match(servers, traffic, design, results, progress).play(arms)
+            _Match(servers, traffic, design, results).play(arms)
     return results
 
 
@@ -111,11 +112,9 @@ def _order(arms: list[Arm], design: Design, *, together: bool) -> list[tuple[lis
 
 
 class _Match:
-    def __init__(
-        self, servers: Servers, traffic: Traffic, design: Design, results: Results, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, servers: Servers, traffic: Traffic, design: Design, results: Results) -> None:
         self._servers, self._traffic, self._design = servers, traffic, design
-        self._results, self._progress = results, progress
+        self._results = results
         self._warm_for: dict[PausableServer, Cell] = {}
 
     def play(self, arms: list[Arm]) -> None:
@@ -135,9 +134,7 @@ class _Match:
                     results.turns.setdefault(key, []).append(turn)
                     if repeat == self._design.repeats - 1:
                         results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
-                    self._progress(
-                        f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s"
-                    )
+                    progress(f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s")
 
     def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, PausableServer, Counter[str]]]:
         """Those that start, warm, with their drafts so far."""
@@ -167,4 +164,4 @@ class _Match:
             if arm.name in ("plain", "plugin") and not any(name == arm.name for _, name in self._results.turns):
                 raise EngineError(f"{arm.name}: {error}") from None
             self._results.failed[arm.name] = _readings.refusal(error)
-            self._progress(f"Leaving out {arm.name}: {self._results.failed[arm.name]}")
+            progress(f"Leaving out {arm.name}: {self._results.failed[arm.name]}")

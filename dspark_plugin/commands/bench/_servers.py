@@ -1,7 +1,7 @@
 """The arms' servers. Only one runs at a time: the others are paused, or where there is no room for them, ended."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,17 +10,16 @@ from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench._arms import Arm
 from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
 from dspark_plugin.support import EngineError
+from dspark_plugin.support.reports import progress
 from dspark_plugin.support.servers import engine_server
 
 _STARTS_AT_ONCE = 2
 
 
 class Servers:
-    def __init__(
-        self, launch: EngineCommand, common: Sequence[str], folder: Path, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, launch: EngineCommand, common: Sequence[str], folder: Path) -> None:
         """`common` holds the engine's flags for every arm."""
-        self._launch, self._common, self._folder, self._progress = launch, common, folder, progress
+        self._launch, self._common, self._folder = launch, common, folder
         self._started: dict[tuple[str, int | None], tuple[PausableServer, ExitStack]] = {}
 
     def only(self, arms: Sequence[Arm]) -> dict[str, PausableServer | EngineError]:
@@ -46,7 +45,7 @@ class Servers:
         return self._started[key][0]
 
     def _start(self, arm: Arm) -> tuple[PausableServer, ExitStack]:
-        self._progress(f"Starting {arm.name}")
+        progress(f"Starting {arm.name}")
         env, home = self._launch.environment(), Path(tempfile.mkdtemp(dir=self._folder))
         # Each start finds no learned profile, but the models and compiled kernels that are cached.
         cache = Path(env.get("XDG_CACHE_HOME") or "~/.cache").expanduser()

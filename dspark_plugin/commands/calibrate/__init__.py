@@ -1,5 +1,5 @@
 """`dspark calibrate`."""
 
-from dspark_plugin.commands.calibrate._calibrating import FEWEST_ROUNDS, calibrate
-from dspark_plugin.commands.calibrate._fit import METHODS
-from dspark_plugin.commands.calibrate._rounds import read_rounds, rounds_of
+from ._calibrating import FEWEST_ROUNDS, calibrate
+from ._fit import METHODS
+from ._rounds import read_rounds, rounds_of

@@ -1,3 +1,3 @@
 """`dspark demo`."""
 
-from dspark_plugin.commands.demo._demo import run_demo
+from ._demo import run_demo

@@ -1,11 +1,11 @@
 """`dspark demo`: a few prompts through a real server, with the bundled drafter."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.drafter import DRAFTER, TARGET
 from dspark_plugin.support.prompts import PROMPTS
+from dspark_plugin.support.reports import progress
 from dspark_plugin.support.servers import EngineServer
 
 _MAX_NEW_TOKENS = 96
@@ -35,10 +35,10 @@ class DemoResult:
     answers: list[Answer]
 
 
-def run_demo(engine: str | None, progress: Callable[[str], None]) -> DemoResult:
+def run_demo(engine: str | None) -> DemoResult:
     launch = EngineCommand.find(engine, target=TARGET, drafter=str(DRAFTER))
     progress("The first start downloads 270 MB.")
-    with launch.serve(max_requests=8, max_length=2048, gpu_share=0.3, progress=progress) as (server, startup_line):
+    with launch.serve(max_requests=8, max_length=2048, gpu_share=0.3) as (server, startup_line):
         answers = []
         for number, (domain, prompt) in enumerate(PROMPTS, 1):
             progress(f"\n[{number}/{len(PROMPTS)}] {prompt}")

@@ -1,23 +1,22 @@
 """Real text to measure a drafter on: the target's own greedy answers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from dspark_plugin.decoding import Prompt, Target
 from dspark_plugin.support.prompts import PROMPTS, spread
+from dspark_plugin.support.reports import progress
 
 _MAX_PROMPTS, _BATCH, _NEW_TOKENS = 16, 8, 96
 _FOREIGN = 0.8  # of the surprise at tokens drawn blindly
 _PLACEHOLDER = "PLACEHOLDER"
 
 
-def answered(
-    target: Target, prompts: Sequence[Prompt], progress: Callable[[str], None]
-) -> list[tuple[list[int], list[int]]]:
+def answered(target: Target, prompts: Sequence[Prompt]) -> list[tuple[list[int], list[int]]]:
     """Prompts with their answers, less those that end at once."""
-    prompts = prompts or _default_prompts(target, progress)
+    prompts = prompts or _default_prompts(target)
     chosen = [target.encode(prompts[at], at + 1) for at in spread(len(prompts), _MAX_PROMPTS)]
     progress(f"Answering {len(chosen)} prompts with the target")
     batches = (chosen[first : first + _BATCH] for first in range(0, len(chosen), _BATCH))
@@ -25,7 +24,7 @@ def answered(
     return [(prompt, answer) for prompt, answer in zip(chosen, answers, strict=True) if len(answer) > 1]
 
 
-def _default_prompts(target: Target, progress: Callable[[str], None]) -> list[str]:
+def _default_prompts(target: Target) -> list[str]:
     """A narrow model babbles at the demo's prompts, which no drafter follows. It can write ones that it knows."""
     tokenizer, texts, opening = target.tokenizer, [text for _, text in PROMPTS], ""
     if tokenizer.chat_template:

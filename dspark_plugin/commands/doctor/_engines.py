@@ -4,19 +4,20 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
 from dspark_plugin.commands._launch import has_gpu
 from dspark_plugin.drafter import Finding
 from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled, refuse_dropped
 from dspark_plugin.support import InputError
+from dspark_plugin.support.reports import progress
 
 _ENTRY_POINT_GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 _PROBE_SECONDS = 600
 
 
-def check_engines(progress: Callable[[str], None]) -> Iterator[Finding]:
+def check_engines() -> Iterator[Finding]:
     if not (installed := {engine: release for engine in ENGINES if (release := _release(engine))}):
         fix = 'Install the plugin with its `vllm` or `sglang` extra; in a clone: pip install ".[vllm]"'
         yield Finding("fault", "engine", "Neither vLLM nor SGLang is installed in this environment", fix)

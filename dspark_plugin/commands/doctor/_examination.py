@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,7 @@ from dspark_plugin.drafter import (
 )
 from dspark_plugin.support import InputError, read_object
 from dspark_plugin.support.prompts import Prompt, read_prompts
+from dspark_plugin.support.reports import progress
 
 if TYPE_CHECKING:
     from dspark_plugin.commands.doctor._diagnosis import Acceptance
@@ -42,7 +43,6 @@ class Examination:
     static: bool = False
     dtype: str | None = None
     block_size: int | None = None
-    progress: Callable[[str], None] = lambda message: None
 
     findings: list[Finding] = field(default_factory=list, init=False)
     description: Description | None = field(default=None, init=False)
@@ -50,10 +50,10 @@ class Examination:
 
     def run(self) -> None:
         if not (self.target or self.drafter or self.sps or self.sts or self.prompts):
-            self.findings += check_engines(self.progress)
+            self.findings += check_engines()
         prompts = read_prompts(self.prompts) if self.prompts else []
         if self.prompts:
-            self.progress(f"{self.prompts} holds {len(prompts)} prompts")
+            progress(f"{self.prompts} holds {len(prompts)} prompts")
         target = self._target_config(self.target) if self.target else {}
         if not self.drafter and dialect_of(target) == "deepseek-v4":  # it holds its own
             self.drafter = self.target
@@ -75,7 +75,7 @@ class Examination:
     def _config(self, model: Checkpoint) -> Config:
         config = read_object(path := model.config_path())
         if json.detect_encoding(path.read_bytes()) != "utf-8":
-            self.progress(f"{path} is read here, but an engine needs it saved as UTF-8 with no byte-order mark")
+            progress(f"{path} is read here, but an engine needs it saved as UTF-8 with no byte-order mark")
         return config
 
     def _target_config(self, target: Checkpoint) -> Config:
@@ -138,11 +138,11 @@ class Examination:
         target = Target(name.folder, dtype=self.dtype or "auto")
         drafter = load_drafter(checkpoint, target.model)
         yield from check_embedding(drafter, target.model)
-        if not (texts := answered(target, prompts, self.progress)):
+        if not (texts := answered(target, prompts)):
             yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
             return
         variants = variants_of(description, target.config.num_hidden_layers)
-        self.progress(f"Drafting from every token of its answers, under {len(variants)} configs")
+        progress(f"Drafting from every token of its answers, under {len(variants)} configs")
         measured = measure(target, drafter, texts, variants)
         sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts
         if sts and (positions := len(read_calibration(sts).scale)) < description.block_size:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -25,6 +25,7 @@ from dspark_plugin.runtime import DRILL, ENGINES
 from dspark_plugin.runtime.serving import DRILLS, choose_drill
 from dspark_plugin.support import EngineError, InputError
 from dspark_plugin.support.prompts import Prompt, spread
+from dspark_plugin.support.reports import progress
 from dspark_plugin.support.servers import EngineServer, engine_server
 
 _NEW_TOKENS = 32
@@ -52,11 +53,11 @@ class Serving:
 
 
 class ServingCheck:
-    def __init__(self, launch: EngineCommand, engine_flags: Sequence[str], progress: Callable[[str], None]) -> None:
-        self._launch, self._progress, self._schedules = launch, progress, False
+    def __init__(self, launch: EngineCommand, engine_flags: Sequence[str]) -> None:
+        self._launch, self._schedules = launch, False
         self._environment = launch.environment(graphs=True)
         limit = f"{_GRAPH_LIMIT[launch.engine]}={_LARGEST_GRAPH}"
-        common = [*launch.serving(_REQUESTS, None), limit]
+        common = [*launch.serving(_REQUESTS), limit]
         self._plain_arguments = [*common, *_without_speculation(engine_flags)]
         kind = "cuda" if launch.device == "GPU" else "cpu"
         named = subprocess.run([sys.executable, "-c", _NAME_DEVICE, kind], capture_output=True, text=True, check=False)
@@ -73,13 +74,13 @@ class ServingCheck:
         except EngineError as error:
             yield self._blame(error)
             return
-        self._progress("Starting it again with no speculation, for comparison.")
+        progress("Starting it again with no speculation, for comparison.")
         with engine_server(self._launch.engine, self._plain_arguments, env=self._environment) as server:
             self.report.drills = _compared(Client.connect(server.url), encoded, runs)
         yield from judge(self.report.drills, schedules=self._schedules)
 
     def _drill(self, prompts: list[Prompt]) -> tuple[Answers, list[tuple[Drilled, Answers]]]:
-        self._progress(f"Starting {ENGINES[self._launch.engine]} with the plugin on the {self._launch.device}.")
+        progress(f"Starting {ENGINES[self._launch.engine]} with the plugin on the {self._launch.device}.")
         with tempfile.TemporaryDirectory() as folder:
             choose_drill(drill_file := Path(folder, "drill"), "whole blocks")
             environment = self._environment | {DRILL: str(drill_file)}
@@ -91,10 +92,10 @@ class ServingCheck:
                 if max(map(len, encoded)) + 2 * _NEW_TOKENS > client.max_length:
                     raise InputError(f"a prompt leaves no room for {_NEW_TOKENS} new tokens. Give shorter --prompts")
                 for name in DRILLS:
-                    self._progress(f"Forcing {name}")
+                    progress(f"Forcing {name}")
                     choose_drill(drill_file, name)
                     runs.append(_answer(name, server, client, encoded, _LOAD))
-                self._progress(f"Forcing {PAST_THE_GRAPHS}")
+                progress(f"Forcing {PAST_THE_GRAPHS}")
                 choose_drill(drill_file, "whole blocks")
                 return encoded, [*runs, _past_the_graphs(server, client, encoded)]
 
@@ -102,7 +103,7 @@ class ServingCheck:
         name = ENGINES[self._launch.engine]
         fix = "Report this as a bug, and meanwhile serve with DSPARK_PLUGIN=off"
         if self.report.startup_line is None:
-            self._progress("It did not start. Trying the same without the plugin.")
+            progress("It did not start. Trying the same without the plugin.")
             try:
                 with engine_server(
                     self._launch.engine, self.report.arguments, env=self._environment | {"DSPARK_PLUGIN": "off"}

@@ -16,9 +16,7 @@ from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.scheduler import threshold
 from dspark_plugin.scheduler.confidence import Trace
 from dspark_plugin.support.prompts import Prompt
-from dspark_plugin.support.reports import with_progress
-
-Progress = Callable[[str], None]
+from dspark_plugin.support.reports import progress, with_progress
 
 PHASES = ("draft", "head", "schedule", "verify", "sample", "commit")
 _THRESHOLDS = np.arange(10) / 10
@@ -67,7 +65,6 @@ def compare(
     *,
     dtype: str,
     device: str,
-    progress: Progress,
     **options: Any,
 ) -> dict[str, Any]:
     """`prompts` come with their domains."""

@@ -1,5 +1,6 @@
 """Drawing throughput against each user's speed, as concurrency moves along each policy's curve."""
 
+import importlib.util
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,10 +37,8 @@ def frontier_text(rows: Sequence[Row]) -> str:
 def check_picture(path: Path, inputs: Sequence[Path | None]) -> None:
     if path.suffix.lower().lstrip(".") not in PICTURE_FORMATS:
         raise InputError(f"--out needs a name that ends in one of {', '.join(PICTURE_FORMATS)}, not {path.name}")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise InputError('--out needs the `plots` extra; in a clone: pip install ".[plots]"') from None
+    if not importlib.util.find_spec("matplotlib"):
+        raise InputError('--out needs the `plots` extra; in a clone: pip install ".[plots]"')
     earlier = Output("a picture of dspark plan", lambda file: _TITLE.encode() in read_bytes(file, MAX_BYTES))
     earlier.check(path, inputs)
 

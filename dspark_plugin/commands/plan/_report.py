@@ -1,6 +1,6 @@
 """`dspark plan`: will DSpark pay here?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import load_traffic
 from dspark_plugin.scheduler.cost import ASSUMED_DRAFT_SHARE, Profile, load_profile
 from dspark_plugin.support import InputError
+from dspark_plugin.support.reports import progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,6 @@ def simulate(
     accepted_length: float | None,
     block_size: int | None,
     min_user_tokens_per_s: float | None,
-    progress: Callable[[str], None],
 ) -> Simulated:
     profile, options = load_profile(sps), Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
     workload, about_workload = _workload(profile, trace, accepted_length, block_size)

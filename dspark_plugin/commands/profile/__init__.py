@@ -1,3 +1,3 @@
 """`dspark profile`."""
 
-from dspark_plugin.commands.profile._profile import in_format, learning_path, measure, saved_profile
+from ._profile import learning_path, measure, saved_profile

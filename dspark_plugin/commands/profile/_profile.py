@@ -2,22 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dspark_plugin.commands._launch import EngineCommand, server_info
 from dspark_plugin.commands.load import Cell, Traffic, take_steps
-from dspark_plugin.commands.plan import PAPER_BLOCK_SIZE
 from dspark_plugin.runtime.serving import PAUSE_SECONDS, STEPS_WORTH_SAVING, profiles_folder
-from dspark_plugin.scheduler.cost import Profile, additive_table, load_profile, token_table
+from dspark_plugin.scheduler.cost import Profile, load_profile
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support.reports import progress
 from dspark_plugin.support.servers import EngineServer
 
 _NEW_TOKENS = 96
 _SAVE_SECONDS = 120
-_TABLE_REQUESTS = 512
 
 
 def measure(
@@ -28,11 +26,10 @@ def measure(
     steps: int,
     prompts: Sequence[tuple[str, Prompt]],
     engine_arguments: Sequence[str],
-    progress: Callable[[str], None],
 ) -> tuple[Profile, Path]:
     """The profile, and where the next server with the same set-up will find it."""
     steps, traffic = max(steps, STEPS_WORTH_SAVING), Traffic(launch.target, prompts, _NEW_TOKENS, ignore_eos=True)
-    with launch.serve(max_requests=None, more=engine_arguments, progress=progress) as (server, startup_line):
+    with launch.serve(more=engine_arguments) as (server, startup_line):
         if not (path := learning_path(server)):
             raise InputError(f"this server learns no costs, so there is nothing to profile. It says: {startup_line}")
         # The lengthened prompts go first, so that real text has the last word on the calibration.
@@ -58,13 +55,3 @@ def saved_profile(server: EngineServer, traffic: Traffic, path: Path) -> Profile
                 raise server.failure(f"the server did not save {path}")
             time.sleep(PAUSE_SECONDS / 4)
     return load_profile(path)
-
-
-def in_format(profile: Profile, format: str, *, context: int, block_size: int | None) -> dict[str, Any]:
-    if format == "dspark":
-        return profile.content()
-    if profile.modelled:
-        raise InputError("this profile is a model, and SGLang's tables could not say so. Measure one with --target")
-    table = additive_table if format == "sglang-additive" else token_table
-    block_size = block_size or profile.block_size or PAPER_BLOCK_SIZE
-    return table(profile.cost, context_per_request=context, max_requests=_TABLE_REQUESTS, block_size=block_size)

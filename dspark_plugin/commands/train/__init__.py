@@ -1,5 +1,5 @@
 """`dspark train`. Private."""
 
-from dspark_plugin.commands.train._recipe import Recipe
-from dspark_plugin.commands.train._run import train
-from dspark_plugin.commands.train._store import Clock
+from ._recipe import Recipe
+from ._run import train
+from ._store import Clock

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,7 @@ from dspark_plugin.drafter.model import load_drafter
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.runtime.serving import fingerprint
 from dspark_plugin.support import InputError, read_object, write_object
-
-Progress = Callable[[str], None]
+from dspark_plugin.support.reports import progress
 
 _CALIBRATING_SHARE, _MOST_CALIBRATING_SECONDS = 0.08, 300
 
@@ -36,7 +35,6 @@ def train(
     embeddings: bool,
     cache_gb: float,
     clock: Clock,
-    progress: Progress,
 ) -> dict[str, Any] | None:
     """What the model card says, on the first rank. `clock` has run since this start."""
     run = (store := Store(folder)).open(recipe)

@@ -13,7 +13,7 @@ class Mode(enum.Enum):
     WHOLE = "whole blocks"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scheduling:
     """Of a server that has a controller."""
 

@@ -1,12 +1,11 @@
 """From a server's options to a running controller."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,15 +17,7 @@ from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
 from dspark_plugin.scheduler import Controller, Drafting, Options, Outcome
 from dspark_plugin.scheduler.confidence import Calibration, Kind, load_calibration
-from dspark_plugin.scheduler.cost import (
-    CostModel,
-    LiveCost,
-    Profile,
-    StepSample,
-    fit_cost_model,
-    guessed_cost,
-    load_profile,
-)
+from dspark_plugin.scheduler.cost import CostModel, LiveCost, Profile, StepSample, fit_cost_model, load_profile
 from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
@@ -87,18 +78,20 @@ def start_controller(
     options = settings.options
     watchers: list[Callable[[Outcome], None]] = [TraceWriter(options.trace, key.block_size)] if options.trace else []
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
+    given: dict[str, Any] = {
+        "options": options,
+        "calibration": settings.calibration,
+        "ragged": ragged,
+        "lengths": lengths,
+    }
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
-        arguments = {"options": options, "calibration": settings.calibration, "cost": None, "ragged": ragged}
-        drilled = DrilledController(Path(drill_file), **arguments, lengths=lengths, drafting=drafting)
-        return GuardedController(drilled), Scheduling(
-            policy=options.policy,
-            description=f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), buckets)[1]}",
-        )
+        line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), buckets)[1]}"
+        drilled = DrilledController(Path(drill_file), cost=None, drafting=drafting, **given)
+        return GuardedController(drilled), Scheduling(options.policy, line)
     if options.policy in ("fixed", "plain"):
-        controller = Controller(options=options, calibration=settings.calibration, cost=None, ragged=ragged)
         policy = f"fixed at {options.budget_fraction:g}{calibrated}" if options.policy == "fixed" else "plain"
-        return GuardedController(controller, watchers), Scheduling(
-            policy=options.policy, description=f"Policy {policy}"
+        return GuardedController(Controller(cost=None, **given), watchers), Scheduling(
+            options.policy, f"Policy {policy}"
         )
 
     profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
@@ -108,25 +101,15 @@ def start_controller(
     # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
     # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
     live = options.learn and options.policy == "auto"
-    controller = Controller(
-        options=options,
-        calibration=settings.calibration,
-        cost=LiveCost(cost, block_size=key.block_size, buckets=buckets)
-        if live
-        else dataclasses.replace(cost or guessed_cost(), buckets=buckets),
-        ragged=ragged,
-        lengths=lengths,
-        drafting=drafting,
-    )
+    learning = LiveCost(cost, block_size=key.block_size, buckets=buckets)
+    controller = Controller(cost=learning if live else learning.model, drafting=drafting, **given)
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
     line = f"Policy {options.policy}, {source}{calibrated}"
     if live:
         watchers.append(ProfileWriter(key.path, lambda: _learned(controller, key)))
         line += f"; learning into {key.path}"
-    return GuardedController(controller, watchers), Scheduling(
-        policy=options.policy, description=line, profile=key.path if live else None
-    )
+    return GuardedController(controller, watchers), Scheduling(options.policy, line, key.path if live else None)
 
 
 def _cached(key: Key) -> Profile | None:

@@ -70,7 +70,7 @@ class Trace:
     def join(parts: "Sequence[Trace]") -> "Trace":
         return Trace(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Trace)))
 
-    def lines(self, step: int | None = None, contexts: Sequence[int] | None = None) -> str:
+    def lines(self, step: int | None = None, contexts: Sequence[int | None] | None = None) -> str:
         logits = np.nan_to_num(self.logits.astype(np.float64), nan=-99, posinf=99, neginf=-99).round(3)
         columns = (column.tolist() for column in (logits, self.verify_lens, self.accepted, self.kinds))
         return "".join(

@@ -17,6 +17,7 @@ from dspark_plugin.support import InputError, read_object, validate, without_hea
 logger = logging.getLogger(__name__)
 
 _FORMAT, _VERSION = "dspark-profile", 1
+_TABLE_REQUESTS, _TABLE_BLOCK_SIZE = 512, 7
 
 Numbers = Annotated[list[FiniteFloat], Field(min_length=1)]
 
@@ -120,6 +121,16 @@ def load_profile(path: Path, *, quiet: bool = False) -> Profile:
 
 def save_profile(path: Path, profile: Profile) -> None:
     write_object(path, profile.content())
+
+
+def in_format(profile: Profile, format: str, *, context: int, block_size: int | None) -> dict[str, Any]:
+    if format == "dspark":
+        return profile.content()
+    if profile.modelled:
+        raise InputError("this profile is a model, and SGLang's tables could not say so. Measure one with --target")
+    table = additive_table if format == "sglang-additive" else token_table
+    block_size = block_size or profile.block_size or _TABLE_BLOCK_SIZE
+    return table(profile.cost, context_per_request=context, max_requests=_TABLE_REQUESTS, block_size=block_size)
 
 
 def additive_table(cost: CostModel, *, context_per_request: int, max_requests: int, block_size: int) -> dict[str, Any]:

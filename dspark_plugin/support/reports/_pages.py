@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from dspark_plugin.support.reports._tables import Table, cell
 
@@ -35,7 +36,7 @@ class Chart:
         style = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 8}
         with rc_context(style), warnings.catch_warnings(action="ignore"):
             axes = (drawing := figure.Figure(figsize=(4, 3))).subplots(gridspec_kw={"bottom": 0.15})
-            lines = [axes.plot([x for x, _ in own], [y for _, y in own], "o-", ms=3)[0] for own in self.curves.values()]
+            lines = [axes.plot(*np.array(own, float).reshape(-1, 2).T, "o-", ms=3)[0] for own in self.curves.values()]
             axes.set(title=self.title, xlabel=self.across, ylim=(0, self.top))
             axes.legend(lines, map(cell, self.curves))
             drawing.savefig(

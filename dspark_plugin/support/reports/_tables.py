@@ -1,6 +1,7 @@
 """Tables and progress, for a terminal."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import rich.progress
@@ -10,6 +11,7 @@ from rich.console import Console
 Table = Sequence[Sequence[object]]
 """The first row is the header."""
 Item = TypeVar("Item")
+_STDERR = Console(stderr=True)
 
 
 def cell(value: object) -> str:
@@ -30,9 +32,16 @@ def as_text(rows: Table) -> str:
     return captured.get().rstrip("\n")
 
 
+def progress(message: str) -> None:
+    _STDERR.out(message, highlight=False)
+
+
 def with_progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     """A bar on standard error, if that is a terminal."""
-    console = Console(stderr=True)
     return rich.progress.track(
-        items, description, total, console=console, transient=True, disable=not console.is_terminal
+        items, description, total, console=_STDERR, transient=True, disable=not _STDERR.is_terminal
     )
+
+
+def spinner(description: str) -> AbstractContextManager[object]:
+    return _STDERR.status(description)

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -75,14 +75,8 @@ def free_port() -> int:
 
 
 @contextmanager
-def engine_server(
-    engine: str,
-    arguments: Sequence[str],
-    *,
-    env: Mapping[str, str],
-    waiting: Callable[[float], None] = lambda seconds: None,
-) -> Iterator[EngineServer]:
-    """Run the engine's server with these arguments until the block ends. `waiting` is called while it starts."""
+def engine_server(engine: str, arguments: Sequence[str], *, env: Mapping[str, str]) -> Iterator[EngineServer]:
+    """Run the engine's server with these arguments until the block ends."""
     port = free_port()
     module = ["vllm.entrypoints.cli.main", "serve"] if engine == "vllm" else ["sglang.launch_server"]
     command = [sys.executable, "-m", *module, *arguments]
@@ -97,21 +91,20 @@ def engine_server(
         )
         try:
             server = EngineServer(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
-            _await_health(server, process, waiting)
+            _await_health(server, process)
             yield server
         finally:
             _stop(process)
 
 
-def _await_health(server: EngineServer, process: subprocess.Popen[bytes], waiting: Callable[[float], None]) -> None:
+def _await_health(server: EngineServer, process: subprocess.Popen[bytes]) -> None:
     started = time.monotonic()
-    while (elapsed := time.monotonic() - started) < _START_SECONDS:
+    while time.monotonic() - started < _START_SECONDS:
         if process.poll() is not None:
             raise server.failure(f"the engine exited with status {process.returncode} while starting")
         with suppress(InputError):
             server.http.send("/health", seconds=10)
             return
-        waiting(elapsed)
         time.sleep(0.5)
     raise server.failure(f"the engine was not ready after {_START_SECONDS} s")
 
