@@ -59,7 +59,9 @@ def measure(name: str, factor: float, seed: int = 0) -> str:
     # A factor is halved in its excess over 1.
     setattr(_TUNING, name, 1 + (usual - 1) * factor if name == "OUTLIER" else type(usual)(usual * factor))
     try:
-        return f"{fmean(_share(case, seed) for case in _CASES):.3f}, {fmean(map(_steps_to_notice, (seed, seed + 9))):.0f}"
+        return (
+            f"{fmean(_share(case, seed) for case in _CASES):.3f}, {fmean(map(_steps_to_notice, (seed, seed + 9))):.0f}"
+        )
     finally:
         setattr(_TUNING, name, usual)
 

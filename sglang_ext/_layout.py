@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 from sglang.srt.runtime_context import get_schedule
-from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_max_slots
+from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_max_slots, ragged_capture_num_tokens
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 
 from dspark_plugin.runtime import swapped
@@ -33,7 +33,8 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     if (step := step_of(planner)) is None:
         return original(planner, **given)
     requests, known = len(step.kinds), planner.dspark.plain_layouts
-    if not step.draft and requests in known:
+    anchors_only = not (step.draft or step.budget)
+    if anchors_only and requests in known:
         return known[requests]
     whole = planner.is_compact_mode and step.budget == requests * planner.gamma
     in_graph = requests <= (ragged_capture_max_slots(model_runner=planner.model_runner) or 0)
@@ -52,9 +53,20 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
         _ran_whole_blocks(step, planner.gamma)
     elif made.verify_lens_cpu is None:
         made = _with_what_the_host_knows(made, planner, step, given)
-    if not step.draft and planner._dynamic_graph_tier:
+    if anchors_only and planner._dynamic_graph_tier:
         known[requests] = made
     return made
+
+
+def pads_past_the_context(planner: Any, requests: list[Any], budget: int) -> bool:
+    """A batch that fills its graph's rows has its padding added to its last request, whose page table may end first."""
+    runner = planner.model_runner
+    if not planner.is_compact_mode or len(requests) != ragged_capture_max_slots(model_runner=runner):
+        return False
+    tokens = len(requests) + budget
+    padding = min(size for size in ragged_capture_num_tokens(model_runner=runner) if size >= tokens) - tokens
+    # With overlap, the host's length of a request is a block behind.
+    return padding > 0 and requests[-1].seqlen + padding + 2 * (planner.gamma + 1) > runner.model_config.context_len
 
 
 def _never(**_: Any) -> bool:

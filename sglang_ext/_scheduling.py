@@ -3,6 +3,7 @@
 Each tensor rank has a scheduler of its own. The first holds the controller and sends the others its plan.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
+from sglang_ext._layout import pads_past_the_context
 from sglang_ext._worker import Step, WorkerSide
 
 
@@ -43,6 +45,8 @@ class SchedulerSide:
             shape = StepShape.decoding([r.rid for r in batch.reqs], self._block_size, sum(r.seqlen for r in batch.reqs))
             plan = self.guard.plan(shape) or Plan(budget=shape.max_drafts)
             sample = untimed_sample(shape, plan, drafted=plan.draft)
+            if pads_past_the_context(self._planner, batch.reqs, plan.budget):  # whole blocks need no padding
+                plan, sample = dataclasses.replace(plan, budget=shape.max_drafts), None
             message[:3] = plan.budget, plan.draft, plan.max_requests or 0
             message[3:] = self.guard.controller.calibration.table.ravel()
         if self._group.world_size > 1:

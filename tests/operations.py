@@ -27,7 +27,7 @@ PENALTIES = [{"repetition_penalty": 2.0}, {"frequency_penalty": 2.0, "presence_p
 
 
 def complete(server, row, **more):
-    model = server.model()
+    model = server.model["id"]
     body = {"model": model, "prompt": row["prompt_ids"], "temperature": 0, "max_tokens": 40}
     return server.post("/v1/completions", body | more)
 
@@ -99,7 +99,7 @@ def check_length_limits(server, plain):
 
 
 def cancel_a_stream(server, row):
-    body = {"model": server.model(), "prompt": row["prompt_ids"], "max_tokens": 200, "ignore_eos": True}
+    body = {"model": server.model["id"], "prompt": row["prompt_ids"], "max_tokens": 200, "ignore_eos": True}
     assert stream(server, body, cancel_after=0)
 
 

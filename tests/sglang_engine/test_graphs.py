@@ -235,3 +235,14 @@ def test_a_graph_that_reads_memory_which_nothing_wrote_takes_other_rounds():
         outputs = sglang.outputs(PROMPTS[:3])
     assert column(outputs, "output_ids") == OUTPUTS[:3]
     assert sum(column(outputs, "spec_verify_ct")) > 1.5 * sum(ROUNDS[:3])
+
+
+@pytest.mark.parametrize("options", [{"budget_fraction": 0.1}, {"policy": "plain"}], ids=["trimmed", "plain"])
+def test_padding_does_not_take_a_request_past_the_end_of_its_page_table(options):
+    """One graph of 64 tokens for eight requests, which all run up to the context's limit."""
+    params = {"temperature": 0, "max_new_tokens": 60 - len(PROMPTS[0]), "ignore_eos": True}
+    with server(*speculation(**options), "--context-length=64", "--cuda-graph-bs-decode", 8) as sglang:
+        alone = sglang.generate(PROMPTS[:1], params)
+        with sglang.counted() as count:
+            assert sglang.generate(PROMPTS[:1] * 8, params) == alone * 8
+    assert count["replayed_steps"] == count["steps"]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from dspark_plugin.drafter.model._padding import W2
-from dspark_plugin.runtime.device import _buffers as _device
+from dspark_plugin.runtime.device import _clock
 from dspark_plugin.scheduler._controller import Controller
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import note, server, speculation
@@ -25,7 +25,7 @@ def an_hour_passes_in(method):
     """On the step clock, whenever the scheduler calls this."""
     from sglang.srt.managers.scheduler import Scheduler
 
-    wait, record, observe, hours = getattr(Scheduler, method), _device._HostEvent.record, Controller.observe, [0]
+    wait, record, observe, hours = getattr(Scheduler, method), _clock._HostEvent.record, Controller.observe, [0]
 
     def waited(scheduler):
         hours[0] += 1
@@ -41,7 +41,7 @@ def an_hour_passes_in(method):
         observe(controller, outcome)
 
     setattr(Scheduler, method, waited)
-    _device._HostEvent.record, Controller.observe = later, noted
+    _clock._HostEvent.record, Controller.observe = later, noted
 
 
 def pause_after_every_fifth_step():

@@ -65,9 +65,8 @@ def test_a_biased_server_fails_the_same_test(fault):
     drafter, spy = (
         ("weak", spies.lenient) if fault == "lenient" else ("markov", functools.partial(looking_ahead, likeliest))
     )
-    with server(
-        *speculation(drafter, budget_fraction=0.4 if fault == "lenient" else 0.9), *WIDE, spies=[spy]
-    ) as sglang:
+    flags = speculation(drafter, budget_fraction=0.4 if fault == "lenient" else 0.9)
+    with server(*flags, *WIDE, env={"DSPARK_CPU": "1"}, spies=[spy]) as sglang:
         assert p_value(sglang) < UNSEEDED_SIGNIFICANCE
 
 

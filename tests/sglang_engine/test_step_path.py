@@ -150,7 +150,7 @@ def test_sglangs_own_files_are_honoured_and_the_device_cuts_blocks_as_the_core_s
 
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path):
     """The vLLM adapter is held to the same list."""
-    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002)
+    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002, draft=1e-6)
     flags = *speculation("weak", profile=profile, learn=False), NO_OVERLAP
     with server(*flags, env=EAGER, spies=[spies.on_controller]) as sglang:  # the reference decoder has no buckets
         for prompt in PLANNED_PROMPTS:
@@ -183,10 +183,10 @@ def skew_the_second_rank():
     """Its clock runs wild, and its confidences are a little off."""
     import msgspec
 
-    from dspark_plugin.runtime.device import _buffers as _device
+    from dspark_plugin.runtime.device import _clock
     from sglang_ext import _layout, _worker
 
-    record, calibrated, layout = _device._HostEvent.record, _worker.WorkerSide.calibrated, _layout.layout
+    record, calibrated, layout = _clock._HostEvent.record, _worker.WorkerSide.calibrated, _layout.layout
 
     def skewed_record(event):
         record(event)
@@ -201,7 +201,7 @@ def skew_the_second_rank():
         note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=made.verify_lens.tolist())
         return made
 
-    _device._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
+    _clock._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
     _layout.layout = noted_layout
 
 

@@ -101,9 +101,10 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
     """
     after_draft, likeliest = WorkerSide.after_draft, torch.tensor(max(law, key=law.get))
 
-    def rank_by_token(side, output):
-        after_draft(side, output)
+    def rank_by_token(side):
+        report = after_draft(side)
         side.manager.confidences.copy_(torch.isin(vllm.runner.req_states.draft_tokens, likeliest))
+        return report
 
     monkeypatch.setattr(WorkerSide, "after_draft", rank_by_token)
     with engine(sampled("markov", **TRIMMED), max_num_seqs=64) as vllm:
@@ -111,11 +112,15 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
 
 
 def by_filter(vllm, prompt, samples):
-    """All kinds of request share each batch, with greedy ones among them."""
-    kinds = {**FILTERS, "none": {}, "greedy": {"temperature": 0}}
-    params = [SamplingParams(max_tokens=5, detokenize=False, **options) for options in kinds.values()]
-    texts = list(map(tuple, vllm.generate([prompt] * (samples * len(kinds)), params * samples)))
-    return {name: texts[place :: len(kinds)] for place, name in enumerate(kinds)}
+    """Several kinds share each batch, with greedy requests among them. Penalties are slow here, so they have fewer."""
+    kinds, found = {**FILTERS, "none": {"temperature": 1.3}, "greedy": {"temperature": 0}}, {}
+    for names in (["top-k", "top-p", "min-p", "none", "greedy"], ["penalties"] * 7 + ["greedy"]):
+        params = [SamplingParams(max_tokens=NEW_TOKENS, detokenize=False, **kinds[name]) for name in names]
+        turns = samples // names.count(names[0])
+        texts = vllm.generate([prompt] * (turns * len(names)), params * turns)
+        for name, text in zip(names * turns, texts, strict=True):
+            found.setdefault(name, []).append(tuple(text))
+    return found
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler.confidence._trace import load_trace
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.support import eventually, expected, linear_profile
-from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
+from tests.vllm_engine.engines import EAGER, UNIFORM, counted, engine, speculation
 
 ROWS = expected("weak")
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -41,8 +41,8 @@ def test_it_learns_and_changes_no_token(mode, steep, steps):
 
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path, steps):
     """The SGLang adapter is held to the same list."""
-    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002)
-    with engine(speculation("weak", options={"profile": str(profile), "learn": False}), **SYNC) as vllm:
+    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002, draft=1e-6)
+    with engine(speculation("weak", options={"profile": str(profile), "learn": False}), **SYNC, **EAGER) as vllm:
         for prompt in PLANNED_PROMPTS:
             vllm.generate([prompt])
     assert [plan.budget for shape, plan in steps["plans"] if shape.blocks] == reference_budgets(profile)
