@@ -2,8 +2,8 @@
 
     python -m benchmarks.sensitivity [NAME ...]
 
-A row gives the mean share of the oracle's throughput over a few of the replay's cases, and the mean number of steps that
-the watchdog takes to see a drafter break and then mend.
+A cell gives the mean share of the oracle's throughput over a few of the replay's cases, and the mean number of steps
+that the watchdog takes to see a drafter break and then mend.
 """
 
 import importlib

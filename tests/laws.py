@@ -38,12 +38,14 @@ def exact_law():
 
 
 FILTERS = {
-    "top-k": {"temperature": 1.3, "top_k": 3},
-    "top-p": {"temperature": 1.3, "top_p": 0.8},
-    "min-p": {"temperature": 1.3, "min_p": 0.2},
-    "penalties": {"temperature": 0.9, "repetition_penalty": 1.4, "frequency_penalty": 0.8, "presence_penalty": 0.6},
+    "top-k": {"temperature": 1.7, "top_k": 3},
+    "top-p": {"temperature": 1.7, "top_p": 0.7},
+    "min-p": {"temperature": 1.7, "min_p": 0.2},
+    "penalties": {"temperature": 1.3, "repetition_penalty": 1.4, "frequency_penalty": 0.8, "presence_penalty": 0.6},
 }
 """Sampling options, by the names that both engines give them. Each changes the law of `skewed_prompt`."""
+UNFILTERED = {heat: {"temperature": heat} for heat in (1.7, 1.3)}
+"""Their controls, by temperature."""
 
 
 def same_law_p_value(texts, others):

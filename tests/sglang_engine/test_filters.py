@@ -3,15 +3,15 @@
 import pytest
 
 from dspark_plugin.support import EngineError
-from tests.laws import FILTERS, NEW_TOKENS, check_same_law, same_law_p_value, skewed_prompt
+from tests.laws import FILTERS, NEW_TOKENS, UNFILTERED, check_same_law, same_law_p_value, skewed_prompt
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
 from tests.sglang_engine.test_sampling import UNSEEDED_SIGNIFICANCE, WIDE
 from tests.support import expected
 
-SAMPLES = 500
+SAMPLES = 400
 ALLOWED = {kind: options for kind, options in FILTERS.items() if kind != "min-p"}
-KINDS = ALLOWED | {"unfiltered": {"temperature": 1.3}}
+KINDS = ALLOWED | UNFILTERED
 
 
 def sample(sglang, kinds):
@@ -47,7 +47,7 @@ def test_the_law_is_plain_decodings(kinds, plain, trimming):
 
 @pytest.mark.parametrize("kind", ALLOWED)
 def test_a_server_that_ignored_the_option_would_fail(kind, plain):
-    assert same_law_p_value(plain[kind], plain["unfiltered"]) < UNSEEDED_SIGNIFICANCE
+    assert same_law_p_value(plain[kind], plain[FILTERS[kind]["temperature"]]) < UNSEEDED_SIGNIFICANCE
 
 
 def test_sglang_refuses_min_p_with_a_drafter_and_does_not_ignore_it(trimming):

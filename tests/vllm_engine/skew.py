@@ -24,11 +24,11 @@ def noted_verify(side, batch, *counts):
     _after_verify(side, batch, *counts)
 
 
-def skewed_draft(side, output):
+def skewed_draft(side):
     confidences = side._speculator.draft_token_confidence_probs
     if torch.distributed.get_rank():
         confidences *= torch.tensor(np.random.default_rng().random(confidences.shape))
-    _after_draft(side, output)
+    return _after_draft(side)
 
 
 _HostEvent.record, WorkerSide.after_verify, WorkerSide.after_draft = skewed_record, noted_verify, skewed_draft

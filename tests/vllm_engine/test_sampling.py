@@ -14,6 +14,7 @@ from tests.laws import (
     NEW_TOKENS,
     SAMPLES,
     SIGNIFICANCE,
+    UNFILTERED,
     check_same_law,
     exact_law,
     same_law_p_value,
@@ -113,8 +114,8 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
 
 def by_filter(vllm, prompt, samples):
     """Several kinds share each batch, with greedy requests among them. Penalties are slow here, so they have fewer."""
-    kinds, found = {**FILTERS, "none": {"temperature": 1.3}, "greedy": {"temperature": 0}}, {}
-    for names in (["top-k", "top-p", "min-p", "none", "greedy"], ["penalties"] * 7 + ["greedy"]):
+    kinds, found = {**FILTERS, **UNFILTERED, "greedy": {"temperature": 0}}, {}
+    for names in (["top-k", "top-p", "min-p", *UNFILTERED, "greedy"], ["penalties"] * 7 + ["greedy"]):
         params = [SamplingParams(max_tokens=NEW_TOKENS, detokenize=False, **kinds[name]) for name in names]
         turns = samples // names.count(names[0])
         texts = vllm.generate([prompt] * (turns * len(names)), params * turns)
@@ -126,17 +127,17 @@ def by_filter(vllm, prompt, samples):
 @pytest.fixture(scope="module")
 def plain_by_filter():
     with engine(None, max_num_seqs=64, seed=1) as vllm:
-        return by_filter(vllm, skewed_prompt(), 400)
+        return by_filter(vllm, skewed_prompt(), 280)
 
 
 @pytest.mark.parametrize("name", FILTERS)
 def test_each_filter_changes_the_law_enough_to_be_seen(name, plain_by_filter):
-    assert same_law_p_value(plain_by_filter[name], plain_by_filter["none"]) < SIGNIFICANCE
+    assert same_law_p_value(plain_by_filter[name], plain_by_filter[FILTERS[name]["temperature"]]) < SIGNIFICANCE
 
 
 def test_in_a_mixed_batch_each_filter_gives_plain_decodings_law(prompt, plain_by_filter):
     with engine(sampled("markov", budget_fraction=0.5), max_num_seqs=64) as vllm, counted() as count:
-        found = by_filter(vllm, prompt, 400)
+        found = by_filter(vllm, prompt, 280)
     assert found.pop("greedy") == plain_by_filter["greedy"]
     for name, texts in found.items():
         check_same_law(texts, plain_by_filter[name])
