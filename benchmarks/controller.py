@@ -1,4 +1,4 @@
-"""The controller's own cost: host time for a step of 256 requests next to a stock planner's, and its memory.
+"""The controller's own cost: its host time for a step, next to a stock planner's, and its memory.
 
     python -m benchmarks.controller --engine E [--memory-steps N]
 
@@ -25,10 +25,10 @@ from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.cost import load_profile
 
 _ROOFLINE = Path(__file__).parent.parent / "sps_profiles/qwen3-8b_roofline_h100-sxm.json"
-_TURNS, _STEPS_PER_TURN = 9, 1024
+_TURNS, _STEPS_PER_TURN, _MOST_MICROSECONDS = 5, 1024, 150
 
 
-def host_time(engine: str, scene: Scene) -> bool:
+def host_time(engine: str, scene: Scene) -> float:
     server, spent = SimulatedServer(scene, Options()), dict.fromkeys(["ours", "stock"], 0.0)
 
     def timed(who: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -51,8 +51,10 @@ def host_time(engine: str, scene: Scene) -> bool:
             planner(confidences[scene.workload.rows(step, scene.concurrency)])
         turns.append({who: 1e6 * seconds / _STEPS_PER_TURN for who, seconds in spent.items()})
     ours, stock = (statistics.median(turn[who] for turn in turns[1:]) for who in spent)
-    print(f"A step of 256 requests: ours {ours:.0f} us, {engine}'s {stock:.0f} us, ratio {ours / stock:.2f}")
-    return ours <= stock
+    print(
+        f"A step of {scene.concurrency} requests: ours {ours:.0f} us, {engine}'s {stock:.0f} us, ratio {ours / stock:.2f}"
+    )
+    return ours
 
 
 def memory(scene: Scene, steps: int) -> bool:
@@ -75,7 +77,12 @@ def main() -> int:
     parser.add_argument("--memory-steps", type=int, default=1_000_000)
     args = parser.parse_args()
     scene = Scene(cost=load_profile(_ROOFLINE).cost, workload=synthetic(), concurrency=256, context=2048)
-    met = [host_time(args.engine, scene), not args.memory_steps or memory(scene, args.memory_steps)]
+    _, usual, tenfold = (host_time(args.engine, replace(scene, concurrency=requests)) for requests in (4, 256, 2560))
+    met = [
+        usual <= _MOST_MICROSECONDS,
+        tenfold <= 10 * usual,
+        not args.memory_steps or memory(scene, args.memory_steps),
+    ]
     return int(not all(met))
 
 

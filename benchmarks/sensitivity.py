@@ -6,7 +6,6 @@ A cell gives the mean share of the oracle's throughput over a few of the replay'
 that the watchdog takes to see a drafter break and then mend.
 """
 
-import importlib
 import logging
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -17,9 +16,8 @@ from statistics import fmean
 from benchmarks.mixes import MixedServer, under_the_oracle
 from benchmarks.replay import MIXES, PROFILES, Case, scene_of
 from dspark_plugin.commands.plan import SimulatedServer, oracle, synthetic
-from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler import Options, tuning
 
-_TUNING = importlib.import_module("dspark_plugin.scheduler._tuning")
 _A100, _, _H100, _L40S, _, _CPU = PROFILES
 _CASES: list[Case] = [
     (_A100, 16, 512, "hard"),
@@ -55,25 +53,24 @@ def _steps_to_notice(seed: int) -> float:
 
 def measure(name: str, factor: float, seed: int = 0) -> str:
     logging.disable(logging.WARNING)
-    usual = getattr(_TUNING, name)
+    usual = getattr(tuning, name)
     # A factor is halved in its excess over 1.
-    setattr(_TUNING, name, 1 + (usual - 1) * factor if name == "OUTLIER" else type(usual)(usual * factor))
+    setattr(tuning, name, 1 + (usual - 1) * factor if name == "OUTLIER" else type(usual)(usual * factor))
     try:
-        return (
-            f"{fmean(_share(case, seed) for case in _CASES):.3f}, {fmean(map(_steps_to_notice, (seed, seed + 9))):.0f}"
-        )
+        share, steps = fmean(_share(case, seed) for case in _CASES), fmean(map(_steps_to_notice, (seed, seed + 9)))
+        return f"{share:.3f}, {steps:.0f}"
     finally:
-        setattr(_TUNING, name, usual)
+        setattr(tuning, name, usual)
 
 
 def main() -> None:
-    names = sys.argv[1:] or [name for name in vars(_TUNING) if name.isupper()]
+    names = sys.argv[1:] or [name for name in vars(tuning) if name.isupper()]
     with ProcessPoolExecutor() as pool:
         print("As they are, with four seeds:", *pool.map(measure, names[:1] * 4, [1] * 4, range(4)), sep="  ")
         halved, doubled = (pool.map(measure, names, [factor] * len(names)) for factor in (0.5, 2))
         print("| Name | Value | Halved | Doubled |\n|---|---|---|---|")
         for name, low, high in zip(names, halved, doubled, strict=True):
-            print(f"| `{name}` | {getattr(_TUNING, name):g} | {low} | {high} |", flush=True)
+            print(f"| `{name}` | {getattr(tuning, name):g} | {low} | {high} |", flush=True)
 
 
 if __name__ == "__main__":

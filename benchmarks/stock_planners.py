@@ -51,26 +51,25 @@ def _vllm(scene: Scene, context: int) -> Planner:
     curves = (
         sorted(dict(zip(at, 1e3 * seconds, strict=True)).items()) for at, seconds in ((dummies, draft), (sizes, verify))
     )
-    names = [str(request) for request in range(requests)]
+    most = max(_VLLM_MAX_REQUESTS, requests), max(_VLLM_MAX_TOKENS, requests * (block_size + 1))
     manager: Any = SimpleNamespace(
-        cost_tables=stock.build_cost_tables_from_curves(*curves, _VLLM_MAX_REQUESTS, _VLLM_MAX_TOKENS, captured[-1]),
+        cost_tables=stock.build_cost_tables_from_curves(*curves, *most, captured[-1]),
         req_states=SimpleNamespace(
-            req_id_to_index={name: row for row, name in enumerate(names)},
             num_computed_tokens_np=np.ones(requests),
             prefill_len=SimpleNamespace(np=np.ones(requests)),
         ),
         _stale_confidences=[SimpleNamespace()],
         _stale_idx=0,
-        _max_total_logits=_VLLM_MAX_TOKENS,
+        _max_total_logits=most[1],
         num_speculative_steps=block_size,
         num_bonus_tokens=1,
     )
     stock.get_tp_group = lambda: SimpleNamespace(broadcast_object=lambda value, src: value)  # one rank
-    tokens, drafts = dict.fromkeys(names, block_size + 1), {name: [-1] * block_size for name in names}
+    drafts, slots = np.full(requests, block_size), np.arange(requests)
 
     def plan(confidences: NDArray[np.float32]) -> int:
         manager._stale_confidences[0].np = confidences
-        return stock.AdaptiveVerificationManager.get_num_tokens(manager, tokens, drafts) - requests
+        return stock.AdaptiveVerificationManager.get_num_tokens(manager, drafts + 1, drafts, slots) - requests
 
     return plan
 

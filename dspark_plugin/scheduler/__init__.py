@@ -1,5 +1,6 @@
 """Choosing what to verify. docs/reference.md lists the names that are public."""
 
+from . import _tuning as tuning
 from ._allocation import allocate, early_stop, survival, threshold
 from ._controller import Controller, Drafting
 from ._options import REFERENCE_POLICIES, Options

@@ -106,14 +106,14 @@ class Watchdog:
                 self.latency.update(sample.seconds)
         if not (blocks := int(np.count_nonzero(outcome.proposed))):
             return
-        labelled = outcome.label_lens > 0
+        label_lens, accepted = outcome.label_lens, outcome.accepted
         if outcome.confidence_logits is not None:
             nans = 0
             if math.isnan(outcome.confidence_logits.max()):
                 broken = np.isnan(outcome.confidence_logits).any(axis=1) & (outcome.proposed > 0)
-                nans, labelled = int(broken.sum()), labelled & ~broken
+                nans, label_lens, accepted = int(broken.sum()), label_lens[~broken], accepted[~broken]
             self.nan_rounds += nans
             self._mostly_nan = 2 * nans >= blocks
             self._clean_rounds = 0 if nans else self._clean_rounds + blocks
-        if labels := int(np.count_nonzero(labelled)):
-            self.acceptance.update(labels, int(np.count_nonzero(outcome.accepted[labelled])))
+        if labels := int(np.count_nonzero(label_lens)):
+            self.acceptance.update(labels, int(np.count_nonzero(accepted)))

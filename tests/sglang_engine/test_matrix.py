@@ -31,7 +31,8 @@ TARGETS = {
 }
 LAUNCHES = {
     "default flags": ("dense", ""),
-    "LoRA": ("dense", "--enable-lora --max-lora-rank=8 --lora-target-modules q_proj"),
+    # The default kernels for LoRA cannot even be defined in Triton's interpreter. They have no part in the mode.
+    "LoRA": ("dense", "--enable-lora --lora-backend=triton --max-lora-rank=8 --lora-target-modules q_proj"),
     "tensor parallelism": ("dense", "--tp-size=2"),
     "pipeline parallelism": ("dense", "--pp-size=2"),
     "data parallelism": ("MoE", "--tp-size=2 --attn-dp-size=2 --enable-dp-lm-head"),

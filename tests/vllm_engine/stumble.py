@@ -5,7 +5,9 @@ import itertools
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-_sample_tokens, _steps = GPUModelRunner.sample_tokens, itertools.count(1)
+from vllm_ext import _profiling
+
+_sample_tokens, _time_steps, _steps = GPUModelRunner.sample_tokens, _profiling._time_steps, itertools.count(1)
 
 
 def stumbling(runner, grammar_output):
@@ -15,7 +17,12 @@ def stumbling(runner, grammar_output):
     return output
 
 
-GPUModelRunner.sample_tokens = stumbling
+def timing(*arguments):
+    GPUModelRunner.sample_tokens = stumbling
+    return _time_steps(*arguments)
+
+
+_profiling._time_steps = timing
 
 
 class Stumble:

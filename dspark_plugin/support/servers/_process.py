@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -58,7 +59,10 @@ class EngineServer:
         return nullcontext(self)
 
     def failure(self, what: str) -> EngineError:
-        return EngineError("\n".join([f"{what}. Its log ends:", *self.log().splitlines()[-25:]]))
+        lines = self.log().splitlines()
+        # The cause is often in another process, far above the end.
+        cause = [line for line in lines[:-25] if re.search(r"\wError: ", line)][:1]
+        return EngineError("\n".join([f"{what}. From its log:", *cause, *["..."] * len(cause), *lines[-25:]]))
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
