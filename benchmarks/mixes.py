@@ -65,7 +65,7 @@ class Oracle:
         return Plan(budget=int(rates.argmax()) * pays, draft=pays)
 
 
-def under_the_oracle(scene: Scene) -> MixedServer:
-    server: Any = MixedServer(scene)
+def under_the_oracle(scene: Scene, seed: int = 0) -> MixedServer:
+    server: Any = MixedServer(scene, seed=seed)
     server.controller = Oracle(server)
     return server

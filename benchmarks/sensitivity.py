@@ -32,15 +32,15 @@ _USELESS = cache(lambda: synthetic(1.01, overconfidence=8))
 
 
 @cache
-def _best(case: Case) -> float:
+def _best(case: Case, seed: int) -> float:
     scene = scene_of(case)
-    return (under_the_oracle(scene).run(_STEPS) if case[-1] in MIXES else oracle(scene)).tokens_per_s
+    return (under_the_oracle(scene, seed).run(_STEPS) if case[-1] in MIXES else oracle(scene)).tokens_per_s
 
 
 def _share(case: Case, seed: int) -> float:
     scene = scene_of(case)
-    server = MixedServer(scene) if case[-1] in MIXES else SimulatedServer(scene, Options(), seed=seed)
-    return server.run(_STEPS).tokens_per_s / _best(case)
+    server = MixedServer(scene, seed=seed) if case[-1] in MIXES else SimulatedServer(scene, Options(), seed=seed)
+    return server.run(_STEPS).tokens_per_s / _best(case, seed)
 
 
 def _steps_to_notice(seed: int) -> float:
