@@ -51,9 +51,7 @@ def host_time(engine: str, scene: Scene) -> float:
             planner(confidences[scene.workload.rows(step, scene.concurrency)])
         turns.append({who: 1e6 * seconds / _STEPS_PER_TURN for who, seconds in spent.items()})
     ours, stock = (statistics.median(turn[who] for turn in turns[1:]) for who in spent)
-    print(
-        f"A step of {scene.concurrency} requests: ours {ours:.0f} us, {engine}'s {stock:.0f} us, ratio {ours / stock:.2f}"
-    )
+    print(f"A step of {scene.concurrency} requests: ours {ours:.0f} us, {engine}'s {stock:.0f} us")
     return ours
 
 
