@@ -27,12 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.audit import Audit
 
     texts = read_prompts(args.prompts)
-    audit = Audit(
-        args.url,
-        args.reference_url,
-        max_new_tokens=args.max_new_tokens,
-        concurrency=args.concurrency,
-    )
+    audit = Audit(args.url, args.reference_url, max_new_tokens=args.max_new_tokens, concurrency=args.concurrency)
     prompts = audit.encode(texts)
     tests: dict[str, Any] = {
         "greedy": audit.greedy(prompts, args.tolerance),

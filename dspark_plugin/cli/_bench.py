@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -17,7 +18,7 @@ from dspark_plugin.cli._arguments import (
     temperatures,
 )
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import read_domains
+from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
 
 _KINDS = ("stock", "fixed", "adaptive", "estimator")
 
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         added=own,
         **{name: getattr(args, name) for name in ("repeats", "requests", "relaunch", "engine_arguments")},
     )
-    traffic = Traffic(args.target, prompts, args.max_new_tokens)
+    traffic = Traffic(partial(tokens_of, load_tokenizer(args.target)), prompts, args.max_new_tokens)
     results = compare(launch, traffic, design)
     setup = {
         **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},

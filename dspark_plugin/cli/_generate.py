@@ -1,23 +1,16 @@
 """Decode with the reference decoder, on Transformers."""
 
 import argparse
+import inspect
 import json
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from dspark_plugin.cli._arguments import need_torch
 from dspark_plugin.support.prompts import read_prompts
 
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "sample_drafts",
-)
 _LOADING = ("dtype", "device", "target_revision", "drafter_revision")
 _DECODING = ("max_new_tokens", "seed", "batch_size", "policy", "budget_fraction", "threshold", "profile", "calibration")
 _JSON = ("text", "output_ids", "accepted_drafts_per_round", "verified_drafts_per_round")
@@ -58,15 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
+    def given(names: Container[str]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names}
 
     prompts = read_prompts(args.prompts) if "prompts" in args else args.prompt
     need_torch()
     from dspark_plugin.decoding import Decoder, Sampling
 
-    sampling = Sampling(**given(_SAMPLING))
+    sampling = Sampling(**given(inspect.signature(Sampling).parameters))
     decoder = Decoder(args.target, args.drafter, **given(_LOADING))
     for number, generation in enumerate(decoder.generate(prompts, sampling, **given(_DECODING)), 1):
         if args.json:

@@ -22,19 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.commands.plan import check_picture, frontier_text, save_picture, simulate
+    from dspark_plugin.commands.plan import check_picture, save_picture, simulate
 
     if args.out:
         check_picture(args.out, inputs=[args.sps, args.trace])
-    report = simulate(
-        sps=args.sps,
-        concurrencies=args.concurrency,
-        context=args.context,
-        trace=args.trace,
-        accepted_length=args.accepted_length,
-        block_size=args.block_size,
-        min_user_tokens_per_s=args.min_user_tokens_per_s,
-    )
+    names = "sps", "context", "trace", "accepted_length", "block_size", "min_user_tokens_per_s"
+    report = simulate(concurrencies=args.concurrency, **{name: getattr(args, name) for name in names})
     if args.out:
         save_picture(args.out, report.rows)
     if args.json:
@@ -44,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     table: dict[str, list[object]] = {"tokens/s at concurrency": args.concurrency}
     for row in report.rows:
         table.setdefault(row.policy, []).append(f"{row.tokens_per_s:.0f} ({row.speed_up:.2f}x)")
-    print("", as_text([[name, *cells] for name, cells in table.items()]), "", frontier_text(report.rows), "", sep="\n")
+    print("", as_text([[name, *cells] for name, cells in table.items()]), "", sep="\n")
     for row in report.rows:
         if row.policy == "auto":
             choice = (

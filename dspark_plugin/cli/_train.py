@@ -58,7 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-
     started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
     for prompt in prompts:
         digest.update(json.dumps(prompt).encode())

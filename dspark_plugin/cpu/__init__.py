@@ -1,4 +1,4 @@
-"""Torch kernels that the CPU back ends share. Private."""
+"""Torch kernels that the CPU back ends share."""
 
 from ._attention import Group, Span, bits, group_spans
 from ._deferred import DeferredWrites

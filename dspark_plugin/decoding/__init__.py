@@ -1,4 +1,4 @@
-"""The reference decoder on Transformers. The names here are public, and need torch."""
+"""The reference decoder on Transformers. It needs torch. docs/reference.md lists the names that are public."""
 
 from dspark_plugin.support import InputError
 

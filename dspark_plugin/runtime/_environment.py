@@ -25,7 +25,7 @@ def cpu_captures_graphs() -> bool:
 
 
 def cpu_interprets_all_kernels() -> bool:
-    """Whether the CPU back end runs the engine's own kernels, slowly, in place of their torch kernels."""
+    """Whether the CPU back end runs the engine's own kernels, slowly, in place of their torch versions."""
     return _read("DSPARK_CPU") == "interpret"
 
 

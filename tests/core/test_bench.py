@@ -21,7 +21,7 @@ from dspark_plugin.commands.load._users import Answer, Turn
 from dspark_plugin.scheduler.confidence._trace import Trace
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.support._errors import InputError
-from tests.support import CLEAN_ENV, PAIRS
+from tests.support import CLEAN_ENV
 
 ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
 
@@ -29,7 +29,7 @@ ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 
 @pytest.fixture(scope="module")
 def traffic():
     prompts = [("a", [10, 11]), ("a", [12, 13, 14]), ("a", [15]), ("b", [20, 21])]
-    return Traffic(str(PAIRS / "qwen3/target"), prompts, 8)
+    return Traffic(lambda ids, number: ids, prompts, 8)
 
 
 def test_domains_take_turns_and_prompts_are_lengthened_in_front(traffic):

@@ -45,7 +45,7 @@ def test_it_prints_a_table_and_draws_the_frontier(tmp_path, capsys):
     status, out, _ = dspark(capsys, "plan", "--sps", ROOFLINE, *flags)
     assert status == 0
     assert out.startswith("This is a simulation")
-    assert all(phrase in out for phrase in ("not a measurement", "tokens/s for each user", "auto stops drafting"))
+    assert all(phrase in out for phrase in ("not a measurement", "tokens/s at concurrency", "auto stops drafting"))
     assert (tmp_path / "frontier.PNG").read_bytes().startswith(b"\x89PNG")
 
 

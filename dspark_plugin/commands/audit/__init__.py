@@ -1,4 +1,4 @@
-"""`dspark audit`: a running server against a plain one. Private."""
+"""`dspark audit`: a running server against a plain one."""
 
 from ._audit import Audit
 from ._clients import Client

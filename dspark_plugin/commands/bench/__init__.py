@@ -1,4 +1,4 @@
-"""`dspark bench`. Private."""
+"""`dspark bench`."""
 
 from ._arms import added
 from ._figures import Figures, Limits

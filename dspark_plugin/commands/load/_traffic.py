@@ -1,13 +1,15 @@
 """What every server is asked: the same prompts as ids, in the same order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 
-from dspark_plugin.support.prompts import Prompt, load_tokenizer, tokens_of
+from dspark_plugin.support.prompts import Prompt
 
 _MOST_PROMPTS = 4096
+Encode = Callable[[Prompt, int], list[int]]
+"""From a prompt and its number in the file."""
 
 
 @dataclass(frozen=True, order=True, kw_only=True)
@@ -33,15 +35,15 @@ class Question:
 
 class Traffic:
     def __init__(
-        self, target: str, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int, *, ignore_eos: bool = False
+        self, encode: Encode, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int, *, ignore_eos: bool = False
     ) -> None:
-        tokenizer, self.max_new_tokens, self.ignore_eos = load_tokenizer(target), max_new_tokens, ignore_eos
+        self.max_new_tokens, self.ignore_eos = max_new_tokens, ignore_eos
         by_domain: dict[str, list[tuple[int, str, Prompt]]] = {}
         for number, (domain, prompt) in enumerate(prompts, 1):
             by_domain.setdefault(domain, []).append((number, domain, prompt))
         # The domains take turns, so that any few prompts are like the file.
         mixed = islice(filter(None, chain.from_iterable(zip_longest(*by_domain.values()))), _MOST_PROMPTS)
-        self._prompts = [(domain, tokens_of(tokenizer, prompt, number)) for number, domain, prompt in mixed]
+        self._prompts = [(domain, encode(prompt, number)) for number, domain, prompt in mixed]
         self._text = [token for _, ids in self._prompts for token in ids]
 
     def question(self, number: int, context: int) -> Question:

@@ -100,6 +100,8 @@ class _Users:
     def __init__(self, server: EngineServer, traffic: Traffic, cell: Cell, numbers: range) -> None:
         self.server, self._traffic, self._cell, self._numbers = server, traffic, cell, numbers
         self._salt, self._began, self._tokens = uuid.uuid4().hex, server.now(), 0
+        with server.awake():
+            self._model = server.model["id"]
         self._next: Iterator[int] = itertools.count(numbers.start)
         self._all: list[Answer] = []
         self._openers: list[Answer] = []
@@ -151,7 +153,7 @@ class _Users:
 
     async def _ask(self, session: Any, question: Question, most: int, group: list[Answer]) -> Answer:
         body = {
-            "model": self.server.model["id"],
+            "model": self._model,
             "prompt": question.ids,
             "max_tokens": most,
             "temperature": self._cell.temperature,

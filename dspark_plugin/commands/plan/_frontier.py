@@ -10,28 +10,7 @@ from dspark_plugin.support import MAX_BYTES, InputError, read_bytes, write_bytes
 from dspark_plugin.support.reports import Output
 
 PICTURE_FORMATS = ("png", "svg", "pdf")
-_WIDTH, _HEIGHT = 64, 14
 _TITLE = "Simulated frontier"
-
-
-def frontier_text(rows: Sequence[Row]) -> str:
-    whole = [row.policy for row in rows if row.policy.startswith("fixed-")][-1]
-    marks = {"plain": "p", whole: "f", "auto": "A"}
-    shown = [row for policy in marks for row in rows if row.policy == policy]
-    right, top = max(row.user_tokens_per_s for row in shown), max(row.tokens_per_s for row in shown)
-    canvas = [[" "] * (_WIDTH + 1) for _ in range(_HEIGHT + 1)]
-    for row in shown:
-        line, column = round(_HEIGHT * (1 - row.tokens_per_s / top)), round(_WIDTH * row.user_tokens_per_s / right)
-        canvas[line][column] = marks[row.policy]
-    labels = {0: f"{top:.0f}", _HEIGHT: "0"}
-    return "\n".join(
-        [
-            "tokens/s in all    " + "   ".join(f"{mark} {policy}" for policy, mark in marks.items()),
-            *(f"{labels.get(line, ''):>8} |{''.join(cells)}".rstrip() for line, cells in enumerate(canvas)),
-            f"{'':8} +{'-' * (_WIDTH + 1)}",
-            f"{'':10}0{'tokens/s for each user':^{_WIDTH - 8}}{right:8.0f}",
-        ]
-    )
 
 
 def check_picture(path: Path, inputs: Sequence[Path | None]) -> None:

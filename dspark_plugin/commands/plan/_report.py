@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dspark_plugin.commands.plan import _simulation
 from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, replayed, synthetic
-from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler import Options, tuning
 from dspark_plugin.scheduler.confidence import load_traffic
-from dspark_plugin.scheduler.cost import ASSUMED_DRAFT_SHARE, Profile, load_profile
+from dspark_plugin.scheduler.cost import Profile, load_profile
 from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import progress
 
@@ -108,7 +108,7 @@ def _about_costs(profile: Profile, path: Path, context: int, most_tokens: int) -
     if not cost.prices_drafts:
         about.append(
             "The table has no draft cost. Its times are taken to include the draft pass, and that pass to take "
-            f"{ASSUMED_DRAFT_SHARE:.0%} of its smallest step, which plain decoding saves."
+            f"{tuning.GUESSED_DRAFT_SHARE:.0%} of its smallest step, which plain decoding saves."
         )
     has_context = cost.kv_seconds_per_token or cost.draft_kv_seconds_per_token
     about.append(f"Each request has {context} tokens of context." if has_context else "The table has no context term.")

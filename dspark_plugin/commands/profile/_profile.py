@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dspark_plugin.commands._launch import EngineCommand, server_info
+from dspark_plugin.commands.audit import Client
 from dspark_plugin.commands.load import Cell, Traffic, take_steps
 from dspark_plugin.runtime.serving import PAUSE_SECONDS, STEPS_WORTH_SAVING, profiles_folder
 from dspark_plugin.scheduler.cost import Profile, load_profile
@@ -28,12 +29,14 @@ def measure(
     engine_arguments: Sequence[str],
 ) -> tuple[Profile, Path]:
     """The profile, and where the next server with the same set-up will find it."""
-    steps, traffic = max(steps, STEPS_WORTH_SAVING), Traffic(launch.target, prompts, _NEW_TOKENS, ignore_eos=True)
+    steps = max(steps, STEPS_WORTH_SAVING)
     with launch.serve(more=engine_arguments) as (server, startup_line):
         if not (path := learning_path(server)):
             raise InputError(f"this server learns no costs, so there is nothing to profile. It says: {startup_line}")
+        client = Client.connect(server.url)
+        traffic = Traffic(lambda prompt, _: client.encode(prompt), prompts, _NEW_TOKENS, ignore_eos=True)
         # The lengthened prompts go first, so that real text has the last word on the calibration.
-        long = min(context, server.model["max_model_len"] - 2 * _NEW_TOKENS)
+        long = min(context, client.max_length - 2 * _NEW_TOKENS)
         loads = [(long, concurrencies[len(concurrencies) // 2])] * (long > 0) + [(0, users) for users in concurrencies]
         for cell in (Cell(context=length, temperature=0, concurrency=users) for length, users in loads):
             progress(f"Timing {steps} steps at {cell}")

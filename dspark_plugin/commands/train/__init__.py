@@ -1,4 +1,4 @@
-"""`dspark train`. Private."""
+"""`dspark train`."""
 
 from ._recipe import Recipe
 from ._run import train

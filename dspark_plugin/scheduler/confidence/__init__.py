@@ -1,4 +1,4 @@
-"""Calibration of the confidence head. Private."""
+"""Calibration of the confidence head."""
 
 from ._calibration import Calibration, load_calibration, read_calibration, save_calibration
 from ._live import LiveCalibration

@@ -1,6 +1,6 @@
-"""The step-time model, its fit, and profile files. Private."""
+"""The step-time model, its fit, and profile files."""
 
 from ._fit import Samples, StepSample, fit_cost_model
 from ._live import LiveCost
-from ._model import ASSUMED_DRAFT_SHARE, CostModel, Curve
+from ._model import CostModel, Curve
 from ._profile import Profile, additive_table, in_format, load_profile, save_profile, stated_costs

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
 
-ASSUMED_DRAFT_SHARE = tuning.GUESSED_DRAFT_SHARE
 _FAR = 2.0**30
 _GUESSED_STEP = 0.01
 
