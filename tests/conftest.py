@@ -22,7 +22,8 @@ def profile_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def steep(tmp_path_factory):
     """Options under which `auto` always drafts, and trims at any concurrency, whatever this machine's speed."""
-    profile = linear_profile(tmp_path_factory.mktemp("profile") / "steep.json", fixed=0.004, per_token=0.002)
+    path = tmp_path_factory.mktemp("profile") / "steep.json"
+    profile = linear_profile(path, fixed=0.004, per_token=0.002, draft=1e-9)
     return {"profile": str(profile), "learn": False}
 
 

@@ -42,7 +42,7 @@ def test_drafters_side_by_side_have_deepspecs_lengths(tmp_path, capsys):
     page = (tmp_path / "r/report.html").read_text()
     assert page.count("<svg") == 2 * 3 * 5
     assert "&lt;script&gt;weak" in page
-    assert not re.search("<script|src=|href=", page)
+    assert not re.search('<script|src=|href=(?!"#)', page)
 
 
 def test_answers_of_one_token_give_no_figures_and_no_error(tmp_path, capsys):

@@ -20,6 +20,7 @@ from dspark_plugin.cli import main
 from dspark_plugin.commands.train import _answers, _held_out
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from dspark_plugin.support.prompts import read_prompts, tokens_of
 from dspark_plugin.support.servers._process import free_port
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, SPECULATORS, expected
 
@@ -68,7 +69,8 @@ def holders(folder, prompts):
 def check_prompts_stay_private(folder):
     private = Path(os.environ["XDG_STATE_HOME"], "dspark-plugin/training")
     private /= json.loads((folder / "training/run.json").read_text())["id"]
-    prompts = [row["prompt_ids"] for row in json.loads((folder.parent / "prompts.json").read_text())]
+    tokenizer = AutoTokenizer.from_pretrained(QWEN3)
+    prompts = [tokens_of(tokenizer, prompt, 0) for prompt in read_prompts(folder.parent / "prompts.json")]
     assert holders(folder, prompts) == [] != holders(private, prompts)
     assert stat.S_IMODE(private.stat().st_mode) == 0o700
     return private

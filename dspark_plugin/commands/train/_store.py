@@ -98,6 +98,7 @@ class Store:
     def _new_file(self, name: str | Path) -> Path:
         make_folder(self.private.parent)
         self.private.mkdir(mode=0o700, exist_ok=True)
+        self.private.chmod(0o700)  # it may have been copied from another machine
         make_folder((path := self.private / name).parent)
         return path
 
