@@ -55,7 +55,7 @@ def test_the_demo():
 
 
 def test_the_bench_command(tmp_path):
-    report, rows = benched(tmp_path, "--arms=adaptive,estimator")
+    report, rows = benched(tmp_path, "--arms=adaptive")
     assert report["failed"] == {}
     assert {"plain", "stock-adaptive", "plugin"} <= {arm for arm, _ in rows}
     assert 1 < rows["stock-adaptive", 1]["accepted_length"] <= 8

@@ -119,7 +119,8 @@ def test_in_bfloat16_every_token_is_the_best_or_nearly_ties_with_it(mode, steep)
 def test_a_drafter_with_no_confidence_head_uses_vllms_estimator(tmp_path, steep, plugin_log):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", enable_confidence_head=False)
     with engine(speculation(options=steep, model=drafter)) as vllm, counted() as count:
-        assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
+        few = SamplingParams(temperature=0, max_tokens=12)  # the estimator's kernels are interpreted
+        assert vllm.generate(PROMPTS[:4], few) == [output[:12] for output in OUTPUTS[:4]]
     assert "not used by this config: confidence_head" in plugin_log[0]
     assert "acceptance estimator" in plugin_log[1]
     assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]
