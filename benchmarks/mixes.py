@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class MixedServer(SimulatedServer):
         self._ids = [0] * scene.concurrency
         self.is_hard, self._left, self._contexts, self.accepted = np.zeros((4, scene.concurrency), np.intp)
 
-    def batch(self, requests: int) -> tuple[Sequence[int], NDArray[np.intp], int]:
+    def batch(self, requests: int) -> tuple[Sequence[int], NDArray[np.intp], list[int]]:
         self._left -= 1 + self.accepted
         self._contexts += 1 + self.accepted
         for user in np.flatnonzero(self._left <= 0):
@@ -39,7 +39,7 @@ class MixedServer(SimulatedServer):
             self._left[user] = self._arrivals.integers(*_ANSWER_TOKENS)
             self._contexts[user] = self._arrivals.integers(self.scene.context // 2, self.scene.context * 3 // 2)
         half = len(self.scene.workload.logits) // 2
-        return [*self._ids], self.is_hard * half + self._blocks.integers(half, size=requests), int(self._contexts.sum())
+        return [*self._ids], self.is_hard * half + self._blocks.integers(half, size=requests), self._contexts.tolist()
 
 
 class Oracle:
@@ -50,19 +50,28 @@ class Oracle:
         self.calibration = LiveCalibration(Calibration.identity(server.scene.workload.block_size))
 
     def plan(self, shape: StepShape) -> Plan:
-        return self._best(int(self._server.is_hard.sum()))
+        budget, resting = self._best(int(self._server.is_hard.sum()))
+        hard = frozenset(compress(shape.ids, self._server.is_hard * resting))
+        return Plan(budget=budget, draft=budget > 0, resting=hard)
+
+    def shifts(self, ids: Sequence[int], contexts: Sequence[int]) -> None:
+        return
 
     def observe(self, outcome: Outcome) -> None:
         return
 
-    def _search(self, hard: int) -> Plan:
+    def _search(self, hard: int) -> tuple[int, bool]:
+        """The best budget, and whether the hard requests stay out of the draft pass."""
         scene, users = self._server.scene, self._server.scene.concurrency
         half, draws = len(scene.workload.logits) // 2, max(4000 // users, 20)
         rows = (np.arange(users) < hard) * half + np.random.default_rng(0).integers(half, size=(draws, users))
-        best_first = np.sort(survival(scene.workload.chances[rows]).reshape(draws, -1))[:, ::-1].mean(axis=0)
-        rates = (users + np.cumsum([0, *best_first])) / scene.seconds(users, np.arange(len(best_first) + 1))
-        pays = bool(rates.max() > users / scene.seconds(users, 0, drafted=False))
-        return Plan(budget=int(rates.argmax()) * pays, draft=pays)
+        found = [(float(users / scene.seconds(users, 0, drafted=False)), 0, False)]
+        for resting in {0, hard} - {users}:
+            blocks = survival(scene.workload.chances[rows[:, resting:]])
+            gains = np.cumsum([0, *np.sort(blocks.reshape(draws, -1))[:, ::-1].mean(axis=0)])
+            rates = (users + gains) / scene.seconds(users, np.arange(len(gains)), drafted=1 - resting / users)
+            found.append((rates.max(), int(rates.argmax()), resting > 0))
+        return max(found)[1:]
 
 
 def under_the_oracle(scene: Scene, seed: int = 0) -> MixedServer:

@@ -7,24 +7,39 @@ from typing import Any
 from sglang.srt.environ import envs
 from transformers import PretrainedConfig, Qwen3Config
 
-from dspark_plugin.drafter import Description, describe_for
+from dspark_plugin.drafter import Description, WindowOption, added_window, describe_for, window_keys, with_window
+from dspark_plugin.scheduler import Options
 from dspark_plugin.support import InputError
+from sglang_ext._flags import in_flags
 
 logger = logging.getLogger(__name__)
 
 # SGLang insists on a sequential head. One of zeros adds nothing, and this is the least rank that its kernels take.
 _ZERO_HEAD_RANK = 16
-_served: dict[str, int | None] = {}
-"""The drafters that DSpark launches have named, each with the verify window that was typed."""
+_served: dict[str, tuple[int | None, WindowOption]] = {}
+"""The drafters that DSpark launches have named, each with the verify window that was typed and its `draft_window`."""
 
 
 def serve_drafter_of(args: Any) -> None:
-    _served[str(args.speculative_draft_model_path)] = args.speculative_num_draft_tokens
+    typed = {name: value for name, value in vars(args).get("_dspark_typed", {}).items() if name == "draft_window"}
+    with in_flags():
+        window = Options.parse(typed).draft_window
+    _served[str(args.speculative_draft_model_path)] = args.speculative_num_draft_tokens, window
+
+
+def description_in(config: Any) -> Description | None:
+    """With the window that it is served with."""
+    text = getattr(config, "dspark_plugin_description", None)
+    return Description.model_validate_json(text) if text else None
 
 
 def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
     raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
-    if not (description := describe_for("SGLang", raw, model, logger.warning)):
+    description = describe_for("SGLang", raw, model, logger.warning)
+    verify_window, draft_window = _served.get(str(model), (None, "off"))
+    with in_flags():
+        window = added_window(description, draft_window)
+    if not description:
         return original(parser, model, *rest, **kwargs)
     backbone = description.backbone
     assert backbone is not None
@@ -36,13 +51,13 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
         config = Qwen3Config(**kept | {key: raw[key] for key in ("quantization_config", "dtype") if key in raw})
     else:
         config = original(parser, model, *rest, **kwargs)
-    keys = _flat_keys(description)
-    if raw.get("block_size") == (_served[str(model)] or 0) - 1:  # a window typed to suit stock's reading
+    keys = _flat_keys(description) | (window_keys(description, window) | {"swa_window_size": window} if window else {})
+    if raw.get("block_size") == (verify_window or 0) - 1:  # a window typed to suit stock's reading
         keys["block_size"] = raw["block_size"]
     for nested in ("dflash_config", "dspark_config"):
         if isinstance(stated := getattr(config, nested, None), dict):
             stated |= {key: value for key, value in keys.items() if key in stated}
-    config.update(keys | {"dspark_plugin_description": description.model_dump_json()})
+    config.update(keys | {"dspark_plugin_description": with_window(description, window).model_dump_json()})
     if description.dialect == "speculators" or config.architectures == ["DFlashDraftModel"]:
         config.architectures = ["Qwen3DSparkModel"]
     if any(backbone.windows) and not any(backbone.causal):  # by default SGLang makes a sliding layer causal

@@ -19,6 +19,9 @@ _PROPOSER = f"{_DSPARK}.dspark_draft:DraftBlockProposer"
 _OBSERVERS = f"{_DSPARK}.dspark_observability:DsparkStepObservers"
 _EXECUTOR = f"{_DSPARK}.dspark_verify:TargetVerifyExecutor"
 _EPILOGUE = f"{_DSPARK}.dspark_verify:DsparkVerifyEpilogue"
+_INJECTOR = f"{_DSPARK}.dspark_kv_inject:TargetHiddenKvInjector"
+_EXECUTION = "sglang.srt.model_executor"
+_RUNNER = f"{_EXECUTION}.model_runner:ModelRunner"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _LAYOUT = "sglang.srt.speculative.ragged_verify:RaggedVerifyLayout"
 _SAMPLER = "sglang.srt.layers.sampler:Sampler"
@@ -48,8 +51,8 @@ HOOKS = (
     Hook(f"{_SCHEDULER}.maybe_init_draft_worker", wrapper="sglang_ext._start:build_drafter"),
     # The memory that the mode takes.
     Hook(f"{_SCHEDULER}.init_memory_pools", wrapper="sglang_ext._start:build_pools"),
-    Hook("sglang.srt.model_executor.model_runner:ModelRunner", "capture_tail_hooks"),
-    Hook(_CONFIGURATOR, "server_args is_draft_worker model_config spec_aux_config"),
+    Hook(_RUNNER, "capture_tail_hooks"),
+    Hook(_CONFIGURATOR, "server_args device is_draft_worker model_config spec_aux_config"),
     Hook(f"{_CONFIGURATOR}._profile_available_bytes", wrapper="sglang_ext._memory:kv_bytes"),
     Hook(
         "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state:SpecAuxHiddenStateConfig",
@@ -57,6 +60,33 @@ HOOKS = (
     ),
     Hook(_EPILOGUE, "max_bs"),
     Hook(f"{_EPILOGUE}.capture_hook", "runner", "sglang_ext._memory:capture_epilogue"),
+    # Narrower steps.
+    Hook(f"{_SCHEDULER}.init_all_cuda_graphs", wrapper="sglang_ext._start:capture_graphs"),
+    Hook("sglang.srt.models.dspark:build_confidence_head", "config", "sglang_ext._start:build_head"),
+    Hook(f"{_RUNNER}.init_decode_cuda_graph", wrapper="sglang_ext._widths:recapture"),
+    Hook(_RUNNER, "_get_attention_backend attn_backend decode_cuda_graph_runner lora_manager runner_ids"),
+    Hook(f"{_EXECUTION}.model_runner_components.cuda_graph_setup:capture_decode_graph", "model_runner"),
+    Hook(f"{_EXECUTION}.runner.decode_cuda_graph_runner:get_batch_sizes_to_capture", "model_runner"),
+    Hook(_WORKER, "verify_num_draft_tokens _block_pos_offsets _verify_executor _observers _kv_injector"),
+    Hook(_EXECUTOR, "verify_num_draft_tokens gamma kv_injector _tp_sync"),
+    Hook(f"{_EXECUTOR}.run_non_compact", wrapper="sglang_ext._worker:verify"),
+    Hook("sglang.srt.sampling.verify_accept:BlockAccept", "num_correct_drafts bonus_tokens cap_trim_lens"),
+    # Sparing the drafter work.
+    Hook(_WORKER, "_draft_is_moe _sharded_accept _acceptance_estimator _draft_context draft_model_runner"),
+    Hook(_EPILOGUE, "draft_tokens_buf"),
+    Hook(
+        f"{_DSPARK}.dspark_planner:alloc_verify_window",
+        "batch bs device verify_num_draft_tokens block_pos_offsets model_runner seq_lens_cpu",
+    ),
+    Hook(f"{_DSPARK}.dspark_draft:resolve_draft_params", "sampling_info bs device"),
+    Hook(
+        f"{_EXECUTOR}.commit_hidden",
+        "batch layout hidden_strided verify_window logits_output",
+        "sglang_ext._worker:store_context",
+    ),
+    Hook(f"{_INJECTOR}.inject_target_hidden", "target_hidden cache_loc positions"),
+    Hook(f"{_INJECTOR}.inject_prefill", wrapper="sglang_ext._worker:store_prompt"),
+    Hook(_INJECTOR, "ids_for swa_ring_size"),
     # Checkpoints: every dialect and every head.
     Hook(
         "sglang.srt.hf_transformers.config:HfModelConfigParser.parse",
@@ -115,7 +145,9 @@ HOOKS = (
     ),
     # The layout of a step.
     Hook(
-        _PLANNER, "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner"
+        _PLANNER,
+        "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner "
+        "schedules_verify_budget _align_verify_tokens_to_graph_tier",
     ),
     Hook(f"{_DSPARK}.dspark_planner:DSparkScheduleConfig", "survival_eps"),
     Hook(f"{_DSPARK}.dspark_planner:HostConfidenceBudgetPlanner", "forced_budget_frac"),

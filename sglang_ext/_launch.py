@@ -14,7 +14,8 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 
 from dspark_plugin.drafter import Checkpoint, check_launch
-from dspark_plugin.runtime.serving import Settings
+from dspark_plugin.runtime.monitoring import Mode as Verifying
+from dspark_plugin.runtime.serving import Settings, wanted_widths
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import load_calibration
 from dspark_plugin.scheduler.cost import load_profile
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 MODE_VARIABLE = "SGLANG_RAGGED_VERIFY_MODE"
 # Model types whose own kernels or defaults SGLang gives up for any mode but static.
 SPECIAL_MODELS = ("deepseek_v41", "inkling", "kimi_k3", "minimax_m3", "muse_spark")
+MEGAKERNELS = ("enable_nvidia_megakernel", "enable_amd_monokernel")
 _ENGINE_FILES = {
     "profile": "speculative_dspark_sps_table_path",
     "calibration": "speculative_dspark_confidence_sts_path",
@@ -40,16 +42,43 @@ class SglangLaunch:
     reason: str
     insisted: bool
     """The user set the mode, so it is not the plugin's to change."""
+    no_widths: str | None
+    """Why no step can be narrower than SGLang's own window, if so."""
+    may_use_head: bool = True
+
+    @property
+    def verifying(self) -> Verifying:
+        """With one length for the batch, SGLang itself stays in its default mode."""
+        if self.mode is not Mode.STATIC:
+            return Verifying.RAGGED
+        return Verifying.WHOLE if self.no_widths else Verifying.UNIFORM
+
+    def widths(self, block_size: int) -> list[int]:
+        """Those to add to SGLang's own. Beside ragged graphs, only a plain step needs one."""
+        options = self.settings.options
+        if self.no_widths or (self.mode is not Mode.STATIC and options.policy not in ("auto", "plain")):
+            return []
+        wanted = wanted_widths(options, block_size) if self.mode is Mode.STATIC else [1]
+        return [width for width in wanted if width <= block_size]
 
     @property
     def may_fall_back(self) -> bool:
-        return not self.insisted and self.mode is not Mode.STATIC
+        return not self.insisted and self.verifying is not Verifying.WHOLE
 
-    def fall_back(self, reason: str) -> None:
-        """To stock's mode, for the rest of this scheduler's process."""
-        self.require_whole_blocks_suffice(reason)
+    def fall_back(self, reason: str, *, to_stock: bool = False) -> None:
+        """To the next best mode, for the rest of this scheduler's process."""
+        if to_stock or self.mode is Mode.STATIC:
+            self.no_widths = reason
         self.mode, self.reason = Mode.STATIC, reason
         os.environ[MODE_VARIABLE] = self.mode.value
+        self.settle()
+
+    def settle(self) -> None:
+        if self.verifying is Verifying.WHOLE:
+            assert self.no_widths is not None
+            if self.no_widths not in self.reason:
+                self.reason += f", and {self.no_widths}"
+            self.require_whole_blocks_suffice(self.reason)
 
     def require_whole_blocks_suffice(self, reason: str) -> None:
         with in_flags():
@@ -103,9 +132,27 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
                 logger.warning("Ignoring --%s: %s.", _ENGINE_FILES[option].replace("_", "-"), error)
                 options = options.model_copy(update={option: None})
     settings = Settings.read(options, block_size, typed=typed)
-    launch = vars(args)["_dspark_launch"] = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted)
-    if mode is Mode.STATIC:
-        launch.require_whole_blocks_suffice(reason)
+    no_widths = reason if insisted and mode is Mode.STATIC else _width_obstacle(resolved, target, options)
+    launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths)
+    vars(args)["_dspark_launch"] = launch
+    launch.settle()
+
+
+def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:
+    model_type = target.hf_config.model_type
+    in_the_way = {
+        f"the kernels of {model_type} may expect": model_type.startswith(SPECIAL_MODELS),
+        "DeepSeek-V4's attention is built for one window": model_type.startswith("deepseek_v4"),
+        "this server only prefills": args.disaggregation_mode == "prefill",
+        "a megakernel runs the step": any(getattr(args, name, False) for name in MEGAKERNELS),
+        f"the plugin does not know {args.device}": args.device not in ("cuda", "cpu"),
+        "SGLang's data-parallel ranks must verify the same width": args.attn_dp_size > 1,
+        "context parallelism splits a batch by its lengths": max(args.attn_cp_size, args.dcp_size) > 1,
+        "HiSparse prepares a full window": args.enable_hisparse,
+        "two-batch overlap is built for one window": args.enable_two_batch_overlap,
+        "policy cap-accept needs SGLang's mode of that name": options.policy == "cap-accept",
+    }
+    return next((reason for reason, applies in in_the_way.items() if applies), None)
 
 
 def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:

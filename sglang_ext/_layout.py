@@ -13,7 +13,8 @@ from sglang.srt.speculative.dspark_components.dspark_planner import ragged_captu
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 
 from dspark_plugin.runtime import swapped
-from sglang_ext._worker import Step, step_of
+from dspark_plugin.scheduler.cost import StepSample, Timing
+from sglang_ext._worker import Step, accept_anchors, step_of
 
 
 def prepare_budget(original: Callable[..., None], planner: Any, batch: Any, future_map: Any) -> None:
@@ -32,6 +33,8 @@ def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> i
 def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     if (step := step_of(planner)) is None:
         return original(planner, **given)
+    if step.width or not planner.schedules_verify_budget:
+        return None
     requests, known = len(step.kinds), planner.dspark.plain_layouts
     anchors_only = not (step.draft or step.budget)
     if anchors_only and requests in known:
@@ -49,9 +52,9 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
             made = original(planner, **given)
     else:
         made = _unpadded(planner, step, given)
-    if made is None:
-        _ran_whole_blocks(step, planner.gamma)
-    elif made.verify_lens_cpu is None:
+    if (sample := planner.dspark.sample) and _ran_otherwise(made, sample, planner):
+        planner.dspark.sample = dataclasses.replace(sample, timing=Timing.OTHER)
+    if made is not None and made.verify_lens_cpu is None:
         made = _with_what_the_host_knows(made, planner, step, given)
     if anchors_only and planner._dynamic_graph_tier:
         known[requests] = made
@@ -94,10 +97,12 @@ def _with_what_the_host_knows(made: Any, planner: Any, step: Step, given: dict[s
     )
 
 
-def _ran_whole_blocks(step: Step, block_size: int) -> None:
-    """Its time is then a sample of that, and not of the plan."""
-    if step.sample is not None:
-        step.sample = dataclasses.replace(step.sample, tokens=len(step.kinds) * (block_size + 1), trimmed=False)
+def _ran_otherwise(made: Any, sample: StepSample, planner: Any) -> bool:
+    """With no layout it verifies whole blocks. And data-parallel ranks all take the largest one's graph."""
+    if not planner.is_compact_mode:
+        return False
+    tokens = sample.requests * (planner.gamma + 1) if made is None else made.graph_num_tokens
+    return tokens > planner.dspark.graphs.padded(sample.tokens, sample.requests)
 
 
 def run_ragged(original: Callable[..., Any], executor: Any, *, batch: Any, layout: Any, **given: Any) -> Any:
@@ -119,6 +124,8 @@ def begin_step(original: Callable[..., None], epilogue: Any, verify_lens: Any, a
 
 def accept(original: Callable[..., Any], executor: Any, **given: Any) -> Any:
     """Without overlap the batch keeps these lengths, and reads them after the next replay has overwritten its own."""
+    if (step := step_of(executor)) and step.width and step.width.tokens == 1:
+        return accept_anchors(executor, **given)
     accepted = original(executor, **given)
     if not given["folded_accept"] or get_schedule().launches_before_result:
         return accepted

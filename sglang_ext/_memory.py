@@ -1,7 +1,7 @@
-"""The memory that ragged verification takes beyond whole blocks, which SGLang does not reserve.
+"""The memory that the plugin's modes take beyond whole blocks, which SGLang does not reserve.
 
-It spreads the packed logits and hidden states out to whole blocks again: for its graphs into buffers that stay, and
-outside them into a copy for the step.
+Ragged verification spreads the packed logits and hidden states out to whole blocks again: for its graphs into buffers
+that stay, and outside them into a copy for the step. Each further width has graphs and attention buffers of its own.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,12 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from dspark_plugin.runtime import swapped
 from sglang_ext._launch import launch_of
 from sglang_ext._modes import uses_graphs
+from sglang_ext._widths import request_sizes
 
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = 4
+# Upper bounds, from reading: FlashInfer keeps 8 MiB for each graph, and Triton an index and a mask for each position.
+_GRAPH_BYTES, _POSITION_BYTES = 16 * 2**20, 9
 
 
 class NoRoom(Exception):
@@ -24,9 +27,11 @@ class NoRoom(Exception):
 
 def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwargs: Any) -> int:
     available, launch = original(configurator, *rest, **kwargs), launch_of(configurator.server_args)
-    if not launch or launch.mode is not Mode.COMPACT or configurator.is_draft_worker:
+    if not launch or configurator.is_draft_worker:
         return available
-    if (needed := _ragged_bytes(configurator)) <= _MOST_OF_THE_KV_CACHE * available:
+    needed = _width_bytes(configurator, launch.widths(get_spec().speculative_num_draft_tokens - 1))
+    needed += _ragged_bytes(configurator) if launch.mode is Mode.COMPACT else 0
+    if not needed or needed <= _MOST_OF_THE_KV_CACHE * available:
         return available - needed
     if launch.insisted:
         return available
@@ -34,6 +39,15 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
         f"trimming them would take {needed / 2**20:,.1f} MiB of the {available / 2**20:,.1f} MiB that are left for "
         "the KV cache; lower --max-running-requests to make room"
     )
+
+
+def _width_bytes(configurator: Any, widths: list[int]) -> int:
+    if not uses_graphs() or configurator.device == "cpu":
+        return 0
+    running = get_schedule().max_running_requests
+    sizes = sorted({min(size, running) for size in get_exec().graph.cuda_graph_config.decode.bs})
+    positions = sizes[-1] * sum(widths) * configurator.model_config.context_len
+    return positions * _POSITION_BYTES + sum(len(request_sizes(width, sizes)) for width in widths) * _GRAPH_BYTES
 
 
 def _ragged_bytes(configurator: Any) -> int:

@@ -8,7 +8,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_platform
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
-from sglang_ext._launch import MODE_VARIABLE
+from sglang_ext._launch import MEGAKERNELS, MODE_VARIABLE
 
 _BACKENDS = "sglang.srt.layers.attention"
 # Attention back ends that read a ragged layout. Whether one also replays it in a graph, its class says.
@@ -30,14 +30,12 @@ def uses_graphs() -> bool:
 
 
 def obstacle(mode: Mode, args: Any, model_config: Any, *, graphs: bool, has_confidences: bool) -> str | None:
-    """Why only whole blocks can be verified, if so. `args` is SGLang's resolved view of its arguments."""
+    """Why that mode cannot hold, if so. `args` is SGLang's resolved view of its arguments."""
     ragged, own_drafter = mode is Mode.COMPACT, model_config.hf_config.model_type.startswith("deepseek_v4")
     in_the_way = {
         "this drafter states no confidence head": not has_confidences,
         "this server only prefills": args.disaggregation_mode == "prefill",
-        "a megakernel runs the step": any(
-            getattr(args, name, False) for name in ("enable_nvidia_megakernel", "enable_amd_monokernel")
-        ),
+        "a megakernel runs the step": any(getattr(args, name, False) for name in MEGAKERNELS),
         f"the plugin does not know {args.device}; set {MODE_VARIABLE}=compact to schedule anyway": args.device
         not in ("cuda", "cpu"),
         "linear attention verifies a full window": ragged and mambaish_config(model_config) is not None,

@@ -12,11 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.device import UPKEEP
 from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
+from dspark_plugin.scheduler.cost import Timing
 from sglang_ext._layout import pads_past_the_context
 from sglang_ext._worker import Step, WorkerSide
+
+_PREFILL = dataclasses.replace(UPKEEP, timing=Timing.PREFILL)
 
 
 class SchedulerSide:
@@ -33,32 +37,56 @@ class SchedulerSide:
         self.guard, self.worker_side, self._monitor, self._export = guard, worker_side, monitor, export
         self.max_requests: int | None = None
         self._block_size, self._planner, self._group = worker.gamma, worker._verify_planner, worker._tp_sync._tp_group
-        self._message = torch.zeros(3 + len(Kind) * 2 * self._block_size, dtype=torch.float64, device="cpu")
+        self._table_size = len(Kind) * 2 * self._block_size
 
     def plan(self, batch: Any) -> Step | None:
-        decodes = batch.forward_mode.is_decode() and not batch.is_extend_in_batch and batch.reqs
+        side, requests, budgets = self.worker_side, len(batch.reqs), self._planner._budget_planner
+        assert side is not None
+        side.sample = _PREFILL if self.guard and batch.forward_mode.is_extend() else None
+        decodes = batch.forward_mode.is_decode() and not batch.is_extend_in_batch and requests
         # SGLang's own profiler pins a budget while it measures.
-        if not (decodes and self.worker_side) or self._planner._budget_planner.forced_budget_frac is not None:
+        if not decodes or (budgets is not None and budgets.forced_budget_frac is not None):
             return None
-        message, sample = self._message.numpy(), None
+        message, shifts = np.zeros(3 + self._table_size + requests), np.zeros(requests)
+        head, table, resting = message[:3], message[3:-requests], message[-requests:]
         if self.guard is not None:
-            shape = StepShape.decoding([r.rid for r in batch.reqs], self._block_size, sum(r.seqlen for r in batch.reqs))
-            plan = self.guard.plan(shape) or Plan(budget=shape.max_drafts)
-            sample = untimed_sample(shape, plan, drafted=plan.draft)
-            if pads_past_the_context(self._planner, batch.reqs, plan.budget):  # whole blocks need no padding
-                plan, sample = dataclasses.replace(plan, budget=shape.max_drafts), None
-            message[:3] = plan.budget, plan.draft, plan.max_requests or 0
-            message[3:] = self.guard.controller.calibration.table.ravel()
+            plan, shape = self._first_ranks_plan(batch.reqs, self.guard, side)
+            head[:], table[:] = (
+                (plan.budget, plan.draft, plan.max_requests or 0),
+                self.guard.controller.calibration.table.ravel(),
+            )
+            if plan.resting:
+                resting[:] = [request in plan.resting for request in shape.ids]
+            if plan.draft and plan.length is None:  # the other ranks take their lengths from this one
+                shifts = self.guard.controller.shifts(shape.ids, shape.each_context)
         if self._group.world_size > 1:
-            torch.distributed.broadcast(self._message, src=self._group.ranks[0], group=self._group.cpu_group)
-        self.max_requests = int(message[2]) or None
+            torch.distributed.broadcast(
+                torch.from_numpy(message), src=self._group.ranks[0], group=self._group.cpu_group
+            )
+        budget, draft, self.max_requests = int(head[0]), bool(head[1]), int(head[2]) or None
+        # A ragged step that drafts has no one width.
+        width = side.widths.get(1 + budget // requests) if budgets is None or not draft else None
         return Step(
-            budget=int(message[0]),
-            draft=bool(message[1]),
-            calibration=message[3:].reshape(len(Kind), 2, -1),
+            budget=budget,
+            draft=draft or (width is None and budgets is None),
+            width=width,
+            resting=resting > 0,
+            calibration=table.reshape(len(Kind), 2, -1),
             kinds=_kinds(batch.reqs),
-            sample=sample,
+            shifts=shifts,
         )
+
+    def _first_ranks_plan(
+        self, requests: list[Any], guard: GuardedController, side: WorkerSide
+    ) -> tuple[Plan, StepShape]:
+        shape = StepShape.decoding([r.rid for r in requests], self._block_size, [r.seqlen for r in requests])
+        plan = guard.plan(shape) or Plan(budget=shape.max_drafts)
+        unpadded = not plan.draft and 1 in side.widths
+        if whole := not unpadded and pads_past_the_context(self._planner, requests, plan.budget):
+            plan = dataclasses.replace(plan, budget=shape.max_drafts, resting=frozenset())
+        blocks = (shape.requests - len(plan.resting)) * plan.draft
+        side.sample = untimed_sample(shape, plan, blocks=blocks, as_planned=not (whole or side.waited))
+        return plan, shape
 
     def observe(self, step: Step | None, result: Any, requests: list[Any]) -> None:
         """Call once SGLang has waited for the step's tokens, and before the requests take them."""
@@ -68,14 +96,17 @@ class SchedulerSide:
         rows = np.flatnonzero([not (request.finished() or request.is_retracted) for request in requests])
         side, block_size = self.worker_side, self._block_size
         proposed = np.full(len(rows), block_size * (step is None or step.draft))
+        if step is not None:
+            proposed[step.resting[rows]] = 0
         caps = accepted = proposed
         if step is None or step.draft:
-            caps = proposed if result.cap_lens is None else np.minimum(result.cap_lens.numpy()[rows] - 1, proposed)
+            verified = result.speculative_num_draft_tokens if result.cap_lens is None else result.cap_lens.numpy()[rows]
+            caps = np.minimum(verified - 1, proposed)
             accepted = np.minimum(result.accept_lens.numpy()[rows] - 1, caps)
         outcome = Outcome(
             ids=[requests[row].rid for row in rows],
             proposed=proposed,
-            verify_lens=caps if self._planner.is_compact_mode else proposed,
+            verify_lens=caps if self._planner.is_compact_mode or result.cap_lens is None else proposed,
             caps=caps,
             accepted=accepted,
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),

@@ -92,6 +92,15 @@ def _accept(
     return tuple(others.index_copy(0, rows, ours[rows].to(others)) for others, ours in pairs)
 
 
+def draw_plainly(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:
+    """A token from each row, by plain decoding's sampler."""
+    info = sampling_info.copy_for_forward()
+    info.sampling_mask_batch_indices = info.grammars = None  # the worker sees to both
+    # The sampler turns logits into probabilities in place, and the worker reads them again.
+    output = LogitsProcessorOutput(next_token_logits=logits if info.facts.all_greedy else logits.clone())
+    return runner.sampling_pipeline.sampler(output, info, False, None, None, positions)
+
+
 def _of_rows(sampling_info: Any, rows: Tensor) -> Any:
     info = sampling_info.copy_for_forward()
     for name in ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds"):

@@ -1,6 +1,7 @@
 """Starting a scheduler: settle the mode, make the controller, and say in one line what will run.
 
-The mode is the one thing that the plugin changes in a launch. Wherever it cannot hold, the launch becomes stock's.
+The mode is the one thing that the plugin changes in a launch. Wherever one cannot hold it takes the next: ragged, one
+length for the batch, and at last stock's whole blocks.
 """
 
 import gc
@@ -12,24 +13,27 @@ from typing import Any
 
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
-from sglang.srt.runtime_context import get_parallel
-from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_parallel, get_server_args
 from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
-from dspark_plugin.drafter import dialect_of
+from dspark_plugin.drafter import dialect_of, length_limit
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
 from dspark_plugin.runtime.monitoring import Mode as Verifying
 from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
 from dspark_plugin.support import InputError
+from sglang_ext._checkpoints import description_in
+from sglang_ext._drafting import can_leave_requests_out
 from sglang_ext._flags import in_flags
 from sglang_ext._launch import MODE_VARIABLE, SglangLaunch, in_brief, launch_of
 from sglang_ext._memory import NoRoom
 from sglang_ext._modes import obstacle, uses_graphs
 from sglang_ext._scheduling import SchedulerSide
+from sglang_ext._widths import build_widths, on_any_rank
 from sglang_ext._worker import WorkerSide
 
 logger = logging.getLogger(__name__)
@@ -40,8 +44,8 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
         return original(scheduler, server_args, *rest, **kwargs)
     args = resolved_view(server_args)
     os.environ[MODE_VARIABLE] = launch.mode.value
-    if launch.may_fall_back and (reason := _foreseen(launch, server_args)):
-        launch.fall_back(reason)
+    if launch.may_fall_back and launch.mode is not Mode.STATIC:
+        _foresee(launch, server_args)
     if launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
         with in_flags():
             launch.settings.require_drafting_suffices()
@@ -58,44 +62,66 @@ def _steps_in_lockstep(args: Any) -> bool:
     return args.attn_dp_size > 1
 
 
-def _foreseen(launch: SglangLaunch, server_args: Any) -> str | None:
+def _foresee(launch: SglangLaunch, server_args: Any) -> None:
     args = resolved_view(server_args)
     try:
         model, confident = model_config_of(server_args), _has_confidences(args)
-        return obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident)
+        reason = obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident)
     except Exception as error:
-        return f"the plugin could not check this set-up ({in_brief(error)})"
+        return launch.fall_back(f"the plugin could not check this set-up ({in_brief(error)})", to_stock=True)
+    return launch.fall_back(reason) if reason else None
 
 
 def build_drafter(original: Callable[[Any], None], scheduler: Any) -> None:
     """The mode is built into the drafter's worker, which makes checks of its own."""
-    if not ((launch := launch_of(scheduler.server_args)) and launch.may_fall_back):
-        return original(scheduler)
-    try:
-        return original(scheduler)
-    except InputError:
-        raise
-    except ValueError as error:  # if the mode was not the cause, the second try raises it again
-        launch.fall_back(f"SGLang refuses any other here ({in_brief(error)})")
-    gc.collect()
+    launch = launch_of(scheduler.server_args)
+    while launch and launch.may_fall_back:
+        try:
+            return original(scheduler)
+        except InputError:
+            raise
+        except ValueError as error:  # if the mode was not the cause, the last try raises it again
+            launch.may_use_head = False
+            launch.fall_back(f"SGLang refuses any other here ({in_brief(error)})")
+        gc.collect()
     return original(scheduler)
+
+
+def build_head(original: Callable[[Any], Any], config: Any) -> Any:
+    """SGLang builds the confidence head only for ragged batches, but one length is chosen from it too."""
+    launch = launch_of(get_server_args())
+    if not (launch and launch.verifying is Verifying.UNIFORM and launch.may_use_head):
+        return original(config)
+    with envs.SGLANG_RAGGED_VERIFY_MODE.override(Mode.COMPACT.value):
+        return original(config) if getattr(config, "enable_confidence_head", None) else None
 
 
 def build_pools(original: Callable[[Any], None], scheduler: Any) -> None:
     """What is free is known only once both models are loaded, so a lack of room costs one more load of the drafter."""
-    try:
-        return original(scheduler)
-    except NoRoom as error:
-        reason = str(error)
-    launch = launch_of(scheduler.server_args)
-    assert launch is not None
-    launch.fall_back(reason)
-    if (epilogue := scheduler.draft_worker._verify_epilogue) is not None:
-        scheduler.tp_worker.model_runner.capture_tail_hooks.remove(epilogue.capture_hook)
-    scheduler.draft_worker = epilogue = None
-    gc.collect()
-    scheduler.maybe_init_draft_worker()
-    return original(scheduler)
+    while True:
+        try:
+            return original(scheduler)
+        except NoRoom as error:
+            reason = str(error)
+        launch = launch_of(scheduler.server_args)
+        assert launch is not None
+        launch.fall_back(reason)
+        if (epilogue := scheduler.draft_worker._verify_epilogue) is not None:
+            scheduler.tp_worker.model_runner.capture_tail_hooks.remove(epilogue.capture_hook)
+        scheduler.draft_worker = epilogue = None
+        gc.collect()
+        scheduler.maybe_init_draft_worker()
+
+
+def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+    launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
+    if launch and isinstance(worker, DSparkWorkerV2) and worker._hosts_draft:
+        wanted = launch.widths(worker.gamma)
+        worker.dspark_widths, worker.model_runner.dspark_worker = build_widths(worker, wanted), worker
+        if launch.verifying is Verifying.UNIFORM and wanted and wanted[0] not in worker.dspark_widths:
+            worker.dspark_widths.clear()
+            launch.fall_back("the graphs of a narrower step could not be captured")
 
 
 def _has_confidences(args: Any) -> bool:
@@ -113,22 +139,26 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
     worker = scheduler.draft_worker
     group = worker._tp_sync._tp_group
     first = group.rank_in_group == 0
-    buckets = tuple(ragged_capture_num_tokens(model_runner=worker.model_runner) or ())
     guard, worker_side, scheduling, reason = None, None, None, launch.reason
-    if launch.mode is not Mode.STATIC:
-        failure = None
+    if launch.verifying is not Verifying.WHOLE:
+        failure, ragged = None, launch.verifying is Verifying.RAGGED
         try:
-            worker_side = WorkerSide(worker, requests=len(scheduler.req_to_token_pool.req_to_token))
+            requests = len(scheduler.req_to_token_pool.req_to_token)
+            worker_side = WorkerSide(worker, args, worker.dspark_widths, requests=requests)
             if first:
-                drafting = Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START
-                key = _key(worker, args)
                 guard, scheduling = start_controller(
-                    launch.settings, key, ragged=True, drafting=drafting, buckets=buckets
+                    launch.settings,
+                    _key(worker, args, ragged=ragged),
+                    ragged=ragged,
+                    drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
+                    graphs=worker_side.graphs,
+                    lengths=() if ragged else (*(width - 1 for width in sorted(worker.dspark_widths)), worker.gamma),
+                    may_rest=can_leave_requests_out(worker),
                 )
         except Exception as error:
             logger.exception("dspark-plugin could not start its scheduler.")
             failure = in_brief(error)
-        if _on_any_rank(failure is not None, group):
+        if on_any_rank(failure is not None, group):
             reason = f"its scheduler did not start ({failure or 'on another rank'})"
             launch.require_whole_blocks_suffice(reason)
             guard, worker_side, scheduling = None, None, None
@@ -136,24 +166,35 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         worker_side.attach(worker)
     monitor = export = None
     if first:
-        mode = Verifying.RAGGED if scheduling else Verifying.WHOLE
-        head = getattr(worker.draft_model, "confidence_head", None) is not None
-        startup = Startup(engine="SGLang", mode=mode, reason=reason, scheduling=scheduling, has_confidence_head=head)
+        startup = Startup(
+            engine="SGLang",
+            mode=launch.verifying if scheduling else Verifying.WHOLE,
+            reason=reason,
+            scheduling=scheduling,
+            confidences=_source_of_confidences(worker),
+            drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),
+        )
         logger.info("%s", startup.line)
-        monitor = Monitor(guard, worker.gamma, buckets)
+        limit = length_limit(description_in(worker.draft_model_runner.model_config.hf_config))
+        monitor = Monitor(guard, worker.gamma, worker_side.graphs if worker_side else None, limit)
         if args.enable_metrics:
             export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), worker.gamma, startup.info)
     return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
 
 
-def _on_any_rank(happened: bool, group: Any) -> bool:
-    count = torch.tensor(int(happened), device="cpu")
-    if group.world_size > 1:
-        torch.distributed.all_reduce(count, group=group.cpu_group)
-    return bool(count)
+def _source_of_confidences(worker: Any) -> str:
+    if getattr(worker.draft_model, "confidence_head", None) is not None:
+        return "the drafter's confidence head"
+    return "earlier rounds alone" if worker._acceptance_estimator is None else "SGLang's acceptance estimator"
 
 
-def _key(worker: Any, args: Any) -> Key:
+def _drafter_kv_tokens(worker: Any, tokens: int) -> int | None:
+    pools = (runner.token_to_kv_pool for runner in (worker.draft_model_runner, worker.model_runner))
+    drafter, target = (getattr(pool, "mem_usage", 0) for pool in pools)
+    return round(tokens * drafter / target) if target else None
+
+
+def _key(worker: Any, args: Any, *, ragged: bool) -> Key:
     return Key(
         hardware=hardware_name(torch.device(worker.device)),
         engine=f"SGLang {version('sglang')}",
@@ -162,5 +203,6 @@ def _key(worker: Any, args: Any) -> Key:
         block_size=worker.gamma,
         dtype=f"{worker.model_runner.dtype}, quantisation {args.quantization}, KV {args.kv_cache_dtype}",
         parallelism=f"tensor {args.tp_size}, data {args.attn_dp_size}, expert {args.ep_size}",
-        back_end=f"{args.attention_backend}, graphs {uses_graphs()}, overlap {not args.disable_overlap_schedule}",
+        back_end=f"{args.attention_backend}, graphs {uses_graphs()}, overlap {not args.disable_overlap_schedule}"
+        + ", one length" * (not ragged),
     )

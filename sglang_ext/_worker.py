@@ -3,7 +3,9 @@
 All of it is device work outside the captured graphs, and none waits.
 """
 
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +13,25 @@ import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.sampling.verify_accept import BlockAccept
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 
 from dspark_plugin.runtime import swapped
-from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Calibrator, HostRing, StepClock
+from dspark_plugin.runtime.device import (
+    CONFIDENCE_EPS,
+    UPKEEP,
+    AllocationGuard,
+    Backlog,
+    Calibrator,
+    HostRing,
+    StepClock,
+)
 from dspark_plugin.scheduler.cost import StepSample
+from sglang_ext import _drafting
+from sglang_ext._seeds import draw_plainly
+from sglang_ext._widths import Width, captured
 
 _STEPS_IN_FLIGHT = 4
 
@@ -27,20 +42,28 @@ class Step:
 
     budget: int
     draft: bool
+    width: Width | None
+    """Unless it takes SGLang's own graphs."""
+    resting: NDArray[np.bool_]  # [requests]
     calibration: NDArray[np.floating]
     kinds: NDArray[np.integer]  # [requests]
-    sample: StepSample | None
+    shifts: NDArray[np.floating]  # [requests]
     logits: NDArray[np.float32] | None = None
     """[requests, block_size], raw. Valid from the moment that the step's tokens are."""
 
 
 class WorkerSide:
-    def __init__(self, worker: Any, *, requests: int) -> None:
+    def __init__(self, worker: Any, args: Any, widths: dict[int, Width], *, requests: int) -> None:
         device, block_size = torch.empty(0, device=worker.device).device, worker.gamma
         self.step: Step | None = None
         """The one being launched. None leaves a step to SGLang."""
-        self.waited = False
-        """The engine has idled or been paused since the last step, so the next one's time would count that too."""
+        self.sample: StepSample | None = None
+        """What the time of the batch being launched is a sample of, on the rank that learns from it."""
+        self.widths, self.graphs = widths, captured(worker, widths)
+        self.backlog: Backlog | None = _drafting.make_backlog(worker, args) if 1 in widths else None
+        self.worker, self.offsets = worker, worker._block_pos_offsets
+        self.waited = True
+        """The engine has idled or been paused since the last step."""
         self.plain_layouts: dict[int, Any] = {}
         """By the number of requests, which is all that the layout of a step with no draft depends on."""
         self.clock = StepClock(_STEPS_IN_FLIGHT, device)
@@ -54,17 +77,26 @@ class WorkerSide:
 
     def attach(self, worker: Any) -> None:
         planner = worker._verify_planner
+        # Where ranks take the largest one's graph, the others fill it with drafts and not with padding.
+        planner._align_verify_tokens_to_graph_tier |= planner.is_compact_mode and not planner._dynamic_graph_tier
         planner._schedule_cfg.survival_eps = 0.0  # spend the whole budget, as the step was priced
-        worker.dspark = planner.dspark = worker._proposer.dspark = self
+        worker.dspark = planner.dspark = worker._proposer.dspark = worker._verify_executor.dspark = self
+        worker._observers.dspark = worker._kv_injector.dspark = self
 
     def calibrated(self, step: Step, proposal: Any) -> Any:
         confidences, logits = proposal.confidence, proposal.confidence_raw
+        if confidences is None:  # with no head, the calibration alone learns each position's rate
+            logits = self._no_confidences[: len(step.kinds)]
+        ranks_slots = self.worker._verify_planner.schedules_verify_budget
         with self.allocations:
             logits = confidences.logit(CONFIDENCE_EPS) if logits is None else logits.float()
             # On the stream of the forward pass, so it lands before the step's tokens do.
             pinned, step.logits = self._ring.next(len(logits))
             pinned.copy_(logits, non_blocking=True)
-            confidences = self._calibrate(logits, step.calibration, step.kinds)
+            if ranks_slots:
+                confidences = self._calibrate(logits, step.calibration, step.kinds, step.shifts)
+        if not ranks_slots:
+            return proposal
         if confidences is proposal.confidence:
             confidences.nan_to_num_(0.0)  # a NaN's share of the budget would go unspent, and the layout counts on it
         if not self._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN):
@@ -72,18 +104,20 @@ class WorkerSide:
             self._tp_sync._tp_group.broadcast(confidences, src=0)
         return msgspec.structs.replace(proposal, confidence=confidences)
 
-    def no_proposal(self, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
+    def no_proposal(self, length: int, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""
         block_ids = self._anchors[:bs]
         block_ids[:, 0] = draft_input.bonus_tokens.view(-1)
         block = DraftBlockResult(
-            draft_tokens=self._no_tokens[:bs],
+            draft_tokens=self._no_tokens[:bs, :length],
             corrected_logits=None,
             greedy_mask=sampling_info.top_ks[:bs] <= 1,
             temperatures=self._unused_temperatures[:bs],
             greedy_draft=True,
         )
-        return DraftProposal(draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs])
+        return DraftProposal(
+            draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs] if length else None
+        )
 
 
 def step_of(owner: Any) -> Step | None:
@@ -91,23 +125,82 @@ def step_of(owner: Any) -> Step | None:
     return side and side.step
 
 
-def forward(original: Callable[..., Any], worker: Any, *rest: Any, **kwargs: Any) -> Any:
-    result = original(worker, *rest, **kwargs)
-    if side := vars(worker).get("dspark"):
-        side.clock.mark(None if side.waited or side.step is None else side.step.sample)
+def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:
+    if not (side := vars(worker).get("dspark")):
+        return original(worker, batch, *rest, **kwargs)
+    if side.waited:
+        side.clock.mark(None)
         side.waited = False
+    width = side.step and side.step.width
+    plain = width and not side.step.draft
+    if side.backlog is not None and side.backlog.begin([request.rid for request in batch.reqs] if plain else ()):
+        side.clock.mark(UPKEEP)
+    with width.in_place(worker) if width else nullcontext():
+        result = original(worker, batch, *rest, **kwargs)
+    side.clock.mark(side.sample)
     return result
+
+
+def store_prompt(original: Callable[..., None], injector: Any, *rest: Any, **kwargs: Any) -> None:
+    """The drafter's share of a prefill is timed apart from the target's."""
+    if (side := vars(injector).get("dspark")) and side.sample:
+        side.clock.mark(side.sample)
+        side.sample = UPKEEP
+    return original(injector, *rest, **kwargs)
 
 
 def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
     if (step := step_of(proposer)) is None:
         return original(proposer, **given)
-    side = proposer.dspark
-    return side.calibrated(step, original(proposer, **given)) if step.draft else side.no_proposal(**given)
+    side, draft = proposer.dspark, functools.partial(original, proposer)
+    if not step.draft:
+        return side.no_proposal(0 if step.width else proposer.gamma, **given)
+    if step.resting.any():
+        return side.calibrated(step, _drafting.for_rows(draft, side.worker, np.flatnonzero(~step.resting), given))
+    if step.width is None:
+        return side.calibrated(step, draft(**given))
+    proposal = draft(**_drafting.with_own_window(side.worker, side.offsets, given))
+    return _drafting.shortened(side.calibrated(step, proposal), step.width.tokens - 1)
+
+
+def verify(original: Callable[..., Any], executor: Any, **given: Any) -> Any:
+    if not ((step := step_of(executor)) and step.width):
+        return original(executor, **given)
+    with get_spec().override(speculative_num_draft_tokens=step.width.tokens):
+        return original(executor, **given)
+
+
+def accept_anchors(executor: Any, *, target_logits: Any, sampling_info: Any, prefix_lens: Any, **_: Any) -> Any:
+    """A plain step has nothing to accept, and draws its tokens as plain decoding does."""
+    greedy = sampling_info.facts.all_greedy
+    tokens = draw_plainly(executor.model_runner, target_logits, sampling_info, prefix_lens).to(torch.int64)
+    executor._tp_sync.sync(
+        SpecTpSyncSite.DSPARK_ACCEPT_GREEDY if greedy else SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, tokens
+    )
+    nothing = torch.zeros_like(tokens, dtype=torch.int32)
+    return BlockAccept(
+        num_correct_drafts=nothing,
+        cap_trim_lens=nothing,
+        accept_lens=nothing + 1,
+        bonus_tokens=tokens,
+        tokens=tokens[:, None],
+        new_seq_lens=prefix_lens + 1,
+    )
+
+
+def store_context(original: Callable[..., None], executor: Any, **given: Any) -> None:
+    side = vars(executor).get("dspark")
+    if not (side and side.backlog is not None and side.backlog.takes_step):
+        return original(executor, **given)
+    window = given["verify_window"]
+    slots = executor.kv_injector.ids_for(window.iteration_ids)
+    return side.backlog.add([given["logits_output"].hidden_states], window.positions_2d.view(-1), slots)
 
 
 def record_labels(original: Callable[..., None], observers: Any, **given: Any) -> None:
     """SGLang's STS recorder labels by the target's best token. Give it what was really accepted."""
+    if (step := step_of(observers)) and step.width:  # SGLang's observers know only whole windows
+        return None
     if not observers._sts_collect_path:
         return original(observers, **given)
     from sglang.srt.speculative.dspark_components import dspark_observability

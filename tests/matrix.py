@@ -34,8 +34,15 @@ SET_UPS = (
     "routed experts",
     "MLA target",
     "small graph limit",
+    "FP8 weights",
+    "4-bit weights",
+    "FP8 KV cache",
+    "drafter window",
 )
 """Each engine's tests say what flags and models these stand for, and may add more."""
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+FOUR_BITS = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 
 
 class Cell(NamedTuple):

@@ -54,7 +54,7 @@ def timed_by(profile):
     cost, finished, rng = load_profile(profile).cost, StepClock.finished, np.random.default_rng(0)
 
     def priced(sample):
-        seconds = Samples.of([sample], ()).predicted_by(cost).item()
+        seconds = Samples.of([sample], cost).predicted_by(cost).item() if sample.requests else sample.seconds
         return dataclasses.replace(sample, seconds=seconds * rng.lognormal(0, 0.1))
 
     return lambda clock: list(map(priced, finished(clock)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.drafter import Description, describe_for
+from dspark_plugin.drafter import Description, describe_for, window_keys, with_window
 from dspark_plugin.runtime import plugin_enabled
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -25,6 +25,15 @@ def resolve_checkpoint(original: Callable[..., Any], spec_config: Any, configure
     if plugin_enabled() and spec_config.custom_method is None and (description := _describe(spec_config)):
         _rewrite(spec_config, description)
     return original(spec_config, configured_cls)
+
+
+def add_window(spec: Any, window: int) -> None:
+    hf_config = spec.draft_model_config.hf_config
+    hf_config.update(window_keys(spec.dspark_description, window))
+    if "swa_window_size" in (nested := getattr(hf_config, "dflash_config", None) or {}):
+        nested["swa_window_size"] = window
+    spec.dspark_description = with_window(spec.dspark_description, window)
+    spec.update_arch_()
 
 
 def _describe(spec: Any) -> Description | None:

@@ -74,7 +74,7 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
         return spec
     refuse_dropped("vllm")  # the method may have been left to the checkpoint
     if not mismatch:
-        _launch.attach(spec, typed, earlier=vars(args).get("dspark_tried"))
+        _launch.attach(spec, typed, args, earlier=vars(args).get("dspark_tried"))
         args.dspark_tried = spec
     elif typed.get("speculator_options"):
         raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")

@@ -17,6 +17,7 @@ from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._graphs import plan_graphs_as_stock
 from vllm_ext._launch import launch_of, steps_in_lockstep
 from vllm_ext._ranks import RankFailure, together
+from vllm_ext._sampled import draft_greedily
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -56,6 +57,7 @@ def retreat(worker: Any, reason: str) -> None:
         plan_graphs_as_stock(runner.cudagraph_manager)
         if runner.cudagraph_manager.needs_capture():
             unlock_workspace()
+    draft_greedily(runner, launch)
 
 
 def size_kv_cache(initialize: Callable[[], Any], core: Any, vllm_config: Any) -> Any:

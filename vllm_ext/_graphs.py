@@ -1,5 +1,6 @@
 """vLLM's CUDA graphs under each mode: their sizes, the ones that one length adds, and whether a step replayed one."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.runtime.serving import Shape, added_shapes
+from dspark_plugin.scheduler.cost import Graphs
 from vllm_ext._launch import GraphSizing, launch_of
 
 
@@ -47,9 +49,22 @@ def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
         return original(manager)
 
 
-def captured_lengths(manager: Any) -> tuple[int, ...]:
-    """The verify lengths that have graphs of their own. Empty where a length makes no difference to the graph."""
-    return tuple(sorted({graph.uniform_token_count - 1 for graph in manager.graphs if graph.uniform_token_count}))
+def captured(runner: Any) -> Graphs:
+    manager, drafter = runner.cudagraph_manager, runner.speculator.query_cudagraph_manager
+    draft_requests = max((graph.num_reqs for graph in drafter.graphs), default=None)
+    if runner.adaptive_verification is not None:
+        return Graphs(
+            buckets=tuple(manager.captured_token_counts()),
+            bucket_requests=max((graph.num_reqs or 0 for graph in manager.graphs), default=0) or None,
+            draft_requests=draft_requests,
+        )
+    widths = defaultdict(set)
+    for graph in manager.graphs:
+        if graph.uniform_token_count:
+            widths[graph.uniform_token_count].add(graph.num_reqs)
+    return Graphs(
+        widths={width: tuple(sorted(widths[width])) for width in sorted(widths)}, draft_requests=draft_requests
+    )
 
 
 def plan_graphs_as_stock(manager: Any) -> None:

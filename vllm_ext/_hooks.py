@@ -85,7 +85,7 @@ HOOKS = (
         "cudagraph_capture_sizes decode_cudagraph_capture_request_sizes max_decode_cudagraph_capture_requests",
     ),
     Hook(f"{_GRAPHS}:decode_cudagraph_capture_shapes", "sizes query_lens max_tokens"),
-    Hook(f"{_GRAPHS}:BatchExecutionDescriptor", "uniform_token_count"),
+    Hook(f"{_GRAPHS}:BatchExecutionDescriptor", "uniform_token_count num_reqs"),
     Hook(
         f"{_GRAPHS}:CudaGraphManager",
         "graphs varlen_decode max_num_reqs needs_capture captured_token_counts "
@@ -124,7 +124,13 @@ HOOKS = (
         "kv_connector eplb max_num_reqs max_num_tokens max_model_len vocab_size",
     ),
     Hook(f"{_RUNNER}.load_model", wrapper="vllm_ext._worker:make_buffers"),
-    Hook(f"{_RUNNER}.gather_batch_req_state", "scheduler_output", "vllm_ext._worker:begin_step"),
+    Hook(f"{_RUNNER}.execute_model", "scheduler_output", "vllm_ext._worker:execute"),
+    Hook(
+        f"{_GPU}.model_runner:dispatch_cg_and_sync_dp",
+        "cudagraph_manager num_reqs num_tokens",
+        "vllm_ext._worker:agree_on_size",
+    ),
+    Hook(f"{_GPU}.dp_utils:DPSyncState", "num_tokens_across_dp"),
     Hook(f"{_RUNNER}.sample", "hidden_states input_batch", "vllm_ext._worker:sample"),
     Hook(f"{_RUNNER}.sample_tokens", "grammar_output", "vllm_ext._worker:sample_tokens"),
     Hook(f"{_GPU}.input_batch:InputBatch", "num_reqs req_ids idx_mapping cu_num_logits num_draft_tokens"),
@@ -146,6 +152,25 @@ HOOKS = (
         f"{_ADAPTIVE}:assign_draft_token_budget",
         "confidence_probs idx_mapping capacities draft_budget survival",
     ),
+    # Sparing the drafter work.
+    Hook(
+        f"{_SPECULATOR}.propose",
+        "input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states num_sampled num_rejected",
+        "vllm_ext._worker:propose",
+    ),
+    Hook(f"{_SPECULATOR}._store_hidden_states", "num_tokens last_hidden_states aux_hidden_states"),
+    Hook(f"{_SPECULATOR}._precompute_context_kv", "start end"),
+    Hook(
+        _SPECULATOR,
+        "context_positions _context_slot_mappings block_tables draft_tokens draft_attn_layer_names "
+        "query_cudagraph_manager",
+    ),
+    Hook(f"{_GPU}.input_batch:InputBatch", "positions query_start_loc num_scheduled_tokens seq_lens_cpu_upper_bound"),
+    Hook(f"{_GPU}.block_table:BlockTables", "input_block_tables"),
+    Hook("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs block_size"),
+    # Sampled traffic.
+    Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method draft_temperature_scale"),
+    Hook(_SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf"),
     # Seeds.
     Hook(f"{_VERIFIER}.__init__", "sampler spec_config", "vllm_ext._seeds:create_sampler"),
     Hook(

@@ -3,16 +3,18 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from dspark_plugin.drafter import Checkpoint, check_launch
+from dspark_plugin.drafter import Checkpoint, added_window, check_launch
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.runtime.serving import Settings
 from dspark_plugin.scheduler import Options
 from dspark_plugin.support import InputError
+from vllm_ext import _sampled
+from vllm_ext._checkpoints import add_window
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -39,6 +41,9 @@ class VllmLaunch:
     """The user set `enable_adaptive_verification`; without the plugin it would be off."""
     mode: Mode = Mode.RAGGED
     reason: str = "the attention back end and every feature in use allow it"
+    window: int | None = None
+    """Added to the drafter's layers."""
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)
     sizing: GraphSizing | None = None
     info: dict[str, str] | None = None
     """For `dspark_info`, once the engine core has started."""
@@ -103,18 +108,29 @@ def build_stock_config(build: Callable[[], Any], args: Any, typed: dict[str, Any
     return spec if spec.method == "dspark" else build()
 
 
-def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
-    """Read the options and their files, and choose the mode as far as it can be known now.
-
-    `earlier` is the config of a try that vLLM refused, and holds the mode to try next.
-    """
-    if earlier is not None:
+def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) -> None:
+    """`earlier` is the config of a try that vLLM refused, and holds the mode to try next."""
+    if earlier is None:
+        launch = _read(spec, typed)
+        launch.sampling_defaults = _sampled.defaults(spec, typed, args)
+    else:
         spec.dspark_launch = launch = replace(earlier.dspark_launch, sizing=None)
         launch.settle(spec, launch.mode, launch.reason)
-        return
+    if launch.mode is Mode.WHOLE:  # the last resort is stock's launch
+        launch.sampling_defaults = {}
+        launch.window = launch.window if "draft_window" in launch.settings.typed else None
+    for name, value in launch.sampling_defaults.items():
+        setattr(spec, name, value)
+    if launch.window:
+        add_window(spec, launch.window)
+
+
+def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
+    """Read the options and their files, and choose the mode as far as it can be known now."""
     given = typed.get("speculator_options")
     try:
         settings = Settings.read(Options.parse({} if given is None else given), spec.num_speculative_tokens)
+        window = added_window(getattr(spec, "dspark_description", None), settings.options.draft_window)
     except InputError as error:
         raise InputError(f"speculator_options: {error}") from None
     only_prefills = spec.prefill_context_kv_only or getattr(spec, "prefill_skip_draft_verification", False)
@@ -127,10 +143,12 @@ def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
         block_size=spec.num_speculative_tokens,
         warn=logger.warning,
     )
-    spec.dspark_launch = launch = VllmLaunch(settings=settings, asked_for_ragged=spec.enable_adaptive_verification)
+    spec.dspark_launch = launch = VllmLaunch(
+        settings=settings, asked_for_ragged=spec.enable_adaptive_verification, window=window
+    )
 
     parallel = spec.target_parallel_config
-    insisted = launch.asked_for_ragged or bool(given)
+    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window"})
     if only_prefills:
         launch.settle(spec, Mode.WHOLE, "this server only prefills, and verifies no drafts")
     elif turned_off:
@@ -156,6 +174,7 @@ def attach(spec: Any, typed: dict[str, Any], *, earlier: Any = None) -> None:
         launch.give_up_ragged(spec, "micro-batching and prefill context parallelism split a batch by its lengths")
     else:
         spec.enable_adaptive_verification = True
+    return launch
 
 
 def _special_family(spec: Any) -> str | None:

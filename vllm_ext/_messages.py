@@ -3,7 +3,7 @@
 The plan goes out as `SchedulerOutput.dspark_planned`. The replies have slots, so they are subclassed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -32,10 +32,13 @@ class OutputWithRounds(ModelRunnerOutput):
 class PlannedStep:
     plan: Plan | None
     """None verifies every draft."""
-    sample: StepSample | None
+    sample: StepSample
+    follows_on: bool
+    """If not, the engine may have idled since its last step."""
     calibration: NDArray[np.floating]
     kinds: dict[str, int]
     """Of the requests that are not greedy."""
+    shifts: dict[Hashable, float]
 
 
 @dataclass

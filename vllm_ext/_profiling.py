@@ -62,9 +62,9 @@ def _time_steps(worker: Any, captured: Sequence[int]) -> list[StepSample]:
                 samples += _time_batch(worker, requests, context, lengths)
                 if agreed(round(1000 * max(sample.seconds for sample in samples)), ReduceOp.MAX) > _SLOW_STEP_MS:
                     break
-            context = min(_LONG_CONTEXT, room)
-            if long_requests := min(_LONG_CONTEXT_REQUESTS, requests // 8 or 1, _most_requests(runner, context, [0])):
-                samples += _time_batch(worker, long_requests, context, [0])
+            context, ends = min(_LONG_CONTEXT, room), [block_size, 0]
+            if long_requests := min(_LONG_CONTEXT_REQUESTS, requests // 8 or 1, _most_requests(runner, context, ends)):
+                samples += _time_batch(worker, long_requests, context, ends)
     finally:
         runner.kv_connector.set_disabled(False)
     return samples

@@ -13,6 +13,7 @@ from dspark_plugin.runtime.device import CONFIDENCE_EPS
 from dspark_plugin.runtime.monitoring import GuardedController, Monitor
 from dspark_plugin.scheduler import Outcome, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
+from dspark_plugin.scheduler.cost import Timing
 from vllm_ext import _metrics
 from vllm_ext._messages import PlannedStep
 
@@ -25,11 +26,17 @@ class SchedulerSide:
         self._max_logits = max_logits
         self.paused = False
         """The scheduler has been paused since its last step."""
+        self._rested: set[Any] = set()
+        """Requests that were left out of their last draft pass."""
+        self._prefilled = False
 
     def plan(self, step: Any, requests: dict[str, Any]) -> None:
         drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         # A request that joins with its prompt in the cache has never been drafted for. vLLM pads it with placeholders.
         joining = {request.req_id for request in step.scheduled_new_reqs}  # after a preemption too
+        if self._rested:  # vLLM has scheduled a block for these too
+            _cut(step, self._rested & drafts.keys(), 0)
+            self._rested = (self._rested - scheduled.keys()) & requests.keys()
         step.dspark_padded = padded = joining & drafts.keys()
         offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
         step.dspark_offered = offered
@@ -41,16 +48,26 @@ class SchedulerSide:
         if plan is not None and not plan.cap_only:
             if not plan.draft:  # vLLM still hands the drafter the target's states
                 step.num_spec_tokens_to_schedule = 0
+            self._rested |= plan.resting
             # Padding serves only to give a request its neighbours' length.
             _cut(step, padded, min(plan.length or 0, max(offered.values(), default=0)))
             if plan.length is not None:
                 _cut(step, offered, plan.length)
         # A step is timed from the end of the last. With no request to carry on, the engine may have idled in between.
         follows_on, self.paused = not (self.paused or scheduled.keys() <= joining), False
-        as_priced = not padded & drafts.keys()
+        # That interval holds the drafter's work on the step before, which after a prefill is much.
+        as_planned = follows_on and not (self._prefilled or padded & drafts.keys())
+        sample = untimed_sample(shape, plan, blocks=len(offered), as_planned=as_planned)
+        self._prefilled, shifts = sample.timing is Timing.PREFILL, {}
+        if plan is not None and plan.draft and plan.length is None:
+            shifts = dict(
+                zip(shape.ids, self.guard.controller.shifts(shape.ids, shape.each_context).tolist(), strict=True)
+            )
         step.dspark_planned = PlannedStep(
             plan=plan,
-            sample=untimed_sample(shape, plan, drafted=bool(offered)) if follows_on and as_priced else None,
+            sample=sample,
+            follows_on=follows_on,
+            shifts=shifts,
             calibration=self.guard.controller.calibration.table,
             kinds={request: kind for request in scheduled if (kind := _kind(requests[request]))},
         )
@@ -67,6 +84,7 @@ class SchedulerSide:
             max_drafts=drafts if self._max_logits is None else min(drafts, max(0, self._max_logits - len(scheduled))),
             prefill_tokens=sum(others) - len(ids),
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
+            contexts=[requests[request].num_computed_tokens for request in ids],
         )
 
     def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:

@@ -5,10 +5,11 @@ from typing import Any
 
 import vllm
 
+from dspark_plugin.drafter import length_limit
 from dspark_plugin.runtime.monitoring import Mode, Monitor, Startup
 from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
-from vllm_ext._launch import launch_of, steps_in_lockstep
+from vllm_ext._launch import EXACT_REJECTION, launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide
 from vllm_ext._worker import Readiness, get_ready
@@ -31,29 +32,40 @@ def prepare(core: Any, vllm_config: Any) -> None:
     if ready:
         # Each such rank has its own cache, so they could disagree on timing steps.
         lockstep = steps_in_lockstep(vllm_config.speculative_config)
+        lengths = tuple(width - 1 for width in ready.graphs.widths)
         guard, scheduling = start_controller(
             launch.settings,
             _key(vllm_config, ready),
             ragged=ready.mode is Mode.RAGGED,
             drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
-            buckets=ready.buckets,
-            lengths=ready.lengths,
-            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(ready.lengths,))[-1],
+            graphs=ready.graphs,
+            lengths=lengths,
+            may_rest=ready.may_rest,
+            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(lengths,))[-1],
         )
-    head = bool(ready and ready.has_confidence_head)
     startup = Startup(
-        engine="vLLM", mode=launch.mode, reason=launch.reason, scheduling=scheduling, has_confidence_head=head
+        engine="vLLM",
+        mode=launch.mode,
+        reason=launch.reason,
+        scheduling=scheduling,
+        confidences="the drafter's confidence head"
+        if ready and ready.has_confidence_head
+        else "vLLM's acceptance estimator",
+        drafter_kv_tokens=ready
+        and round(ready.drafter_kv_share * (vllm_config.cache_config.kv_cache_size_tokens or 0)),
     )
     logger.info("%s", startup.line)
     launch.info = startup.info
-    monitor = Monitor(guard, vllm_config.speculative_config.num_speculative_tokens, ready.buckets if ready else ())
+    spec = vllm_config.speculative_config
+    limit = length_limit(getattr(spec, "dspark_description", None))
+    monitor = Monitor(guard, spec.num_speculative_tokens, ready.graphs if ready else None, limit)
     vllm_config.dspark_scheduler_side = SchedulerSide(guard, monitor, ready.max_logits if ready else None)
 
 
 def _key(vllm_config: Any, ready: Readiness) -> Key:
     model, spec, parallel = vllm_config.model_config, vllm_config.speculative_config, vllm_config.parallel_config
     # What is accepted, and so the calibration, follows the rule of rejection.
-    rejection = "" if spec.rejection_sample_method == "standard" else f", {spec.rejection_sample_method} rejection"
+    rejection = "" if spec.rejection_sample_method in EXACT_REJECTION else f", {spec.rejection_sample_method} rejection"
     return Key(
         hardware=ready.hardware,
         engine=f"vLLM {vllm.__version__}",

@@ -3,18 +3,20 @@
 All of it is device work on buffers made at start, outside the captured graphs, and none waits.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Calibrator, StepClock, hardware_name
+from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Backlog, Calibrator, StepClock, hardware_name
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.scheduler import Plan
-from vllm_ext._graphs import captured_lengths, take_replay
+from dspark_plugin.scheduler.cost import Graphs, Timing
+from vllm_ext import _drafting
+from vllm_ext._graphs import captured, take_replay
 from vllm_ext._launch import launch_of
 from vllm_ext._manager import BudgetManager
 from vllm_ext._messages import OutputWithRounds, PlannedStep, extend
@@ -30,8 +32,9 @@ class Readiness:
     reason: str
     has_buffers: bool
     has_confidence_head: bool
-    buckets: tuple[int, ...]
-    lengths: tuple[int, ...]
+    graphs: Graphs
+    may_rest: bool
+    drafter_kv_share: float
     max_logits: int | None
     hardware: str
     attention: str
@@ -44,6 +47,10 @@ class WorkerSide:
         self._speculator = runner.speculator
         self.manager: BudgetManager | None = None
         """In ragged mode. vLLM makes it after these buffers."""
+        self.backlog: Backlog | None = None
+        self.graphs = Graphs()
+        self.as_planned = True
+        """Whether the step in hand takes the time that its plan would take alone."""
         self._calibrate = Calibrator(slots=slots, requests=requests, block_size=block_size, device=device)
         self._clock = StepClock(slots, device)
         # Each request's latest block, by its row in the runner's state.
@@ -62,8 +69,19 @@ class WorkerSide:
         self._batch: Any = None
         self._rounds: NDArray[np.float32] | None = None
 
+    @property
+    def resting(self) -> Collection[object]:
+        return self._planned.plan.resting if self._planned and self._planned.plan else ()
+
     def begin(self, step: Any) -> None:
         self._planned = getattr(step, "dspark_planned", None)
+        if self._planned and not self._planned.follows_on:
+            self._clock.mark(None)
+        if self.backlog is not None:
+            requests = list(step.num_scheduled_tokens)
+            plain = not (step.num_spec_tokens_to_schedule or step.scheduled_new_reqs)
+            plain = plain and self._planned is not None and step.total_num_scheduled_tokens == len(requests)
+            self.as_planned &= not self.backlog.begin(requests if plain else ())
         self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
         self._drafts = step.num_spec_tokens_to_schedule > 0
         if self.manager is not None:
@@ -72,7 +90,11 @@ class WorkerSide:
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
         # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
-        self._clock.mark(self._planned.sample if self._planned else None)
+        sample = self._planned.sample if self._planned else None
+        if sample is not None and sample.timing is Timing.DECODE and not self.as_planned:
+            sample = replace(sample, timing=Timing.OTHER)
+        self._clock.mark(sample)
+        self.as_planned = True
         self._batch, self._rounds = batch, None
         if not self._holds_drafts:
             return
@@ -106,7 +128,8 @@ class WorkerSide:
         if self.manager is not None and self._planned is not None:
             with self._allocations:
                 kinds = np.array([self._planned.kinds.get(request, 0) for request in batch.req_ids])
-                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._planned.calibration, kinds)
+                shifts = np.array([self._planned.shifts.get(request, 0.0) for request in batch.req_ids])
+                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._planned.calibration, kinds, shifts)
             self.manager.confidences[batch.idx_mapping] = confidences
 
 
@@ -131,18 +154,34 @@ def get_ready(worker: Any) -> Readiness | None:
     manager, side = runner.adaptive_verification, vars(runner).pop("dspark_buffers", None)
     if side is not None and launch.mode is not Mode.WHOLE:
         runner.dspark, side.manager = side, manager
+        runner.speculator.dspark = runner.cudagraph_manager.dspark = side
+        side.graphs = captured(runner)
+        with AllocationGuard():  # not among the weights, which a sleeping engine may discard
+            side.backlog = _drafting.make_backlog(runner)
     return Readiness(
         mode=launch.mode,
         reason=launch.reason,
         has_buffers=hasattr(runner, "dspark"),
         has_confidence_head=runner.speculator.use_confidence_head,
-        # With one length for the batch, graphs pad requests, by a factor that is the same for every length.
-        buckets=tuple(runner.cudagraph_manager.captured_token_counts()) if manager else (),
-        lengths=captured_lengths(runner.cudagraph_manager),
+        graphs=captured(runner),
+        may_rest=_drafting.is_ordinary(runner),
+        drafter_kv_share=_drafter_kv_share(runner),
         max_logits=manager.max_logits if manager else None,
         hardware=hardware_name(runner.device),
         attention="+".join(sorted({group.backend.get_name() for groups in runner.attn_groups for group in groups})),
     )
+
+
+def _drafter_kv_share(runner: Any) -> float:
+    """The bytes of a token in the drafter's layers, over those in the target's."""
+    groups = runner.kv_cache_config.kv_cache_groups
+    sizes = {
+        layer: spec.page_size_bytes / group.block_size
+        for group in groups
+        for layer, spec in group.kv_cache_specs.items()
+    }
+    drafter = sum(sizes.get(layer, 0) for layer in runner.speculator.draft_attn_layer_names)
+    return drafter / max(sum(sizes.values()) - drafter, 1)
 
 
 def load_drafter(original: Callable[..., None], speculator: Any, target_model: Any) -> None:
@@ -156,12 +195,31 @@ def load_drafter(original: Callable[..., None], speculator: Any, target_model: A
         share_noise(speculator)
 
 
-def begin_step(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:
+def execute(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:
     if runner.cudagraph_manager is not None:
         take_replay(runner.cudagraph_manager)  # a dummy run's replay is not this step's
     if side := getattr(runner, "dspark", None):
         side.begin(scheduler_output)
     return original(runner, scheduler_output, *rest, **kwargs)
+
+
+def agree_on_size(
+    original: Callable[..., Any], manager: Any, num_reqs: int, num_tokens: int, *rest: Any, **kwargs: Any
+) -> Any:
+    """Data-parallel ranks that step together take as long as the largest, so the others learn nothing from it."""
+    graph, ranks = original(manager, num_reqs, num_tokens, *rest, **kwargs)
+    if ranks is not None and (side := getattr(manager, "dspark", None)):
+        side.as_planned &= int(ranks.num_tokens_across_dp.max()) <= side.graphs.padded(num_tokens, num_reqs)
+    return graph, ranks
+
+
+def propose(original: Callable[..., Any], speculator: Any, *given: Any, **more: Any) -> Any:
+    if (side := getattr(speculator, "dspark", None)) and not more.get("dummy_run"):
+        if side.backlog is not None and side.backlog.takes_step:
+            return _drafting.put_off(original, speculator, side.backlog, *given, **more)
+        if side.resting and more["num_speculative_tokens"]:
+            return _drafting.without(original, speculator, side.resting, *given, **more)
+    return original(speculator, *given, **more)
 
 
 def sample(

@@ -87,3 +87,9 @@ def need_torch() -> None:
         raise InputError(
             'this needs torch and Transformers. An engine brings both; or, in a clone: pip install ".[train]"'
         )
+
+
+def add_context(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--context", type=counts(2**24), default=[0], metavar="N,N,...", help="lengthen prompts to these"
+    )

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from dspark_plugin.cli._arguments import (
+    add_context,
     add_report,
     concurrencies,
     count,
@@ -41,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--prompts", type=Path, metavar="FILE", help="by default, the demo's")
     group.add_argument("--concurrency", type=concurrencies, default="1,4,16", metavar="N,N,...")
     group.add_argument("--temperature", type=temperatures, default="0", metavar="T,T,...")
-    group.add_argument(
-        "--context", type=counts(2**24), default=[0], metavar="N,N,...", help="lengthen prompts to these"
-    )
+    add_context(group)
     group.add_argument("--max-new-tokens", type=count(2**16), default=128, help="default 128")
     group.add_argument("--repeats", type=count(1000), default=3, help="default 3")
     group.add_argument("--requests", type=count(10**6), default=6, help="in a repeat, at least (default 6)")

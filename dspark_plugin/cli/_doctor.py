@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import count
+from dspark_plugin.cli._arguments import add_context, count
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import read_prompts
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sps", type=Path, metavar="FILE", help="a cost profile, ours or SGLang's")
     parser.add_argument("--sts", type=Path, metavar="FILE", help="a calibration, ours or SGLang's")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="to measure acceptance on; by default the demo's")
+    add_context(parser)
     parser.add_argument("--static", action="store_true", help="run no model, and fetch no weights")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="the one that you will serve in")
     parser.add_argument("--block-size", type=count(1024), help="the speculative tokens that you will serve with")
@@ -39,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     if (args.engine or args.engine_arguments) and not args.serve:
         raise InputError(f"{args.engine or args.engine_arguments[0]!r} is for an engine. Add --serve to start one")
     models: dict[str, Any] = {role: Checkpoint(name) for role in ("target", "drafter") if (name := getattr(args, role))}
-    options = {name: getattr(args, name) for name in ("sps", "sts", "prompts", "static", "dtype", "block_size")}
+    options = {
+        name: getattr(args, name) for name in ("sps", "sts", "prompts", "context", "static", "dtype", "block_size")
+    }
     examination = Examination(**models | options | {"static": args.static or args.serve})
     examination.run()
     serving = _serve(args, examination.findings) if args.serve and not has_fault(examination.findings) else None

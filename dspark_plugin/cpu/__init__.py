@@ -1,7 +1,6 @@
 """Torch kernels that the CPU back ends share."""
 
 from ._attention import Group, Span, bits, group_spans
-from ._deferred import DeferredWrites
 from ._graph import Graph, capture, capturing, kernel, kernel_with_result
 from ._layers import argmax, rms_norm, rotate_
 from ._linear import PackedLinear

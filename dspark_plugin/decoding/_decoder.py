@@ -13,7 +13,7 @@ from dspark_plugin.decoding._policies import Controlled, EarlyStop, Policy, Thre
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
-from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.drafter.model import empty_drafter, load_drafter
 from dspark_plugin.scheduler import REFERENCE_POLICIES, Controller, Options
 from dspark_plugin.scheduler.confidence import load_calibration
@@ -46,22 +46,24 @@ class Decoder:
         device: str = "auto",
         target_revision: str | None = None,
         drafter_revision: str | None = None,
+        draft_window: str | int = "auto",
     ) -> None:
         """Each model is a folder or a hub id. `auto` is CUDA in the target's own type, or else the CPU in float32."""
         checkpoint = Checkpoint(str(drafter), drafter_revision)
         empty_drafter(checkpoint.description(), drafter)  # so that a bad config fails before a large target loads
-        self._pair(Target(target, dtype=dtype, device=device, revision=target_revision), checkpoint)
+        window = Options.parse({"draft_window": draft_window}).draft_window
+        self._pair(Target(target, dtype=dtype, device=device, revision=target_revision), checkpoint, window)
 
     @classmethod
-    def _of(cls, target: Target, checkpoint: Checkpoint) -> "Decoder":
+    def _of(cls, target: Target, checkpoint: Checkpoint, window: WindowOption = "auto") -> "Decoder":
         """With a target that is already loaded."""
-        (decoder := cls.__new__(cls))._pair(target, checkpoint)
+        (decoder := cls.__new__(cls))._pair(target, checkpoint, window)
         return decoder
 
-    def _pair(self, target: Target, checkpoint: Checkpoint) -> None:
+    def _pair(self, target: Target, checkpoint: Checkpoint, window: WindowOption) -> None:
         self._target = target
         attention_windows(self._target.config)
-        self._drafter = load_drafter(checkpoint, self._target.model)
+        self._drafter = load_drafter(checkpoint, self._target.model, window)
         self._timed: dict[int, CostModel] = {}
         self._lap: Lap = no_lap
 

@@ -7,3 +7,4 @@ from ._description import Description
 from ._dialects import describe_config, dialect_of
 from ._findings import INCONCLUSIVE, SEVERITIES, Finding, exit_status, has_fault
 from ._launch_check import check_launch, describe_for
+from ._window import WindowOption, added_window, length_limit, window_keys, with_window

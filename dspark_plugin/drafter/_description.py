@@ -65,6 +65,8 @@ class Description(BaseModel):
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt
     num_target_layers: PositiveInt | None
+    trained_length: PositiveInt | None = None
+    """The context within which nearly all of its training lay, where the checkpoint says."""
     backbone: Backbone | None
     """None for DeepSeek-V4, whose MoE layers only the engines define."""
 

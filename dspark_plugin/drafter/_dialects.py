@@ -175,6 +175,7 @@ def _heads_and_sizes(keys: _Keys) -> dict[str, Any]:
         "vocab_size": keys("vocab_size"),
         "draft_vocab_size": keys("draft_vocab_size", keys("vocab_size")),
         "num_target_layers": keys("num_target_layers", None),
+        "trained_length": keys("trained_length", None),
     }
 
 

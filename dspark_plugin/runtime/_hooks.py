@@ -93,10 +93,10 @@ def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable
 
 
 def _attributes(cls: type) -> set[str]:
-    """Class attributes, declared fields, and the names that a constructor mentions."""
+    """Class attributes, declared fields, and the names that its methods mention."""
     names = set(dir(cls))
     for base in cls.__mro__:
         names.update(inspect.get_annotations(base))
-        if code := getattr(inspect.unwrap(vars(base).get("__init__", object)), "__code__", None):
-            names.update(code.co_names)
+        for method in filter(inspect.isfunction, vars(base).values()):
+            names.update(getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ()))
     return names

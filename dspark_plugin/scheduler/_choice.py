@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler._yield import Floats, Forecast
 from dspark_plugin.scheduler.cost import CostModel
@@ -21,6 +22,8 @@ class Freedom:
     """Where only some of those numbers have graphs, those, in order."""
     may_skip: bool = False
     """It can leave the draft pass out."""
+    may_rest: bool = False
+    """It can leave single requests out of that pass."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,9 +43,9 @@ class Choices:
     def share(self, choice: int) -> float:
         return float(self.budgets[choice] / max(self.budgets[-1], 1))
 
-    def steps_lost(self, usual: int) -> Floats:
-        """By taking each choice once in place of the usual one."""
-        return self.seconds / self.seconds[usual] - self.tokens / self.tokens[usual]
+    @property
+    def rate(self) -> float:
+        return float(self.tokens[self.best] / self.seconds[self.best])
 
 
 def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedom) -> Choices:
@@ -52,10 +55,11 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
     tokens = (shape.anchors + gains) / (1 + forecast.overruns_per_token * (1 + gains / shape.anchors))
 
     def priced(other_tokens: int) -> Floats:
+        drafts = shape.blocks / shape.anchors
         size = {"requests": shape.requests, "context_tokens": shape.context_tokens}
-        seconds = cost.seconds(tokens=other_tokens + budgets, **size)
-        seconds[int(freedom.may_skip) : -1] += cost.ragged_seconds * freedom.ragged
-        seconds[0] -= cost.draft_seconds(**size) * freedom.may_skip
+        seconds = cost.seconds(tokens=other_tokens + budgets, drafts=drafts, **size)
+        seconds[int(freedom.may_skip) : None if drafts < 1 else -1] += cost.ragged_seconds * freedom.ragged
+        seconds[0] -= cost.draft_seconds(**{name: drafts * each for name, each in size.items()}) * freedom.may_skip
         return seconds
 
     seconds = priced(shape.anchors)
@@ -65,6 +69,19 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
         # So the time that drafts add to this step is charged at what decoding alone would earn in it.
         best = int((tokens - rates[best] * priced(shape.anchors + shape.prefill_tokens)).argmax())
     return Choices(requests=shape.requests, budgets=budgets, tokens=tokens, seconds=seconds, best=best)
+
+
+def not_worth_drafting(shape: StepShape, forecast: Forecast, cost: CostModel, choices: Choices) -> NDArray[np.bool_]:
+    """[requests]: those whose blocks gain less than their share of the draft pass costs.
+
+    A request's rounds fade while it rests. It drafts again once they are too few to be sure of that, which is just so
+    often that its trials lose their share of the time.
+    """
+    budget = choices.budgets[choices.best_with_drafts]
+    price = forecast.gains[budget] - forecast.gains[budget - 1]  # what the last slot that fits is worth
+    share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
+    loss = share / shape.requests - forecast.surplus(price)
+    return loss * forecast.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
 
 
 def _budgets(shape: StepShape, freedom: Freedom) -> NDArray[np.int64]:

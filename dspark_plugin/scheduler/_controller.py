@@ -3,14 +3,13 @@
 import enum
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._allocation import survival
-from dspark_plugin.scheduler._choice import Choices, Freedom, largest_batch, weigh
+from dspark_plugin.scheduler._choice import Choices, Freedom, largest_batch, not_worth_drafting, weigh
 from dspark_plugin.scheduler._exploration import Exploration
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
@@ -28,8 +27,17 @@ class Drafting(enum.Enum):
     AT_END = enum.auto()
 
 
+@dataclass(frozen=True, slots=True)
+class _Outlook:
+    """The steps to come, if all requests draft but the `resting`."""
+
+    forecast: Forecast
+    choices: Choices
+    resting: frozenset[Hashable] = frozenset()
+
+
 class Controller:
-    """Chooses whether each step drafts, and its verify budget.
+    """Chooses which requests draft in each step, and its verify budget.
 
     `plan` takes no confidences and `observe` only verified rounds, so no budget can depend on the
     block that it cuts. That is why the output keeps the target's distribution.
@@ -44,6 +52,7 @@ class Controller:
         ragged: bool,
         lengths: Sequence[int] = (),
         drafting: Drafting = Drafting.ALWAYS,
+        may_rest: bool = False,
     ) -> None:
         """`cost` may be None under `fixed` and `plain`. With a `LiveCost`, the calibration is learned too."""
         self.calibration, self.watchdog = LiveCalibration(calibration), Watchdog(options.max_p99_step_ms)
@@ -53,12 +62,15 @@ class Controller:
         self._cost, self._options, self._block_size = cost, options, len(calibration.scale)
         self._drafts_ahead = drafting is Drafting.AT_END
         may_skip = drafting is not Drafting.ALWAYS and options.policy == "auto"
-        self._freedom = Freedom(ragged=ragged, lengths=lengths, may_skip=may_skip)
+        self._freedom = Freedom(
+            ragged=ragged, lengths=lengths, may_skip=may_skip, may_rest=may_rest and may_skip and ragged
+        )
         self._yields, self._exploration = Yields(self._block_size, ragged=ragged), Exploration()
         self._next_trial: float | None = None
+        self._drafted: Forecast | None = None
         self._max_requests: int | None = None
-        self._forecast: Forecast
-        self._choices: Choices
+        self._all: _Outlook
+        self._fewer: _Outlook | None = None
         self._steps = 0
         self._forecast_at = self._learned_at = -math.inf
 
@@ -88,54 +100,100 @@ class Controller:
         # Whether to draft is judged on the steps to come, in which every request decodes and holds a block.
         ahead, may_skip = shape.ahead(self._block_size), self._freedom.may_skip
         if afresh := self._is_due(ahead.ids, self._forecast_at):
-            self._forecast, self._forecast_at = self._yields.forecast(ahead.ids), self._steps
-            self._limit_requests(ahead)
-        if afresh or self._choices.requests != ahead.requests:
-            self._choices = weigh(ahead, self._forecast, self.cost, self._freedom)
-        choices = self._choices
-        usual = 0 if self.falls_back else choices.best
-        choice = self._explore(ahead, usual) if afresh else usual
-        self.drafts, draft = usual > 0 or not may_skip, choice > 0 or not may_skip
+            self._look_ahead(ahead)
+        elif self._all.choices.requests != ahead.requests:
+            self._all = replace(self._all, choices=weigh(ahead, self._all.forecast, self.cost, self._freedom))
+        outlook, choice, trial, pays = self._choose(ahead, explores=afresh)
+        self.drafts, draft = pays or not may_skip, choice > 0 or not may_skip
+        resting = outlook.resting.intersection(ahead.ids) if outlook.resting else outlook.resting
+        if len(resting) == ahead.requests:  # all who were worth it have ended
+            draft, resting = False, frozenset()
 
-        share = choices.share(choice) if choice != usual and draft else None
+        share, forecast = outlook.choices.share(choice) if trial and draft else None, outlook.forecast
         if self._drafts_ahead:  # this step verifies what the last one chose to draft
             share, self._next_trial = self._next_trial, share
+            forecast, self._drafted = self._drafted or forecast, forecast
+        else:
+            shape = shape.without_blocks(len(resting))
         if share is None and shape.max_drafts and shape.ids and (draft or self._drafts_ahead):
-            if shape != ahead or (may_skip and not choices.best):
-                choices = weigh(shape, self._forecast, self.cost, replace(self._freedom, may_skip=False))
+            choices = outlook.choices
+            weighed = choices.requests, choices.budgets[-1], 0
+            if (shape.requests, shape.max_drafts, shape.prefill_tokens) != weighed or (may_skip and not choices.best):
+                choices = weigh(shape, forecast, self.cost, replace(self._freedom, may_skip=False))
             share = choices.share(choices.best)
-        return self._plan(shape, share or 0.0, draft=draft)
+        return self._plan(shape, share or 0.0, draft=draft, resting=resting)
+
+    def shifts(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
+        """The log-odds to add to each request's calibrated confidences, from its own earlier rounds."""
+        return self._yields.shifts(ids, contexts)
+
+    def _look_ahead(self, shape: StepShape) -> None:
+        contexts, self._forecast_at = shape.each_context, self._steps
+        forecast = self._yields.forecast(shape.ids, contexts)
+        self._all, self._fewer = _Outlook(forecast, weigh(shape, forecast, self.cost, self._freedom)), None
+        self._limit_requests(shape)
+        if not self._freedom.may_rest or shape.requests == 1 or self.falls_back:
+            return
+        rests = not_worth_drafting(shape, forecast, self.cost, self._all.choices)
+        if 0 < (count := int(rests.sum())) < shape.requests:
+            forecast = self._yields.forecast([*compress(shape.ids, ~rests)], [*compress(contexts, ~rests)])
+            choices = weigh(shape.without_blocks(count), forecast, self.cost, self._freedom)
+            choices = replace(choices, best=choices.best_with_drafts)
+            self._fewer = _Outlook(forecast, choices, frozenset(compress(shape.ids, rests)))
 
     def _is_due(self, ids: Sequence[Hashable], last: float) -> bool:
         """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
         return len(ids) <= tuning.ROUNDS_PER_STEP * max(self._steps - last, 1)
 
-    def _explore(self, shape: StepShape, usual: int) -> int:
-        choices, freedom, probe = self._choices, self._freedom, None
+    def _choose(self, shape: StepShape, *, explores: bool) -> tuple[_Outlook, int, bool, bool]:
+        """The outlook and the choice to go by, whether that is a trial, and whether drafting pays."""
+        choices, fewer = self._all.choices, self._fewer
+        tokens, seconds, usual = choices.tokens, choices.seconds, 0 if self.falls_back else choices.best
+        count = len(tokens)
+        if fewer and not self.falls_back:  # its best is one more choice
+            best = fewer.choices.best
+            tokens, seconds = (
+                np.append(tokens, fewer.choices.tokens[best]),
+                np.append(seconds, fewer.choices.seconds[best]),
+            )
+            usual = count if fewer.choices.rate > choices.rate else usual
+        choice = self._explore(shape, tokens, seconds, usual) if explores else usual
+        if fewer and choice == count:
+            return fewer, fewer.choices.best, False, usual > 0
+        return self._all, choice, choice != usual, usual > 0
+
+    def _explore(self, shape: StepShape, tokens: Floats, seconds: Floats, usual: int) -> int:
+        choices, freedom, probe = self._all.choices, self._freedom, None
         if self.falls_back:  # a probe must be able to show the fault
             latency = self.watchdog.latency
             probe = choices.best_with_drafts if latency.over else int(choices.budgets.searchsorted(shape.blocks))
-            if not latency.over or choices.seconds[probe] * self.pace > latency.limit_seconds:
-                choices = replace(choices, tokens=np.ones_like(choices.tokens))  # what it would gain is no gain
+            if not latency.over or seconds[probe] * self.pace > latency.limit_seconds:
+                tokens = np.ones_like(tokens)  # what it would gain is no gain
 
         def doubts() -> Floats:
-            found = np.zeros(len(choices.budgets))
+            found, count, load = np.zeros(len(tokens)), len(choices.budgets), (shape.requests, shape.context_tokens)
             if self.live_cost and probe is None:
-                size = shape.requests, shape.context_tokens, shape.anchors + choices.budgets
-                found = self.live_cost.doubts(*size, first_is_plain=freedom.may_skip, trims=freedom.ragged)
+                sizes = shape.anchors + choices.budgets
+                found[:count] = self.live_cost.doubts(
+                    *load, sizes, first_is_plain=freedom.may_skip, trims=freedom.ragged
+                )
+                if len(found) > count:
+                    found[count] = 1 / (1 + self.live_cost.times_known(*load)[1])
             if usual == 0 and freedom.may_skip:  # plain steps tell nothing of the text
-                found[probe or slice(1, None)] += self._forecast.doubt * self.watchdog.suspicion
+                found[probe or slice(1, count)] += self._all.forecast.doubt * self.watchdog.suspicion
             return found
 
-        return self._exploration.choose(self._steps, choices, usual, doubts)
+        return self._exploration.choose(self._steps, tokens, seconds, usual, doubts)
 
     def _limit_requests(self, shape: StepShape) -> None:
         if (floor := self._options.min_user_tokens_per_s) is not None:
             floor *= self.pace
             most = max(2 * shape.requests, self._max_requests or 0)  # costs far beyond the batch are a guess
-            self._max_requests = largest_batch(floor, most, shape, self._forecast, self.cost, self._freedom.may_skip)
+            self._max_requests = largest_batch(
+                floor, most, shape, self._all.forecast, self.cost, self._freedom.may_skip
+            )
 
-    def _plan(self, shape: StepShape, share: float, *, draft: bool) -> Plan:
+    def _plan(self, shape: StepShape, share: float, *, draft: bool, resting: frozenset[Hashable] = frozenset()) -> Plan:
         # With one length for the batch, the budget moves by a draft for each request.
         stride = 1 if self._freedom.ragged else max(shape.blocks, 1)
         strides = math.floor(share * math.ceil(shape.max_drafts / stride) + 1 / 2)
@@ -144,6 +202,7 @@ class Controller:
             length=None if self._freedom.ragged else strides,
             cap_only=self._options.policy == "cap-accept",
             draft=draft,
+            resting=resting,
             max_requests=self._max_requests,
         )
 
@@ -161,5 +220,8 @@ class Controller:
         confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
         if self.live_cost:
             self.calibration.learn(rounds, confidences)
-        ids = outcome.ids if len(rounds) == len(outcome.ids) else list(compress(outcome.ids, outcome.proposed))
-        self._yields.learn(ids, survival(confidences))
+        drafted = np.flatnonzero(outcome.proposed).tolist()
+        contexts = [0] * len(drafted) if outcome.contexts is None else outcome.contexts[drafted].tolist()
+        self._yields.learn(
+            [outcome.ids[at] for at in drafted], contexts, confidences, rounds if self.live_cost else None
+        )

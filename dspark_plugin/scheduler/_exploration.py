@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._choice import Choices
 from dspark_plugin.scheduler._yield import Floats
 
 
@@ -22,12 +21,12 @@ class Exploration:
         self._debt = 0.0  # steps
         self._chosen_at = 0
 
-    def choose(self, step: int, choices: Choices, usual: int, doubts: Callable[[], Floats]) -> int:
+    def choose(self, step: int, tokens: Floats, seconds: Floats, usual: int, doubts: Callable[[], Floats]) -> int:
         if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
             return usual
         self._debt, self._chosen_at = max(self._debt - waited * tuning.TRIAL_SHARE, 0.0), step
         # A model that was badly wrong must not put the trial that would correct it out of reach.
-        losses = np.minimum(choices.steps_lost(usual), tuning.TRIAL_DEBT_STEPS)
+        losses = np.minimum(seconds / seconds[usual] - tokens / tokens[usual], tuning.TRIAL_DEBT_STEPS)
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
         self._debt += max(float(losses[choice]), 0.0)

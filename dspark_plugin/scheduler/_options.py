@@ -11,6 +11,7 @@ from dspark_plugin.support import InputError, describe
 Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 # The last two read the current block's confidences, which the engines never have on the host in time.
 REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
+_SHORTEST_WINDOW = 16  # it must hold a block
 
 
 class Options(BaseModel):
@@ -35,6 +36,9 @@ class Options(BaseModel):
         allow_inf_nan=False,
         description="Under auto, decode plainly while over 1 in 100 steps that draft take longer than this.",
     )
+    draft_window: Literal["auto", "off"] | int = Field(
+        default="auto", description="The recent tokens that the drafter attends to: auto, off or a number."
+    )
     trace: Path | None = Field(default=None, description="A file to record rounds in, for `plan` or `calibrate`.")
 
     @classmethod
@@ -55,6 +59,15 @@ class Options(BaseModel):
         if isinstance(value, bool):
             raise ValueError("Input should be a number")
         return value
+
+    @field_validator("draft_window", mode="before")
+    @classmethod
+    def _a_word_or_a_length(cls, value: Any) -> Any:
+        if (text := str(value).strip().lower()) in ("auto", "off"):
+            return text
+        if not (text.isdecimal() and _SHORTEST_WINDOW <= int(text) < 2**31):
+            raise ValueError(f"Input should be 'auto', 'off' or a number of tokens, at least {_SHORTEST_WINDOW}")
+        return int(text)
 
     @model_validator(mode="after")
     def _options_fit_the_policy(self) -> Self:

@@ -1,7 +1,7 @@
 """What passes between an adapter and the controller. Drafts are counted without anchor or bonus token."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler.confidence import Trace
-from dspark_plugin.scheduler.cost import StepSample
+from dspark_plugin.scheduler.cost import StepSample, Timing
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,22 +26,44 @@ class StepShape:
     prefill_tokens: int = 0
     context_tokens: int = 0
     """Tokens already in the KV cache, summed over the requests."""
+    contexts: Sequence[int] | None = None
+    """The same for each of `ids`. By default all have the mean."""
 
     @property
     def anchors(self) -> int:
         """Each request that decodes sends one anchor token through the target."""
         return len(self.ids)
 
+    @property
+    def each_context(self) -> Sequence[int]:
+        return self.contexts or [self.context_tokens // self.requests] * self.anchors
+
     @classmethod
-    def decoding(cls, ids: Sequence[Hashable], block_size: int, context_tokens: int) -> Self:
-        """A step in which every request holds a whole block, and none prefills."""
+    def decoding(cls, ids: Sequence[Hashable], block_size: int, context_tokens: int | Sequence[int]) -> Self:
+        """A step in which every request holds a whole block, and none prefills. Contexts may come summed."""
+        contexts, total = (
+            (context_tokens, sum(context_tokens)) if isinstance(context_tokens, Sequence) else (None, context_tokens)
+        )
         count = len(ids)
-        return cls(requests=count, ids=ids, blocks=count, max_drafts=count * block_size, context_tokens=context_tokens)
+        return cls(
+            requests=count,
+            ids=ids,
+            blocks=count,
+            max_drafts=count * block_size,
+            context_tokens=total,
+            contexts=contexts,
+        )
 
     def ahead(self, block_size: int) -> Self:
         """Such a step of this one's decoding requests. With none, it is of one request that is not yet known."""
         ids = self.ids or [None]
-        return self.decoding(ids, block_size, self.context_tokens * len(ids) // self.requests)
+        prefilled = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
+        return self.decoding(ids, block_size, self.contexts or prefilled)
+
+    def without_blocks(self, count: int) -> Self:
+        """Of a step that `decoding` made: the same, if so many requests do not draft."""
+        blocks = self.blocks - count
+        return replace(self, blocks=blocks, max_drafts=self.max_drafts // self.blocks * blocks) if count else self
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,6 +76,8 @@ class Plan:
     """Run whole blocks through the target, and let the budget limit only what is accepted."""
     draft: bool = True
     """Run the drafter: for this step or, in an engine that drafts at a step's end, for the next."""
+    resting: frozenset[Hashable] = frozenset()
+    """Requests that are left out of that draft pass."""
     max_requests: int | None = None
     """Admit no request while this many are running."""
 
@@ -97,17 +121,20 @@ class Outcome:
         )
 
 
-def untimed_sample(shape: StepShape, plan: Plan | None, *, drafted: bool) -> StepSample | None:
-    """What a step's time will be a sample of. None for a step whose time would say more about its prefill."""
+def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_planned: bool = True) -> StepSample:
+    """What a step's time will be a sample of. `blocks` were drafted for it."""
     drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
-    tokens = shape.anchors + drafts + shape.prefill_tokens
+    requests, tokens = shape.requests, shape.anchors + drafts + shape.prefill_tokens
+    timing = Timing.DECODE if as_planned else Timing.OTHER
     if shape.prefill_tokens >= tuning.MOST_PREFILL_SHARE * tokens:
-        return None
+        requests, tokens, timing = shape.anchors, shape.anchors + drafts, Timing.PREFILL
+    ragged = plan is not None and plan.length is None
     return StepSample(
-        requests=shape.requests,
+        requests=requests,
         tokens=tokens,
-        context_tokens=shape.context_tokens,
-        drafted=drafted,
-        trimmed=drafted and drafts < shape.max_drafts and plan is not None and plan.length is None,
+        context_tokens=shape.context_tokens * requests // shape.requests,
+        drafted=blocks / max(shape.anchors, 1),
+        trimmed=ragged and blocks > 0 and (drafts < shape.max_drafts or blocks < shape.anchors),
         seconds=0.0,
+        timing=timing,
     )

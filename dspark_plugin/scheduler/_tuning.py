@@ -6,6 +6,8 @@ REQUEST_MEMORY_STEPS = 50
 """How long a request's rounds count. Its text can change, and a shorter memory would mistake luck for that."""
 PRIOR_ROUNDS = 2
 """What the traffic's yield counts for against a request's own. Requests differ almost as much as their rounds do."""
+PRIOR_SHIFT_LABELS = 1.0
+"""The precision with which the head's error on one request is known beforehand, in log-odds."""
 TRAFFIC_MEMORY_ROUNDS = 400
 """Enough rounds to span several requests."""
 SURVIVAL_BINS = 16
@@ -21,6 +23,8 @@ TRIAL_DEBT_STEPS = 6
 """Trials may run ahead of that share. With each debt of this many steps, they are e times harder to justify."""
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
+PLAIN_TRIALS = 4
+"""A plain step is tried this many times as often as another, since the reported speed-up rests on its time."""
 STEPS_BETWEEN_TRIALS = 3
 """An engine has up to two steps in flight, and a trial should be heard from before the next."""
 
@@ -72,7 +76,7 @@ POOR_ACCEPTANCE = 0.15
 """Of first drafts. A weak drafter on hard text reaches this, and a broken one does not."""
 SHARE_OF_USUAL = 0.35
 """Hard text can bring acceptance down to this share of the usual with nothing wrong."""
-CLEAN_ROUNDS = 32
-"""Without NaN, before that alarm clears."""
+CLEAN_STEPS = 32
+"""Without NaN, before that alarm clears. A request that overflows rests, and drafts only every few steps."""
 SLOW_STEPS = 4
 """The fewest that show a rate over one in a hundred. As many fast ones in a row clear that alarm."""

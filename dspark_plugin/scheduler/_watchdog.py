@@ -9,6 +9,7 @@ import numpy as np
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._change import ChangeTest
 from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.scheduler.cost import Timing
 
 _PERCENT = 100
 
@@ -80,13 +81,13 @@ class Watchdog:
         self.latency = _Latency(math.inf if max_p99_step_ms is None else max_p99_step_ms / 1000)
         self.nan_rounds = 0
         self._mostly_nan = False
-        self._clean_rounds = tuning.CLEAN_ROUNDS
+        self._clean_steps = tuning.CLEAN_STEPS
 
     @property
     def alarms(self) -> dict[Cause, bool]:
         return {
             Cause.ACCEPTANCE: self.acceptance.collapsed,
-            Cause.NAN: self._clean_rounds < tuning.CLEAN_ROUNDS,
+            Cause.NAN: self._clean_steps < tuning.CLEAN_STEPS,
             Cause.LATENCY: self.latency.over,
         }
 
@@ -102,7 +103,7 @@ class Watchdog:
 
     def observe(self, outcome: Outcome) -> None:
         for sample in outcome.timed:
-            if sample.drafted:
+            if sample.drafted and sample.timing is Timing.DECODE:
                 self.latency.update(sample.seconds)
         if not (blocks := int(np.count_nonzero(outcome.proposed))):
             return
@@ -114,6 +115,6 @@ class Watchdog:
                 nans, label_lens, accepted = int(broken.sum()), label_lens[~broken], accepted[~broken]
             self.nan_rounds += nans
             self._mostly_nan = 2 * nans >= blocks
-            self._clean_rounds = 0 if nans else self._clean_rounds + blocks
+            self._clean_steps = 0 if nans else self._clean_steps + 1
         if labels := int(np.count_nonzero(label_lens)):
             self.acceptance.update(labels, int(np.count_nonzero(accepted)))

@@ -15,9 +15,8 @@ from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVer
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
-from dspark_plugin.cpu import DeferredWrites, argmax, kernel
+from dspark_plugin.cpu import argmax, kernel
 
-_context = DeferredWrites()
 _strided: dict[tuple[float, int, int], NDArray[np.float32]] = {}
 
 
@@ -179,28 +178,6 @@ def reject(original: Callable[..., None], **given: Any) -> None:
     given["accept_index"].copy_(index)
     given["accept_token_num"].copy_(accepted)
     return None
-
-
-def store_context(original: Callable[..., None], drafter: Any, **given: Any) -> None:
-    """Project only the rows that were kept, and only once the drafter runs."""
-    slots, lengths = given.get("cache_loc_2d"), given.get("commit_lens")
-    if slots is None or lengths is None or given.get("swa_loc") is not None:
-        _context.flush()
-        return original(drafter, **given)
-
-    def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:
-        rows = {"target_hidden": states, "positions": positions, "cache_loc": slots}
-        with torch.inference_mode():
-            original(drafter, **given | rows | {"cache_loc_2d": None, "commit_lens": None})
-
-    kept = torch.from_numpy(np.flatnonzero(np.arange(slots.shape[1]) < lengths.numpy()[:, None]))
-    rows = given["target_hidden"], given["positions"], slots.view(-1)
-    return _context.add(write, *(tensor.index_select(0, kept) for tensor in rows))
-
-
-def run_drafter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _context.flush()
-    return original(*args, **kwargs)
 
 
 def assign_slots(

@@ -51,14 +51,6 @@ _KERNEL_HOOKS = (
         f"{_IN_TORCH}:scatter_into",
     ),
 )
-# A GPU brings the drafter's cache up to date on every step, so under graphs these are left out.
-_DEFERRING_HOOKS = (
-    Hook(
-        "sglang.srt.speculative.dspark_components.dspark_draft:DraftBlockProposer._run_forward",
-        wrapper=f"{_IN_TORCH}:run_drafter",
-    ),
-    Hook(f"{_DRAFTER}:DSparkDraftMixin.write_target_hidden_kv", wrapper=f"{_IN_TORCH}:store_context"),
-)
 
 
 @functools.cache
@@ -71,7 +63,7 @@ def prepare_process(*, lora: bool) -> None:
         stand_in_for_cuda()
         hooks += _KERNEL_HOOKS + GRAPH_HOOKS
     elif not cpu_interprets_all_kernels():
-        hooks += _KERNEL_HOOKS + _DEFERRING_HOOKS
+        hooks += _KERNEL_HOOKS
     if mismatches := install(hooks):
         raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
     # A CPU does its work as it is asked for, so there is never anything to wait for.

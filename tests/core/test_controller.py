@@ -116,22 +116,22 @@ def test_a_request_is_judged_by_its_own_rounds_and_a_new_one_by_the_traffics(rag
 
 def test_a_forecast_changes_nothing():
     yields = Yields(BLOCK, ragged=True)
-    yields.learn("ab", np.full((2, BLOCK), 0.5))
+    yields.learn("ab", [9, 9], np.full((2, BLOCK), 0.5), None)
     before = pickle.dumps(yields)
-    yields.forecast("abc")
+    yields.forecast("abc", [9, 9, 900])
     assert pickle.dumps(yields) == before
 
 
 @pytest.mark.parametrize("requests", [1, 2, 4, 16, 64])
 def test_the_forecast_is_what_ranking_a_batch_of_that_size_gains(requests):
-    blocks = survival(synthetic(2.5).chances)
+    blocks, contexts = synthetic(2.5).chances, [0] * requests
     steps = blocks[: len(blocks) // requests * requests].reshape(-1, requests, 7)
-    true = np.sort(steps.reshape(len(steps), -1))[:, ::-1].mean(axis=0).cumsum()
+    true = np.sort(survival(steps).reshape(len(steps), -1))[:, ::-1].mean(axis=0).cumsum()
     yields, forecasts = Yields(7, ragged=True), []
     for step in steps[:700]:
         yields.count_step(tokens=requests, overruns=0)
-        yields.learn(range(requests), step)
-        forecasts.append(yields.forecast(range(requests)).gains[1:])
+        yields.learn(range(requests), contexts, step, None)
+        forecasts.append(yields.forecast(range(requests), contexts).gains[1:])
     assert requests + np.mean(forecasts[100:], axis=0) == pytest.approx(requests + true, rel=0.04)
 
 
@@ -139,10 +139,12 @@ def test_requests_that_have_ended_are_forgotten():
     yields, sizes = Yields(BLOCK, ragged=True), []
     for step in range(6000):
         yields.count_step(tokens=3, overruns=0)
-        yields.learn(["lasting", step, -1 - step], np.array([[0.9] * BLOCK, [0.1] * BLOCK, [0.1] * BLOCK]))
+        yields.learn(
+            ["lasting", step, -1 - step], [0] * 3, np.array([[0.9] * BLOCK, [0.1] * BLOCK, [0.1] * BLOCK]), None
+        )
         sizes.append(len(yields._means))
     assert max(sizes[3000:]) <= 1.1 * max(sizes[:3000]) < 2000
-    assert yields.forecast(["lasting"]).gains[1] == pytest.approx(0.9)
+    assert yields.forecast(["lasting"], [0]).gains[1] == pytest.approx(0.9)
 
 
 def test_every_tuned_value_has_a_name_and_a_reason():
@@ -150,7 +152,7 @@ def test_every_tuned_value_has_a_name_and_a_reason():
     folder = ROOT / "dspark_plugin/scheduler"
     lines = (folder / "_tuning.py").read_text().splitlines()
     reasons = [after for line, after in pairwise(lines) if re.match(r"[A-Z_]+ = ", line)]
-    assert len(reasons) <= 31
+    assert len(reasons) <= 33
     assert all(reason.startswith('"""') for reason in reasons)
     formats = {"_tuning.py", "_profile.py", "_trace.py", "_calibration.py"}
     numbers = {

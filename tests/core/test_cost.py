@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
+from dspark_plugin.scheduler.cost._graphs import Graphs
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import Profile, additive_table, load_profile, save_profile, token_table
 from dspark_plugin.support._errors import InputError
@@ -24,7 +25,11 @@ TRUE = CostModel(
 def timed(rng, noise):
     """The shapes that the vLLM adapter times."""
     shapes = [(2**power, 64, length, True) for power in range(9) for length in (7, 3, 1, 0)]
-    shapes += [(2**power, 64, 0, False) for power in range(9)] + [(32, 4096, 0, True), (32, 4096, 0, False)]
+    shapes += [(2**power, 64, 0, False) for power in range(9)] + [
+        (32, 4096, 7, True),
+        (32, 4096, 0, True),
+        (32, 4096, 0, False),
+    ]
     samples = []
     for requests, context, length, drafted in shapes:
         shape = {"requests": requests, "tokens": requests * (length + 1), "context_tokens": requests * context}
@@ -62,10 +67,10 @@ def test_the_fit_prices_a_draft_below_a_request():
 def test_the_fit_is_monotone_and_positive_whatever_the_noise(seed):
     rng = np.random.default_rng(seed)
     samples = timed(rng, 1.0)[: int(rng.integers(1, 48))]
-    fitted = fit_cost_model(samples, buckets=(8, 16, 64) if seed % 2 else ())
+    fitted = fit_cost_model(samples, Graphs(buckets=(8, 16, 64) if seed % 2 else ()))
     grid = np.array(
         [
-            [fitted.seconds(requests=r, tokens=np.arange(1, 3000, 7), context_tokens=c) for c in (0, 10**3, 10**6)]
+            [fitted.seconds(requests=r, tokens=r * np.arange(1, 30), context_tokens=r * c) for c in (0, 10**3, 10**6)]
             for r in (1, 9, 900)
         ]
     )
@@ -75,7 +80,9 @@ def test_the_fit_is_monotone_and_positive_whatever_the_noise(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_saved_profile_reads_back_the_same(tmp_path, seed):
-    model = fit_cost_model(timed(np.random.default_rng(seed), 0.1), buckets=(8, 16))
+    model = fit_cost_model(
+        timed(np.random.default_rng(seed), 0.1), Graphs(buckets=(8, 16), widths={1: (2, 4)}, draft_requests=4)
+    )
     save_profile(
         tmp_path / "p.json", profile := Profile.of(model, origin='simulated, with "quotes"', key={"engine": "none"})
     )
@@ -148,7 +155,7 @@ OURS = {"format": "dspark-profile", "version": 1, "verify": {"at": [1, 2], "seco
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (OURS | {"version": 2}, "upgrade dspark-plugin"),
+        (OURS | {"version": 3}, "upgrade dspark-plugin"),
         (OURS | {"format": "dspark-calibration"}, "'dspark-profile' file is needed"),
         (OURS | {"fixed_second": 1}, "did you mean 'fixed_seconds'"),
         (OURS | {"fixed_seconds": -1}, "'fixed_seconds' must be finite and not negative"),

@@ -20,6 +20,7 @@ from dspark_plugin.runtime.serving._start import Settings, start_controller
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.scheduler.cost import Graphs, Timing
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support._errors import InputError
@@ -45,7 +46,7 @@ def short_pause(monkeypatch):
 
 def start(key=KEY, **options):
     settings = Settings.read(Options.parse(options), key.block_size)
-    guard, scheduling = start_controller(settings, key, ragged=True, drafting=Drafting.AT_START, buckets=())
+    guard, scheduling = start_controller(settings, key, ragged=True, drafting=Drafting.AT_START, graphs=Graphs())
     return guard, scheduling.description
 
 
@@ -53,7 +54,7 @@ def serve(guard, steps=150):
     """A step takes 10 ms, 2 ms a token and 5 ms to draft. The head is sure of drafts that are never accepted."""
     for _ in range(steps):
         plan = guard.plan(SHAPE)
-        sample = untimed_sample(SHAPE, plan, drafted=plan.draft)
+        sample = untimed_sample(SHAPE, plan, blocks=SHAPE.blocks * plan.draft)
         outcome = Outcome(
             ids=SHAPE.ids,
             proposed=np.full(4, 3 * plan.draft),
@@ -196,8 +197,11 @@ def test_a_fingerprint_follows_the_weights_and_not_the_path(tmp_path):
 
 
 def test_a_step_that_is_mostly_prefill_is_no_sample():
-    assert untimed_sample(dataclasses.replace(SHAPE, prefill_tokens=500), Plan(budget=12), drafted=True) is None
-    assert untimed_sample(dataclasses.replace(SHAPE, prefill_tokens=2), Plan(budget=12), drafted=True).tokens == 18
+    assert (
+        untimed_sample(dataclasses.replace(SHAPE, prefill_tokens=500), Plan(budget=12), blocks=4).timing
+        is Timing.PREFILL
+    )
+    assert untimed_sample(dataclasses.replace(SHAPE, prefill_tokens=2), Plan(budget=12), blocks=4).tokens == 18
 
 
 def test_the_clock_reports_a_step_once_the_device_has_finished_it(monkeypatch):
@@ -215,7 +219,7 @@ def test_the_clock_reports_a_step_once_the_device_has_finished_it(monkeypatch):
         assert [timed.seconds for timed in clock.finished()] == seconds
     for _ in range(10):  # with no reader, it reuses its events
         clock.mark(None)
-    assert len(clock._marks) + len(clock._free) == 4
+    assert len(clock._marks) + len(clock._free) == 8
 
 
 def test_the_device_calibrates_as_the_controller_does():
@@ -223,5 +227,6 @@ def test_the_device_calibrates_as_the_controller_does():
     controller.calibration.table = rng.random((3, 2, 3))
     logits, kinds = rng.choice([-np.inf, -2, 0.5, 3, np.nan], (8, 3)), rng.integers(0, 3, 8)
     calibrate = Calibrator(slots=2, requests=16, block_size=3, device=torch.device("cpu"))
-    found = calibrate(torch.tensor(logits, dtype=torch.float32), controller.calibration.table, kinds)
-    assert found.numpy() == pytest.approx(controller.calibration.confidences(logits, kinds), abs=1e-6)
+    shifts = rng.normal(size=8)
+    found = calibrate(torch.tensor(logits, dtype=torch.float32), controller.calibration.table, kinds, shifts)
+    assert found.numpy() == pytest.approx(controller.calibration.confidences(logits, kinds, shifts), abs=1e-6)

@@ -47,11 +47,13 @@ def _start(flags, found):
     publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
     scheduler = Scheduler(args, ports)
     runner = scheduler.tp_worker.model_runner
+    widths = getattr(scheduler.draft_worker, "dspark_widths", {})
+    runners = [runner.decode_cuda_graph_runner, *(width.graphs for width in widths.values())]
     found.update(
         stage="started",
         back_end=runner.attn_backend.prefill_attention_backend_str,
-        mode="ragged" if ragged_verify_compact_enabled() else "whole blocks",
-        graphs=len(runner.decode_cuda_graph_runner.backend._graphs) if uses_graphs() else 0,
+        mode="ragged" if ragged_verify_compact_enabled() else "one length" if widths else "whole blocks",
+        graphs=sum(len(each.backend._graphs) for each in runners) if uses_graphs() else 0,
     )
     return scheduler
 

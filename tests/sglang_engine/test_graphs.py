@@ -45,7 +45,7 @@ def check_replays(sglang, models=("target", "drafter")):
     [
         (speculation(policy="fixed"), {}),
         ([*speculation(policy="fixed"), NO_OVERLAP], {}),
-        ([*speculation(), "--attention-backend=triton"], {}),
+        ([*speculation(policy="fixed"), "--attention-backend=triton"], {}),
         ([*speculation(), NO_OVERLAP], STOCK),
         (speculation(), STOCK | {"SGLANG_RAGGED_VERIFY_MODE": "compact"}),
     ],

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.deepseek_v4 import tiny_checkpoint
-from tests.matrix import DEVICES, SET_UPS, Cell, check_row
+from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.sglang_engine.servers import speculation
 from tests.support import CLEAN_ENV, PAIRS, ROOT, with_config, write_json
 
@@ -20,6 +20,8 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_p
 # As changes to the reference target's config. Their weights are random.
 TARGETS = {
     "dense": {},
+    "FP8": {"quantization_config": FP8},
+    "AWQ": {"quantization_config": FOUR_BITS},
     "MoE": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": 4, **_EXPERTS},
     "MLA": {
         "architectures": ["DeepseekV2ForCausalLM"],
@@ -39,6 +41,11 @@ LAUNCHES = {
     "routed experts": ("MoE", "--enable-return-routed-experts"),
     "MLA target": ("MLA", ""),
     "small graph limit": ("dense", "--cuda-graph-max-bs-decode=8"),
+    "FP8 weights": ("FP8", "--speculative-draft-model-quantization=unquant"),
+    "4-bit weights": ("AWQ", "--speculative-draft-model-quantization=unquant"),
+    "FP8 KV cache": ("dense", "--kv-cache-dtype=fp8_e4m3"),
+    "drafter window": ("short drafter", ""),
+    "Triton": ("dense", "--attention-backend=triton"),
     "trtllm_mha": ("dense", "--attention-backend=trtllm_mha"),
     "FlashInfer": ("dense", "--attention-backend=flashinfer"),
     "MLA target on FlashInfer": ("MLA", "--attention-backend=flashinfer"),
@@ -60,6 +67,8 @@ def launcher(device):
         for kind, keys in TARGETS.items():
             path = with_config(PAIRS / "qwen3/target", Path(name, kind), **keys)
             models[kind] = [f"--model-path={path}", "--load-format=dummy", *speculation()]
+        short = with_config(PAIRS / "qwen3/drafter-markov", Path(name, "short"), trained_length=64)
+        models["short drafter"] = [*models["dense"][:2], *speculation(short)]
 
         def launch(target, flags, env, then=None):
             folder = Path(tempfile.mkdtemp(dir=name))
@@ -93,13 +102,15 @@ def tried_on(device):
 
 
 @pytest.mark.parametrize("set_up", dict.fromkeys([*SET_UPS, *LAUNCHES]))
-def test_each_launch_gets_as_far_as_stocks_with_the_same_graphs(set_up):
+def test_each_launch_gets_as_far_as_stocks_and_keeps_its_graphs(set_up):
     cells = {device: [tried_on(device)[set_up, arm][0] for arm in ("stock", "plugin")] for device in DEVICES}
     for device, (stock, ours) in cells.items():
         stock_log, log = (tried_on(device)[set_up, arm][1] for arm in ("stock", "plugin"))
         if ours.stage == "started":
-            assert (stock.mode, stock.graphs) == ("whole blocks", ours.graphs)
-            assert re.findall(r"dspark-plugin \d\S*: (ragged|whole blocks)", log) == [ours.mode]
+            assert stock.mode == "whole blocks"
+            assert stock.graphs <= ours.graphs <= {"ragged": 2, "one length": 3.2}.get(ours.mode, 1) * stock.graphs
+            assert re.findall(r"dspark-plugin \d\S*: (ragged|one|whole)", log) == ours.mode.split()[:1]
+            assert "goes without steps" not in log
         else:  # SGLang's own refusal, and no failure of the declared device
             assert ours.stage == "nothing", log[-3000:]
             assert log.splitlines()[-1] == stock_log.splitlines()[-1]

@@ -1,4 +1,4 @@
-"""The net under start-up: where the plugin's mode cannot hold, the launch is stock's, and one line says why."""
+"""The net under start-up: where the plugin's mode cannot hold, the next best one runs, and one line says why."""
 
 import functools
 import gc
@@ -12,14 +12,15 @@ from tests.sglang_engine.test_drafters import check_rounds
 from tests.support import PAIRS, expected, with_config, with_tensors
 
 ROWS = expected()[:3]
+ONE_LENGTH = "one verify length for the whole batch"
 KV_BYTES_PER_TOKEN = (4 + 2) * 2 * 64 * 4  # the target's and the drafter's layers, keys and values, in float32
 
 
-def check_whole_blocks(sglang, reason):
+def check_whole_blocks(sglang, reason, mode="whole blocks, as in stock SGLang"):
     with sglang.counted() as count:
         check_rounds(sglang, ROWS)
     assert count["replayed_steps"] == count["steps"]
-    assert "whole blocks, as in stock SGLang, because" in sglang.startup_line
+    assert f"{mode}, because" in sglang.startup_line
     assert reason in sglang.startup_line
 
 
@@ -61,15 +62,18 @@ def test_the_ragged_buffers_come_out_of_the_kv_cache():
 
 
 def test_with_no_room_for_them_the_launch_takes_stocks_memory():
-    check = functools.partial(check_whole_blocks, reason="0.2 MiB of the 0.8 MiB that are left for the KV cache")
+    check = functools.partial(
+        check_whole_blocks, reason="0.2 MiB of the 0.8 MiB that are left for the KV cache", mode=ONE_LENGTH
+    )
     assert memory_of(800_000, "on", check) == memory_of(800_000, "off")
 
 
-def test_a_drafter_that_sglang_loads_only_for_whole_blocks_gets_them(tmp_path):
+def test_a_drafter_that_sglang_loads_only_without_its_head_gets_one_length(tmp_path):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"])
     with_tensors(drafter, drop=["confidence_head.proj.weight", "confidence_head.proj.bias"])
     with server(*speculation(drafter)) as sglang:
-        check_whole_blocks(sglang, "SGLang refuses any other here (DSpark confidence head is enabled but")
+        assert sglang.generate([row["prompt_ids"] for row in ROWS]) == [row["output_ids"] for row in ROWS]
+        assert f"{ONE_LENGTH}, because SGLang refuses any other here (DSpark confidence head" in sglang.startup_line
 
 
 def breaking(name):
@@ -86,15 +90,24 @@ def test_an_error_of_the_plugins_own_fails_no_launch(name, reason):
         check_whole_blocks(sglang, f"{reason} (division by zero)")
 
 
+def without_widths():
+    from sglang_ext import _widths
+
+    _widths._build = lambda *args: 1 / 0
+
+
+def test_where_narrower_steps_cannot_be_captured_the_launch_is_stocks():
+    with server(*speculation(), "--attention-backend=triton", spies=[without_widths]) as sglang:
+        check_whole_blocks(sglang, "the graphs of a narrower step could not be captured")
+
+
 @pytest.mark.parametrize(
     ("flags", "spy", "reason"),
     [
-        (["--attention-backend=triton"], None, "the triton attention back end cannot"),
-        (["--enable-lora", "--max-lora-rank=4", "--lora-target-modules=q_proj"], None, "SGLang refuses any other"),
-        (["--mem-fraction-static=0.5"], functools.partial(on_a_device_with, 800_000), "trimming them would take"),
+        (["--attention-backend=triton"], without_widths, "the graphs of a narrower step could not"),
         ([], functools.partial(breaking, "start_controller"), "its scheduler did not start"),
     ],
-    ids=["back end", "arguments", "memory", "an error"],
+    ids=["graphs", "an error"],
 )
 def test_an_option_that_whole_blocks_cannot_honour_stops_the_launch(flags, spy, reason, tmp_path):
     flags = *speculation(max_p99_step_ms=50, trace=tmp_path / "t.jsonl"), *flags
@@ -105,4 +118,4 @@ def test_an_option_that_whole_blocks_cannot_honour_stops_the_launch(flags, spy, 
 
 def test_options_that_ask_for_whole_blocks_get_them():
     with server(*speculation(policy="fixed", learn=False), "--attention-backend=triton") as sglang:
-        check_whole_blocks(sglang, "the triton attention back end")
+        check_whole_blocks(sglang, "the triton attention back end", ONE_LENGTH)

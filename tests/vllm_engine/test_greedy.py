@@ -12,11 +12,12 @@ POLICIES = ["auto", "fixed", "cap-accept"]
 
 def check_counters(count):
     """Ours agree with each other, and with vLLM's own."""
-    assert count["proposed_tokens"] == 7 * count["rounds"] == count["vllm:spec_decode_num_draft_tokens"]
-    assert count["rounds"] == count["vllm:spec_decode_num_drafts"]
+    blocks = count["rounds"] - count["plain_rounds"]
+    assert count["proposed_tokens"] == 7 * blocks == count["vllm:spec_decode_num_draft_tokens"]
+    assert blocks == count["vllm:spec_decode_num_drafts"]
     assert count["accepted_tokens"] == count["vllm:spec_decode_num_accepted_tokens"] > 0
     assert count["vllm:spec_decode_num_verified_tokens"] == count["verified_tokens"]
-    assert count["plain_rounds"] == count["controller_errors"] == 0
+    assert count["controller_errors"] == 0
 
 
 def check_policy(policy, count, rows):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests import deepseek_v4
-from tests.matrix import DEVICES, SET_UPS, Cell, check_row
+from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, with_config, write_json
 from tests.vllm_engine.engines import speculation
 
@@ -42,6 +42,12 @@ def launches(folder):
         "routed experts": {"model": moe, "enable_return_routed_experts": True},
         "MLA target": {"model": with_config(TARGET, folder / "mla", **latent)},
         "small graph limit": {"max_cudagraph_capture_size": 32},
+        "FP8 weights": {"model": with_config(TARGET, folder / "fp8", **heads, quantization_config=FP8)},
+        "4-bit weights": {"model": with_config(TARGET, folder / "awq", **heads, quantization_config=FOUR_BITS)},
+        "FP8 KV cache": {"kv_cache_dtype": "fp8"},
+        "drafter window": {
+            "speculative_config": speculation(model=with_config(drafter, folder / "short", trained_length=64))
+        },
         "data and expert parallelism": {"model": moe, "data_parallel_size": 2, "enable_expert_parallel": True},
         "DeepSeek-V4": {
             "model": deepseek_v4.tiny_checkpoint(folder / "v4"),

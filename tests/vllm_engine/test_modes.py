@@ -18,7 +18,7 @@ from dspark_plugin.scheduler._controller import Controller
 from tests.support import expected
 from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
 from vllm_ext import _launch
-from vllm_ext._graphs import captured_lengths
+from vllm_ext._graphs import captured
 from vllm_ext._launch import SPECIAL_MODELS, launch_of
 
 ROWS = expected()
@@ -126,7 +126,7 @@ def test_one_length_has_graphs_for_the_lengths_that_its_policy_takes(options, le
 
     monkeypatch.setattr(Controller, "plan", noting)
     with engine(speculation(options=steep | {"learn": True} | options), **UNIFORM) as vllm:
-        assert captured_lengths(vllm.runner.cudagraph_manager) == lengths
+        assert tuple(width - 1 for width in captured(vllm.runner).widths) == lengths
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert taken
     assert taken <= set(lengths)

@@ -13,7 +13,6 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import cpu_captures_graphs, cpu_interprets_all_kernels, swapped
 from vllm_ext.cpu import _kernels
-from vllm_ext.cpu._drafter import defer_context
 from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
 
@@ -46,11 +45,8 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
             speed_up(layer)
 
     def compile_or_warm_up_model(self) -> Any:
-        if cpu_captures_graphs():
-            if self.model_runner.needs_cudagraph_capture():
-                self.model_runner.capture_model()
-        elif not cpu_interprets_all_kernels():
-            defer_context(self.model_runner)
+        if cpu_captures_graphs() and self.model_runner.needs_cudagraph_capture():
+            self.model_runner.capture_model()
         return super().compile_or_warm_up_model()
 
     def determine_available_memory(self) -> int:

@@ -33,6 +33,8 @@ class Acceptance:
     predicted_survival: list[float] | None
     variants: dict[str, float]
     """The accepted length under each config that was tried."""
+    by_context: dict[str, list[dict[str, float]]]
+    """For each `draft_window` that was tried."""
 
 
 def variants_of(description: Description, layers: int) -> dict[str, Description]:
@@ -46,7 +48,9 @@ def variants_of(description: Description, layers: int) -> dict[str, Description]
     return variants
 
 
-def summarise(measured: Mapping[str, Blocks], calibration: Calibration) -> Acceptance:
+def summarise(
+    measured: Mapping[str, Blocks], calibration: Calibration, by_context: dict[str, list[dict[str, float]]]
+) -> Acceptance:
     blocks, slots = measured[AS_GIVEN], np.arange(len(calibration.scale))
     exists = blocks.room[:, None] > slots
     passed, reached = (blocks.accepted[:, None] > slots).sum(0), (exists & (blocks.accepted[:, None] >= slots)).sum(0)
@@ -62,6 +66,7 @@ def summarise(measured: Mapping[str, Blocks], calibration: Calibration) -> Accep
         survival=(passed / total).tolist(),
         predicted_survival=predicted,
         variants={name: each.accepted_length for name, each in measured.items()},
+        by_context=by_context,
     )
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,7 @@ class Examination:
     sps: Path | None = None
     sts: Path | None = None
     prompts: Path | None = None
+    context: Sequence[int] = ()
     static: bool = False
     dtype: str | None = None
     block_size: int | None = None
@@ -129,14 +130,15 @@ class Examination:
     ) -> Iterator[Finding]:
         from dspark_plugin.commands.doctor._acceptance import measure
         from dspark_plugin.commands.doctor._answers import answered
-        from dspark_plugin.commands.doctor._diagnosis import diagnose, summarise, variants_of
+        from dspark_plugin.commands.doctor._contexts import judge_contexts, measure_contexts
+        from dspark_plugin.commands.doctor._diagnosis import AS_GIVEN, diagnose, summarise, variants_of
         from dspark_plugin.commands.doctor._weights import check_embedding
         from dspark_plugin.decoding import Target
         from dspark_plugin.drafter.model import load_drafter
         from dspark_plugin.scheduler.confidence import load_calibration, read_calibration
 
         target = Target(name.folder, dtype=self.dtype or "auto")
-        drafter = load_drafter(checkpoint, target.model)
+        drafter = load_drafter(checkpoint, target.model, "off")
         yield from check_embedding(drafter, target.model)
         if not (texts := answered(target, prompts)):
             yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
@@ -149,7 +151,9 @@ class Examination:
             cause = f"{sts} covers {positions} of the {description.block_size} positions measured, so it is left out"
             yield Finding("note", "calibration", cause, "Read the predicted survival as the head's own")
             sts = None
-        self.acceptance = summarise(measured, load_calibration(sts, description.block_size))
+        contexts = measure_contexts(target, drafter, texts, measured[AS_GIVEN], self.context)
+        self.acceptance = summarise(measured, load_calibration(sts, description.block_size), contexts)
+        yield from judge_contexts(contexts, description)
         dtype = str(target.model.dtype).removeprefix("torch.")
         odd_taps = any(each.check == "taps" for each in self.findings)
         yield from diagnose(self.acceptance, measured, variants, dtype, odd_taps=odd_taps)

@@ -42,6 +42,14 @@ def _acceptance(found: dict[str, Any]) -> str:
     ]
     lines.append(textwrap.indent(as_text(rows), "  "))
     lines += [f"  with {name}: {length:.2f}" for name, length in list(found["variants"].items())[1:]]
+    windows = found["by_context"]
+    rows = [["context up to", "rounds", "accepted length", *(f"with window {name}" for name in list(windows)[1:])]]
+    for row in windows["off"]:
+        lengths = (
+            {each["up_to"]: each["accepted_length"] for each in own}.get(row["up_to"]) for own in windows.values()
+        )
+        rows.append([row["up_to"], row["rounds"], *lengths])
+    lines.append(textwrap.indent(as_text(rows), "  "))
     return "\n".join(lines)
 
 

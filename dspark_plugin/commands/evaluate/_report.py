@@ -31,17 +31,28 @@ def position_rows(report: dict[str, Any]) -> list[list[object]]:
     return rows
 
 
+def context_rows(report: dict[str, Any]) -> list[list[object]]:
+    rows: list[list[object]] = [["drafter", "temperature", "context up to", "rounds", "accepted length"]]
+    return rows + [
+        [run["drafter"], f"{run['temperature']:g}", *row.values()]
+        for run in report["runs"]
+        for row in run["by_context"]
+    ]
+
+
 def time_rows(report: dict[str, Any]) -> list[list[object]]:
     rows: list[list[object]] = [["drafter", "temperature", *(f"{phase}, s" for phase in report["runs"][0]["seconds"])]]
     return rows + [[run["drafter"], f"{run['temperature']:g}", *run["seconds"].values()] for run in report["runs"]]
 
 
 def report_text(report: dict[str, Any]) -> str:
-    return "\n\n".join([report["origin"], *(as_text(rows(report)) for rows in (length_rows, position_rows, time_rows))])
+    return "\n\n".join(
+        [report["origin"], *(as_text(rows(report)) for rows in (length_rows, position_rows, context_rows, time_rows))]
+    )
 
 
 def report_page(report: dict[str, Any]) -> str:
-    parts: list[Part] = [report["origin"], length_rows(report), position_rows(report)]
+    parts: list[Part] = [report["origin"], length_rows(report), position_rows(report), context_rows(report)]
     for temperature in dict.fromkeys(run["temperature"] for run in report["runs"]):
         runs = [run for run in report["runs"] if run["temperature"] == temperature]
         for domain in _groups(runs[0]):

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch
 from scipy.special import expit
 
 from dspark_plugin.commands.calibrate import rounds_of
+from dspark_plugin.commands.evaluate._contexts import by_context
 from dspark_plugin.decoding import Decoder, Generation, Sampling, Target
-from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.scheduler import threshold
 from dspark_plugin.scheduler.confidence import Trace
-from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import Prompt, all_lengthened
 from dspark_plugin.support.reports import progress, with_progress
 
 PHASES = ("draft", "head", "schedule", "verify", "sample", "commit")
@@ -63,18 +66,31 @@ def compare(
     prompts: Sequence[tuple[str, Prompt]],
     temperatures: Sequence[float],
     *,
+    contexts: Sequence[int] = (0,),
+    windows: Sequence[WindowOption] = ("auto",),
     dtype: str,
     device: str,
     **options: Any,
 ) -> dict[str, Any]:
-    """`prompts` come with their domains."""
+    """`prompts` come with their domains, and each runs once for each of `contexts`, lengthened to that."""
     runs, loaded = [], Target(target, dtype=dtype, device=device)
     hardware = f"{hardware_name(loaded.model.device)}, in {str(loaded.model.dtype).removeprefix('torch.')}"
-    for drafter in drafters:
-        decoder = Decoder._of(loaded, Checkpoint(drafter))
+    domains, ids = zip(
+        *((domain, loaded.encode(each, at)) for at, (domain, each) in enumerate(prompts, 1)), strict=True
+    )
+    if max(contexts) >= loaded.max_length:
+        raise InputError(
+            f"--context {max(contexts)} leaves no room for an answer: the target takes {loaded.max_length}"
+        )
+    prompts = [pair for context in contexts for pair in zip(domains, all_lengthened(ids, context), strict=True)]
+    for drafter, window in product(drafters, windows):
+        decoder = Decoder._of(loaded, Checkpoint(drafter), window)
+        name = drafter + f", window {window}" * (len(windows) > 1)
         for temperature in temperatures:
-            progress(f"Running {drafter} at temperature {temperature:g}")
-            runs.append({"drafter": drafter, **_evaluate(decoder, prompts, temperature, **options)})
+            progress(f"Running {name} at temperature {temperature:g}")
+            runs.append(
+                {"drafter": name, "draft_window": window, **_evaluate(decoder, prompts, temperature, **options)}
+            )
     origin = (
         f"Measured with {target} in the reference decoder, on {hardware}: {len(prompts)} prompts, "
         f"at most {options['max_new_tokens']} new tokens, every block verified whole."
@@ -96,6 +112,7 @@ def _evaluate(
         "block_size": block_size,
         **_summary(generations, block_size),
         "domains": {domain: _summary(each, block_size) for domain, each in by_domain.items() if domain},
+        "by_context": by_context((len(each.prompt_ids), each.accepted_drafts_per_round) for each in generations),
         "seconds": {phase: stopwatch.seconds[phase] for phase in PHASES},
     }
 

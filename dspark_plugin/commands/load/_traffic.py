@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 
-from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support.prompts import Prompt, lengthened
 
 _MOST_PROMPTS = 4096
 Encode = Callable[[Prompt, int], list[int]]
@@ -51,8 +51,7 @@ class Traffic:
         lap, place = divmod(number, len(self._prompts))
         domain, ids = self._prompts[place]
         start = place * len(self._text) // len(self._prompts) + 1
-        filler = (self._text[at % len(self._text)] for at in range(start, start + context - len(ids)))
-        return Question(number, domain, [*filler, *ids], lap)
+        return Question(number, domain, lengthened(ids, context, self._text, start), lap)
 
     def prompt_length(self, context: int) -> float:
         return fmean(max(len(ids), context) for _, ids in self._prompts)

@@ -65,17 +65,17 @@ class Scene:
     steps: int = 2000
 
     def seconds(
-        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: bool = True
+        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0
     ) -> NDArray[np.float64]:
         return self.cost.seconds(
             requests=requests,
             tokens=requests + verified,
             context_tokens=requests * self.context,
             drafts=drafted,
-            trims=drafted & (verified < requests * self.workload.block_size),
+            trims=(drafted > 0) & (verified < requests * self.workload.block_size),
         )
 
-    def step(self, rows: Lengths, lengths: Lengths, *, drafted: bool = True) -> Step:
+    def step(self, rows: Lengths, lengths: Lengths, *, drafted: float = 1.0) -> Step:
         verified = np.arange(self.workload.block_size) < lengths[:, None]
         return Step(
             requests=len(rows),
@@ -138,41 +138,44 @@ class SimulatedServer:
         self.controller = Controller(
             options=options,
             calibration=Calibration.identity(block_size),
-            cost=LiveCost(start, block_size=block_size, buckets=scene.cost.buckets),
+            cost=LiveCost(start, block_size=block_size, graphs=scene.cost),
             ragged=True,
             drafting=Drafting.AT_START,
+            may_rest=True,
         )
         self._rng = np.random.default_rng(seed)
         self._late: deque[Outcome] = deque()
         self._plan = Plan(budget=0)
         self._steps = 0
 
-    def batch(self, requests: int) -> tuple[Sequence[int], Lengths, int]:
-        """The ids of a step's requests, their blocks and their context. Here no request ever ends."""
-        return range(requests), self.scene.workload.rows(self._steps, requests), requests * self.scene.context
+    def batch(self, requests: int) -> tuple[Sequence[int], Lengths, list[int]]:
+        """The ids of a step's requests, their blocks and their contexts. Here no request ever ends."""
+        return range(requests), self.scene.workload.rows(self._steps, requests), [self.scene.context] * requests
 
     def step(self) -> Step:
         scene, block_size = self.scene, self.scene.workload.block_size
-        ids, rows, context_tokens = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
-        shape = StepShape.decoding(ids, block_size, context_tokens)
+        ids, rows, contexts = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
+        shape = StepShape.decoding(ids, block_size, contexts)
         plan = self._plan = self.controller.plan(shape)
         self._steps += 1
         logits, kinds = scene.workload.logits[rows], scene.workload.kinds[rows]
-        lengths = allocate(survival(self.controller.calibration.confidences(logits, kinds)), plan.budget)
-        step = scene.step(rows, lengths, drafted=plan.draft)
+        drafts = np.array([plan.draft and request not in plan.resting for request in ids])
+        confidences = self.controller.calibration.confidences(logits, kinds, self.controller.shifts(ids, contexts))
+        lengths = allocate(survival(confidences), plan.budget, block_size * drafts)
+        step = scene.step(rows, lengths, drafted=float(drafts.mean()))
 
         lucky = self._rng.random(logits.shape) < scene.workload.chances[rows]
-        sample = untimed_sample(shape, plan, drafted=plan.draft)
-        assert sample is not None
+        sample = untimed_sample(shape, plan, blocks=int(drafts.sum()))
         self.accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths)
         self._late.append(
             Outcome(
                 ids=ids,
-                proposed=np.full(len(ids), block_size * plan.draft),
+                proposed=block_size * drafts,
                 verify_lens=lengths,
                 accepted=self.accepted,
                 confidence_logits=logits if plan.draft else None,
                 kinds=kinds,
+                contexts=np.array(contexts),
                 timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
             )
         )

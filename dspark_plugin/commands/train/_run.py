@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dspark_plugin.commands.train import _answers, _export, _initial
 from dspark_plugin.commands.train._held_out import calibrate_saved
 from dspark_plugin.commands.train._loop import Loop
@@ -22,6 +24,7 @@ from dspark_plugin.support import InputError, read_object, write_object
 from dspark_plugin.support.reports import progress
 
 _CALIBRATING_SHARE, _MOST_CALIBRATING_SECONDS = 0.08, 300
+_USUAL_TEXTS, _SHORTEST_LENGTH = 0.9, 256
 
 
 def train(
@@ -71,6 +74,7 @@ def train(
     if not ranks.first:
         return None
 
+    config = config | _trained_length(corpus, config, fresh=not recipe.init)
     description = _export.save_drafter(store.folder, student, config, recipe, embeddings=embeddings)
     say("Calibrating")
     clock = Clock(run.seconds + loop.seconds)
@@ -106,6 +110,14 @@ def _config(recipe: Recipe, target: Target) -> dict[str, Any]:
         )
     load_drafter(checkpoint := Checkpoint(recipe.init), target.model)  # to fail before any prompt is answered
     return read_object(checkpoint.config_path())
+
+
+def _trained_length(corpus: Corpus, config: dict[str, Any], *, fresh: bool) -> dict[str, int]:
+    """A power of two that nearly all texts fit in. What an earlier trainer did not state stays unknown."""
+    if not (fresh or config.get("trained_length")):
+        return {}
+    length = np.quantile([len(prompt) + len(answer) for prompt, answer in corpus], _USUAL_TEXTS)
+    return {"trained_length": max(2 ** math.ceil(math.log2(length)), config.get("trained_length") or _SHORTEST_LENGTH)}
 
 
 def _revision(recipe: Recipe) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._description import Description, size_misfits
+from dspark_plugin.drafter._window import WindowOption, added_window, with_window
 from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.support import InputError
 
@@ -110,9 +111,10 @@ def _some(names: list[str]) -> str:
     return "; ".join(names[:6]) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
 
 
-def load_drafter(checkpoint: Checkpoint, target: Any) -> Drafter:
+def load_drafter(checkpoint: Checkpoint, target: Any, window: WindowOption = "auto") -> Drafter:
     """The drafter on the device and in the type of a Transformers `target`, which lends what it lacks."""
     description = checkpoint.description()
+    description = with_window(description, added_window(description, window))
     drafter = empty_drafter(description, checkpoint.name)
     if misfits := size_misfits(description, target.config.get_text_config().to_dict()):
         raise InputError(f"{checkpoint.name} {next(iter(misfits.values()))}. Use the target that it was trained for")

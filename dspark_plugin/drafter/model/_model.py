@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from dspark_plugin.drafter._description import Description
+from dspark_plugin.drafter._description import Backbone, Description
 from dspark_plugin.drafter.model._heads import ConfidenceHead, sequential_head
 from dspark_plugin.drafter.model._layers import KeysValues, Qwen3Layer, decoder_layer, norm, rotary_embedding
 
@@ -26,7 +26,7 @@ class Drafter(nn.Module):
     def __init__(self, description: Description) -> None:
         super().__init__()
         assert description.backbone is not None
-        self.description, self._backbone = description, description.backbone
+        self.description = description
         backbone, width = description.backbone, description.hidden_size
         self.embed_tokens = nn.Embedding(description.vocab_size, width)
         self.fc = nn.Linear(len(description.target_layer_ids) * description.target_hidden_size, width, bias=False)
@@ -40,6 +40,10 @@ class Drafter(nn.Module):
         self.register_buffer("d2t", torch.zeros(description.draft_vocab_size, dtype=torch.long) if reduced else None)
         with torch.device("cpu"):  # its table is computed, not loaded, so it must be real even in an empty model
             self.rotary_emb = rotary_embedding(backbone, width)
+
+    @property
+    def _backbone(self) -> Backbone:
+        return cast(Backbone, self.description.backbone)
 
     def features(self, hidden_states: Sequence[Tensor]) -> Tensor:
         """The taps, side by side, from the `hidden_states` that Transformers returns for the target."""

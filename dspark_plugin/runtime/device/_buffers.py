@@ -51,15 +51,18 @@ class HostRing:
 
 
 class Calibrator:
-    """Applies the controller's calibration on the device, to each request by its kind."""
+    """Applies the controller's calibration on the device, to each request by its kind and with its own shift."""
 
     def __init__(self, *, slots: int, requests: int, block_size: int, device: torch.device) -> None:
         self._ring = HostRing(slots, (requests, 2, block_size), device)
         self._rows = torch.zeros(requests, 2, block_size, dtype=torch.float32, device=device)
 
-    def __call__(self, logits: Tensor, table: NDArray[np.floating], kinds: NDArray[np.integer]) -> Tensor:
+    def __call__(
+        self, logits: Tensor, table: NDArray[np.floating], kinds: NDArray[np.integer], shifts: NDArray[np.floating]
+    ) -> Tensor:
         """[requests, block_size] confidences. A NaN logit gives 0."""
         pinned, array = self._ring.next(len(kinds))
         array[:] = table[kinds]
+        array[:, 1] += shifts[:, None]
         rows = self._rows[: len(kinds)].copy_(pinned, non_blocking=True)
         return torch.addcmul(rows[:, 1], logits, rows[:, 0]).sigmoid_().nan_to_num_(0.0)

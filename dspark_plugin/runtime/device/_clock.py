@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 
-from dspark_plugin.scheduler.cost import StepSample
+from dspark_plugin.scheduler.cost import StepSample, Timing
+
+UPKEEP = StepSample(requests=0, tokens=0, context_tokens=0, drafted=0, seconds=0, timing=Timing.OTHER)
+"""For time that went into the drafter's cache."""
 
 
 def hardware_name(device: torch.device) -> str:
@@ -43,12 +46,12 @@ class StepClock:
 
     def __init__(self, slots: int, device: torch.device) -> None:
         on_host = device.type == "cpu"
-        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(slots + 2))
+        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(3 * slots + 2))
         self._free: deque[Any] = deque(events)
         self._marks: deque[tuple[Any, StepSample | None]] = deque()
 
     def mark(self, sample: StepSample | None) -> None:
-        """End a step. With no sample, its time is of no use."""
+        """End a step, or one of up to three parts of it. With no sample, the engine was idle."""
         event = self._free.pop() if self._free else self._marks.popleft()[0]
         event.record()
         self._marks.append((event, sample))

@@ -29,6 +29,8 @@ COUNTERS = {
     "dspark_step_seconds_total": "Their measured time.",
     "dspark_predicted_step_seconds_total": "Their time by the cost model.",
     "dspark_step_error_seconds_total": "The absolute difference between the two.",
+    "dspark_busy_seconds_total": "The time of all steps, prefill included, while a speed-up could be estimated.",
+    "dspark_estimated_plain_seconds_total": "What the same work would have taken with no drafts.",
     "dspark_graph_steps_total": "Timed steps that fitted a graph bucket.",
     "dspark_graph_padding_tokens_total": "Tokens of padding in those steps.",
     "dspark_controller_errors_total": "Errors in the plugin. None of them fails a request.",
@@ -36,7 +38,7 @@ COUNTERS = {
 GAUGES = {
     "dspark_calibration_ece": "Expected calibration error of survival, over recent observed prefixes.",
     "dspark_calibration_brier": "Brier score of the same.",
-    "dspark_estimated_speedup": "Recent tokens a second, over the cost model's for steps with no draft.",
+    "dspark_estimated_speedup": "Recent traffic's speed over its speed with no drafts. NaN while it cannot be known.",
     "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
     "dspark_alarm": "1 while the watchdog sees this fault.",
     "dspark_fallback": "1 while the watchdog holds the server to plain decoding.",

@@ -1,7 +1,6 @@
 """From each verified step to its metrics and alarms."""
 
 import logging
-from bisect import bisect_left
 from collections import defaultdict, deque
 
 import numpy as np
@@ -10,22 +9,30 @@ from dspark_plugin.runtime.monitoring._alarms import AlarmLog
 from dspark_plugin.runtime.monitoring._guard import GuardedController
 from dspark_plugin.runtime.monitoring._metrics import MetricUpdates
 from dspark_plugin.runtime.monitoring._scores import Reliability
+from dspark_plugin.runtime.monitoring._speed import SpeedUp
 from dspark_plugin.scheduler import Cause, Outcome, Watchdog, survival
-from dspark_plugin.scheduler.cost import Samples, StepSample
+from dspark_plugin.scheduler.cost import Graphs, Samples, StepSample, Timing
 
 logger = logging.getLogger(__name__)
 
 _STEPS_PER_REFRESH = 16  # of the gauges that take work
 _SCORED_ROUNDS, _SCORED_MEMORY = 32, 5000  # of each step; labels
 _DRIFTED, _RESTORED = 0.1, 0.05  # ECE, beyond what chance gives
-_TIMES_KEPT, _SPEED_DECAY = 512, 0.9  # steps; for each refresh
+_TIMES_KEPT = 512  # steps
 
 
 class Monitor:
     """With no controller, as where an engine takes only whole blocks, it still counts and watches acceptance."""
 
-    def __init__(self, guard: GuardedController | None, block_size: int, buckets: tuple[int, ...] = ()) -> None:
-        self._guard, self._buckets = guard, buckets
+    def __init__(
+        self,
+        guard: GuardedController | None,
+        block_size: int,
+        graphs: Graphs | None = None,
+        length_limit: tuple[int, str] | None = None,
+    ) -> None:
+        """`length_limit` is a context, and what to log when the first request passes it."""
+        self._guard, self._graphs, self._length_limit = guard, graphs or Graphs(), length_limit
         self._controller = guard.controller if guard else None
         self._watchdog = guard.controller.watchdog if guard else Watchdog()
         self._reliability, self._log = Reliability(_SCORED_MEMORY), AlarmLog()
@@ -33,9 +40,8 @@ class Monitor:
         self._raised = dict.fromkeys(Cause, False)
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
         self._unpriced: list[StepSample] = []
-        self._speed = np.zeros(4)  # tokens for each round, steps; seconds if plain, seconds
+        self._speed_up = SpeedUp(guard.controller) if guard else None
         self._steps = self._nan_rounds = 0
-        self._gained = 0.0
         self._ece = np.nan
         self._drifted = self._falls_back = self._failed = False
 
@@ -59,12 +65,16 @@ class Monitor:
         return dict(report)
 
     def _measure(self, outcome: Outcome, report: MetricUpdates) -> None:
-        if self._controller:
+        if self._speed_up:
             self._unpriced += outcome.timed
+            self._speed_up.count(outcome)
         if not (rounds := len(outcome.proposed)):
+            del self._unpriced[:-_TIMES_KEPT]  # a server may do nothing but prefill
             return
         self._steps += 1
-        self._gained += 1
+        if self._length_limit and outcome.contexts is not None and outcome.contexts.max() > self._length_limit[0]:
+            logger.warning("%s", self._length_limit[1])
+            self._length_limit = None
         report["dspark_steps_total"], report["dspark_rounds_total"] = 1, rounds
         if outcome.replayed:
             report["dspark_replayed_steps_total"] = 1
@@ -89,7 +99,6 @@ class Monitor:
             dspark_accepted_tokens_total=accepted,
             dspark_wasted_tokens_total=max(verified - accepted, 0),
         )
-        self._gained += accepted / len(caps)
         if self._controller and (drafted := outcome.drafted()):
             some = slice(self._steps % (stride := -(-len(drafted.kinds) // _SCORED_ROUNDS)), None, stride)
             confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])
@@ -99,30 +108,23 @@ class Monitor:
         self._ece, report["dspark_calibration_brier"], by_chance = self._reliability.scores()
         report["dspark_calibration_ece"] = self._ece
         self._drifted = bool(self._ece - by_chance > (_RESTORED if self._drifted else _DRIFTED))
-        samples, gained, self._unpriced, self._gained = self._unpriced, self._gained, [], 0.0
-        if not (samples and self._controller):
+        timed, self._unpriced = self._unpriced, []
+        report.update(self._speed_up.refresh(timed) if self._speed_up else {})
+        if not (self._controller and (samples := [sample for sample in timed if sample.timing is Timing.DECODE])):
             return
         seconds = [sample.seconds for sample in samples]
         self._times += seconds
         report["dspark_timed_steps_total"], report["dspark_step_seconds_total"] = len(samples), sum(seconds)
         report["dspark_step_p99_seconds"] = sorted(self._times)[int(0.99 * len(self._times))]
-        for sample in samples:
-            if (at := bisect_left(self._buckets, sample.tokens)) < len(self._buckets):
-                report["dspark_graph_steps_total"] += 1
-                report["dspark_graph_padding_tokens_total"] += self._buckets[at] - sample.tokens
+        tokens, requests = np.array([(sample.tokens, sample.requests) for sample in samples]).T
+        if (sizes := self._graphs.graph_tokens(tokens, requests)).any():
+            report["dspark_graph_steps_total"] = int(np.count_nonzero(sizes))
+            report["dspark_graph_padding_tokens_total"] = int((sizes - tokens)[sizes > 0].sum())
         if self._controller.prices_steps:
             cost = self._controller.cost
-            steps, pace = Samples.of(samples, cost.buckets), self._controller.pace
-            tokens = np.where(steps.drafted, steps.requests, steps.tokens)
-            plain = cost.seconds(
-                requests=steps.requests, tokens=tokens, context_tokens=steps.context_tokens, drafts=False
-            )
-            predicted, plain = pace * steps.predicted_by(cost), pace * plain
+            predicted = self._controller.pace * Samples.of(samples, cost).predicted_by(cost)
             report["dspark_predicted_step_seconds_total"] = float(predicted.sum())
             report["dspark_step_error_seconds_total"] = float(np.abs(predicted - seconds).sum())
-            self._speed = _SPEED_DECAY * self._speed + (gained, _STEPS_PER_REFRESH, plain.sum(), predicted.sum())
-            gained, counted, plain_seconds, spent_seconds = self._speed.tolist()
-            report["dspark_estimated_speedup"] = gained / counted * plain_seconds / spent_seconds
 
     def _watch(self, outcome: Outcome, report: MetricUpdates) -> None:
         watchdog = self._watchdog

@@ -29,7 +29,10 @@ class Startup:
     mode: Mode
     reason: str
     scheduling: Scheduling | None = None
-    has_confidence_head: bool = True
+    confidences: str
+    """Where they come from."""
+    drafter_kv_tokens: int | None = None
+    """How many more tokens the KV cache would hold without the drafter's layers."""
 
     @property
     def line(self) -> str:
@@ -38,13 +41,12 @@ class Startup:
             Mode.UNIFORM: "one verify length for the whole batch",
             Mode.WHOLE: f"whole blocks, as in stock {self.engine}",
         }[self.mode]
-        line = f"dspark-plugin {__version__}: {mode}, because {self.reason}"
-        if not self.scheduling:
-            return f"{line}."
-        source = (
-            "the drafter's confidence head" if self.has_confidence_head else f"{self.engine}'s acceptance estimator"
-        )
-        return f"{line}. {self.scheduling.description}; confidences from {source}."
+        line = f"dspark-plugin {__version__}: {mode}, because {self.reason}."
+        if self.scheduling:
+            line += f" {self.scheduling.description}; confidences from {self.confidences}."
+        if self.drafter_kv_tokens:
+            line += f" The drafter's KV cache takes the room of {self.drafter_kv_tokens:,} tokens."
+        return line
 
     @property
     def info(self) -> dict[str, str]:

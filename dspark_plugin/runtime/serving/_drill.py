@@ -37,4 +37,7 @@ class DrilledController(Controller):
             share = min(
                 (length / self._block_size for length in self._freedom.lengths), key=lambda own: abs(own - share)
             )
-        return self._plan(shape, share, draft=True)
+        # Where blocks are trimmed, one request in three also stays out of the draft pass.
+        resting = frozenset(shape.ids[2::3] if share < 1 and self._freedom.may_rest else ())
+        shape = shape if self._drafts_ahead else shape.without_blocks(len(resting))
+        return self._plan(shape, share, draft=True, resting=resting)

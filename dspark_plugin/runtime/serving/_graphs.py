@@ -18,18 +18,19 @@ def added_shapes(
     The first width has half of them. Under `auto` that is the plain step's, which must keep up with plain decoding.
     """
     taken, sizes = {width for _, width in stock}, sorted(token_sizes)
-    widths = [width for width in _widths(options, block_size) if width not in taken]
+    widths = [width for width in wanted_widths(options, block_size) if width not in taken]
     shapes: list[Shape] = []
     for place, width in enumerate(widths):
         spare, others = len(stock) - len(shapes), len(widths) - place - 1
         share = math.ceil(spare / (1 + (others if place else bool(others))))
         if share and (most := min(max_requests, sizes[-1] // width)):
             grid = sorted({min(math.ceil(size / width), most) for size in sizes})
-            shapes += [(requests, width) for requests in _thinned(grid, share)]
+            shapes += [(requests, width) for requests in thinned(grid, share)]
     return shapes
 
 
-def _widths(options: Options, block_size: int) -> list[int]:
+def wanted_widths(options: Options, block_size: int) -> list[int]:
+    """Tokens for each request, with the most useful first."""
     if options.policy == "plain":
         return [1]
     if options.policy == "fixed":
@@ -38,7 +39,7 @@ def _widths(options: Options, block_size: int) -> list[int]:
     return [1, *sorted(halves - {1}, reverse=True)]
 
 
-def _thinned(grid: list[int], count: int) -> list[int]:
+def thinned(grid: list[int], count: int) -> list[int]:
     """Spaced as squares: padding then grows with the root of a batch's size, and the last size stays."""
     if len(grid) <= count:
         return grid

@@ -17,7 +17,7 @@ from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
 from dspark_plugin.scheduler import Controller, Drafting, Options, Outcome
 from dspark_plugin.scheduler.confidence import Calibration, Kind, load_calibration
-from dspark_plugin.scheduler.cost import CostModel, LiveCost, Profile, StepSample, fit_cost_model, load_profile
+from dspark_plugin.scheduler.cost import CostModel, Graphs, LiveCost, Profile, StepSample, fit_cost_model, load_profile
 from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Settings:
     def require_whole_blocks_suffice(self, reason: str) -> None:
         """For a launch that has no controller. `reason` says why, and follows the word "because"."""
         whole = self.options.policy == "fixed" and self.options.budget_fraction == 1
-        met = {"learn", *(("policy", "budget_fraction") if whole else ())}
+        met = {"learn", "draft_window", *(("policy", "budget_fraction") if whole else ())}
         self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
 
     def require_drafting_suffices(self) -> None:
@@ -70,7 +70,8 @@ def start_controller(
     *,
     ragged: bool,
     drafting: Drafting,
-    buckets: tuple[int, ...],
+    graphs: Graphs,
+    may_rest: bool = False,
     lengths: tuple[int, ...] = (),
     time_steps: Callable[[], Sequence[StepSample]] = tuple,
 ) -> tuple[GuardedController, Scheduling]:
@@ -83,9 +84,10 @@ def start_controller(
         "calibration": settings.calibration,
         "ragged": ragged,
         "lengths": lengths,
+        "may_rest": may_rest,
     }
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
-        line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), buckets)[1]}"
+        line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), graphs)[1]}"
         drilled = DrilledController(Path(drill_file), cost=None, drafting=drafting, **given)
         return GuardedController(drilled), Scheduling(options.policy, line)
     if options.policy in ("fixed", "plain"):
@@ -97,11 +99,11 @@ def start_controller(
     profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
     if misfit := profile and _misfit(profile, key):
         logger.warning("%s %s. Its costs are used as you asked, but not its calibration.", path, misfit)
-    cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), buckets)
+    cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), graphs)
     # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
     # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
     live = options.learn and options.policy == "auto"
-    learning = LiveCost(cost, block_size=key.block_size, buckets=buckets)
+    learning = LiveCost(cost, block_size=key.block_size, graphs=graphs)
     controller = Controller(cost=learning if live else learning.model, drafting=drafting, **given)
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
@@ -130,10 +132,10 @@ def _misfit(profile: Profile, key: Key) -> str | None:
     return f"was learned with {'; '.join(differences)}" if (differences := key.differences(profile.key)) else None
 
 
-def _timed(samples: Sequence[StepSample], buckets: tuple[int, ...]) -> tuple[CostModel | None, str]:
+def _timed(samples: Sequence[StepSample], graphs: Graphs) -> tuple[CostModel | None, str]:
     if samples:
         try:
-            return fit_cost_model(samples, buckets), f"costs timed in {len(samples)} shapes"
+            return fit_cost_model(samples, graphs), f"costs timed in {len(samples)} shapes"
         except (ValueError, RuntimeError):
             logger.exception("Could not fit a cost model to the steps that were timed.")
     return None, "costs assumed for now"

@@ -26,10 +26,13 @@ class LiveCalibration:
         self._waiting: list[Trace] = []
         self._steps_since_change = 0
 
-    def confidences(self, logits: NDArray[np.floating], kinds: NDArray[np.integer] | None = None) -> Floats:
-        """[rows, block_size] raw logits to confidences in [0, 1]. A NaN logit gives 0."""
+    def confidences(
+        self, logits: NDArray[np.floating], kinds: NDArray[np.integer] | None = None, shifts: Floats | None = None
+    ) -> Floats:
+        """[rows, block_size] raw logits to confidences in [0, 1], with each row's shift. A NaN logit gives 0."""
         rows = self.table[0] if kinds is None else self.table.take(kinds, axis=0)
-        return np.fmax((1 + np.tanh((logits * rows[..., 0, :] + rows[..., 1, :]) / 2)) / 2, 0.0)
+        biases = rows[..., 1, :] if shifts is None else rows[..., 1, :] + shifts[:, None]
+        return np.fmax((1 + np.tanh((logits * rows[..., 0, :] + biases) / 2)) / 2, 0.0)
 
     def learn(self, rounds: Trace, confidences: Floats) -> None:
         """Labels wait to be fitted together, and for longer the more there have been since a change."""

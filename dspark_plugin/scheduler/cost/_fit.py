@@ -1,16 +1,28 @@
 """Fitting the cost model to timed steps."""
 
+import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler.cost._graphs import Graphs
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
 Floats = NDArray[np.float64]
+
+
+class Timing(enum.Enum):
+    """What a step's time is a sample of."""
+
+    DECODE = enum.auto()
+    """A step that ran as it was planned. Costs are learned from no other."""
+    PREFILL = enum.auto()
+    """Mostly a prefill, which plain decoding would have run too. The sample's sizes are those of the rest."""
+    OTHER = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,9 +30,11 @@ class StepSample:
     requests: int
     tokens: int
     context_tokens: int
-    drafted: bool
+    drafted: float
+    """The share of the requests."""
     trimmed: bool = False
     seconds: float
+    timing: Timing = Timing.DECODE
 
 
 @dataclass(frozen=True)
@@ -28,50 +42,51 @@ class Samples:
     """Many steps, or means of steps, as one array for each field."""
 
     requests: Floats
-    tokens: Floats
-    """After padding."""
     context_tokens: Floats
     drafted: Floats
     trimmed: Floats
+    tokens: Floats
+    """After padding."""
+    eager: Floats
     seconds: Floats
 
     @classmethod
-    def of(cls, samples: Sequence[StepSample], buckets: Sequence[int]) -> "Samples":
-        rows = [(s.requests, s.tokens, s.context_tokens, s.drafted, s.trimmed, s.seconds) for s in samples]
-        columns = np.array(rows, dtype=np.float64).T
-        if buckets:
-            columns[1] = CostModel(buckets=tuple(buckets)).padded(columns[1])
-        return cls(*columns)
+    def of(cls, samples: Sequence[StepSample], graphs: Graphs) -> "Samples":
+        rows = [(s.requests, s.context_tokens, s.drafted, s.trimmed, s.tokens, False, s.seconds) for s in samples]
+        made = cls(*np.array(rows, dtype=np.float64).T)
+        made.tokens[:], made.eager[:] = graphs.as_run(made.tokens, made.requests)
+        return made
 
     def predicted_by(self, model: CostModel) -> Floats:
-        return replace(model, buckets=()).seconds(
-            requests=self.requests,
-            tokens=self.tokens,
-            context_tokens=self.context_tokens,
-            drafts=self.drafted,
-            trims=self.trimmed,
+        return model.seconds_as_run(
+            self.requests, self.context_tokens, self.drafted, self.trimmed, self.tokens, self.eager
         )
 
 
-def fit_cost_model(samples: Sequence[StepSample], buckets: Sequence[int] = ()) -> CostModel:
-    return fit_weighted(Samples.of(samples, buckets), np.ones(len(samples)), buckets)
+def fit_cost_model(samples: Sequence[StepSample], graphs: Graphs | None = None) -> CostModel:
+    graphs = graphs or Graphs()
+    return fit_weighted(Samples.of(samples, graphs), np.ones(len(samples)), graphs)
 
 
-def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> CostModel:
+def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel:
     """Least squares on relative error. Every coefficient is a non-negative rise, so the fit is monotone."""
     requests, tokens, seconds = samples.requests, samples.tokens, samples.seconds
     context, drafted = samples.context_tokens[:, None], samples.drafted[:, None]
     request_knots, token_knots = _knots(requests, 2), _knots(tokens, 2 ** (1 / tuning.CELLS_PER_OCTAVE))
-    request_ramps = _ramps(requests, request_knots)
+    drafting = requests * samples.drafted
+    draft_knots = _knots(np.concatenate([requests, drafting[drafting > 0]]), 2)
     columns = {
         "fixed": np.ones_like(context),
-        "requests": request_ramps,
+        "requests": _ramps(requests, request_knots),
         "kv": context,
         "verify": _ramps(tokens, token_knots),
-        "first_draft": drafted,
-        "draft": drafted * request_ramps,
+        "attention": context * (tokens / requests)[:, None],
+        "first_draft": drafted > 0,
+        "draft": _ramps(drafting, draft_knots),
         "draft_kv": drafted * context,
         "ragged": samples.trimmed[:, None],
+        "eager": samples.eager[:, None],
+        "draft_eager": graphs.drafts_eagerly(drafting)[:, None],
     }
     ends = np.cumsum([block.shape[1] for block in columns.values()])
     span = {name: slice(end - columns[name].shape[1], end) for name, end in zip(columns, ends, strict=True)}
@@ -79,14 +94,18 @@ def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> C
     width = errors.shape[1]
     # Trimming is free until the samples insist, since its price is easily mistaken for a flat curve.
     doubt = np.eye(width)[span["ragged"]] / np.median(seconds)
+    # Where all samples lie past the graphs' end, a cliff could stand in for the fixed costs.
+    cliffs = np.eye(width)[span["eager"].start :] * tuning.GUESS_SAMPLES / np.median(seconds)
     system = np.vstack(
         [
             errors,
             tuning.STIFFNESS * _bends(token_knots, span["verify"], width, tokens, seconds),
-            tuning.STIFFNESS * _bends(request_knots, span["draft"], width, requests, seconds),
+            tuning.STIFFNESS
+            * _bends(draft_knots, span["draft"], width, np.where(drafting, drafting, requests), seconds),
             # The curve in requests is stiffer, or it could trade places with the curve in tokens.
             _bends(request_knots, span["requests"], width, requests, seconds),
             doubt,
+            cliffs,
         ]
     )
     norms = np.maximum(np.linalg.norm(system, axis=0), np.finfo(float).eps)
@@ -99,12 +118,14 @@ def fit_weighted(samples: Samples, weights: Floats, buckets: Sequence[int]) -> C
         fixed_seconds=max(fitted["fixed"].item(), float((seconds / tokens).min() / tokens.max())),
         requests=_curve(request_knots, 0.0, fitted["requests"]),
         verify=_curve(token_knots, 0.0, fitted["verify"]),
-        draft=_curve(request_knots, fitted["first_draft"].item(), fitted["draft"]),
+        draft=_curve(draft_knots, fitted["first_draft"].item(), fitted["draft"]),
         kv_seconds_per_token=fitted["kv"].item(),
         draft_kv_seconds_per_token=fitted["draft_kv"].item(),
+        attention_seconds_per_pair=fitted["attention"].item(),
         ragged_seconds=fitted["ragged"].item(),
-        buckets=tuple(buckets),
-    )
+        eager_seconds=fitted["eager"].item(),
+        draft_eager_seconds=fitted["draft_eager"].item(),
+    ).with_graphs(graphs)
 
 
 def _knots(sizes: Floats, spacing: float) -> Floats:
@@ -125,7 +146,8 @@ def _ramps(sizes: Floats, knots: Floats) -> Floats:
 def _bends(knots: Floats, span: slice, width: int, sizes: Floats, seconds: Floats) -> Floats:
     """One row for each inner knot: its change of slope, as a share of the step's time there."""
     inner = knots[1:-1]
-    at_knot = sizes.round() == inner[:, None]
+    distances = np.abs(sizes.round() - inner[:, None])
+    at_knot = distances == distances.min(axis=1, keepdims=True)
     rows = np.zeros((len(inner), width))
     rows[:, span] = np.diff(np.eye(len(knots) - 1), axis=0) * (inner * at_knot.sum(1) / (at_knot @ seconds))[:, None]
     return rows

@@ -2,15 +2,14 @@
 
 import logging
 import math
-from bisect import bisect_left
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler.cost._fit import Floats, Samples, StepSample, fit_weighted
+from dspark_plugin.scheduler.cost._fit import Floats, Samples, StepSample, Timing, fit_weighted
+from dspark_plugin.scheduler.cost._graphs import Graphs
 from dspark_plugin.scheduler.cost._model import CostModel, guessed_cost
 
 logger = logging.getLogger(__name__)
@@ -24,9 +23,9 @@ class LiveCost:
     The model that it starts from fills in the shapes not yet seen, rescaled to those that were.
     """
 
-    def __init__(self, start: CostModel | None, *, block_size: int, buckets: tuple[int, ...]) -> None:
+    def __init__(self, start: CostModel | None, *, block_size: int, graphs: Graphs) -> None:
         self._profile, self._block_size = start and start.with_assumed_draft(), block_size
-        self.model = replace(self._profile or guessed_cost(), buckets=buckets)
+        self.model = (self._profile or guessed_cost()).with_graphs(graphs)
         self.steps = self._fitted_at = 0
         self.pace = 1.0
         """How much slower than `model` the machine is just now, in every shape alike."""
@@ -36,16 +35,18 @@ class LiveCost:
         self._news = 0.0
 
     def add(self, sample: StepSample) -> None:
-        if not 0 < sample.seconds < math.inf:
+        if sample.timing is not Timing.DECODE or not 0 < sample.seconds < math.inf:
             return
         self.steps += 1
-        buckets, seconds = self.model.buckets, sample.seconds / self.pace
-        tokens = buckets[at] if (at := bisect_left(buckets, sample.tokens)) < len(buckets) else sample.tokens
+        tokens, eager = map(int, self.model.as_run(sample.tokens, sample.requests))
+        seconds = sample.seconds / self.pace
         size, width = (
             round(tuning.CELLS_PER_OCTAVE * math.log2(n)) for n in (sample.requests, tokens / sample.requests)
         )
         context = (sample.context_tokens // sample.requests).bit_length()
-        cell = self._cell((size, width, context, sample.drafted, sample.trimmed))
+        cliffs = eager, self.model.drafts_eagerly(sample.drafted * sample.requests)
+        drafted = math.ceil(sample.drafted * tuning.CELLS_PER_OCTAVE), sample.drafted < 1
+        cell = self._cell((size, width, context, sample.trimmed, *drafted, *cliffs))
         *means, _, count, seen_at = self._table[cell].tolist()
         count, mean = count / (1 + (self.steps - seen_at) / tuning.COST_MEMORY_STEPS), means[-1]
         # An outlier is slow, never fast. So a far faster second sample shows that the first was one.
@@ -58,7 +59,7 @@ class LiveCost:
         if count:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
-        values = sample.requests, tokens, sample.context_tokens, sample.drafted, sample.trimmed, seconds
+        values = sample.requests, sample.context_tokens, sample.drafted, sample.trimmed, tokens, eager, seconds
         means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
         self._table[cell] = *means, width, count, self.steps
         # Fit often while samples land in young cells, and less often as the server ages.
@@ -70,18 +71,30 @@ class LiveCost:
         self, requests: int, context_tokens: int, tokens: NDArray[np.integer], *, first_is_plain: bool, trims: bool
     ) -> Floats:
         """For rising sizes of one batch's step, up to whole blocks: one over the times known of a step like each."""
+        seen, weights = self._near(requests, context_tokens)
+        padded = self.model.padded(tokens, requests)
+        widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / requests)).astype(np.intp)
+        drafting = weights * (seen.drafted > 0)
+        seen_widths = self._table[: len(weights), _WIDTH].astype(np.intp)
+        known = np.bincount(seen_widths, drafting * (seen.trimmed == trims), widths.max() + 1)[widths]
+        if trims:
+            known[-1] = drafting @ (1 - seen.trimmed)
+        found = 1 / (1 + known)
+        if first_is_plain:
+            found[0] = tuning.PLAIN_TRIALS / (1 + weights @ (seen.drafted == 0))
+        return found
+
+    def times_known(self, requests: int, context_tokens: int) -> tuple[float, float]:
+        """Of steps about this large: the plain ones, and those in which only some requests drafted."""
+        seen, weights = self._near(requests, context_tokens)
+        return float(weights @ (seen.drafted == 0)), float(weights @ (seen.drafted % 1 > 0))
+
+    def _near(self, requests: int, context_tokens: int) -> tuple[Samples, Floats]:
+        """The cells, with no weight for those of another load."""
         seen, weights = self._seen()
         near = np.abs(np.log2(seen.requests / requests)) < 1
         near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
-        widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(self.model.padded(tokens) / requests)).astype(np.intp)
-        drafting = weights * near * seen.drafted
-        seen_widths = self._table[: len(near), _WIDTH].astype(np.intp)
-        known = np.bincount(seen_widths, drafting * (seen.trimmed == trims), widths[-1] + 1)[widths]
-        if trims:
-            known[-1] = drafting @ (1 - seen.trimmed)
-        if first_is_plain:
-            known[0] = (weights * near) @ (1 - seen.drafted)
-        return 1 / (1 + known)
+        return seen, weights * near
 
     def _cell(self, key: tuple[int, ...]) -> int:
         if key not in self._cells:
@@ -110,16 +123,21 @@ class LiveCost:
         assumed[-1] = math.exp(level) * Samples(*assumed).predicted_by(prior)
         trust = np.full(assumed.shape[1], 1 if self._profile else tuning.GUESS_SAMPLES)
         samples = Samples(*np.hstack([self._table[: len(weights), :_WIDTH].T, assumed]))
-        self.model = fit_weighted(samples, np.concatenate([weights, trust]), self.model.buckets)
+        self.model = fit_weighted(samples, np.concatenate([weights, trust]), self.model)
 
     def _grid(self, most_requests: float) -> Floats:
         """The columns of `Samples`, untimed, for shapes that span what a server may meet."""
         whole, doublings = self._block_size, 2 ** np.arange(math.ceil(math.log2(most_requests)) + 1)
         lengths = [(0, False), *((length, True) for length in sorted({0, min(2, whole), whole}))]
-        rows = [
-            (requests, requests * (length + 1), requests * context, drafted, drafted and length < whole, 0)
+        shapes = [
+            StepSample(
+                requests=requests,
+                tokens=requests * (length + 1),
+                context_tokens=requests * context,
+                drafted=drafted,
+                trimmed=drafted and length < whole,
+                seconds=0,
+            )
             for requests, (length, drafted), context in product(doublings, lengths, (0, tuning.LONG_CONTEXT))
         ]
-        columns = np.array(rows, dtype=np.float64).T
-        columns[1] = self.model.padded(columns[1])
-        return columns
+        return np.array([*vars(Samples.of(shapes, self.model)).values()])

@@ -1,6 +1,6 @@
 """How long a step takes, by requests, tokens and context."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler.cost._graphs import Graphs
 
 _FAR = 2.0**30
 _GUESSED_STEP = 0.01
@@ -42,13 +43,14 @@ class Curve:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CostModel:
-    """Seconds for one step, monotone in every argument:
+class CostModel(Graphs):
+    """Seconds for one step, which never fall as it grows:
 
-        fixed + requests(R) + verify(bucket(tokens)) + kv · context + draft(R) + draft_kv · context + ragged
+        fixed + requests(R) + verify(padded tokens) + kv · context + attention · pairs + eager + ragged
+              + draft(requests that draft) + draft_kv · their context + draft_eager
 
     A request and a token are priced apart, because one more draft token of a request that is already in
-    the batch reads no more KV cache.
+    the batch reads no more KV cache. It does attend to that context, and makes a pair with each token of it.
     """
 
     fixed_seconds: float = 0.0
@@ -57,35 +59,35 @@ class CostModel:
     draft: Curve = Curve()
     kv_seconds_per_token: float = 0.0
     draft_kv_seconds_per_token: float = 0.0
+    attention_seconds_per_pair: float = 0.0
     ragged_seconds: float = 0.0
     """What a step pays for trimming its blocks at all."""
-    buckets: tuple[int, ...] = ()
-    """Token counts that the engine pads a step up to, ascending. Larger steps are not padded."""
+    eager_seconds: float = 0.0
+    draft_eager_seconds: float = 0.0
+    """What each model's pass pays once it is too large for its graphs."""
 
     def __post_init__(self) -> None:
-        for name in ("fixed_seconds", "kv_seconds_per_token", "draft_kv_seconds_per_token", "ragged_seconds"):
+        for name in (each.name for each in fields(self) if each.type is float):
             if not 0 <= getattr(self, name) < np.inf:
                 raise ValueError(f"{name!r} must be finite and not negative")
-
-    @cached_property
-    def _bucket_array(self) -> NDArray[np.int64]:
-        return np.array([*self.buckets, 0])
-
-    def padded(self, tokens: ArrayLike) -> NDArray[np.int64]:
-        tokens = np.asarray(tokens)
-        # Past the last bucket the index lands on the final 0, and the count itself wins.
-        return np.maximum(tokens, self._bucket_array[np.searchsorted(self._bucket_array[:-1], tokens)])
 
     def seconds(
         self, *, requests: Any, tokens: ArrayLike, context_tokens: Any, drafts: Any = True, trims: Any = False
     ) -> NDArray[np.float64]:
-        """The step's time. The arguments broadcast, and `context_tokens` is summed over the requests."""
+        """The arguments broadcast. `context_tokens` is summed over the requests, and `drafts` is a share of them."""
+        return self.seconds_as_run(requests, context_tokens, drafts, trims, *self.as_run(tokens, requests))
+
+    def seconds_as_run(
+        self, requests: Any, context_tokens: Any, drafts: Any, trims: Any, padded: Any, eager: Any
+    ) -> NDArray[np.float64]:
         rest = self.fixed_seconds + self.requests(requests) + self.kv_seconds_per_token * context_tokens
-        rest = rest + drafts * self.draft_seconds(requests=requests, context_tokens=context_tokens)
-        return rest + trims * self.ragged_seconds + self.verify(self.padded(tokens) if self.buckets else tokens)
+        rest = rest + self.draft_seconds(requests=drafts * requests, context_tokens=drafts * context_tokens)
+        attention = self.attention_seconds_per_pair * context_tokens / requests * padded
+        return rest + trims * self.ragged_seconds + eager * self.eager_seconds + attention + self.verify(padded)
 
     def draft_seconds(self, *, requests: Any, context_tokens: Any) -> NDArray[np.float64]:
-        return self.draft(requests) + self.draft_kv_seconds_per_token * context_tokens
+        cliff = self.drafts_eagerly(requests) * self.draft_eager_seconds
+        return (requests > 0) * self.draft(requests) + self.draft_kv_seconds_per_token * context_tokens + cliff
 
     @property
     def prices_drafts(self) -> bool:

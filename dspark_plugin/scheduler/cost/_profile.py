@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
@@ -16,10 +16,11 @@ from dspark_plugin.support import InputError, read_object, validate, without_hea
 
 logger = logging.getLogger(__name__)
 
-_FORMAT, _VERSION = "dspark-profile", 1
+_FORMAT, _VERSION = "dspark-profile", 2
 _TABLE_REQUESTS, _TABLE_BLOCK_SIZE = 512, 7
 
 Numbers = Annotated[list[FiniteFloat], Field(min_length=1)]
+Sizes = Annotated[tuple[PositiveInt, ...], AfterValidator(lambda sizes: tuple(sorted(set(sizes))))]
 
 
 class Profile(BaseModel):
@@ -39,8 +40,14 @@ class Profile(BaseModel):
     draft: Curve = Curve()
     kv_seconds_per_token: float = 0.0
     draft_kv_seconds_per_token: float = 0.0
+    attention_seconds_per_pair: float = 0.0
     ragged_seconds: float = 0.0
-    buckets: tuple[PositiveInt, ...] = ()
+    eager_seconds: float = 0.0
+    draft_eager_seconds: float = 0.0
+    buckets: Sizes = ()
+    bucket_requests: PositiveInt | None = None
+    widths: dict[PositiveInt, Sizes] = {}
+    draft_requests: PositiveInt | None = None
 
     @classmethod
     def of(cls, model: CostModel, **about: Any) -> Self:
@@ -56,8 +63,7 @@ class Profile(BaseModel):
 
     @property
     def cost(self) -> CostModel:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(CostModel)}
-        return dataclasses.replace(CostModel(**fields), buckets=tuple(sorted(set(self.buckets))))
+        return CostModel(**{field.name: getattr(self, field.name) for field in dataclasses.fields(CostModel)})
 
 
 class _SglangTokenTable(BaseModel):
@@ -136,8 +142,11 @@ def in_format(profile: Profile, format: str, *, context: int, block_size: int | 
 def additive_table(cost: CostModel, *, context_per_request: int, max_requests: int, block_size: int) -> dict[str, Any]:
     """SGLang's table in requests and tokens. It has no context term, so one length is priced into the requests."""
     requests, tokens = _probes(max_requests, cost.requests, cost.draft), _token_probes(cost, max_requests, block_size)
-    alpha = cost.seconds(requests=requests, tokens=1, context_tokens=requests * context_per_request)
-    theta = cost.verify(cost.padded(tokens))
+    attention = cost.attention_seconds_per_pair * context_per_request
+    # Both columns are of steps that draft, which stock SGLang never runs in a graph of one width.
+    alpha = cost.seconds_as_run(requests, requests * context_per_request, True, False, *cost.as_run(1))
+    padded, eager = cost.as_run(tokens)
+    theta = cost.verify(padded) + attention * padded + eager * cost.eager_seconds
     return {
         "bias_seconds": alpha[0],
         "bs_probes": requests.tolist(),

@@ -1,5 +1,6 @@
 """From a prompt to the ids that a target sees."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -35,3 +36,14 @@ def tokens_of(tokenizer: Any, prompt: Any, number: object) -> list[int]:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     except Exception as error:  # a template may raise anything
         raise InputError(f"the target's chat template refuses prompt {number}: {error}") from error
+
+
+def lengthened(ids: list[int], length: int, text: Sequence[int], start: int) -> list[int]:
+    """A prompt that is shorter than `length` gets a stretch of `text` in front, from `start` and round again."""
+    return [*(text[at % len(text)] for at in range(start, start + length - len(ids))), *ids]
+
+
+def all_lengthened(prompts: Sequence[list[int]], length: int) -> list[list[int]]:
+    """Each with a stretch of the others."""
+    text = [token for ids in prompts for token in ids]
+    return [lengthened(ids, length, text, at * len(text) // len(prompts) + 1) for at, ids in enumerate(prompts)]

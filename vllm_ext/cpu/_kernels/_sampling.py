@@ -1,6 +1,7 @@
 """Torch versions of the sampling and rejection kernels."""
 
 import math
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def rejection_sample(
     skip_masked_vocab_blocks: bool = False,
     draft_temperature: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    other_rule = use_block_verification or fly_window_size or synthetic_conditional_rates is not None
+    other_rule = fly_window_size or synthetic_conditional_rates is not None
     if other_rule or use_fp64 or contexts is not None:
         return NotImplemented
     cache = draft_logits_cache  # releases differ in what they make of one with a narrower vocabulary
@@ -120,12 +121,13 @@ def rejection_sample(
         if draft_logits_cache is not None:
             draft_logits = draft_logits_cache.values[state, : len(drafts), : target_logits.shape[1]]
             draft_logits = draft_logits.float() / draft_temperature[state]
-        emitted.append(_verify_block(target_logits[rows], draft_logits, drafts, seeds[request], positions[rows]))
+        verify = _verify_as_a_block if use_block_verification else _verify_in_turn
+        emitted.append(verify(target_logits[rows], draft_logits, drafts, seeds[request], positions[rows]))
     padded = [block + [0] * (num_speculative_steps + 1 - len(block)) for block in emitted]
     return torch.tensor(padded), torch.tensor([len(block) for block in emitted], dtype=torch.int32)
 
 
-def _verify_block(
+def _verify_in_turn(
     target_logits: Tensor,  # [drafts + 1, vocab]
     draft_logits: Tensor | None,  # [drafts, vocab]; None for greedy drafts
     drafts: list[int],  # -1 where a slot holds no draft
@@ -149,3 +151,31 @@ def _verify_block(
             return [*drafts[:accepted], _draw(residual, seed, positions[accepted])]
         accepted += 1
     return [*drafts[:accepted], _draw(target_logits[accepted], seed, positions[accepted])]
+
+
+def _verify_as_a_block(
+    target_logits: Tensor, draft_logits: Tensor | None, drafts: list[int], seed: int, positions: list[int]
+) -> list[int]:
+    """The same under block verification, which keeps the longest prefix that passes a test of its own."""
+    drafts = list(takewhile(lambda draft: draft >= 0, drafts))
+    count, slots = len(drafts), np.arange(len(drafts))
+    target = target_logits[:count].float().softmax(-1).numpy()
+    if draft_logits is None:
+        drafter = np.zeros_like(target)
+        drafter[slots, drafts] = 1
+    else:
+        drafter = draft_logits[:count].softmax(-1).numpy()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = (target[slots, drafts] / drafter[slots, drafts]).tolist()
+        weights = list(accumulate(ratios, lambda weight, ratio: min(weight * ratio, 1.0), initial=1.0))
+        if not count or _noise.uniform(seed ^ count - 1 << 32, positions[count - 1]) <= weights[count]:
+            return [*drafts, _draw(target_logits[count], seed, positions[count])]
+        for kept in reversed(range(count)):
+            residual = np.maximum(weights[kept] * target[kept] - drafter[kept], 0)
+            mass = float(residual.sum())
+            if (
+                not kept
+                or _noise.uniform(seed ^ kept - 1 << 32, positions[kept - 1]) * (mass + 1 - weights[kept]) <= mass
+            ):
+                break
+        return [*drafts[:kept], _draw(torch.from_numpy(np.log(residual)), seed, positions[kept])]

@@ -1,0 +1,52 @@
+"""How much longer recent traffic would have taken with no drafts."""
+
+import math
+
+import numpy as np
+
+from dspark_plugin.runtime.monitoring._metrics import MetricUpdates
+from dspark_plugin.scheduler import Controller, Outcome
+from dspark_plugin.scheduler.cost import Samples, StepSample, Timing
+
+_MEMORY_SECONDS = 30.0  # of a busy engine
+
+
+class SpeedUp:
+    """All of an engine's busy time is counted: prefill, the drafter's upkeep, and steps past a request's end.
+
+    Against it stand the same prefills, and a share of a plain step for each token that came out.
+    """
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._steps: list[tuple[int, float, int]] = []  # requests, their context, the tokens that came out
+        self._plain = self._busy = 0.0
+
+    def count(self, outcome: Outcome) -> None:
+        if (rounds := len(outcome.ids)) and outcome.contexts is not None:
+            requests = rounds + outcome.overruns
+            context = int(outcome.contexts.sum()) * requests / rounds
+            self._steps.append((requests, context, rounds + int(outcome.accepted.sum())))
+
+    def refresh(self, timed: list[StepSample]) -> MetricUpdates:
+        """`timed` are the steps since the last call. With no plain step timed at this load, nothing is known."""
+        steps, self._steps, live = self._steps, [], self._controller.live_cost
+        if not (steps and timed):
+            return {}
+        requests, contexts, tokens = np.array(steps).T
+        if live is None or live.times_known(requests.mean(), contexts.mean())[0] <= 1:
+            self._plain = self._busy = 0.0
+            return {"dspark_estimated_speedup": math.nan}
+        plain_steps = live.model.seconds(requests=requests, tokens=requests, context_tokens=contexts, drafts=False)
+        plain, busy = live.pace * float(plain_steps @ (tokens / requests)), sum(sample.seconds for sample in timed)
+        for sample in timed:
+            if sample.timing is Timing.PREFILL:
+                decoding = Samples.of([sample], live.model).predicted_by(live.model).item() if sample.requests else 0.0
+                plain += max(sample.seconds - live.pace * decoding, 0.0)
+        kept = math.exp(-busy / _MEMORY_SECONDS)
+        self._plain, self._busy = kept * self._plain + plain, kept * self._busy + busy
+        return {
+            "dspark_busy_seconds_total": busy,
+            "dspark_estimated_plain_seconds_total": plain,
+            "dspark_estimated_speedup": self._plain / self._busy,
+        }

@@ -1,0 +1,131 @@
+"""The draft pass of a planned step: for only some of the requests, for a narrower step, or left out."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.speculative.dspark_components.dspark_draft import resolve_draft_params
+from sglang.srt.speculative.dspark_components.dspark_planner import alloc_verify_window
+from sglang.srt.utils.device import async_h2d
+from torch import Tensor
+
+from dspark_plugin.runtime.device import Backlog
+
+# With any of these, something beside the worker moves the drafter's cache or copies it.
+_READERS_OF_THE_CACHE = (
+    "enable_hierarchical_cache",
+    "enable_unified_memory",
+    "enable_lmcache",
+    "enable_flexkv",
+    "radix_cache_backend",
+    "disaggregation_decode_enable_offload_kvcache",
+)
+
+
+def _is_ordinary(worker: Any) -> bool:
+    runner = worker.draft_model_runner
+    own_positions = getattr(worker.draft_model, "is_mrope_enabled", False) or runner.model_config.model_is_mrope
+    return not (worker._draft_is_moe or own_positions)
+
+
+def can_leave_requests_out(worker: Any) -> bool:
+    return _is_ordinary(worker) and not worker._sharded_accept and worker._acceptance_estimator is None
+
+
+def make_backlog(worker: Any, args: Any) -> Backlog | None:
+    injector, target = worker._kv_injector, worker.model_runner
+    slides = worker.draft_model_runner.runner_ids.space(IdSpaceKind.SLIDING_WINDOW) or injector.swa_ring_size
+    if slides or not _is_ordinary(worker) or any(getattr(args, name) for name in _READERS_OF_THE_CACHE):
+        return None
+
+    def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:
+        with worker._draft_context():
+            injector.inject_target_hidden(target_hidden=states, cache_loc=slots[0], positions=positions)
+
+    width = len(target.spec_aux_config.dflash_target_layer_ids) * target.model_config.hidden_size
+    return Backlog(write, torch.empty(0, width, dtype=target.dtype, device=worker.device))
+
+
+def with_own_window(worker: Any, offsets: Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    """The drafter fills a whole block, whatever the step's width. `offsets` are those of a whole window."""
+    batch, draft_input = given["batch"], given["draft_input"]
+    window = alloc_verify_window(
+        batch=batch,
+        bs=given["bs"],
+        device=given["device"],
+        verify_num_draft_tokens=len(offsets),
+        block_pos_offsets=offsets,
+        model_runner=worker.model_runner,
+        seq_lens_cpu=draft_input.nxt_kv_lens_cpu if batch.seq_lens_cpu is None else batch.seq_lens_cpu,
+    )
+    return given | {"verify_window": window, "anchor_prepared": False}
+
+
+def shortened(proposal: Any, length: int) -> Any:
+    block = proposal.draft_block
+    logits = block.corrected_logits
+    block = msgspec.structs.replace(
+        block,
+        draft_tokens=block.draft_tokens[:, :length].contiguous(),
+        corrected_logits=None if logits is None else logits[:, :length].contiguous(),
+    )
+    return msgspec.structs.replace(proposal, draft_block=block, verify_ids=None, folded=False)
+
+
+def for_rows(propose: Callable[..., Any], worker: Any, rows_np: NDArray[np.intp], given: dict[str, Any]) -> Any:
+    """A proposal for the whole batch, in which only those rows draft. The rest hold token 0, with no confidence."""
+    batch, draft_input, info, requests = given["batch"], given["draft_input"], given["sampling_info"], given["bs"]
+    rows, anchors = async_h2d(rows_np.tolist(), dtype=torch.int64, device=given["device"]), draft_input.bonus_tokens
+    fewer = {
+        "batch": _of_rows(batch, rows, rows_np, ("seq_lens", "req_pool_indices"), "seq_lens_cpu"),
+        "draft_input": _of_rows(draft_input, rows, rows_np, ("bonus_tokens",), "nxt_kv_lens_cpu"),
+        "sampling_info": _of_rows(info, rows, rows_np, ("temperatures", "top_ks")),
+        "bs": len(rows_np),
+    }
+    proposal = propose(**with_own_window(worker, worker._block_pos_offsets, given | fewer))
+
+    def spread(own: Tensor | None, rest: float = 0) -> Any:
+        return None if own is None else own.new_full((requests, *own.shape[1:]), rest).index_copy_(0, rows, own)
+
+    block, logits = proposal.draft_block, None
+    tokens, block_ids = spread(block.draft_tokens), spread(proposal.draft_block_ids)
+    block_ids[:, 0] = anchors.view(-1)
+    epilogue = worker._verify_epilogue
+    if folded := proposal.folded and epilogue is not None and requests <= epilogue.max_bs:
+        epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
+    if block.corrected_logits is not None and not info.facts.all_greedy:
+        # Token 0 is then a true draw from its row, and may be verified like any other.
+        logits = block.corrected_logits.new_full((requests, *block.corrected_logits.shape[1:]), -torch.inf)
+        logits[..., 0] = 0
+        logits.index_copy_(0, rows, block.corrected_logits)
+    params = resolve_draft_params(sampling_info=info, bs=requests, device=rows.device)
+    block = msgspec.structs.replace(
+        block,
+        draft_tokens=tokens,
+        corrected_logits=logits,
+        greedy_mask=params.greedy_mask,
+        temperatures=spread(block.temperatures, 1),
+    )
+    return msgspec.structs.replace(
+        proposal,
+        draft_block_ids=block_ids,
+        draft_block=block,
+        confidence=spread(proposal.confidence),
+        confidence_raw=spread(proposal.confidence_raw, -torch.inf),
+        verify_ids=None,
+        folded=folded,
+    )
+
+
+def _of_rows(owner: Any, rows: Tensor, rows_np: NDArray[np.intp], on_device: tuple[str, ...], *on_host: str) -> Any:
+    own = copy.copy(owner)
+    for names, index in ((on_device, rows), (on_host, rows_np)):
+        for name in names:
+            if (values := getattr(owner, name)) is not None:
+                setattr(own, name, values[index])
+    return own

@@ -1,0 +1,159 @@
+"""Narrower steps, requests that leave the draft batch, upkeep that is put off, and a window."""
+
+import functools
+from collections import defaultdict
+
+import pytest
+
+from dspark_plugin.runtime.device import Backlog
+from dspark_plugin.scheduler import Controller, Plan
+from tests import sparing
+from tests.sglang_engine import spies
+from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
+from tests.sglang_engine.test_sampling import UNSEEDED_SIGNIFICANCE, WIDE, p_value
+from tests.support import expected
+
+ROWS = sorted(expected(), key=lambda row: -len(row["output_ids"]))[:4]
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+TRITON = "--attention-backend=triton"
+LORA = "--enable-lora", "--max-lora-rank=4", "--lora-target-modules=q_proj"
+FEW_GRAPHS = "--cuda-graph-bs-decode", 1, 2, 4
+
+
+def planning(make, **given):
+    Controller.plan, observe = make(**given), Controller.observe
+
+    def noted(controller, outcome):
+        for request, proposed, *round_ in zip(
+            outcome.ids, outcome.proposed, outcome.contexts, outcome.accepted, strict=True
+        ):
+            if proposed:
+                note("round", request=int(request), round=list(map(int, round_)))
+        observe(controller, outcome)
+
+    Controller.observe = noted
+
+
+def numbered(sglang, prompts, first=0, tokens=96):
+    ids = [str(first + at) for at in range(len(prompts))]
+    return [
+        each["output_ids"] for each in sglang.outputs(prompts, {"temperature": 0, "max_new_tokens": tokens}, rid=ids)
+    ]
+
+
+def rounds_of(sglang):
+    found = defaultdict(list)
+    for each in sglang.notes("round"):
+        found[each["request"]].append(each["round"])
+    return found
+
+
+def every_width():
+    lengths = iter(range(10**9))
+
+    def plan(controller, shape):
+        length = (own := controller._freedom.lengths)[next(lengths) % len(own)]
+        return Plan(budget=length * shape.requests, length=length, draft=length > 0)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [([TRITON], {}), ([TRITON, NO_OVERLAP], {}), (LORA, {}), (LORA, EAGER)],
+    ids=["Triton", "no overlap", "LoRA", "eager"],
+)
+def test_with_one_length_each_width_replays_its_own_graphs_and_changes_no_token(flags, env):
+    watching = [functools.partial(planning, every_width), spies.on_passes]
+    with server(*speculation(), *flags, *FEW_GRAPHS, env=env, spies=watching) as sglang, sglang.counted() as count:
+        assert numbered(sglang, PROMPTS[:3]) == OUTPUTS[:3]
+        assert "one verify length for the whole batch" in sglang.startup_line
+        passes, drafts = sglang.notes("target"), sglang.notes("drafter")
+    widths = {each["tokens"] // each["requests"] for each in passes}
+    assert {1, 8} < widths
+    assert {each["replayed"] for each in passes} == {not env}
+    assert len(drafts) == sum(each["tokens"] > each["requests"] for each in passes)
+    assert (
+        count["controller_errors"]
+        == 0
+        < count["accepted_tokens"]
+        <= count["verified_tokens"]
+        < count["proposed_tokens"]
+    )
+
+
+def test_on_triton_auto_verifies_fewer_drafts_than_it_proposes(steep):
+    with server(*speculation(**steep), TRITON, *FEW_GRAPHS) as sglang, sglang.counted() as count:
+        assert sglang.generate(PROMPTS) == OUTPUTS
+    assert 0 < count["verified_tokens"] < count["proposed_tokens"]
+    assert count["replayed_steps"] == count["steps"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "flags"),
+    [
+        (functools.partial(planning, every_width), LORA),
+        (functools.partial(planning, sparing.resting_by_turns, drafts_ahead=False), []),
+    ],
+    ids=["every width", "resting"],
+)
+def test_the_law_is_kept(plan, flags):
+    with server(*speculation(), *WIDE, *flags, spies=[plan, unnoted]) as sglang, sglang.counted() as count:
+        assert p_value(sglang) > UNSEEDED_SIGNIFICANCE
+    assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
+    assert count["accepted_tokens"] > 0
+
+
+def unnoted():
+    Controller.observe = lambda controller, outcome: None
+
+
+@pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no overlap"])
+def test_resting_requests_leave_the_draft_pass_and_resume_with_their_context(flags):
+    watching = [functools.partial(planning, sparing.resting_by_turns, drafts_ahead=False), spies.on_passes]
+    with server(*speculation(), *flags, *FEW_GRAPHS, spies=watching) as sglang, sglang.counted() as count:
+        assert numbered(sglang, PROMPTS) == OUTPUTS
+        rounds, sizes = rounds_of(sglang), [each["requests"] for each in sglang.notes("drafter")]
+    assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
+    assert max(sizes) == 2
+    assert [sparing.wrong_blocks(rounds[at], row, at_least=3) for at, row in enumerate(ROWS)] == [0] * len(ROWS)
+
+
+def by_request():
+    """The first drafts after a while, the second never, and the third always."""
+    late, plans = sparing.plain_at_first(), (sparing.plain_at_first(10**9), sparing.whole_blocks)
+    return lambda controller, shape: (late, *plans)[int(shape.ids[0])](controller, shape)
+
+
+def on_backlog(loses_rows):
+    create = Backlog.__init__
+
+    def noted(backlog, write, *rest):
+        create(backlog, lambda *rows: (note("written", rows=len(rows[0])), loses_rows or write(*rows)), *rest)
+
+    Backlog.__init__ = noted
+
+
+@pytest.mark.parametrize("loses_rows", [False, True], ids=["as it is", "control"])
+def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(loses_rows):
+    row, watching = ROWS[0], [functools.partial(planning, by_request), functools.partial(on_backlog, loses_rows)]
+    with server(*speculation(), *FEW_GRAPHS, spies=watching) as sglang:
+        assert numbered(sglang, PROMPTS[:1]) == OUTPUTS[:1]
+        sglang.http.send("/flush_cache?timeout=10", {})
+        numbered(sglang, PROMPTS[:1], 1, tokens=36)
+        assert max(each["rows"] for each in sglang.notes("written")) == 32
+        params = {"temperature": 0, "max_new_tokens": 46}
+        cached = sglang.outputs(row["prompt_ids"] + row["output_ids"][:20], params, rid="2")["meta_info"][
+            "cached_tokens"
+        ]
+        rounds = rounds_of(sglang)
+    assert cached >= 32
+    assert (sparing.wrong_blocks(rounds[0] + rounds[2], row, at_least=3) > 0) == loses_rows
+
+
+def test_a_window_gives_the_reference_decoders_rounds():
+    wanted = sum(map(len, sparing.reference_rounds(PROMPTS, draft_window=16)))
+    with server(*speculation(policy="fixed", draft_window=16), *FEW_GRAPHS) as sglang, sglang.counted() as count:
+        assert sglang.generate(PROMPTS) == OUTPUTS
+        assert "The drafter's KV cache takes the room of" in sglang.startup_line
+    assert count["rounds"] == wanted

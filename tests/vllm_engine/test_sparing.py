@@ -1,0 +1,118 @@
+"""Requests that leave the draft batch, upkeep that is put off, and a window. Drafts must stay what they were."""
+
+from collections import defaultdict
+
+import pytest
+from vllm import SamplingParams
+
+from dspark_plugin.runtime.device import Backlog
+from dspark_plugin.scheduler import Controller
+from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
+from tests.sparing import plain_at_first, reference_rounds, resting_by_turns, whole_blocks, wrong_blocks
+from tests.support import PAIRS, expected, with_config
+from tests.vllm_engine.engines import configure, counted, engine, speculation
+from tests.vllm_engine.test_sampling import p_value
+
+ROWS = sorted(expected(), key=lambda row: -len(row["output_ids"]))[:4]
+PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
+# With async scheduling the host's context is a step behind.
+SYNC = {"async_scheduling": False}
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """By request, the context and the accepted drafts of each round that had a block."""
+    found, observe = defaultdict(list), Controller.observe
+
+    def noted(controller, outcome):
+        for request, proposed, *round_ in zip(
+            outcome.ids, outcome.proposed, outcome.contexts, outcome.accepted, strict=True
+        ):
+            found[int(request.split("-")[0])] += [tuple(round_)] * bool(proposed)
+        observe(controller, outcome)
+
+    monkeypatch.setattr(Controller, "observe", noted)
+    return found
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("flags", [{}, SYNC], ids=["async", "sync"])
+def test_resting_requests_leave_the_draft_pass_and_resume_with_their_context(flags, rounds, steep, monkeypatch):
+    monkeypatch.setattr(Controller, "plan", resting_by_turns(drafts_ahead=True))
+    with engine(speculation(options=steep), **flags) as vllm, counted() as count:
+        manager, sizes = vllm.runner.speculator.query_cudagraph_manager, []
+        replay = manager.run_fullgraph
+        monkeypatch.setattr(manager, "run_fullgraph", lambda graph: (sizes.append(graph.num_reqs), replay(graph))[1])
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
+    assert max(sizes[1:]) == 2
+    assert [wrong_blocks(rounds[at], row, at_least=3) for at, row in enumerate(ROWS)] == [0] * len(ROWS)
+
+
+def test_sampled_requests_keep_the_law_beside_resting_ones(steep, monkeypatch):
+    monkeypatch.setattr(Controller, "plan", resting_by_turns(drafts_ahead=True))
+    with engine(speculation(options=steep), max_num_seqs=64) as vllm, counted() as count:
+        assert p_value(vllm, skewed_prompt(), exact_law()) > SIGNIFICANCE
+    assert count["plain_rounds"] > 0 < count["accepted_tokens"]
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("loses_rows", [False, True], ids=["as it is", "control"])
+def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(loses_rows, rounds, steep, monkeypatch):
+    row, written = ROWS[0], []
+    with engine(speculation(options=steep)) as vllm:
+        backlog = vllm.runner.dspark.backlog
+        assert isinstance(backlog, Backlog)
+        write = backlog._write
+        backlog._write = lambda *rows: (written.append(len(rows[0])), loses_rows or write(*rows))
+        monkeypatch.setattr(Controller, "plan", plain_at_first())
+        assert vllm.generate(PROMPTS[:1]) == OUTPUTS[:1]
+        # The next request finds in the prefix cache what one wrote that never drafted.
+        vllm.llm.reset_prefix_cache()
+        monkeypatch.setattr(Controller, "plan", plain_at_first(10**9))
+        vllm.generate(PROMPTS[:1], SamplingParams(temperature=0, max_tokens=36, ignore_eos=True))
+        assert max(written) == 32
+        monkeypatch.setattr(Controller, "plan", whole_blocks)
+        with counted() as count:
+            vllm.generate([row["prompt_ids"] + row["output_ids"][:20]], SamplingParams(temperature=0, max_tokens=46))
+        assert count["vllm:prefix_cache_hits"] >= 32
+    assert (wrong_blocks(rounds[0] + rounds[2], row, at_least=3) > 0) == loses_rows
+
+
+@pytest.mark.every_release
+def test_a_window_gives_the_reference_decoders_rounds(plugin_log):
+    wanted, without = (sum(map(len, reference_rounds(PROMPTS, draft_window=window))) for window in (16, "off"))
+    assert wanted != without
+    with engine(speculation(options={"policy": "fixed", "draft_window": 16})) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    assert count["rounds"] == wanted
+    assert any("The drafter's KV cache takes the room of" in message for message in plugin_log)
+
+
+@pytest.mark.parametrize(("option", "advice"), [("auto", "from the last 48 tokens"), ("off", "option draft_window")])
+def test_past_the_trained_length_a_server_says_so_once(option, advice, tmp_path, plugin_log):
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", trained_length=48)
+    with engine(speculation(model=drafter, options={"draft_window": option})) as vllm:
+        vllm.generate(PROMPTS[:1], SamplingParams(temperature=0, max_tokens=4))
+        assert not [message for message in plugin_log if "trained for" in message]
+        assert vllm.generate(PROMPTS) == OUTPUTS
+    (said,) = [message for message in plugin_log if "trained for" in message]
+    assert "passed 48 tokens" in said
+    assert advice in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "wanted"),
+    [
+        ({}, ("probabilistic", 0.8, "block")),
+        ({"rejection_sample_method": "standard"}, ("probabilistic", 0.8, "standard")),
+        ({"draft_sample_method": "greedy"}, ("greedy", None, "standard")),
+        ({"draft_sample_method": "probabilistic"}, ("probabilistic", None, "standard")),
+        ({"use_local_argmax_reduction": True}, ("greedy", None, "standard")),
+        ({"enable_adaptive_verification": False}, ("greedy", None, "standard")),
+    ],
+    ids=str,
+)
+def test_drafts_are_sampled_by_default_and_a_users_own_setting_wins(typed, wanted):
+    spec = configure(speculation(**typed)).speculative_config
+    assert (spec.draft_sample_method, spec.draft_temperature_scale, spec.rejection_sample_method) == wanted

@@ -1,0 +1,28 @@
+"""Defaults for sampled traffic. vLLM's own draft greedily, even for a request that samples."""
+
+from typing import Any
+
+# Each is exact, under trimming too, and measured to have more drafts accepted. A drafter's law is flatter than its
+# target's, above all once top-k or top-p have cut that, so it is sharpened.
+_DRAFTING = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.8}
+_REJECTION = {"rejection_sample_method": "block"}
+
+
+def defaults(spec: Any, typed: dict[str, Any], args: Any) -> dict[str, Any]:
+    """Those that the user's own settings leave open."""
+    ordinary = hasattr(spec, "dspark_description") and not spec.use_local_argmax_reduction
+    if not ordinary or getattr(args, "watermark_config", None) or typed.keys() & _DRAFTING.keys():
+        return {}
+    if "rejection_sample_method" not in typed:
+        return _DRAFTING | _REJECTION
+    return _DRAFTING if spec.rejection_sample_method in ("standard", "block") else {}
+
+
+def draft_greedily(runner: Any, launch: Any) -> None:
+    """Give back the memory of the drafts' logits, if the user did not ask for them. No graph may be alive."""
+    speculator = runner.speculator
+    if speculator is None or not launch.sampling_defaults or getattr(runner, "batch_sharder", None) is not None:
+        return
+    speculator.draft_logits = speculator._d2t_scatter_index = speculator._draft_scatter_buf = None
+    speculator.use_draft_logits = speculator._fuse_markov_bias = False
+    vars(speculator).pop("dspark_seeded", None)
