@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_context(group)
     group.add_argument("--max-new-tokens", type=count(2**16), default=128, help="default 128")
     group.add_argument("--repeats", type=count(1000), default=3, help="default 3")
+    group.add_argument("--within", type=positive, metavar="X", help="stop repeating once plain over plain is 1 ± X")
     group.add_argument("--requests", type=count(10**6), default=6, help="in a repeat, at least (default 6)")
     for latency in ("ttft", "tpot"):
         group.add_argument(f"--max-{latency}-ms", type=positive, metavar="MS", help="for goodput")
@@ -78,13 +79,13 @@ def run(args: argparse.Namespace) -> int:
         kinds=args.arms,
         lengths=args.lengths or range(1, launch.block_size),
         added=own,
-        **{name: getattr(args, name) for name in ("repeats", "requests", "relaunch", "engine_arguments")},
+        **{name: getattr(args, name) for name in ("repeats", "within", "requests", "relaunch", "engine_arguments")},
     )
     traffic = Traffic(partial(tokens_of, load_tokenizer(args.target)), prompts, args.max_new_tokens)
     results = compare(launch, traffic, design)
     setup = {
         **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},
-        **{name: getattr(args, name) for name in ("max_new_tokens", "repeats")},
+        **{name: getattr(args, name) for name in ("max_new_tokens", "repeats", "within")},
         "engine_version": version(launch.engine),
         "plugin_version": __version__,
         "hardware": results.rehearsal and results.rehearsal.profile.key["hardware"],

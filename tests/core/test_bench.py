@@ -13,9 +13,10 @@ import pytest
 
 from dspark_plugin.commands.bench._arms import Arm, added
 from dspark_plugin.commands.bench._figures import Figures, Limits
+from dspark_plugin.commands.bench._intervals import estimate
 from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
-from dspark_plugin.commands.bench._run import Design, Results, _order
+from dspark_plugin.commands.bench._run import Design, Match, Results, _order
 from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
 from dspark_plugin.commands.load._users import Answer, Turn
 from dspark_plugin.scheduler.confidence._trace import Trace
@@ -89,7 +90,9 @@ def test_the_figures_of_turns_that_are_worked_out_by_hand(traffic):
     }
     results = Results(
         turns={(ONE, arm): [turn(n, **each) for n, each in enumerate(both)] for arm, both in timings.items()},
-        drafts={(ONE, arm): Counter(rounds=10, verified=40, accepted=10) for arm in timings},
+        drafts={
+            (ONE, arm): Counter(rounds=10, verified=40, accepted=10, plain_seconds=3, busy_seconds=2) for arm in timings
+        },
         memory={(ONE, arm): (2**30, None) for arm in timings},
     )
     figures = Figures(results, traffic, Limits(None, None))
@@ -100,8 +103,30 @@ def test_the_figures_of_turns_that_are_worked_out_by_hand(traffic):
     assert (rows["plugin"].accepted_length, rows["plugin"].verify_waste) == (2, 0.75)
     assert rows["plugin"].speed_up_by_domain == {"code": pytest.approx(22 / 12)}
     assert verdict.best_other == "quick"
-    assert vars(verdict.over_best_other) == pytest.approx({"value": 16 / 12, "low": 1, "high": 2})
+    assert verdict.over_best_other.value == pytest.approx(16 / 12)
+    assert verdict.estimated_speed_up == 1.5
     assert Figures(results, traffic, Limits(500, None)).rows[0].goodput == 0
+
+
+@pytest.mark.parametrize(("bias", "covers"), [(1, True), (1.05, False)], ids=["as it is", "negative control"])
+def test_an_interval_holds_the_true_ratio_19_times_in_20(bias, covers):
+    rng, held = np.random.default_rng(0), []
+    for _ in range(2000):
+        text = rng.lognormal(0, 0.3, 4)  # which both arms meet
+        own, other = ([Turn([], 100, each) for each in text * rng.lognormal(0, 0.02, 4) / by] for by in (1.3, 1))
+        found = estimate(own, other)
+        held.append(found.low <= 1.3 * bias <= found.high)
+    assert (0.93 < np.mean(held) < 0.97) == covers
+    assert f"{estimate(own[:1], own[:1]):.2f}" == "1.00"
+
+
+@pytest.mark.parametrize(("seconds", "settled"), [([1, 1.001], False), ([1, 1.001, 1], True), ([1.03] * 3, False)])
+def test_a_load_is_repeated_until_the_control_is_near_plain(seconds, settled):
+    options = {"kinds": (), "lengths": (), "added": (), "relaunch": False, "engine_arguments": (), "requests": 1}
+    timings = {"plain": [1] * len(seconds), "plain-control": seconds}
+    results = Results(turns={(ONE, arm): [Turn([], 9, each) for each in own] for arm, own in timings.items()})
+    match = Match(None, None, Design(cells=[ONE], repeats=9, within=0.02, **options), results)
+    assert match._settled(ONE, 8) == settled
 
 
 def test_an_added_arm_has_variables_and_flags():

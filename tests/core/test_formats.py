@@ -23,10 +23,12 @@ def test_calibrations():
     assert (calibration.scale, calibration.bias) == ((1.0, 0.9, 0.8), (0.0, -0.1, -0.2))
 
 
-def test_profiles():
-    profile = load_profile(FORMATS / "profile-1.json")
+@pytest.mark.parametrize(("version", "attention", "cliffs"), [(1, 0, (0, 0)), (2, 1.1e-5, (0.004, 0.001))])
+def test_profiles(version, attention, cliffs):
+    profile = load_profile(FORMATS / f"profile-{version}.json")
+    assert (profile.cost.eager_seconds, profile.cost.draft_eager_seconds) == cliffs
     assert profile.cost.seconds(requests=1, tokens=11, context_tokens=1000) == pytest.approx(
-        0.006 + 0.001 + 0.002 + 5e-5
+        0.006 + 0.001 + 0.002 + 5e-5 + attention
     )
     assert profile.key == {"hardware": "an example", "block_size": "3"}
     assert profile.calibrations["greedy"].bias == (0.0, -0.1, -0.2)

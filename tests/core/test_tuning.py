@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 
 from benchmarks.mixes import MixedServer, easy_and_hard, under_the_oracle
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
-from dspark_plugin.commands.plan._workload import synthetic
+from dspark_plugin.commands.plan._workload import Workload, synthetic
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import load_profile
@@ -40,6 +40,16 @@ def test_auto_is_level_with_the_oracle_on_a_roofline(length, concurrency, contex
     case = scene(H100, length, concurrency, context)
     rivals = [oracle(case), plain(case), *(fixed(case, drafts) for drafts in (1, 3, 7))]
     assert auto(case).tokens_per_s >= 0.98 * max(step.tokens_per_s for step in rivals)
+
+
+@pytest.mark.parametrize("concurrency", [32, 128])
+def test_auto_is_level_with_the_oracle_on_a_trace_of_one_request_after_another(concurrency):
+    rng, blocks = np.random.default_rng(0), easy_and_hard(EASY, POOR)
+    half = len(blocks.logits) // 2
+    rows = rng.integers(2, size=60).repeat(40) * half + rng.integers(half, size=2400)
+    trace = Workload(blocks.logits[rows], blocks.chances[rows], blocks.kinds[rows])
+    case = Scene(cost=H100, workload=trace, concurrency=concurrency, context=3000)
+    assert auto(case).tokens_per_s >= 0.98 * max(oracle(case).tokens_per_s, fixed(case, 7).tokens_per_s)
 
 
 def test_the_same_check_fails_a_controller_that_learns_nothing():

@@ -104,7 +104,11 @@ def test_every_torch_kernel_equals_the_engines(compared, tmp_path):
     masks_predict = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", sample_from_anchor=False)
     half = {"budget_fraction": 0.5}
     for spec, more in [
-        (speculation("weak", options=half, draft_sample_method="probabilistic", draft_temperature_scale=0.8), {}),
+        (
+            speculation("weak", options=half, draft_sample_method="probabilistic", rejection_sample_method="standard"),
+            {},
+        ),
+        (speculation("weak", options=half), {}),  # by default, sampled drafts are verified as a block
         (speculation(options=half, model=masks_predict), {"model": windowed, "model_impl": "transformers"}),
     ]:
         with engine(spec, **limits, **more, **EAGER) as vllm:

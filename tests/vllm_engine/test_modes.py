@@ -146,11 +146,11 @@ def test_blocks_are_cut_only_under_a_rule_of_rejection_that_is_exact(rule, mode)
     assert launch_of(configure(speculation(**rule, enable_adaptive_verification=True))).mode is Mode.RAGGED
 
 
-def test_each_rule_of_rejection_learns_into_a_profile_of_its_own(plugin_log):
+def test_the_exact_rules_of_rejection_share_a_profile(plugin_log):
     for rule in ("standard", "block"):
         with engine(speculation(rejection_sample_method=rule), max_num_seqs=1):
             pass
-    assert len({line.partition("learning into ")[2] for line in plugin_log}) == 2
+    assert len({line.partition("learning into ")[2] for line in plugin_log}) == 1 < len(plugin_log)
 
 
 def test_every_model_whose_kernels_read_the_flag_is_listed():

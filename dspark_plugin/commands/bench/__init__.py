@@ -1,6 +1,7 @@
 """`dspark bench`."""
 
-from ._arms import added
+from ._arms import CONTROL, Arm, added, fixed, plugin
 from ._figures import Figures, Limits
 from ._report import BenchReport
-from ._run import Design, compare
+from ._run import Design, Match, Results, compare, room_for
+from ._servers import Servers

@@ -15,7 +15,9 @@ from dspark_plugin.scheduler.confidence import save_calibration
 from dspark_plugin.scheduler.cost import in_format
 from dspark_plugin.support import InputError, write_object
 
-_OWN_NAMES = re.compile(r"plain|plugin|stock(-.*)?")
+CONTROL = "plain-control"
+"""A second server of plain decoding. How far it is from the first shows what the method can resolve."""
+_OWN_NAMES = re.compile(rf"plain|{CONTROL}|plugin|stock(-.*)?")
 
 
 @dataclass(frozen=True)

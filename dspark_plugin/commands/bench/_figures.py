@@ -7,6 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
+from dspark_plugin.commands.bench._arms import CONTROL
+from dspark_plugin.commands.bench._intervals import Estimate, estimate, rate
 from dspark_plugin.commands.bench._run import Results
 from dspark_plugin.commands.load import Answer, Cell, Traffic, Turn
 
@@ -24,18 +26,6 @@ class Limits:
         return 1000 * answer.ttft <= (self.ttft_ms or np.inf) and 1000 * answer.tpot <= (self.tpot_ms or np.inf)
 
 
-@dataclass(frozen=True)
-class Spread:
-    """Over all repeats together, and in the lowest and the highest."""
-
-    value: float
-    low: float
-    high: float
-
-    def __format__(self, spec: str) -> str:
-        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Row:
     arm: str
@@ -43,9 +33,11 @@ class Row:
     temperature: float
     context: int
     requests: int
-    tokens_per_s: Spread
-    speed_up: Spread
+    tokens_per_s: Estimate
+    speed_up: Estimate
     """Over plain decoding."""
+    estimated_speed_up: float | None
+    """What the plugin in that server took it to be."""
     user_tokens_per_s: float
     """After a request's first token."""
     goodput: float
@@ -70,14 +62,11 @@ class Verdict:
     temperature: float
     context: int
     best_other: str
-    over_best_other: Spread
-    speed_up: Spread
+    over_best_other: Estimate
+    speed_up: Estimate
+    estimated_speed_up: float | None
     allowed_speed_up: float | None
     share_of_allowed: float | None
-
-
-def _rate(turns: Sequence[Turn]) -> float:
-    return sum(turn.tokens for turn in turns) / sum(turn.seconds for turn in turns)
 
 
 def _own_rate(answers: Sequence[Answer]) -> float:
@@ -96,14 +85,16 @@ class Figures:
     def __init__(self, results: Results, traffic: Traffic, limits: Limits) -> None:
         """With no limit given, a token may take twice what it does in plain decoding at the lightest load."""
         self._results = results
-        finished = [(cell, arm) for cell, arm in results.memory if (cell, "plain") in results.memory]
+        finished = [key for key in results.turns if results.finished(*key) and results.finished(key[0], "plain")]
         finished.sort(key=lambda key: (key[0], key[1] != "plain", key[1] == "plugin", key[1]))
         if finished and limits == Limits(None, None):
             limits = replace(limits, tpot_ms=2000 * float(np.median([a.tpot for a in self._answers(*finished[0])])))
         self.limits = limits
         self.rows = [self._row(cell, arm) for cell, arm in finished]
         self.verdicts = [
-            self._verdict(cell, [other for at, other in finished if at == cell and other != arm], traffic)
+            self._verdict(
+                cell, [other for at, other in finished if at == cell and other not in (arm, CONTROL)], traffic
+            )
             for cell, arm in finished
             if arm == "plugin"
         ]
@@ -115,31 +106,22 @@ class Figures:
         answers = (answer for turn in self._turns(cell, arm) for answer in turn.answers)
         return [answer for answer in answers if domain in (None, answer.question.domain)]
 
-    def _spread(self, cell: Cell, arm: str, over: str | None = None) -> Spread:
-        """A ratio is taken within each repeat."""
-        turns = self._turns(cell, arm)
-        if over is None:
-            whole, each = _rate(turns), [_rate([turn]) for turn in turns]
-        else:
-            others = self._turns(cell, over)
-            whole, each = (
-                _rate(turns) / _rate(others),
-                [_rate([a]) / _rate([b]) for a, b in zip(turns, others, strict=True)],
-            )
-        return Spread(whole, min(each), max(each))
+    def _estimate(self, cell: Cell, arm: str, over: str | None = None) -> Estimate:
+        return estimate(self._turns(cell, arm), self._turns(cell, over) if over else None)
 
     def _row(self, cell: Cell, arm: str) -> Row:
-        answers, drafts, rate = self._answers(cell, arm), self._results.drafts[cell, arm], self._spread(cell, arm)
+        answers, drafts, speed = self._answers(cell, arm), self._results.drafts[cell, arm], self._estimate(cell, arm)
         tokens, (host_bytes, kv_tokens) = sum(answer.tokens for answer in answers), self._results.memory[cell, arm]
         plain = {answer.question.number: answer.text for answer in self._answers(cell, "plain")}
         return Row(
             arm=arm,
             **vars(cell),
             requests=len(answers),
-            tokens_per_s=rate,
-            speed_up=self._spread(cell, arm, "plain"),
+            tokens_per_s=speed,
+            speed_up=self._estimate(cell, arm, "plain"),
+            estimated_speed_up=drafts["plain_seconds"] / drafts["busy_seconds"] if drafts["busy_seconds"] else None,
             user_tokens_per_s=(tokens - len(answers)) / (sum(each.seconds - each.ttft for each in answers) or np.inf),
-            goodput=rate.value * sum(answer.tokens for answer in answers if self.limits.kept_by(answer)) / tokens,
+            goodput=speed.value * sum(answer.tokens for answer in answers if self.limits.kept_by(answer)) / tokens,
             ttft_ms=_percentiles([answer.ttft for answer in answers]),
             tpot_ms=_percentiles([answer.tpot for answer in answers if answer.tokens > 1]),
             speed_up_by_domain={
@@ -154,15 +136,19 @@ class Figures:
         )
 
     def _verdict(self, cell: Cell, others: list[str], traffic: Traffic) -> Verdict:
-        best, rehearsal = max(others, key=lambda arm: _rate(self._turns(cell, arm))), self._results.rehearsal
-        speed_up, length = self._spread(cell, "plugin", "plain"), fmean(a.tokens for a in self._answers(cell, "plain"))
+        best, rehearsal = max(others, key=lambda arm: rate(self._turns(cell, arm))), self._results.rehearsal
+        speed_up, length = (
+            self._estimate(cell, "plugin", "plain"),
+            fmean(a.tokens for a in self._answers(cell, "plain")),
+        )
         whole = self._results.drafts[cell, "stock"] if "stock" in others else Counter[str]()
         allowed = rehearsal.allowed_speed_up(cell, traffic, length, _accepted_length(whole)) if rehearsal else None
         return Verdict(
             **vars(cell),
             best_other=best,
-            over_best_other=self._spread(cell, "plugin", best),
+            over_best_other=self._estimate(cell, "plugin", best),
             speed_up=speed_up,
+            estimated_speed_up=self._row(cell, "plugin").estimated_speed_up,
             allowed_speed_up=allowed,
             share_of_allowed=allowed and speed_up.value / allowed,
         )

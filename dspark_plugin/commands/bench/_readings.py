@@ -10,8 +10,12 @@ from dspark_plugin.support.servers import EngineServer
 
 
 def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str]:
-    """`rounds`, and the drafts that were `verified` and `accepted` in them."""
+    """`rounds`, and the drafts that were `verified` and `accepted` in them. The plugin adds its estimate's seconds."""
     count = server.counters()
+    seconds = {
+        "busy_seconds": count["dspark_busy_seconds_total"],
+        "plain_seconds": count["dspark_estimated_plain_seconds_total"],
+    }
     if rounds := count["dspark_rounds_total"]:
         verified, accepted = count["dspark_verified_tokens_total"], count["dspark_accepted_tokens_total"]
     elif rounds := count["vllm:spec_decode_num_drafts_total"]:
@@ -25,7 +29,7 @@ def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str
         verified = rounds * (fixed_length or 0)
     else:
         return Counter()
-    return Counter(rounds=rounds, verified=verified, accepted=accepted)
+    return Counter(rounds=rounds, verified=verified, accepted=accepted, **seconds)
 
 
 def host_bytes(server: EngineServer) -> int:

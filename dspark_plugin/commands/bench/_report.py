@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from dspark_plugin.commands.bench._figures import Figures, Row, Verdict
+from dspark_plugin.commands.bench._intervals import CONFIDENCE
 from dspark_plugin.commands.load import Cell
 from dspark_plugin.support.reports import Chart, Heading, Part, as_text, cell, page
 
@@ -47,7 +48,8 @@ class BenchReport:
         yield f"Measured in {setup['engine']} {setup['engine_version']} on {setup['hardware'] or setup['device']}."
         yield f"Target {setup['target']}, drafter {setup['drafter']}, at most {setup['max_new_tokens']} new tokens."
         how = "The arms ran in alternating slices." if setup["together"] else "Each arm was started afresh for each."
-        yield f"In brackets are the lowest and the highest of {setup['repeats']} repeats. {how}"
+        repeats = f"{'at most ' * bool(setup['within'])}{setup['repeats']} repeats"
+        yield f"In brackets are {CONFIDENCE:.0%} confidence intervals, from {repeats}. {how}"
         given = (
             f"{name} at most {ms:.0f} ms" for name, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms
         )
@@ -60,9 +62,11 @@ class BenchReport:
             rows = list(group)
             yield f"Speed at {at}", _speed(rows)
             yield f"Latency and memory at {at}", _latency(rows)
-        verdicts: Table = [("", "over plain", "best other arm", "over that", "allowed", "share of allowed")]
+        verdicts: Table = [
+            ("", "over plain", "estimated", "best other arm", "over that", "allowed", "share of allowed")
+        ]
         for each in self.figures.verdicts:
-            ratios = f"{each.speed_up:.2f}", each.best_other, f"{each.over_best_other:.2f}"
+            ratios = f"{each.speed_up:.2f}", each.estimated_speed_up, each.best_other, f"{each.over_best_other:.2f}"
             verdicts.append((_cell_of(each), *ratios, each.allowed_speed_up, each.share_of_allowed))
         yield "The plugin", verdicts
 

@@ -12,7 +12,8 @@ import psutil
 
 from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench import _arms, _readings
-from dspark_plugin.commands.bench._arms import Arm
+from dspark_plugin.commands.bench._arms import CONTROL, Arm
+from dspark_plugin.commands.bench._intervals import estimate
 from dspark_plugin.commands.bench._pausing import PausableServer
 from dspark_plugin.commands.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.commands.bench._servers import Servers
@@ -25,6 +26,7 @@ _SPARE_TOKENS = 80  # for a block past an answer's end
 # a load at the limit would compare two ways of admitting requests.
 _SPARE_SLOTS = {"vllm": 0, "sglang": 8}
 _MEMORY_MARGIN = 1.1
+_FEWEST_REPEATS = 3  # two can agree by chance
 _WARM_UP_TOKENS = 200  # for each user, roughly
 
 
@@ -39,6 +41,8 @@ class Design:
     """In a repeat, at least."""
     relaunch: bool
     engine_arguments: Sequence[str]
+    within: float | None = None
+    """With it, `repeats` is the most: a cell ends once the control's interval is this near to 1."""
 
     def questions(self, cell: Cell, repeat: int) -> range:
         count = max(self.requests, cell.concurrency)
@@ -55,12 +59,14 @@ class Results:
     rehearsal: Rehearsal | None = None
     together: bool = False
 
+    def finished(self, cell: Cell, arm: str) -> bool:
+        most = max(len(turns) for (at, _), turns in self.turns.items() if at == cell)
+        return len(self.turns.get((cell, arm), ())) == most
+
 
 def compare(launch: EngineCommand, traffic: Traffic, design: Design) -> Results:
     results, cells = Results(), design.cells
-    longest = traffic.longest(max(cell.context for cell in cells)) + _SPARE_TOKENS
-    slots = max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine]
-    common = [*launch.serving(slots, longest), *design.engine_arguments]
+    common = [*room_for(launch, traffic, cells), *design.engine_arguments]
     with tempfile.TemporaryDirectory(prefix="dspark-bench-") as name:
         folder = Path(name)
         with closing(Servers(launch, common, folder)) as servers:
@@ -69,8 +75,14 @@ def compare(launch: EngineCommand, traffic: Traffic, design: Design) -> Results:
             at_once = max(sum(arm.context in (None, cell.context) for arm in arms) for cell in cells)
             fits = launch.device == "CPU" and _MEMORY_MARGIN * size * at_once < psutil.virtual_memory().available
             results.together = fits and not design.relaunch
-            _Match(servers, traffic, design, results).play(arms)
+            Match(servers, traffic, design, results).play(arms)
     return results
+
+
+def room_for(launch: EngineCommand, traffic: Traffic, cells: Sequence[Cell]) -> list[str]:
+    """The engine's flags that every arm shares."""
+    longest = traffic.longest(max(cell.context for cell in cells)) + _SPARE_TOKENS
+    return launch.serving(max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine], longest)
 
 
 def _rehearsed(
@@ -88,7 +100,8 @@ def _rehearsed(
 
 def _chosen(launch: EngineCommand, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:
     lengths = [launch.block_size] * ("stock" in design.kinds) + [*design.lengths] * ("fixed" in design.kinds)
-    arms = [Arm("plain", learns=False), *(_arms.fixed(launch, length) for length in dict.fromkeys(lengths))]
+    arms = [Arm(name, learns=False) for name in ["plain", *[CONTROL] * bool(design.within)]]
+    arms += [_arms.fixed(launch, length) for length in dict.fromkeys(lengths)]
     wanted = {f"stock-{kind}" for kind in ("adaptive", "estimator") if kind in design.kinds}
     for context in sorted({cell.context for cell in design.cells}) if wanted else ():
         try:
@@ -111,7 +124,7 @@ def _order(arms: list[Arm], design: Design, *, together: bool) -> list[tuple[lis
     return [heat for heat in fitting if heat[0]]
 
 
-class _Match:
+class Match:
     def __init__(self, servers: Servers, traffic: Traffic, design: Design, results: Results) -> None:
         self._servers, self._traffic, self._design = servers, traffic, design
         self._results = results
@@ -120,7 +133,7 @@ class _Match:
     def play(self, arms: list[Arm]) -> None:
         results, order = self._results, _order(arms, self._design, together=self._results.together)
         for count, (group, cell, repeat) in enumerate(order, 1):
-            group = [arm for arm in group if arm.name not in results.failed]
+            group = [arm for arm in group if arm.name not in results.failed and not self._settled(cell, repeat)]
             ready = self._ready(group, cell) if group else []
             running, numbers = [server for _, server, _ in ready], self._design.questions(cell, repeat)
             for (arm, server, before), turn in zip(
@@ -132,9 +145,15 @@ class _Match:
                     key, drafts = (cell, arm.name), _readings.drafts_so_far(server, arm.drafts) - before
                     results.drafts.setdefault(key, Counter()).update(drafts)
                     results.turns.setdefault(key, []).append(turn)
-                    if repeat == self._design.repeats - 1:
-                        results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
+                    results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
                     progress(f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s")
+
+    def _settled(self, cell: Cell, repeat: int) -> bool:
+        """By the repeats before this one."""
+        control, plain = (self._results.turns.get((cell, arm), [])[:repeat] for arm in (CONTROL, "plain"))
+        if not (self._design.within and len(control) == len(plain) >= _FEWEST_REPEATS):
+            return False
+        return estimate(control, plain).within(self._design.within, of=1)
 
     def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, PausableServer, Counter[str]]]:
         """Those that start, warm, with their drafts so far."""

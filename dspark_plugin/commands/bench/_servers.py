@@ -16,16 +16,20 @@ from dspark_plugin.support.servers import engine_server
 _STARTS_AT_ONCE = 2
 
 
+def _key(arm: Arm) -> tuple[str, ...]:
+    return arm.name, str(arm.context), *arm.arguments
+
+
 class Servers:
     def __init__(self, launch: EngineCommand, common: Sequence[str], folder: Path) -> None:
         """`common` holds the engine's flags for every arm."""
         self._launch, self._common, self._folder = launch, common, folder
-        self._started: dict[tuple[str, int | None], tuple[PausableServer, ExitStack]] = {}
+        self._started: dict[tuple[str, ...], tuple[PausableServer, ExitStack]] = {}
 
     def only(self, arms: Sequence[Arm]) -> dict[str, PausableServer | EngineError]:
         """These arms' servers, paused, by name. Any others are ended."""
-        wanted = {(arm.name, arm.context): arm for arm in arms}
-        for key in self._started.keys() - wanted.keys():
+        wanted = set(map(_key, arms))
+        for key in self._started.keys() - wanted:
             self._started.pop(key)[1].close()
         with ThreadPoolExecutor(_STARTS_AT_ONCE) as pool:
             return dict(zip((arm.name for arm in arms), pool.map(self._server, arms), strict=True))
@@ -37,7 +41,7 @@ class Servers:
             self._started = {}
 
     def _server(self, arm: Arm) -> PausableServer | EngineError:
-        if (key := (arm.name, arm.context)) not in self._started:
+        if (key := _key(arm)) not in self._started:
             try:
                 self._started[key] = self._start(arm)
             except EngineError as error:

@@ -44,8 +44,12 @@ class Workload:
         return moved(brentq(lambda by: moved(by).accepted_length - wanted, -50, 50, xtol=1e-4))
 
     def rows(self, step: int, requests: int) -> NDArray[np.intp]:
-        """The blocks of one step, in recorded order and round again."""
-        return (step * requests + np.arange(requests)) % len(self.logits)
+        """The blocks of one step. Each user goes through them in recorded order, from a place of its own.
+
+        Neighbours in a trace are often one request's. Dealt across a batch, they would make all its users alike, and
+        no user's next block like its last.
+        """
+        return (step + np.arange(requests) * len(self.logits) // requests) % len(self.logits)
 
 
 def synthetic(
