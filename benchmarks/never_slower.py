@@ -1,7 +1,7 @@
 """The loads on which speculation is most likely to lose: chat, many users, poor drafters, sampling, long prompts.
 
-It is `dspark bench` with servers that stay up from one load to the next. It prints a table, and exits 1 if the plugin is
-under 0.98 of plain decoding or of the best stock setting, or if its own estimate is off by more than 0.1.
+It is `dspark bench` with servers that stay up from one load to the next. It prints a table, and exits 1 if the plugin
+is under 0.98 of plain decoding or of the best stock setting, or if its own estimate is off by more than 0.1.
 """
 
 import argparse

@@ -180,7 +180,8 @@ class Controller:
                 if len(found) > count:
                     found[count] = 1 / (1 + self.live_cost.times_known(*load)[1])
             if usual == 0 and freedom.may_skip:  # plain steps tell nothing of the text
-                found[probe or slice(1, count)] += self._all.forecast.doubt * self.watchdog.suspicion
+                first = int(choices.budgets.searchsorted(shape.blocks))  # with less, some requests get no label
+                found[probe or slice(first, count)] += self._all.forecast.doubt * self.watchdog.suspicion
             return found
 
         return self._exploration.choose(self._steps, tokens, seconds, usual, doubts)

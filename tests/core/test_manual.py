@@ -106,8 +106,8 @@ def test_the_picture_is_drawn_from_a_report(tmp_path):
         for n in (1, 4)
     ]
     (tmp_path / "r.json").write_text(
-        json.dumps({"engine": "vllm", "engine_version": "0", "device": "CPU", "rows": rows})
+        json.dumps({"engine": "vllm", "load": "mixed", "device": "CPU", "rows": rows})
     )
     command = [sys.executable, ROOT / "scripts/frontier.py", tmp_path / "r.json", "--out", tmp_path / "f.svg"]
     subprocess.run(command, check=True, env=os.environ | {"MPLCONFIGDIR": str(tmp_path)})
-    assert "vLLM 0, measured on a CPU" in (tmp_path / "f.svg").read_text()
+    assert "vLLM, measured on a CPU" in (tmp_path / "f.svg").read_text()
