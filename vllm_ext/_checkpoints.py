@@ -36,6 +36,21 @@ def add_window(spec: Any, window: int) -> None:
     spec.update_arch_()
 
 
+def may_share_blocks(spec: Any, args: Any) -> bool:
+    """Whether a drafter with a window can keep its KV cache in the target's blocks, at no cost to the target.
+
+    vLLM's hybrid manager gives it blocks of its own, each as large as the target's. That halves the room for requests
+    which are shorter than the window.
+    """
+    target = spec.target_model_config
+    kinds = getattr(target.hf_text_config, "layer_types", None)
+    local = target.get_sliding_window() or target.attention_chunk_size
+    all_full = {*kinds} == {"full_attention"} if kinds else not local
+    if (typed := args.disable_hybrid_kv_cache_manager) is not None:
+        return bool(typed)
+    return bool(all_full and not target.is_hybrid and not target.use_mla)
+
+
 def _describe(spec: Any) -> Description | None:
     # Unless DSpark is asked for by name, a DFlash checkpoint stays with vLLM's `dflash` method.
     declared = "" if spec.method else spec.draft_model_config.speculator_config_class or ""

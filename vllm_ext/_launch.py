@@ -14,7 +14,7 @@ from dspark_plugin.runtime.serving import Settings
 from dspark_plugin.scheduler import Options
 from dspark_plugin.support import InputError
 from vllm_ext import _sampled
-from vllm_ext._checkpoints import add_window
+from vllm_ext._checkpoints import add_window, may_share_blocks
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -118,11 +118,13 @@ def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) 
         launch.settle(spec, launch.mode, launch.reason)
     if launch.mode is Mode.WHOLE:  # the last resort is stock's launch
         launch.sampling_defaults = {}
-        launch.window = launch.window if "draft_window" in launch.settings.typed else None
     for name, value in launch.sampling_defaults.items():
         setattr(spec, name, value)
-    if launch.window:
+    shares = may_share_blocks(spec, args)
+    if launch.window and ("draft_window" in launch.settings.typed or (shares and launch.mode is not Mode.WHOLE)):
         add_window(spec, launch.window)
+        if shares:
+            args.disable_hybrid_kv_cache_manager = True
 
 
 def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:

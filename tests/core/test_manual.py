@@ -105,9 +105,7 @@ def test_the_picture_is_drawn_from_a_report(tmp_path):
         for arm in ("plain", "stock", "stock-2", "plugin")
         for n in (1, 4)
     ]
-    (tmp_path / "r.json").write_text(
-        json.dumps({"engine": "vllm", "load": "mixed", "device": "CPU", "rows": rows})
-    )
+    (tmp_path / "r.json").write_text(json.dumps({"engine": "vllm", "load": "mixed", "device": "CPU", "rows": rows}))
     command = [sys.executable, ROOT / "scripts/frontier.py", tmp_path / "r.json", "--out", tmp_path / "f.svg"]
     subprocess.run(command, check=True, env=os.environ | {"MPLCONFIGDIR": str(tmp_path)})
     assert "vLLM, measured on a CPU" in (tmp_path / "f.svg").read_text()

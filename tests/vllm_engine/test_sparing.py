@@ -10,7 +10,7 @@ from dspark_plugin.scheduler import Controller
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.sparing import plain_at_first, reference_rounds, resting_by_turns, whole_blocks, wrong_blocks
 from tests.support import PAIRS, expected, with_config
-from tests.vllm_engine.engines import configure, counted, engine, speculation
+from tests.vllm_engine.engines import EAGER, configure, counted, engine, speculation
 from tests.vllm_engine.test_sampling import p_value
 
 ROWS = sorted(expected(), key=lambda row: -len(row["output_ids"]))[:4]
@@ -74,9 +74,9 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
         assert max(written) == 32
         monkeypatch.setattr(Controller, "plan", whole_blocks)
         with counted() as count:
-            vllm.generate([row["prompt_ids"] + row["output_ids"][:20]], SamplingParams(temperature=0, max_tokens=46))
-        assert count["vllm:prefix_cache_hits"] >= 32
-    assert (wrong_blocks(rounds[0] + rounds[2], row, at_least=3) > 0) == loses_rows
+            vllm.generate([row["prompt_ids"] + row["output_ids"][:36]], SamplingParams(temperature=0, max_tokens=30))
+        assert count["vllm:prefix_cache_hits"] > len(row["prompt_ids"])
+    assert [wrong_blocks(rounds[at], row, at_least=3) > 0 for at in (0, 2)] == [loses_rows] * 2
 
 
 @pytest.mark.every_release
@@ -87,6 +87,23 @@ def test_a_window_gives_the_reference_decoders_rounds(plugin_log):
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["rounds"] == wanted
     assert any("The drafter's KV cache takes the room of" in message for message in plugin_log)
+
+
+def test_a_window_takes_no_room_from_the_target(tmp_path):
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", trained_length=48)
+
+    def room(option, **more):
+        with engine(speculation(model=drafter, options={"draft_window": option}), **more, **EAGER) as vllm:
+            return vllm.core.vllm_config.cache_config.kv_cache_size_tokens
+
+    assert room("off") == room("auto") != room(48, disable_hybrid_kv_cache_manager=False)
+    kinds = ["sliding_attention", "full_attention"] * 2
+    target = with_config(
+        PAIRS / "qwen3/target", tmp_path / "t", use_sliding_window=True, sliding_window=6, layer_types=kinds
+    )
+    config = configure(speculation(model=drafter), model=target)
+    assert not config.scheduler_config.disable_hybrid_kv_cache_manager
+    assert not any(config.speculative_config.dspark_description.backbone.windows)
 
 
 @pytest.mark.parametrize(("option", "advice"), [("auto", "from the last 48 tokens"), ("off", "option draft_window")])
