@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 
 from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
-from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import Outcome, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.cost import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
 TOKENS = (0, 1)
@@ -142,13 +143,19 @@ class Controlled:
             StepShape(requests=requests, ids=range(requests), blocks=requests, max_drafts=confidences.size)
         )
         self.seen.add(plan.budget)
-        calibrated = self.controller.calibration.confidences(logits(confidences))
-        lengths = allocate(survival(calibrated), plan.budget) if plan.length is None else [plan.length] * requests
+        shifts = self.controller.shifts(range(requests), [0] * requests)
+        calibrated = self.controller.calibration.confidences(logits(confidences), None, shifts)
+        offered = np.array([block_size * (plan.draft and each not in plan.resting) for each in range(requests)])
+        ragged = allocate(survival(calibrated), plan.budget, offered)
+        lengths = ragged if plan.length is None else [plan.length] * requests
         return [block_size] * requests if plan.cap_only else lengths, lengths
 
     def after(self, confidences, lengths, accepted):
         controller = copy.copy(self.controller)
         controller._yields = copy.deepcopy(controller._yields)
+        controller.calibration = (
+            copy.deepcopy(controller.calibration) if controller.live_cost else controller.calibration
+        )
         controller._exploration = copy.copy(controller._exploration)
         proposed = np.full(len(accepted), confidences.shape[1])
         controller.observe(
@@ -216,6 +223,28 @@ def test_requests_that_share_a_budget_stay_exact_and_independent(options):
         scheduler = scheduler.after(np.full((2, 3), Fraction(3, 4)), [3, 3], [1, 1])
         assert bias(pairs, scheduler, block_size=3) == 0
         assert 0 < min(scheduler.seen) < 6, "the budget should bind"
+
+
+def test_a_request_may_rest_for_its_past_but_not_for_its_current_block():
+    class RestsOnSight(Pure):
+        def cut(self, confidences):
+            lengths = [3 * (block.sum() > 1.6) for block in confidences]
+            return lengths, lengths
+
+    cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.2)), draft=Curve((1, 2), (0.4, 0.8)))
+    live = LiveCost(cost, block_size=3, graphs=cost)
+    free = {"ragged": True, "drafting": Drafting.AT_START, "may_rest": True}
+    scheduler = Controlled(Controller(options=Options(), calibration=Calibration.identity(3), cost=live, **free), set())
+    for _ in range(30):
+        scheduler = scheduler.after(np.array([[Fraction(3, 4)] * 3, [Fraction(1, 4)] * 3]), [3, 3], [3, 0])
+    plans = (scheduler.controller.plan(StepShape.decoding(range(2), 3, 0)) for _ in range(9))
+    plan = next(plan for plan in plans if plan.resting)
+    scheduler.controller.plan = lambda shape: plan  # each branch would count as a step, and some as trials
+    assert plan.resting == {1}
+    assert scheduler.controller.shifts(range(2), [0, 0]).all()
+    rng = random.Random(0)
+    pairs = [Pair.random(rng, 5), Pair.random(rng, 5)]
+    assert bias(pairs, scheduler, block_size=3) == 0 < bias(pairs, RestsOnSight(None, {}), block_size=3)
 
 
 def jagged_rates(rng, requests):

@@ -13,7 +13,7 @@ from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.runtime.monitoring._scores import Reliability
 from dspark_plugin.scheduler import survival
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.scheduler._step import Outcome, Plan
 from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
 
 
@@ -26,7 +26,7 @@ class Watched(SimulatedServer):
             for key, value in monitor.observe(outcome).items():
                 name = key.partition(":")[0]
                 assert name in COUNTERS | GAUGES
-                self.metrics[key] = value + self.metrics[key] * (name in COUNTERS)
+                self.metrics[key] = value + (self.metrics[key] if name in COUNTERS else 0)
 
         self.observe = observe
 
@@ -131,6 +131,24 @@ def test_the_metrics_are_those_of_the_run():
     padded = metrics["dspark_graph_padding_tokens_total"] + metrics["dspark_verified_tokens_total"] + 5 * 1600
     assert padded % 16 == 0 < metrics["dspark_graph_padding_tokens_total"]
     assert metrics["dspark_calibration_ece"] < 0.04
+
+
+@pytest.mark.parametrize(("length", "concurrency"), [(EASY, 1), (HARD, 8), (POOR, 1), (1.02, 16)])
+def test_the_estimated_speed_up_follows_recent_traffic(length, concurrency):
+    server = Watched(scene(STEEP, EASY, concurrency))
+    server.run(500)
+    server.scene = scene(STEEP, length, concurrency, overconfidence=2)
+    server.run(2500)
+    measured = server.run(600).tokens_per_s / plain(server.scene).tokens_per_s
+    assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.06)
+
+
+def test_with_no_plain_step_timed_the_speed_up_is_not_known():
+    server = Watched(scene(STEEP, EASY, 1))
+    server.controller.plan = lambda shape: Plan(budget=shape.max_drafts)
+    server.run(300)
+    assert np.isnan(server.metrics["dspark_estimated_speedup"])
+    assert server.metrics["dspark_busy_seconds_total"] == 0
 
 
 def test_a_trimmed_slot_is_no_rejection_by_position():

@@ -45,6 +45,25 @@ def test_drafters_side_by_side_have_deepspecs_lengths(tmp_path, capsys):
     assert not re.search('<script|src=|href=(?!"#)', page)
 
 
+def test_acceptance_is_given_by_context_with_and_without_a_window(capsys):
+    drafter, prompts = PAIRS / "qwen3/drafter-markov", PAIRS / "qwen3/expected/drafter-markov.jsonl"
+    flags = [TARGET, f"--drafter={drafter}", f"--prompts={prompts}", "--context=1,300"]
+    assert main(["eval", *flags, "--draft-window=off,16", "--max-new-tokens=24", "--json"]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert [run["draft_window"] for run in runs] == ["off", 16]
+    for run in runs:
+        assert [row["up_to"] for row in run["by_context"]] == [256, 512]
+        assert sum(row["rounds"] for row in run["by_context"]) == run["rounds"]
+    assert runs[0]["by_context"] != runs[1]["by_context"]
+    main(["doctor", *flags])
+    assert re.search(
+        r"context up to +rounds +accepted length +with window 256\n(.*\n)? +256 .*\n +512 ", capsys.readouterr().out
+    )
+    for command in ("eval", "doctor"):
+        assert main([command, *flags[:-1], "--context=100000"]) == 2
+        assert "leaves no room for an answer" in capsys.readouterr().err
+
+
 def test_answers_of_one_token_give_no_figures_and_no_error(tmp_path, capsys):
     flags = f"--drafter={PAIRS / 'qwen3/drafter-weak'}", "--max-new-tokens=1", f"--out={tmp_path / 'r.html'}"
     assert main(["eval", TARGET, *flags]) == 0
