@@ -78,7 +78,7 @@ def not_worth_drafting(shape: StepShape, forecast: Forecast, cost: CostModel, ch
     often that its trials lose their share of the time.
     """
     budget = choices.budgets[choices.best_with_drafts]
-    price = forecast.gains[budget] - forecast.gains[budget - 1]  # what the last slot that fits is worth
+    price = float(np.ptp(forecast.gains[budget : budget + 2]))  # what the best slot that does not fit is worth
     share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
     loss = share / shape.requests - forecast.surplus(price)
     return loss * forecast.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS

@@ -14,7 +14,7 @@ from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler._yield import Yields
 from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost, StepSample, Timing
 from dspark_plugin.support import InputError
-from tests.core.test_tuning import EASY, H100, HARD, scene
+from tests.core.test_tuning import EASY, H100, scene
 from tests.support import PAIRS
 
 # Each request adds much to the draft pass.
