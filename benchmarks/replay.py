@@ -69,7 +69,7 @@ def stock(scene: Scene, planner: Planner, *, calibrated: bool) -> float:
     confidences = (scene.workload.chances if calibrated else expit(scene.workload.logits)).astype(np.float32)
     steps = []
     for rows in scene.batches():
-        budget = planner(confidences[(rows - 2 * len(rows)) % len(confidences)])
+        budget = planner(confidences[(rows - 2) % len(confidences)])
         steps.append(scene.step(rows, allocate(survival(confidences[rows]), budget)))
     return mean_step(steps).tokens_per_s
 

@@ -4,8 +4,8 @@
 
 REQUEST_MEMORY_STEPS = 50
 """How long a request's rounds count. Its text can change, and a shorter memory would mistake luck for that."""
-PRIOR_ROUNDS = 2
-"""What the traffic's yield counts for against a request's own. Requests differ almost as much as their rounds do."""
+PRIOR_ROUNDS = 1
+"""What the traffic's yield counts for against a request's own. Requests differ about as much as their rounds do."""
 PRIOR_SHIFT_LABELS = 1.0
 """The precision with which the head's error on one request is known beforehand, in log-odds."""
 TRAFFIC_MEMORY_ROUNDS = 400
