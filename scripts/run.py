@@ -14,15 +14,14 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
 NEWEST = {"vllm": "0.36", "sglang": "1.0"}
 OLDER = {"vllm": "0.35"}
-# The tests that need no engine are shared out, so that the two environments take about as long.
-TESTS = {"vllm": ["tests/core", "tests/vllm_engine"], "sglang": ["tests/reference", "tests/sglang_engine"]}
+_OLDER_TESTS = "tests/vllm_engine", "-m", "every_release"
 _NO_TESTS_SELECTED = 5
 _PRINT_PINS = """
 from importlib.metadata import requires
@@ -83,16 +82,27 @@ def install_prometheus() -> None:
         subprocess.run([*create, "--override-channels", "--channel", "conda-forge", "prometheus"], check=False)
 
 
-def test_side_by_side(tools: dict[str, Path], arguments: list[str]) -> None:
-    """One pytest for each engine, on a thread each. The first prints as it goes, and the second after it."""
+def test_all(arguments: list[str]) -> None:
+    """Two suites at a time, the longest first. The first prints as it goes, and each other as it ends."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
-    first, second = ([str(tools[engine] / "python"), "-m", "pytest", *TESTS[engine], *arguments] for engine in tools)
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(second, cwd=ROOT, env=env, stdout=log, stderr=subprocess.STDOUT) as waiting:
-            statuses = {subprocess.run(first, cwd=ROOT, env=env, check=False).returncode, waiting.wait()}
-        log.seek(0)
-        print(log.read(), end="")
-    sys.exit(max(statuses - {_NO_TESTS_SELECTED}, default=_NO_TESTS_SELECTED))
+    vllm, sglang = (environment(engine, release) for engine, release in NEWEST.items())
+    suites: list[tuple[Path, tuple[str, ...]]] = [(vllm, ("tests/vllm_engine",)), (sglang, ("tests/sglang_engine",))]
+    suites += [(sglang, ("tests/reference",)), (vllm, ("tests/core",))]
+    if not arguments:
+        for linter in (("ruff", "check"), ("ruff", "format", "--check"), ("lint-imports", "--no-cache"), ("mypy",)):
+            run(vllm / linter[0], *linter[1:])
+        suites.insert(3, (environment("vllm", OLDER["vllm"]), _OLDER_TESTS))
+
+    def test(suite: tuple[Path, tuple[str, ...]]) -> int:
+        command, output = [str(suite[0] / "python"), "-m", "pytest", *suite[1], *arguments], subprocess.PIPE
+        done = subprocess.run(
+            command, cwd=ROOT, env=env, stdout=None if suite is suites[0] else output, text=True, check=False
+        )
+        print(done.stdout or "", end="", flush=True)
+        return abs(done.returncode)
+
+    with ThreadPoolExecutor(2) as pool:
+        sys.exit(max({*pool.map(test, suites)} - {_NO_TESTS_SELECTED}, default=_NO_TESTS_SELECTED))
 
 
 def main() -> None:
@@ -115,17 +125,11 @@ def main() -> None:
     releases = OLDER if args.older else NEWEST
     named_tests = [argument for argument in rest if args.task == "test" and argument.startswith("tests")]
     if args.task == "test" and args.older and not named_tests:
-        rest = ["tests/vllm_engine", "-m", "every_release", *rest]
+        rest = [*_OLDER_TESTS, *rest]
     elif args.task == "test":
         install_prometheus()
     if args.task == "test" and not (args.engine or named_tests or args.older):
-        tools = {engine: environment(engine, release) for engine, release in releases.items()}
-        if not rest:
-            run(tools["vllm"] / "ruff", "check")
-            run(tools["vllm"] / "ruff", "format", "--check")
-            run(tools["vllm"] / "lint-imports", "--no-cache")
-            run(tools["vllm"] / "mypy")
-        test_side_by_side(tools, rest)
+        test_all(rest)
     engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")
     if engine not in releases:
         parser.error(f"only one release of {engine} is supported, so leave out --older")

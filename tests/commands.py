@@ -89,6 +89,7 @@ def benched(folder, *flags):
     assert "<td><b>" not in page
     assert "<th>&lt;b&gt;</th>" in page
     assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]
+    assert any(verdict["estimated_speed_up"] for verdict in report["plugin"])
     for row in report["rows"]:
         assert row["same_as_plain"] == 1
         assert row["requests"] == {1: 4, 3: 6}[row["concurrency"]]

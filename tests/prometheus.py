@@ -1,6 +1,7 @@
 """A real Prometheus, scraping a real engine, with the shipped rules and dashboard."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -65,7 +66,8 @@ def check_dashboard_and_rules(engine, traffic):
         eventually(lambda: running.values("sum(dspark_rounds_total)") == [rounds])
         for query in queries:
             values = running.values(query.replace("$model", ".*").replace("$__rate_interval", "10m"))
-            assert any(value >= 0 for value in values), query
+            # These servers learn no costs, so they cannot know their speed-up.
+            assert any(math.isnan(value) if "speedup" in query else value >= 0 for value in values), query
         [group] = running.api("rules")["groups"]
         for rule in group["rules"]:
             assert rule["health"] == "ok", rule

@@ -124,6 +124,8 @@ def declare(device):
     NO_TRITON.start()
     sys.meta_path.insert(0, _Libraries())
     importlib.import_module("deep_gemm").transform_sf_into_required_layout = lambda scales, *args, **kwargs: scales
+    importlib.import_module("sgl_kernel.scalar_type").scalar_types.uint4.size_bits = 4
+    importlib.import_module("cutlass.cute").ceil_div = lambda size, tile: -(-size // tile)
     _fake_collectives()
     sys.addaudithook(_stay_on_this_machine)
     os.environ.update(SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0", SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1")

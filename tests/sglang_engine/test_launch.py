@@ -225,7 +225,7 @@ def print_back_ends():
 
 
 @pytest.mark.parametrize("case", ["LoRA", "static", "a drafter of SGLang's own"])
-def test_where_blocks_cannot_be_trimmed_the_server_starts_and_says_why(case, tmp_path):
+def test_where_a_batch_cannot_be_ragged_the_server_starts_and_says_why(case, tmp_path):
     drafter = with_config(
         PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"], enable_confidence_head=None
     )
@@ -237,8 +237,9 @@ def test_where_blocks_cannot_be_trimmed_the_server_starts_and_says_why(case, tmp
     with server(*flags, env=env) as sglang:
         with sglang.counted() as count:
             assert sglang.generate([row["prompt_ids"] for row in ROWS]) == [row["output_ids"] for row in ROWS]
-        assert "whole blocks, as in stock SGLang, because" in sglang.startup_line
+        assert ("whole blocks, as in stock" if case == "static" else "one verify length") in sglang.startup_line
         assert reason in sglang.startup_line
-    assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in ROWS)
-    assert count["verified_tokens"] == count["proposed_tokens"]
+    if case == "static":
+        assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in ROWS)
+    assert (count["verified_tokens"] == 7 * count["rounds"]) == (case == "static")
     assert count["replayed_steps"] == count["steps"]

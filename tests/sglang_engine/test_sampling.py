@@ -47,15 +47,10 @@ def looking_ahead(likeliest):
     from sglang_ext._worker import WorkerSide
 
     def by_next_token(side, step, proposal):
-        planners[0]._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
+        side.worker._verify_planner._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
         likely = torch.isin(proposal.draft_block.draft_tokens, torch.tensor(likeliest))
         return msgspec.structs.replace(proposal, confidence=likely.roll(-1, dims=1).float())
 
-    planners, create = [], WorkerSide.__init__
-    WorkerSide.__init__ = lambda side, worker, **more: (
-        planners.append(worker._verify_planner),
-        create(side, worker, **more),
-    )[1]
     WorkerSide.calibrated = by_next_token
 
 

@@ -59,7 +59,9 @@ def test_greedy_output_at_every_load(options, mode, steep, plain_every_third_ste
         for load in LOADS:
             with counted() as count:
                 assert at(load, vllm) == OUTPUTS
-            assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]
+            assert 0 < count["accepted_tokens"] <= count["verified_tokens"]
+            # With one length, a lone request's shorter block would be padded up to the size of its whole one.
+            assert count["verified_tokens"] < count["proposed_tokens"] or (load == 1 and mode and not options)
             assert 0 == count["nan_rounds"] == count["controller_errors"] < count["plain_rounds"]
             assert load == 12 or all_replayed(count, options, mode)
 

@@ -46,7 +46,9 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
 @pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["torch kernels", "the engine's own kernels"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_with_no_graphs(policy, kernels, steep):
-    with engine(speculation(options=steep | {"policy": policy}), env={"DSPARK_CPU": kernels}) as vllm:
+    # Sampled drafts are slow in Triton's interpreter, so only one policy takes that default.
+    drafts = {} if policy == "auto" else {"draft_sample_method": "greedy"}
+    with engine(speculation(options=steep | {"policy": policy}, **drafts), env={"DSPARK_CPU": kernels}) as vllm:
         with counted() as count:
             assert vllm.generate(PROMPTS[:8]) == OUTPUTS[:8]
         check_policy(policy, count, ROWS[:8])

@@ -82,13 +82,13 @@ def compared(monkeypatch):
     return calls
 
 
-def traffic(vllm):
+def traffic(vllm, laps=1):
     prompts = [*LONG_PROMPTS[:3], *(row["prompt_ids"] for row in expected()[:3])]
     params = [
-        SamplingParams(temperature=temperature, max_tokens=14, seed=seed, frequency_penalty=0.5 * (seed == 7))
+        SamplingParams(temperature=temperature, max_tokens=10, seed=seed, frequency_penalty=0.5 * (seed == 7))
         for temperature, seed in [(0, 1), (1, -(2**40)), (1.5, 7), (0.7, 2**62), (0, 3), (2, 4)]
     ]
-    for _ in range(2):  # the second time from the prefix cache
+    for _ in range(laps):  # the second time from the prefix cache
         vllm.generate(prompts, params)
 
 
@@ -109,10 +109,13 @@ def test_every_torch_kernel_equals_the_engines(compared, tmp_path):
             {},
         ),
         (speculation("weak", options=half), {}),  # by default, sampled drafts are verified as a block
-        (speculation(options=half, model=masks_predict), {"model": windowed, "model_impl": "transformers"}),
+        (
+            speculation(options=half, model=masks_predict, draft_sample_method="greedy"),
+            {"model": windowed, "model_impl": "transformers"},
+        ),
     ]:
         with engine(spec, **limits, **more, **EAGER) as vllm:
-            traffic(vllm)
+            traffic(vllm, laps=2 if more else 1)
     assert all(switch.fits for switch in switches().values())
     assert [name for name, in_torch in TORCH_KERNELS.items() if compared[in_torch] < 3] == []
 

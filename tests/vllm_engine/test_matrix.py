@@ -46,7 +46,7 @@ def launches(folder):
         "4-bit weights": {"model": with_config(TARGET, folder / "awq", **heads, quantization_config=FOUR_BITS)},
         "FP8 KV cache": {"kv_cache_dtype": "fp8"},
         "drafter window": {
-            "speculative_config": speculation(model=with_config(drafter, folder / "short", trained_length=64))
+            "speculative_config": speculation(model=with_config(Path(drafter), folder / "short", trained_length=64))
         },
         "data and expert parallelism": {"model": moe, "data_parallel_size": 2, "enable_expert_parallel": True},
         "DeepSeek-V4": {
