@@ -94,6 +94,8 @@ class Graph:
         parameters = operator._schema.arguments
         named = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         written = [named.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        if operator.namespace == "c10d":  # a collective writes its first argument, and returns before it has
+            operator, written = functools.partial(_awaited, operator), args[0]
         with self._undone(written):
             return self._add(operator, args, kwargs, operator(*args, **kwargs))
 
@@ -172,6 +174,12 @@ class _HostReads(TorchFunctionMode):
         if capturing() and func in _HOST_READS:
             raise CaptureError(f"Tensor.{func.__name__} waits for the device, which capture does not allow")
         return func(*args, **kwargs or {})
+
+
+def _awaited(collective: Any, *args: Any, **kwargs: Any) -> Any:
+    returned = collective(*args, **kwargs)
+    torch.distributed.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()
+    return returned
 
 
 def _waits_for_device(operator: Any, args: Any, kwargs: Any) -> bool:

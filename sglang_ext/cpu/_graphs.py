@@ -33,9 +33,6 @@ GRAPH_HOOKS = (
     # Only on CUDA does the verify graph hold the acceptance too.
     Hook("sglang.srt.speculative.dspark_components.dspark_worker_v2:is_cuda", wrapper=f"{__name__}:as_on_cuda"),
     Hook("sglang.srt.managers.utils:_async_d2h", "tensor", f"{__name__}:copy_to_host"),
-    Hook("torch.distributed:all_reduce", wrapper=f"{__name__}:collective"),
-    Hook("torch.distributed:broadcast", wrapper=f"{__name__}:collective"),
-    Hook("sglang.srt.distributed.parallel_state:all_gather_single", wrapper=f"{__name__}:collective"),
     Hook("sglang.srt.lora.torch_ops:sgemm_lora_b_graph_fwd", wrapper=f"{__name__}:lora_output"),
     Hook(
         "sglang.srt.lora.backend.torch_backend:TorchNativeLoRABackend.init_decode_cuda_graph_batch_info",
@@ -117,11 +114,6 @@ def as_on_cuda(original: Callable[[], bool]) -> bool:
 def copy_to_host(original: Callable[..., Any], tensor: torch.Tensor) -> torch.Tensor:
     """SGLang would hand over the graph's own buffer, which the next replay overwrites before it is read."""
     return tensor.clone()
-
-
-def collective(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """As one launch, so that a replay waits for the other ranks."""
-    return (kernel(original) if capturing() else original)(*args, **kwargs)
 
 
 def lora_buffers(

@@ -3,6 +3,8 @@
 import math
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -29,6 +31,33 @@ def test_it_keeps_a_graphs_rules(rule, either_mode):
 @pytest.mark.parametrize("read", HOST_READS)
 def test_a_read_on_the_host_aborts_the_capture(read, either_mode):
     a_read_on_the_host_aborts_the_capture(read, "cpu")
+
+
+def test_a_replay_waits_for_a_rank_that_is_late():
+    store, mine, graph = torch.distributed.HashStore(), torch.ones(2), Graph()
+
+    def joined(rank):
+        options = torch.distributed.ProcessGroupGloo._Options()
+        options._devices = [torch.distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        group, gloo = torch.distributed.ProcessGroup(store, rank, 2), torch.distributed.ProcessGroup.BackendType.GLOO
+        group._register_backend(mine.device, gloo, torch.distributed.ProcessGroupGloo(store, rank, 2, options))
+        return group
+
+    def late():
+        group = joined(1)
+        for _ in ("capture", "replay"):
+            time.sleep(0.1)
+            group.allreduce([torch.full((2,), 10.0)]).wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        other, group = pool.submit(late), joined(0)
+        with capture(graph):
+            group.allreduce([mine]).wait()
+            doubled = mine * 2
+        assert mine.tolist() == [1, 1]
+        graph.replay()
+        assert doubled.tolist() == [22, 22]
+        other.result()
 
 
 @pytest.mark.gpu

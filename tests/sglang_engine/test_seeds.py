@@ -62,7 +62,7 @@ def test_alone_and_among_seven_others(policy, wanted, steep):
             assert accepted_length(seeded) > 0.5 * accepted_length(unseeded)
     for count in (seeded, among):
         assert count["replayed_steps"] == count["steps"]
-        assert (accepted_length(count) > 1.5) == (policy != "plain")
+        assert (count["accepted_tokens"] > 0.1 * count["proposed_tokens"]) == (policy != "plain")
     assert (among["verified_tokens"] < among["proposed_tokens"]) == (policy in ("auto", "half"))
 
 

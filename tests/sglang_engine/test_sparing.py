@@ -147,7 +147,7 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
             "cached_tokens"
         ]
         rounds = rounds_of(sglang)
-    assert cached >= 32
+    assert cached >= len(row["prompt_ids"]) + 19
     assert (sparing.wrong_blocks(rounds[0] + rounds[2], row, at_least=3) > 0) == loses_rows
 
 
