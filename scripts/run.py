@@ -57,8 +57,7 @@ def environment(engine: str, release: str = "") -> Path:
     say(f"Installing {home.name} into {home.relative_to(ROOT)} (6 to 9 GB and a few minutes, the first time)")
     if not python.exists():
         run(uv(), "venv", "--quiet", "--python", sys.executable, home)
-    # Without bytecode, every start may compile torch and the engine again.
-    install: tuple[str | Path, ...] = (uv(), "pip", "install", "--quiet", "--compile-bytecode", "--python", python)
+    install: tuple[str | Path, ...] = (uv(), "pip", "install", "--quiet", "--python", python)
     if engine == "torch":
         run(*install, "--editable", ".[train]", "--group", "dev")
     elif engine == "vllm":
@@ -116,6 +115,7 @@ def main() -> None:
     parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
     parser.add_argument("--quick", action="store_true", help="test only the core, with no engine")
     args, rest = parser.parse_known_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile torch and the engine again
     if args.quick:
         if args.task != "test" or args.older or args.engine:
             parser.error("--quick goes with test alone, and uses no engine")

@@ -124,7 +124,7 @@ def for_rows(propose: Callable[..., Any], worker: Any, rows_np: NDArray[np.intp]
 
 def _of_rows(owner: Any, rows: Tensor, rows_np: NDArray[np.intp], on_device: tuple[str, ...], *on_host: str) -> Any:
     own = copy.copy(owner)
-    for names, index in ((on_device, rows), (on_host, rows_np)):
+    for names, index in ((on_device, rows), (on_host, torch.from_numpy(rows_np))):
         for name in names:
             if (values := getattr(owner, name)) is not None:
                 setattr(own, name, values[index])

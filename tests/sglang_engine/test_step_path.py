@@ -10,6 +10,7 @@ import torch
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
+from tests import sparing
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
@@ -26,6 +27,7 @@ HARMLESS = {
     ("sglang.srt.speculative.ragged_verify", "tensor"),  # the layout of whole blocks, which it keeps
     ("sglang.srt.speculative.dspark_components.dspark_planner", "to"),  # from the device to the device
     *(("sglang.srt.speculative.dspark_components.dspark_verify", name) for name in ("tensor", "__int__")),  # host lists
+    *(("sglang.srt.utils.device", name) for name in ("tensor", "to")),  # through pinned memory, if there is a GPU
 }
 
 
@@ -72,7 +74,7 @@ def violations(*flags, fault=None, env=None, more=()):
 
 
 @functools.cache
-def allowed(*flags, more=()):
+def allowed(*flags, more):
     """What stock SGLang does with the same flags, and so with whole blocks."""
     syncs = violations(*speculation(), *flags, env={"DSPARK_PLUGIN": "off"}, more=more)
     assert any(name == "tolist" for _, name in syncs)
@@ -100,9 +102,17 @@ def test_no_sync_is_added_and_no_buffer_replaced(policy, flags, more, steep):
     assert violations(*ours, more=[*more, *plain]) - allowed(*flags, more=more) == set()
 
 
+def resting_by_turns():
+    Controller.plan = sparing.resting_by_turns(drafts_ahead=False)
+
+
+def test_nor_where_requests_rest():
+    assert violations(*speculation(), more=[resting_by_turns]) - allowed(more=()) == set()
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_check_catches_a_fault(fault, steep):
-    assert [found[-1] for found in violations(*speculation(**steep), fault=fault) - allowed()] == [fault]
+    assert [found[-1] for found in violations(*speculation(**steep), fault=fault) - allowed(more=())] == [fault]
 
 
 def break_controller():
