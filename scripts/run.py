@@ -2,7 +2,7 @@
 """Set up an environment under .venvs/ and run the demo, the tests or a benchmark in it.
 
     python3 scripts/run.py demo [--engine sglang]
-    python3 scripts/run.py test [--quick | --older] [--engine E] [pytest arguments]
+    python3 scripts/run.py test [--quick | --older | --minutes N] [--engine E] [pytest arguments]
     python3 scripts/run.py bench [--engine sglang] [arguments of benchmarks/back_ends.py]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
@@ -14,6 +14,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
 NEWEST = {"vllm": "0.36", "sglang": "1.0"}
 OLDER = {"vllm": "0.35"}
-_OLDER_TESTS = "tests/vllm_engine", "-m", "every_release"
+_OLDER_TESTS = "tests/vllm_engine", "-m", "every_release", "--slow-until=0"
 _NO_TESTS_SELECTED = 5
 _PRINT_PINS = """
 from importlib.metadata import requires
@@ -81,23 +82,23 @@ def install_prometheus() -> None:
         subprocess.run([*create, "--override-channels", "--channel", "conda-forge", "prometheus"], check=False)
 
 
-def test_all(arguments: list[str]) -> None:
-    """Two suites at a time, the longest first. The first prints as it goes, and each other as it ends."""
+def test_all(arguments: list[str], until: float | None) -> None:
+    """Two suites at a time. The engines' come last, so that their slow tests get what time is left."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
     vllm, sglang = (environment(engine, release) for engine, release in NEWEST.items())
-    suites: list[tuple[Path, tuple[str, ...]]] = [(vllm, ("tests/vllm_engine",)), (sglang, ("tests/sglang_engine",))]
-    suites += [(sglang, ("tests/reference",)), (vllm, ("tests/core",))]
+    limit = () if until is None else (f"--slow-until={until}",)
+    suites: list[tuple[Path, tuple[str, ...]]] = [(sglang, ("tests/reference",)), (vllm, ("tests/core",))]
     if not arguments:
         for linter in (("ruff", "check"), ("ruff", "format", "--check"), ("lint-imports", "--no-cache"), ("mypy",)):
             run(vllm / linter[0], *linter[1:])
-        suites.insert(3, (environment("vllm", OLDER["vllm"]), _OLDER_TESTS))
+        suites.append((environment("vllm", OLDER["vllm"]), _OLDER_TESTS))
+    suites += [(vllm, ("tests/vllm_engine", *limit)), (sglang, ("tests/sglang_engine", *limit))]
 
     def test(suite: tuple[Path, tuple[str, ...]]) -> int:
-        command, output = [str(suite[0] / "python"), "-m", "pytest", *suite[1], *arguments], subprocess.PIPE
-        done = subprocess.run(
-            command, cwd=ROOT, env=env, stdout=None if suite is suites[0] else output, text=True, check=False
-        )
-        print(done.stdout or "", end="", flush=True)
+        say(f"Testing {suite[1][0]} in {suite[0].parent.name}")
+        command = [str(suite[0] / "python"), "-m", "pytest", *suite[1], *arguments]
+        done = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True, check=False)
+        print(done.stdout, end="", flush=True)
         return abs(done.returncode)
 
     with ThreadPoolExecutor(2) as pool:
@@ -114,7 +115,9 @@ def main() -> None:
     parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
     parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
     parser.add_argument("--quick", action="store_true", help="test only the core, with no engine")
+    parser.add_argument("--minutes", type=float, help="with all the tests: start no slow one after this long")
     args, rest = parser.parse_known_args()
+    until = None if args.minutes is None else time.time() + 60 * args.minutes
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile torch and the engine again
     if args.quick:
         if args.task != "test" or args.older or args.engine:
@@ -129,7 +132,7 @@ def main() -> None:
     elif args.task == "test":
         install_prometheus()
     if args.task == "test" and not (args.engine or named_tests or args.older):
-        test_all(rest)
+        test_all(rest, until)
     engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")
     if engine not in releases:
         parser.error(f"only one release of {engine} is supported, so leave out --older")

@@ -1,6 +1,7 @@
 """Running an engine's Triton kernels in Triton's interpreter."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 
@@ -29,6 +30,10 @@ def prepare_interpreter() -> None:
         return splat(builder, shape, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar)
 
     interpreter.InterpreterBuilder.create_splat = splat_masks_as_masks
+
+    # Only in debug mode does that check report anything, but it is always worked out.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
     # A nested call patches the language again, which takes longer than most kernels. A module needs
     # it once for each launch.

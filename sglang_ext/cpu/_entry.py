@@ -11,6 +11,8 @@ def select_platform() -> str | None:
         return None
     select_interpreter()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Compiling needs a C++ toolchain, and would stall the first request with a penalty for a minute.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     # All workers share this machine, so their traffic has no reason to leave it.
     os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
     if sys.platform == "linux":

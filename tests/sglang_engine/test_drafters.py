@@ -27,6 +27,7 @@ def check_rounds(sglang, rows):
     assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dialect", "name"), [("specforge", "gated"), ("speculators", "rnn")])
 def test_another_dialect_takes_the_same_rounds_with_the_same_confidences(dialect, name, tmp_path):
     source, rows = PAIRS / f"qwen3/drafter-{name}", expected(name)[:3]

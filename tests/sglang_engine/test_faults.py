@@ -67,6 +67,7 @@ def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, ste
     assert ("float16" if cause == "nan" else "has fallen from") in alarm
 
 
+@pytest.mark.slow
 @needs_prometheus
 def test_prometheus_raises_the_alerts(steep, tmp_path):
     switch = tmp_path / "broken"
@@ -78,6 +79,7 @@ def test_prometheus_raises_the_alerts(steep, tmp_path):
         eventually(lambda: "DSparkDrafterGivesNaN" in running.alerts())
 
 
+@pytest.mark.slow
 def test_drafts_from_nan_keep_the_law_in_sglangs_own_kernels(tmp_path):
     drafter = with_tensors(with_config(MARKOV, tmp_path / "d"), **{"norm.weight": torch.full([128], torch.nan)})
     with (

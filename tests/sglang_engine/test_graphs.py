@@ -40,6 +40,7 @@ def check_replays(sglang, models=("target", "drafter")):
         assert {each["replayed"] for each in passes} == {True, False}
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [
@@ -88,6 +89,7 @@ def p_values(sglang, concurrencies):
     return [chi_square(list(map(tuple, run)), exact_law()) for run in (*runs, pooled)]
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("policy", ["auto", "fixed"])
 def test_trimmed_and_plain_steps_change_no_token_and_keep_the_law(policy, steep):
     flags = speculation(**steep) if policy == "auto" else speculation(budget_fraction=0.5)
@@ -147,6 +149,7 @@ def size_indices_as_flashinfer_does():
     DFlashVerifyInput.prepare_for_verify = noted
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], ["--speculative-dspark-align-verify-tokens-to-graph-tier"]])
 def test_every_layout_holds_the_total_that_flashinfer_sizes_its_indices_by(flags):
     watching = [spies.plain_every_third_step, size_indices_as_flashinfer_does]

@@ -16,6 +16,7 @@ from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.sglang_engine.servers import speculation
 from tests.support import CLEAN_ENV, PAIRS, ROOT, with_config, write_json
 
+pytestmark = pytest.mark.slow
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
 # As changes to the reference target's config. Their weights are random.
 TARGETS = {

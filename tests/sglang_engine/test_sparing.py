@@ -58,6 +58,7 @@ def every_width():
     return plan
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [([TRITON], {}), ([TRITON, NO_OVERLAP], {}), (LORA, {}), (LORA, EAGER)],
@@ -89,6 +90,7 @@ def test_on_triton_auto_verifies_fewer_drafts_than_it_proposes(steep):
     assert count["replayed_steps"] == count["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plan", "flags"),
     [
@@ -108,6 +110,7 @@ def unnoted():
     Controller.observe = lambda controller, outcome: None
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no overlap"])
 def test_resting_requests_leave_the_draft_pass_and_resume_with_their_context(flags):
     watching = [functools.partial(planning, sparing.resting_by_turns, drafts_ahead=False), spies.on_passes]

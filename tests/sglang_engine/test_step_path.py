@@ -85,6 +85,7 @@ def as_with_a_drafter_on_flashinfer():
     spies.once_started(lambda scheduler: setattr(scheduler.future_map, "needs_cpu_seq_lens", True))
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("policy", "flags", "more"),
     [

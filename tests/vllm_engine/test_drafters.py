@@ -39,6 +39,7 @@ def check_rounds(vllm, rows):
     assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
+@pytest.mark.slow(but_the_first=3)
 @pytest.mark.parametrize(("family", "name"), REFERENCE_DRAFTERS)
 def test_tokens_rounds_and_confidences(family, name, outcomes):
     rows = expected(name, family)
@@ -56,6 +57,7 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-np.array(logits)))
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("dialect", "name"),
     [
@@ -90,6 +92,7 @@ def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
                 vllm.llm.llm_engine.step()
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("name", ["gated", "rnn", "parallel"])
 @pytest.mark.parametrize(
     "how", [{"dspark_draft_topk": 640}, {"draft_sample_method": "probabilistic"}], ids=["top-k", "sampled"]
@@ -99,6 +102,7 @@ def test_the_speculators_other_paths_take_the_same_rounds(name, how):
         check_rounds(vllm, expected(name)[:3])
 
 
+@pytest.mark.slow
 def test_a_dflash_checkpoint_is_ours_only_by_name_and_is_scheduled_from_the_estimator(tmp_path, steep, plugin_log):
     drafter, rows = in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", tmp_path / "d"), expected("parallel")[:3]
     assert configure({"model": drafter, "num_speculative_tokens": 7}).speculative_config.method == "dflash"

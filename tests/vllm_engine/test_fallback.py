@@ -72,6 +72,7 @@ def test_our_graphs_would_leave_too_little_for_the_kv_cache(mode, monkeypatch, p
     check_serves_as_stock(mode, plugin_log, "the KV cache would not hold the longest request")
 
 
+@pytest.mark.slow
 def test_the_same_when_it_shows_only_once_they_are_captured(monkeypatch, plugin_log):
     """A GPU's KV cache is sized after capture, by what is left. A CPU's cannot grow, so only the sums are done."""
     initialize = engine_core.EngineCore._initialize_kv_caches.__wrapped__

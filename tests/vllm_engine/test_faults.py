@@ -57,6 +57,7 @@ def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, ste
     assert ("float16" if cause == "nan" else "has fallen from") in alarm
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
 def test_drafts_from_nan_that_are_verified_keep_the_law(drafts):
     with engine(speculation(options={"policy": "fixed"}, draft_sample_method=drafts), max_num_seqs=64) as vllm:
@@ -66,6 +67,7 @@ def test_drafts_from_nan_that_are_verified_keep_the_law(drafts):
     assert count["nan_rounds"] == count["rounds"]
 
 
+@pytest.mark.slow
 def test_stock_vllm_loses_the_law_there():
     with engine(
         speculation(draft_sample_method="probabilistic"), env={"DSPARK_PLUGIN": "off", "DSPARK_CPU": "interpret"}

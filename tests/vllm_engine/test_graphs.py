@@ -51,6 +51,7 @@ def all_replayed(count, options, mode):
     )
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.every_release
 @MODES
 @POLICIES
@@ -66,6 +67,7 @@ def test_greedy_output_at_every_load(options, mode, steep, plain_every_third_ste
             assert load == 12 or all_replayed(count, options, mode)
 
 
+@pytest.mark.slow(but_the_first=1)
 @MODES
 @POLICIES
 def test_the_law_at_every_load(options, mode, steep, plain_every_third_step):
@@ -84,6 +86,7 @@ def test_the_law_at_every_load(options, mode, steep, plain_every_third_step):
     assert total["verified_tokens"] < total["proposed_tokens"]
 
 
+@pytest.mark.slow(but_the_first=1)
 @pytest.mark.every_release
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @MODES

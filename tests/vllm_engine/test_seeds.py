@@ -39,6 +39,7 @@ def plain():
     return texts
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("options", "more", "mode"),
     [
@@ -65,6 +66,7 @@ def test_stock_dspark_gives_other_texts(plain):
         assert answers(stock, REQUESTS) != plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
 def test_a_seed_costs_few_accepted_drafts(drafts):
     lengths = {}

@@ -67,6 +67,7 @@ def violations(vllm, allowed):
     return moved | (set(syncs) - allowed)
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("mode", [{}, {"async_scheduling": False}, UNIFORM], ids=["ragged", "sync", "uniform"])
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
@@ -132,6 +133,7 @@ def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     assert ragged
 
 
+@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
 def test_the_placeholders_of_a_request_that_joins_from_the_cache_are_no_drafts(mode, async_scheduling, monkeypatch):
