@@ -91,6 +91,7 @@ def _leave_out_what_computes():
         "sglang.srt.model_executor.runner.decode_cuda_graph_runner.maybe_flashinfer_autotune_speculative_draft",
         "sglang.srt.model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner._precapture_metadata_glue",
         "sglang.srt.models.deepseek_v4.DeepseekV4ForCausalLM._prewarm_mhc_kernels",
+        "sglang.kernels.ops.quantization.fp8_kernel.sgl_per_tensor_quant_fp8",
         "sglang.srt.layers.quantization.fp8.requant_block_scale_ue8m0_for_deepgemm",
         "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod._apply_trtllm_bf16_block_layout",
         "sglang.srt.distributed.device_communicators.pynccl.PyNcclCommunicator",
