@@ -167,6 +167,7 @@ def test_every_tuned_value_has_a_name_and_a_reason():
         ("_model.py", 30),  # a point far out on a curve
         ("_model.py", 0.01),  # the unit of a guess
         ("_live.py", 3),  # columns
+        *(("_options.py", number) for number in (16, 31)),  # the limits of a window
     }
 
 
