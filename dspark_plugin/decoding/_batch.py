@@ -72,7 +72,8 @@ class Batch:
     def round(self, policy: Policy) -> None:
         requests, block_size = len(self.live), self._drafter.description.block_size
         ids = [request.id for request in self.live]
-        shape = StepShape.decoding(ids, block_size, int(self._caches.lengths.sum()))
+        cached = self._caches.lengths.tolist()
+        shape = StepShape.decoding(ids, block_size, cached)
         blocks, draft_probs, confidence_logits = self._draft()
         verify_lens, caps = policy.cut(shape, confidence_logits)
         drafts = [block[:length] for block, length in zip(blocks, verify_lens, strict=True)]
@@ -98,6 +99,7 @@ class Batch:
                 verify_lens=verify_lens,
                 accepted=accepted,
                 confidence_logits=confidence_logits,
+                contexts=np.add(cached, 1),
             )
         )
         self._lap("schedule")

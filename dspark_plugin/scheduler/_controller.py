@@ -136,7 +136,7 @@ class Controller:
             return
         rests = not_worth_drafting(shape, forecast, self.cost, self._all.choices)
         if 0 < (count := int(rests.sum())) < shape.requests:
-            forecast = self._yields.forecast([*compress(shape.ids, ~rests)], [*compress(contexts, ~rests)])
+            forecast = self._yields.forecast(shape.ids, contexts, only=~rests)
             choices = weigh(shape.without_blocks(count), forecast, self.cost, self._freedom)
             choices = replace(choices, best=choices.best_with_drafts)
             self._fewer = _Outlook(forecast, choices, frozenset(compress(shape.ids, rests)))
@@ -164,6 +164,7 @@ class Controller:
 
     def _explore(self, shape: StepShape, tokens: Floats, seconds: Floats, usual: int) -> int:
         choices, freedom, probe = self._all.choices, self._freedom, None
+        load = shape.requests, shape.context_tokens
         if self.falls_back:  # a probe must be able to show the fault
             latency = self.watchdog.latency
             probe = choices.best_with_drafts if latency.over else int(choices.budgets.searchsorted(shape.blocks))
@@ -171,7 +172,7 @@ class Controller:
                 tokens = np.ones_like(tokens)  # what it would gain is no gain
 
         def doubts() -> Floats:
-            found, count, load = np.zeros(len(tokens)), len(choices.budgets), (shape.requests, shape.context_tokens)
+            found, count = np.zeros(len(tokens)), len(choices.budgets)
             if self.live_cost and probe is None:
                 sizes = shape.anchors + choices.budgets
                 found[:count] = self.live_cost.doubts(
@@ -184,7 +185,11 @@ class Controller:
                 found[probe or slice(first, count)] += self._all.forecast.doubt * self.watchdog.suspicion
             return found
 
-        return self._exploration.choose(self._steps, tokens, seconds, usual, doubts)
+        def spare() -> int:
+            live = self.live_cost if usual and freedom.may_skip else None
+            return 0 if live and live.times_known(*load)[0] < tuning.PLAIN_SAMPLES else usual
+
+        return self._exploration.choose(self._steps, tokens, seconds, usual, doubts, spare)
 
     def _limit_requests(self, shape: StepShape) -> None:
         if (floor := self._options.min_user_tokens_per_s) is not None:

@@ -21,7 +21,16 @@ class Exploration:
         self._debt = 0.0  # steps
         self._chosen_at = 0
 
-    def choose(self, step: int, tokens: Floats, seconds: Floats, usual: int, doubts: Callable[[], Floats]) -> int:
+    def choose(
+        self,
+        step: int,
+        tokens: Floats,
+        seconds: Floats,
+        usual: int,
+        doubts: Callable[[], Floats],
+        spare: Callable[[], int],
+    ) -> int:
+        """The `spare` choice is taken when nothing is owed and no doubt is worth a trial."""
         if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
             return usual
         self._debt, self._chosen_at = max(self._debt - waited * tuning.TRIAL_SHARE, 0.0), step
@@ -29,5 +38,7 @@ class Exploration:
         losses = np.minimum(seconds / seconds[usual] - tokens / tokens[usual], tuning.TRIAL_DEBT_STEPS)
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
+        if choice == usual and not self._debt:
+            choice = spare()
         self._debt += max(float(losses[choice]), 0.0)
         return choice

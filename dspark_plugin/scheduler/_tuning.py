@@ -23,8 +23,8 @@ TRIAL_DEBT_STEPS = 6
 """Trials may run ahead of that share. With each debt of this many steps, they are e times harder to justify."""
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
-PLAIN_TRIALS = 4
-"""A plain step is tried this many times as often as another, since the reported speed-up rests on its time."""
+PLAIN_SAMPLES = 16
+"""Until a plain step has run so often, it gets what other trials leave. These give the reported speed-up to 2.5%."""
 STEPS_BETWEEN_TRIALS = 3
 """An engine has up to two steps in flight, and a trial should be heard from before the next."""
 

@@ -60,10 +60,20 @@ class Yields:
         self._precisions, self._prior_rounds = np.zeros((2, _PRIORS))
         self._step = 0
         self._overruns = self._tokens = 0.0
+        # The sums of a regression: of each block's gain on its request's mean so far, both less that of all traffic.
+        self._lasted = self._differed = 1.0
 
-    def forecast(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Forecast:
+    def forecast(
+        self, ids: Sequence[Hashable], contexts: Sequence[int], only: NDArray[np.bool_] | None = None
+    ) -> Forecast:
+        """Requests are told apart only as far as their differences have lasted. The rest of those is luck."""
         rows = self._rows_of(ids, contexts)
-        means, requests, rounds = self._means.take(rows, axis=0), len(rows), self._recent(rows)
+        means = self._means.take(rows, axis=0)
+        if len(rows) > 1 and (lasting := max(self._lasted, 0) / self._differed) < 1:
+            means += (1 - lasting) * (means.sum(axis=0) / len(rows) - means)
+        if only is not None:
+            rows, means = rows[only], means[only]
+        requests, rounds = len(rows), self._recent(rows)
         survivals, bins = means[:, : self._block_size], means[:, self._block_size : _SHIFT].reshape(requests, 2, -1)
         admitted = np.sort(survivals, axis=None)[::-1] if self._ragged else survivals.mean(axis=0).repeat(requests)
         gains = np.zeros(len(admitted) + 1)
@@ -100,8 +110,9 @@ class Yields:
         rows = self._rows_of(ids, contexts)
         shifts = self._means[rows, _SHIFT]
         if labels is not None:
-            shifts += self._newton_step(rows, _shifted(confidences, shifts), labels)
+            shifts = self._learned_shifts(rows, confidences, labels)
         blocks, octaves = self._as_rows(survival(_shifted(confidences, shifts)), shifts), _octaves(contexts)
+        self._learn_lasting(rows, blocks)
         self._learn_prior(_TRAFFIC, blocks)
         for octave in {*octaves.tolist()}:
             self._learn_prior(octave, blocks[octaves == octave])
@@ -111,18 +122,35 @@ class Yields:
         self._means[rows] = means + (blocks - means) / weights[:, None]
         self._means[rows, _SHIFT], self._weights[rows], self._seen_at[rows] = shifts, weights, self._step
 
+    def _learn_lasting(self, rows: NDArray[np.intp], blocks: Floats) -> None:
+        gains = self._means[:, : self._block_size]
+        usual = gains[_TRAFFIC].sum()
+        before, now = gains[rows].sum(axis=1) - usual, blocks[:, : self._block_size].sum(axis=1) - usual
+        kept = (1 - 1 / tuning.TRAFFIC_MEMORY_ROUNDS) ** len(rows)
+        self._lasted = kept * self._lasted + (1 - kept) + float(before @ now)
+        self._differed = kept * self._differed + (1 - kept) + float(before @ before)
+
     def _learn_prior(self, row: int, blocks: Floats) -> None:
         if not (rounds := self._prior_rounds[row]) and row != _TRAFFIC:
             self._means[row], rounds = self._means[_TRAFFIC], tuning.PRIOR_ROUNDS
         self._prior_rounds[row] = rounds = rounds * (1 - 1 / tuning.TRAFFIC_MEMORY_ROUNDS) ** len(blocks) + len(blocks)
         self._means[row] += (blocks.sum(axis=0) - len(blocks) * self._means[row]) / rounds
 
-    def _newton_step(self, rows: NDArray[np.intp], chances: Floats, labels: Trace) -> Floats:
-        """A slot has a label only if it was verified and all before it were accepted."""
-        chances = chances * (np.arange(self._block_size) < np.minimum(labels.verify_lens, labels.accepted + 1)[:, None])
-        kept = np.exp((self._seen_at[rows] - self._step) / tuning.REQUEST_MEMORY_STEPS)
-        self._precisions[rows] = told = kept * self._precisions[rows] + (chances * (1 - chances)).sum(axis=1)
-        return np.clip((labels.accepted - chances.sum(axis=1)) / (told + tuning.PRIOR_SHIFT_LABELS), -1, 1)
+    def _learned_shifts(self, rows: NDArray[np.intp], confidences: Floats, labels: Trace) -> Floats:
+        """One Newton step, from a shift that has faded with the labels that it rests on.
+
+        A slot has a label only if it was verified and all before it were accepted.
+        """
+        kept, prior = (
+            np.exp((self._seen_at[rows] - self._step) / tuning.REQUEST_MEMORY_STEPS),
+            tuning.PRIOR_SHIFT_LABELS,
+        )
+        told = kept * self._precisions[rows]
+        shifts = self._means[rows, _SHIFT] * (told + kept * prior) / (told + prior)
+        labelled = np.arange(self._block_size) < np.minimum(labels.verify_lens, labels.accepted + 1)[:, None]
+        chances = _shifted(confidences, shifts) * labelled
+        self._precisions[rows] = told = told + (chances * (1 - chances)).sum(axis=1)
+        return shifts + np.clip((labels.accepted - chances.sum(axis=1)) / (told + prior), -1, 1)
 
     def _rows_of(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> NDArray[np.intp]:
         rows = np.fromiter(map(self._rows.get, ids, repeat(_TRAFFIC)), np.intp, len(ids))

@@ -6,6 +6,7 @@ import pytest
 
 from dspark_plugin.scheduler.cost._fit import StepSample, fit_cost_model
 from dspark_plugin.scheduler.cost._graphs import Graphs
+from dspark_plugin.scheduler.cost._live import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import Profile, additive_table, load_profile, save_profile, token_table
 from dspark_plugin.support._errors import InputError
@@ -206,3 +207,13 @@ def test_no_timings_however_wild_make_a_step_free():
             for requests, length in shapes
         ]
         assert fit_cost_model(samples).seconds(requests=1, tokens=1, context_tokens=0, drafts=False) > 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_shape_that_has_not_run_for_long_keeps_its_price_beside_the_one_that_runs(seed):
+    live, rng = LiveCost(None, block_size=5, graphs=Graphs()), np.random.default_rng(seed)
+    plain, whole = ({"requests": 1, "tokens": tokens, "context_tokens": 9} for tokens in (1, 6))
+    for shape, drafted, seconds, steps in ((plain, 0, 0.01, 200), (whole, 1, 0.02, 4000)):
+        for noise in rng.lognormal(0, 0.1, steps):
+            live.add(StepSample(**shape, drafted=drafted, seconds=seconds * noise))
+    assert live.model.seconds(**whole) / live.model.seconds(**plain, drafts=False) == pytest.approx(2, rel=0.05)

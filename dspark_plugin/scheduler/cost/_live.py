@@ -32,7 +32,7 @@ class LiveCost:
         self._cells: dict[tuple[int, ...], int] = {}
         # For each cell: the means of the fields of `Samples`, at the usual pace, then the three columns above.
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
-        self._news = 0.0
+        self._news = self._slowness = self._noise = 0.0
 
     def add(self, sample: StepSample) -> None:
         if sample.timing is not Timing.DECODE or not 0 < sample.seconds < math.inf:
@@ -53,9 +53,7 @@ class LiveCost:
         if count <= 1 and seconds * tuning.OUTLIER < mean:
             count = 0
         if count > tuning.PACE_MEMORY_STEPS:
-            # A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
-            self.pace *= min(max(seconds / mean, 1 / 2), 2) ** (1 / tuning.PACE_MEMORY_STEPS)
-            self.pace **= 1 - 1 / tuning.COST_MEMORY_STEPS
+            self._follow_pace(math.log(min(max(seconds / mean, 1 / 2), 2)))
         if count:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
@@ -66,6 +64,17 @@ class LiveCost:
         self._news += 1 / count**2
         if self._news * (self.steps - self._fitted_at) >= math.sqrt(min(self.steps, tuning.COST_MEMORY_STEPS)):
             self._refit()
+
+    def _follow_pace(self, error: float) -> None:
+        """A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
+
+        But a pace counts only as far as it stands out from the noise. A young cell would keep its error for good.
+        """
+        self._slowness += (math.log(self.pace) + error - self._slowness) / tuning.PACE_MEMORY_STEPS
+        if abs(error) < math.log(tuning.OUTLIER):
+            self._noise += (error**2 - self._noise) / tuning.CELL_MEMORY_SAMPLES
+        by_chance = tuning.SURE * self._noise / tuning.PACE_MEMORY_STEPS
+        self.pace = math.exp(self._slowness * self._slowness**2 / (self._slowness**2 + by_chance or 1))
 
     def doubts(
         self, requests: int, context_tokens: int, tokens: NDArray[np.integer], *, first_is_plain: bool, trims: bool
@@ -80,8 +89,8 @@ class LiveCost:
         if trims:
             known[-1] = drafting @ (1 - seen.trimmed)
         found = 1 / (1 + known)
-        if first_is_plain:
-            found[0] = tuning.PLAIN_TRIALS / (1 + weights @ (seen.drafted == 0))
+        if first_is_plain:  # no speed-up is reported until it has run twice
+            found[0] = 1 / max(weights @ (seen.drafted == 0), 1)
         return found
 
     def times_known(self, requests: int, context_tokens: int) -> tuple[float, float]:
