@@ -165,6 +165,8 @@ class Controller:
     def _explore(self, shape: StepShape, tokens: Floats, seconds: Floats, usual: int) -> int:
         choices, freedom, probe = self._all.choices, self._freedom, None
         load = shape.requests, shape.context_tokens
+        if self.watchdog.acceptance.never_worked:
+            self._exploration.write_off()
         if self.falls_back:  # a probe must be able to show the fault
             latency = self.watchdog.latency
             probe = choices.best_with_drafts if latency.over else int(choices.budgets.searchsorted(shape.blocks))

@@ -21,6 +21,10 @@ class Exploration:
         self._debt = 0.0  # steps
         self._chosen_at = 0
 
+    def write_off(self) -> None:
+        """A debt that was run up for an alarm must not keep the server from seeing that the fault is gone."""
+        self._debt = min(self._debt, tuning.MOST_ALARM_DEBT_STEPS)
+
     def choose(
         self,
         step: int,

@@ -29,6 +29,13 @@ class _Acceptance:
         self.usual = self.recent = 0.0
         self.change = ChangeTest(upwards=False)
         self._labels = self._accepted = 0
+        self._all_labels = self._all_accepted = 0
+
+    @property
+    def never_worked(self) -> bool:
+        """It has done poorly from the start, and the alarm may yet go up."""
+        poor = self._all_accepted < tuning.POOR_ACCEPTANCE * self._all_labels
+        return poor and self._all_labels < tuning.TRAFFIC_MEMORY_ROUNDS and not self.collapsed
 
     @property
     def proven(self) -> bool:
@@ -36,13 +43,14 @@ class _Acceptance:
 
     @property
     def suspect(self) -> bool:
-        return self.collapsed or self.change.evidence > tuning.SURE / 2
+        return self.collapsed or self.never_worked or self.change.evidence > tuning.SURE / 2
 
     def update(self, labels: int, accepted: int) -> None:
         if not self.change.evidence:
             self._labels = self._accepted = 0
         self._labels, self._accepted = self._labels + labels, self._accepted + accepted
         self.recent = self._accepted / self._labels
+        self._all_labels, self._all_accepted = self._all_labels + labels, self._all_accepted + accepted
         healthy = max(tuning.POOR_ACCEPTANCE, tuning.SHARE_OF_USUAL * self.usual)
         rate = healthy / (healthy + (1 - healthy) * math.exp(tuning.CHANGE_LOG_ODDS * self.collapsed))
         if self.change.add(accepted, [rate], times=labels):
@@ -99,7 +107,8 @@ class Watchdog:
     @property
     def suspicion(self) -> float:
         """The odds, from 1 up, that an alarm is about to go up or come down."""
-        return math.exp(self.acceptance.change.evidence + self.latency.fast_probes)
+        beforehand = tuning.SURE / 2 * self.acceptance.never_worked  # drafting soon stops, and with it the evidence
+        return math.exp(beforehand + self.acceptance.change.evidence + self.latency.fast_probes)
 
     def observe(self, outcome: Outcome) -> None:
         for sample in outcome.timed:

@@ -11,7 +11,7 @@ from vllm import SamplingParams
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.worker.gpu.kv_connector import AsyncKVChecksumOutput
+from vllm.v1.worker.gpu import kv_connector
 
 from dspark_plugin.runtime.device._clock import _HostEvent
 from dspark_plugin.scheduler import allocate, survival
@@ -193,7 +193,11 @@ def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatc
     with engine(speculation(options={"budget_fraction": 0.5})) as vllm, counted() as count:
 
         def wrap(output):
-            return AsyncKVChecksumOutput(output, checksums) if isinstance(output, AsyncModelRunnerOutput) else output
+            return (
+                kv_connector.AsyncKVChecksumOutput(output, checksums)
+                if isinstance(output, AsyncModelRunnerOutput)
+                else output
+            )
 
         monkeypatch.setattr(vllm.runner.kv_connector, "add_kv_checksums", wrap)
         assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
