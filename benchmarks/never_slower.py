@@ -22,6 +22,7 @@ from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_o
 
 _LEAST_RATIO, _MOST_ERROR, _WITHIN = 0.98, 0.1, 0.02
 _NEW_TOKENS = 64
+_SMALL_CACHE = {"vllm": "--kv-cache-memory-bytes=600M", "sglang": "--max-total-tokens=12000"}  # so that five fit
 _SAMPLED = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.8, "rejection_sample_method": "block"}
 
 
@@ -101,6 +102,7 @@ def main() -> int:
     launch = EngineCommand.find(args.engine, target=TARGET, drafter=drafters["bundled"])
     encode, prompts, met = partial(tokens_of, load_tokenizer(TARGET)), read_domains(args.prompts), True
     common = bench.room_for(launch, Traffic(encode, prompts, _NEW_TOKENS), [load.cell for load in loads])
+    common += [_SMALL_CACHE[launch.engine]] * (launch.device == "CPU")
     print("| Load | Users | Control | Over plain | Estimated | Over the best other arm | Chat alone |")
     with tempfile.TemporaryDirectory() as folder, closing(bench.Servers(launch, common, Path(folder))) as servers:
         for load in loads:

@@ -15,6 +15,7 @@ from dspark_plugin.commands.bench._arms import Arm, added
 from dspark_plugin.commands.bench._figures import Figures, Limits
 from dspark_plugin.commands.bench._intervals import estimate
 from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
+from dspark_plugin.commands.bench._readings import refusal
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
 from dspark_plugin.commands.bench._run import Design, Match, Results, _order
 from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
@@ -22,6 +23,7 @@ from dspark_plugin.commands.load._users import Answer, Turn
 from dspark_plugin.scheduler.confidence._trace import Trace
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.support._errors import InputError
+from dspark_plugin.support.servers import EngineServer
 from tests.support import CLEAN_ENV
 
 ONE, FOUR = (Cell(context=0, temperature=0, concurrency=users) for users in (1, 4))
@@ -90,9 +92,7 @@ def test_the_figures_of_turns_that_are_worked_out_by_hand(traffic):
     }
     results = Results(
         turns={(ONE, arm): [turn(n, **each) for n, each in enumerate(both)] for arm, both in timings.items()},
-        drafts={
-            (ONE, arm): Counter(rounds=10, verified=40, accepted=10, plain_seconds=3, busy_seconds=2) for arm in timings
-        },
+        drafts={(ONE, arm): Counter(rounds=10, verified=40, accepted=10, plain_ms=3, busy_ms=2) for arm in timings},
         memory={(ONE, arm): (2**30, None) for arm in timings},
     )
     figures = Figures(results, traffic, Limits(None, None))
@@ -155,3 +155,11 @@ def test_the_allowed_speed_up_follows_the_acceptance_that_was_measured(accepted_
     )
     found = Rehearsal(SimpleNamespace(cost=cost), trace).allowed_speed_up(ONE, traffic, 64, accepted_length)
     assert found == pytest.approx(allowed, abs=0.01)
+
+
+@pytest.mark.parametrize("lines_after", [0, 40])
+@pytest.mark.parametrize(("last_words", "cause"), [("ValueError: no room", "no room"), ("", "it was killed")])
+def test_a_warning_that_quotes_an_error_is_not_given_as_the_cause(tmp_path, lines_after, last_words, cause):
+    warning = "WARNING 12-30 Found ulimit of 20000. This can cause `OSError: [Errno 24] Too many open files`"
+    (log := tmp_path / "log").write_text("\n".join([warning, last_words, *["INFO waiting"] * lines_after]))
+    assert refusal(EngineServer("http://127.0.0.1:1", 0, log).failure("it was killed")).startswith(cause)

@@ -119,7 +119,7 @@ class Figures:
             requests=len(answers),
             tokens_per_s=speed,
             speed_up=self._estimate(cell, arm, "plain"),
-            estimated_speed_up=drafts["plain_seconds"] / drafts["busy_seconds"] if drafts["busy_seconds"] else None,
+            estimated_speed_up=drafts["plain_ms"] / drafts["busy_ms"] if drafts["busy_ms"] else None,
             user_tokens_per_s=(tokens - len(answers)) / (sum(each.seconds - each.ttft for each in answers) or np.inf),
             goodput=speed.value * sum(answer.tokens for answer in answers if self.limits.kept_by(answer)) / tokens,
             ttft_ms=_percentiles([answer.ttft for answer in answers]),

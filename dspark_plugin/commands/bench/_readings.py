@@ -8,14 +8,12 @@ import psutil
 
 from dspark_plugin.support.servers import EngineServer
 
+_MILLISECONDS = {"busy_ms": "dspark_busy_seconds_total", "plain_ms": "dspark_estimated_plain_seconds_total"}
+
 
 def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str]:
-    """`rounds`, and the drafts that were `verified` and `accepted` in them. The plugin adds its estimate's seconds."""
-    count = server.counters()
-    seconds = {
-        "busy_seconds": count["dspark_busy_seconds_total"],
-        "plain_seconds": count["dspark_estimated_plain_seconds_total"],
-    }
+    """`rounds`, and the drafts that were `verified` and `accepted` in them. The plugin adds its estimate's times."""
+    count, samples = server.counters(), server.metrics()
     if rounds := count["dspark_rounds_total"]:
         verified, accepted = count["dspark_verified_tokens_total"], count["dspark_accepted_tokens_total"]
     elif rounds := count["vllm:spec_decode_num_drafts_total"]:
@@ -29,7 +27,11 @@ def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str
         verified = rounds * (fixed_length or 0)
     else:
         return Counter()
-    return Counter(rounds=rounds, verified=verified, accepted=accepted, **seconds)
+    times = {
+        name: round(1000 * sum(sample.value for sample in samples if sample.name == metric))
+        for name, metric in _MILLISECONDS.items()
+    }
+    return Counter(rounds=rounds, verified=verified, accepted=accepted, **times)
 
 
 def host_bytes(server: EngineServer) -> int:

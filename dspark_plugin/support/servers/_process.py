@@ -43,6 +43,10 @@ class EngineServer:
         with self._blamed():
             return self.http.send(route, body).json()
 
+    def metrics(self) -> list[Any]:
+        with self._blamed():
+            return self.http.metrics()
+
     def counters(self) -> Counter[str]:
         with self._blamed():
             return self.http.counters()
@@ -60,7 +64,8 @@ class EngineServer:
 
     def failure(self, what: str) -> EngineError:
         lines = self.log().splitlines()
-        # The cause is often in another process, far above the end.
+        # The cause is often in another process, far above the end. A warning may quote an error that never came.
+        lines = [line for line in lines if not re.search(r"\bWARNING\b.*\wError: ", line)]
         cause = [line for line in lines[:-25] if re.search(r"\wError: ", line)][:1]
         return EngineError("\n".join([f"{what}. From its log:", *cause, *["..."] * len(cause), *lines[-25:]]))
 
