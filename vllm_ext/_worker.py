@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dspark_plugin.runtime.device import CONFIDENCE_EPS, AllocationGuard, Backlog, Calibrator, StepClock, hardware_name
+from dspark_plugin.runtime.device import (
+    CONFIDENCE_EPS,
+    UPKEEP,
+    AllocationGuard,
+    Backlog,
+    Calibrator,
+    StepClock,
+    hardware_name,
+)
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.scheduler import Plan
 from dspark_plugin.scheduler.cost import Graphs, Timing
@@ -119,6 +127,8 @@ class WorkerSide:
         batch, self._batch = self._batch, None
         if self._drafts:
             self._take_confidences(batch)
+        elif self._holds_drafts and self.backlog is not None:  # the plain step that follows would have put this off
+            self._clock.mark(UPKEEP)
         timed, failed = self._clock.finished(), self._allocations.take_failure()
         return {"dspark_rounds": self._rounds, "dspark_timed": timed, "dspark_failed": failed}
 

@@ -1,12 +1,15 @@
 """Requests that leave the draft batch, upkeep that is put off, and a window. Drafts must stay what they were."""
 
+import itertools
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
 
 from dspark_plugin.runtime.device import Backlog
-from dspark_plugin.scheduler import Controller
+from dspark_plugin.scheduler import Controller, Plan
+from dspark_plugin.scheduler.cost import Timing
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.sparing import plain_at_first, reference_rounds, resting_by_turns, whole_blocks, wrong_blocks
 from tests.support import PAIRS, expected, with_config
@@ -77,6 +80,20 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
             vllm.generate([row["prompt_ids"] + row["output_ids"][:36]], SamplingParams(temperature=0, max_tokens=30))
         assert count["vllm:prefix_cache_hits"] > len(row["prompt_ids"])
     assert [wrong_blocks(rounds[at], row, at_least=3) > 0 for at in (0, 2)] == [loses_rows] * 2
+
+
+def test_a_plain_step_is_not_charged_for_the_upkeep_of_the_drafts_before_it(steep, monkeypatch):
+    now, timed, steps, observe = [0.0], [], itertools.count(), Controller.observe
+    monkeypatch.setattr("dspark_plugin.runtime.device._clock.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Controller, "observe", lambda *args: (timed.extend(args[1].timed), observe(*args)))
+    monkeypatch.setattr(Controller, "plan", lambda _, shape: Plan(budget=shape.max_drafts, draft=next(steps) % 4 == 0))
+    with engine(speculation(options=steep), **EAGER) as vllm:
+        speculator = vllm.runner.speculator
+        store = speculator._store_hidden_states
+        speculator._store_hidden_states = lambda *rows: (now.__setitem__(0, now[0] + 1), store(*rows))[1]
+        assert vllm.generate(PROMPTS[:1]) == OUTPUTS[:1]
+    decoding = [sample for sample in timed if sample.timing is Timing.DECODE]
+    assert {(sample.drafted, sample.seconds) for sample in decoding} == {(0, 0), (1, 1)}
 
 
 @pytest.mark.every_release
