@@ -209,7 +209,8 @@ def skew_the_second_rank():
 
     def noted_layout(original, planner, **given):
         made = layout(original, planner, **given)
-        note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=made.verify_lens.tolist())
+        lengths = [] if made is None else made.verify_lens.tolist()  # a plain step has graphs of its own, and no layout
+        note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=lengths)
         return made
 
     _clock._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
