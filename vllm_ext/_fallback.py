@@ -64,13 +64,14 @@ def size_kv_cache(initialize: Callable[[], Any], core: Any, vllm_config: Any) ->
     """vLLM takes the mode's graphs out of the KV cache. It checks the rest by estimate, and again once they exist."""
     finalize = engine_core.finalize_extensible_kv_cache
 
-    def finalize_or_retreat(config: Any, kv_cache_config: Any, measured: Any) -> int:
+    def finalize_or_retreat(*given: Any) -> int:
+        *configs, measured = given
         try:
-            return finalize(config, kv_cache_config, measured)
+            return finalize(*configs, measured)
         except ValueError:
             if not _make_room(core, vllm_config):
                 raise
-        return finalize(config, kv_cache_config, core.model_executor.compile_or_warm_up_model())
+        return finalize(*configs, core.model_executor.compile_or_warm_up_model())
 
     with swapped(engine_core, "finalize_extensible_kv_cache", finalize_or_retreat):
         try:

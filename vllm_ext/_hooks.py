@@ -96,7 +96,11 @@ HOOKS = (
     # Falling back to stock at start.
     Hook("vllm.v1.worker.gpu_worker:Worker", "determine_available_memory compile_or_warm_up_model elastic_ep_executor"),
     Hook("vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor._release_cuda_graphs"),
-    Hook("vllm.v1.engine.core:finalize_extensible_kv_cache", "vllm_config kv_cache_config compilation_times"),
+    Hook(
+        "vllm.v1.engine.core:finalize_extensible_kv_cache",
+        "vllm_config kv_cache_config compilation_times | "
+        "vllm_config kv_cache_configs scheduler_kv_cache_config compilation_times",  # vLLM 0.35's
+    ),
     # The scheduler's process: plan before a step, observe after it.
     Hook("vllm.v1.engine.core:EngineCore.collective_rpc", "method"),
     Hook(
@@ -169,7 +173,7 @@ HOOKS = (
     Hook(f"{_GPU}.block_table:BlockTables", "input_block_tables"),
     Hook("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs block_size"),
     # Sampled traffic.
-    Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method draft_temperature_scale"),
+    Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method"),
     Hook(_SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf"),
     # Seeds.
     Hook(f"{_VERIFIER}.__init__", "sampler spec_config", "vllm_ext._seeds:create_sampler"),

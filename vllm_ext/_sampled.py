@@ -13,9 +13,10 @@ def defaults(spec: Any, typed: dict[str, Any], args: Any) -> dict[str, Any]:
     ordinary = hasattr(spec, "dspark_description") and not spec.use_local_argmax_reduction
     if not ordinary or getattr(args, "watermark_config", None) or typed.keys() & _DRAFTING.keys():
         return {}
+    drafting = {key: value for key, value in _DRAFTING.items() if hasattr(spec, key)}  # vLLM 0.35 has no scale
     if "rejection_sample_method" not in typed:
-        return _DRAFTING | _REJECTION
-    return _DRAFTING if spec.rejection_sample_method in ("standard", "block") else {}
+        return drafting | _REJECTION
+    return drafting if spec.rejection_sample_method in ("standard", "block") else {}
 
 
 def draft_greedily(runner: Any, launch: Any) -> None:

@@ -66,7 +66,6 @@ def _hooks(engine: str, name: str, *, on_cpu: bool) -> Finding:
     found = json.loads(lines[-1])
     if mismatches := found["mismatches"]:
         cause = f"{len(mismatches)} of {found['hooks']} hooks do not fit {name}: {'; '.join(mismatches[:3])}"
-        return Finding(
-            "fault", "hooks", cause, f"Install {ENGINES[engine]} {found['supported']}, or upgrade the plugin"
-        )
+        mend = f"Upgrade the plugin, or install a release that it works with: {ENGINES[engine]} {found['supported']}"
+        return Finding("fault", "hooks", cause, mend)
     return Finding("note", "hooks", f"All {found['hooks']} hooks fit {name}", "Nothing to do")
