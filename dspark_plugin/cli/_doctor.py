@@ -40,10 +40,8 @@ def run(args: argparse.Namespace) -> int:
     if (args.engine or args.engine_arguments) and not args.serve:
         raise InputError(f"{args.engine or args.engine_arguments[0]!r} is for an engine. Add --serve to start one")
     models: dict[str, Any] = {role: Checkpoint(name) for role in ("target", "drafter") if (name := getattr(args, role))}
-    options = {
-        name: getattr(args, name) for name in ("sps", "sts", "prompts", "context", "static", "dtype", "block_size")
-    }
-    examination = Examination(**models | options | {"static": args.static or args.serve})
+    options = {name: getattr(args, name) for name in ("sps", "sts", "prompts", "context", "dtype", "block_size")}
+    examination = Examination(**models, **options, static="--serve" if args.serve else "--static" * args.static)
     examination.run()
     serving = _serve(args, examination.findings) if args.serve and not has_fault(examination.findings) else None
     description, acceptance = examination.description, examination.acceptance

@@ -22,8 +22,11 @@ class Exploration:
         self._chosen_at = 0
 
     def write_off(self) -> None:
-        """A debt that was run up for an alarm must not keep the server from seeing that the fault is gone."""
-        self._debt = min(self._debt, tuning.MOST_ALARM_DEBT_STEPS)
+        """A debt that was run up for an alarm must not keep the server from seeing that the fault is gone.
+
+        So no more is kept than leaves a request's greatest doubt worth a trial that loses a few steps.
+        """
+        self._debt = min(self._debt, tuning.TRIAL_DEBT_STEPS * math.log(tuning.REQUEST_MEMORY_STEPS / math.e))
 
     def choose(
         self,

@@ -21,8 +21,6 @@ TRIAL_SHARE = 0.007
 """The share of a server's time that trials may lose in the long run."""
 TRIAL_DEBT_STEPS = 6
 """Trials may run ahead of that share. With each debt of this many steps, they are e times harder to justify."""
-MOST_ALARM_DEBT_STEPS = 18
-"""Of what it costs to find out that a drafter never worked. With this debt, it is still tried every 100 or so steps."""
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
 PLAIN_SAMPLES = 16

@@ -41,7 +41,8 @@ class Examination:
     sts: Path | None = None
     prompts: Path | None = None
     context: Sequence[int] = ()
-    static: bool = False
+    static: str = ""
+    """The flag, if any, that keeps models from being fetched and run here."""
     dtype: str | None = None
     block_size: int | None = None
 
@@ -111,7 +112,7 @@ class Examination:
         if description.backbone is None or config.get("quantization_config"):
             yield not_checked(both, "only the engines can run DeepSeek-V4's drafter, or a quantised one", watch)
         elif self.static and not drafter.is_local:
-            yield not_checked(both, "--static fetches no weights", "Leave it out")
+            yield not_checked(both, f"{self.static} fetches no weights for that", f"Run it without {self.static}")
         elif not drafter.has_weights():
             yield not_checked(both, f"{drafter.name} has no weights in safetensors", "Give the whole checkpoint")
         elif not all(map(importlib.util.find_spec, ("torch", "transformers"))):
@@ -120,8 +121,10 @@ class Examination:
             from dspark_plugin.commands.doctor._weights import check_weights
 
             yield from (flaws := list(check_weights(description, drafter)))
-            if not self.target or self.static or (self.target.is_local and not _has_any_weights(self.target)):
-                yield not_checked("Acceptance was", "it needs the target's weights", "Give --target, without --static")
+            if not self.target or (self.target.is_local and not _has_any_weights(self.target)):
+                yield not_checked("Acceptance was", "it needs the target's weights", "Give --target, with its weights")
+            elif self.static:
+                yield not_checked("Acceptance was", f"{self.static} leaves that out", f"Run it without {self.static}")
             elif not (flaws or has_fault([each for each in self.findings if each.check in ("sizes", "config")])):
                 yield from self._measure(self.target, drafter, description, prompts)
 
