@@ -43,6 +43,12 @@ def test_domains_take_turns_and_prompts_are_lengthened_in_front(traffic):
     assert len({tuple(ids[:2]) for ids in long}) == 4, "none is in the prefix cache of another"
 
 
+@pytest.mark.parametrize(("texts", "filling"), [([[10, 11], [12]], {10, 11, 12}), ([[10]], {1, 2, 10, 3})])
+def test_what_lengthens_a_prompt_holds_no_unanswered_turn_unless_there_is_nothing_else(texts, filling):
+    chats = Traffic(lambda ids, number: [1, 2, *ids, 3], [("", ids) for ids in texts], 8)
+    assert set(chats.question(0, 30).ids[:20]) == filling
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_every_arm_runs_every_repeat_and_none_is_always_first(together):
     options = {"kinds": (), "lengths": (), "added": (), "relaunch": False, "engine_arguments": ()}

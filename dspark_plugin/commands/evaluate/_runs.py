@@ -125,7 +125,8 @@ def _summary(generations: Sequence[Generation], block_size: int) -> dict[str, An
     reaching = [int((rounds.accepted >= slot).sum()) for slot in range(block_size + 1)]
     mean = _ratio(drafts.sum(), counts.sum())
     # Answers are independent, and the rounds of one are not.
-    spread = None if mean is None or len(counts) < 2 else np.std(drafts - mean * counts, ddof=1) * len(counts) ** 0.5
+    errors = (drafts - (mean or 0) * counts)[counts > 0]
+    spread = np.std(errors, ddof=1) * len(errors) ** 0.5 if len(errors) > 1 else None
     return {
         "prompts": len(generations),
         "rounds": int(counts.sum()),

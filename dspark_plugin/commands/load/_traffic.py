@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from statistics import fmean
 
-from dspark_plugin.support.prompts import Prompt, lengthened
+from dspark_plugin.support.prompts import Prompt, filler, lengthened
 
 _MOST_PROMPTS = 4096
 Encode = Callable[[Prompt, int], list[int]]
@@ -44,7 +44,7 @@ class Traffic:
         # The domains take turns, so that any few prompts are like the file.
         mixed = islice(filter(None, chain.from_iterable(zip_longest(*by_domain.values()))), _MOST_PROMPTS)
         self._prompts = [(domain, encode(prompt, number)) for number, domain, prompt in mixed]
-        self._text = [token for _, ids in self._prompts for token in ids]
+        self._text = filler([ids for _, ids in self._prompts])
 
     def question(self, number: int, context: int) -> Question:
         """A prompt that is shorter than `context` gets a stretch of the others in front."""

@@ -2,4 +2,4 @@
 
 from ._reading import Prompt, read_domains, read_prompts, spread
 from ._samples import PROMPTS
-from ._tokens import all_lengthened, cannot_load, lengthened, load_tokenizer, tokens_of
+from ._tokens import all_lengthened, cannot_load, filler, lengthened, load_tokenizer, tokens_of

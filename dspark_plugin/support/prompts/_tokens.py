@@ -1,6 +1,7 @@
 """From a prompt to the ids that a target sees."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -43,7 +44,17 @@ def lengthened(ids: list[int], length: int, text: Sequence[int], start: int) -> 
     return [*(text[at % len(text)] for at in range(start, start + length - len(ids))), *ids]
 
 
+def filler(prompts: Sequence[list[int]]) -> list[int]:
+    """Their text, without the chat template around each. Shown many turns with no answer, a model gives none either."""
+    start, end = (_shared([ids[::way] for ids in prompts]) for way in (1, -1))
+    return [token for ids in prompts for token in ids[start : len(ids) - end]] or prompts[0]
+
+
+def _shared(prompts: Sequence[list[int]]) -> int:
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
+
+
 def all_lengthened(prompts: Sequence[list[int]], length: int) -> list[list[int]]:
     """Each with a stretch of the others."""
-    text = [token for ids in prompts for token in ids]
+    text = filler(prompts)
     return [lengthened(ids, length, text, at * len(text) // len(prompts) + 1) for at, ids in enumerate(prompts)]
