@@ -5,6 +5,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from dspark_plugin.runtime.device import Backlog
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler.confidence._trace import load_trace
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
@@ -29,15 +30,19 @@ def steps(monkeypatch):
 
 @pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("mode", [{}, SYNC, UNIFORM, UNIFORM | SYNC], ids=["async", "sync", "uniform", "uniform-sync"])
-def test_it_learns_and_changes_no_token(mode, steep, steps):
+def test_it_learns_and_changes_no_token(mode, steep, steps, monkeypatch):
+    caught_up, begin = [], Backlog.begin
+    monkeypatch.setattr(Backlog, "begin", lambda *args: (wrote := begin(*args), caught_up.append(wrote))[0])
     with engine(speculation("weak", options=steep | {"learn": True}), **mode) as vllm, counted() as count:
+        caught_up.clear()
         assert vllm.generate(PROMPTS) == OUTPUTS
         assert [vllm.generate([prompt])[0] for prompt in PROMPTS[:3]] == OUTPUTS[:3]
         timed = vllm.controller.live_cost.steps
     assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
     assert count["proposed_tokens"] == 7 * (count["rounds"] - count["plain_rounds"])
     assert count["proposed_tokens"] == count["vllm:spec_decode_num_draft_tokens"]
-    assert timed > len(steps["plans"]) / 2  # one step in three can be spent catching up on the drafter's cache
+    # A step that also catches up on the drafter's cache says nothing of its own cost.
+    assert timed > 0.8 * (len(steps["plans"]) - sum(caught_up))
 
 
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path, steps):
