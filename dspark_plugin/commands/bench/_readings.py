@@ -6,14 +6,15 @@ from contextlib import suppress
 
 import psutil
 
-from dspark_plugin.support.servers import EngineServer
+from dspark_plugin.support.servers import EngineServer, counters_of
 
 _MILLISECONDS = {"busy_ms": "dspark_busy_seconds_total", "plain_ms": "dspark_estimated_plain_seconds_total"}
 
 
 def drafts_so_far(server: EngineServer, fixed_length: int | None) -> Counter[str]:
     """`rounds`, and the drafts that were `verified` and `accepted` in them. The plugin adds its estimate's times."""
-    count, samples = server.counters(), server.metrics()
+    samples = server.metrics()
+    count = counters_of(samples)
     if rounds := count["dspark_rounds_total"]:
         verified, accepted = count["dspark_verified_tokens_total"], count["dspark_accepted_tokens_total"]
     elif rounds := count["vllm:spec_decode_num_drafts_total"]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,9 +64,13 @@ class Http:
         return [sample for family in families for sample in family.samples]
 
     def counters(self) -> Counter[str]:
-        """Summed over their labels."""
-        totals: Counter[str] = Counter()
-        for sample in self.metrics():
-            if sample.name.endswith("_total"):
-                totals[sample.name] += round(sample.value)
-        return totals
+        return counters_of(self.metrics())
+
+
+def counters_of(samples: Iterable[Any]) -> Counter[str]:
+    """Summed over their labels."""
+    totals: Counter[str] = Counter()
+    for sample in samples:
+        if sample.name.endswith("_total"):
+            totals[sample.name] += round(sample.value)
+    return totals
