@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.commands.plan import Scene, SimulatedServer, Workload, synthetic
-from dspark_plugin.scheduler import Options, Outcome, Plan, StepShape, survival
-from dspark_plugin.scheduler.confidence import Calibration, LiveCalibration
+from dspark_plugin.scheduler import Options, Outcome, Plan, Sources, StepShape, survival
+from dspark_plugin.scheduler.confidence import Calibration
 
 _ANSWER_TOKENS = 40, 200
 
@@ -19,7 +19,9 @@ _ANSWER_TOKENS = 40, 200
 def easy_and_hard(easy: float, hard: float) -> Workload:
     """The first half of its blocks has the first accepted length, and the second half the second."""
     parts = synthetic(easy), synthetic(hard, seed=1)
-    return Workload(*(np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])))
+    return Workload(
+        *(np.concatenate([getattr(part, name) for part in parts]) for name in ("logits", "chances", "kinds"))
+    )
 
 
 class MixedServer(SimulatedServer):
@@ -47,15 +49,12 @@ class Oracle:
 
     def __init__(self, server: MixedServer) -> None:
         self._server, self._best = server, cache(self._search)
-        self.calibration = LiveCalibration(Calibration.identity(server.scene.workload.block_size))
+        self.sources = Sources(Calibration.identity(server.scene.workload.block_size), 0)
 
     def plan(self, shape: StepShape) -> Plan:
         budget, resting = self._best(int(self._server.is_hard.sum()))
         hard = frozenset(compress(shape.ids, self._server.is_hard * resting))
         return Plan(budget=budget, draft=budget > 0, resting=hard)
-
-    def shifts(self, ids: Sequence[int], contexts: Sequence[int]) -> None:
-        return
 
     def observe(self, outcome: Outcome) -> None:
         return

@@ -70,7 +70,7 @@ def stock(scene: Scene, planner: Planner, *, calibrated: bool) -> float:
     steps = []
     for rows in scene.batches():
         budget = planner(confidences[(rows - 2) % len(confidences)])
-        steps.append(scene.step(rows, allocate(survival(confidences[rows]), budget)))
+        steps.append(scene.step(scene.workload.chances[rows], allocate(survival(confidences[rows]), budget)))
     return mean_step(steps).tokens_per_s
 
 

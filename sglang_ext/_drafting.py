@@ -77,7 +77,7 @@ def shortened(proposal: Any, length: int) -> Any:
     return msgspec.structs.replace(proposal, draft_block=block, verify_ids=None, folded=False)
 
 
-def for_rows(propose: Callable[..., Any], worker: Any, rows_np: NDArray[np.intp], given: dict[str, Any]) -> Any:
+def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], given: dict[str, Any]) -> Any:
     """A proposal for the whole batch, in which only those rows draft. The rest hold token 0, with no confidence."""
     batch, draft_input, info, requests = given["batch"], given["draft_input"], given["sampling_info"], given["bs"]
     rows, anchors = async_h2d(rows_np.tolist(), dtype=torch.int64, device=given["device"]), draft_input.bonus_tokens
@@ -87,7 +87,7 @@ def for_rows(propose: Callable[..., Any], worker: Any, rows_np: NDArray[np.intp]
         "sampling_info": _of_rows(info, rows, rows_np, ("temperatures", "top_ks")),
         "bs": len(rows_np),
     }
-    proposal = propose(**with_own_window(worker, worker._block_pos_offsets, given | fewer))
+    proposal = propose(**with_own_window(side.worker, side.offsets, given | fewer))
 
     def spread(own: Tensor | None, rest: float = 0) -> Any:
         return None if own is None else own.new_full((requests, *own.shape[1:]), rest).index_copy_(0, rows, own)
@@ -95,7 +95,7 @@ def for_rows(propose: Callable[..., Any], worker: Any, rows_np: NDArray[np.intp]
     block, logits = proposal.draft_block, None
     tokens, block_ids = spread(block.draft_tokens), spread(proposal.draft_block_ids)
     block_ids[:, 0] = anchors.view(-1)
-    epilogue = worker._verify_epilogue
+    epilogue = side.worker._verify_epilogue
     if folded := proposal.folded and epilogue is not None and requests <= epilogue.max_bs:
         epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
     if block.corrected_logits is not None and not info.facts.all_greedy:

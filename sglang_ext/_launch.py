@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
@@ -17,7 +18,7 @@ from dspark_plugin.drafter import Checkpoint, check_launch
 from dspark_plugin.runtime.monitoring import Mode as Verifying
 from dspark_plugin.runtime.serving import Settings, wanted_widths
 from dspark_plugin.scheduler import Options
-from dspark_plugin.scheduler.confidence import load_calibration
+from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import load_profile
 from dspark_plugin.support import InputError
 from sglang_ext._checkpoints import serve_drafter_of
@@ -29,6 +30,7 @@ MODE_VARIABLE = "SGLANG_RAGGED_VERIFY_MODE"
 # Model types whose own kernels or defaults SGLang gives up for any mode but static.
 SPECIAL_MODELS = ("deepseek_v41", "inkling", "kimi_k3", "minimax_m3", "muse_spark")
 MEGAKERNELS = ("enable_nvidia_megakernel", "enable_amd_monokernel")
+_ANY_LENGTH = {None, "fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "dspark_cpu"}
 _ENGINE_FILES = {
     "profile": "speculative_dspark_sps_table_path",
     "calibration": "speculative_dspark_confidence_sts_path",
@@ -45,6 +47,8 @@ class SglangLaunch:
     no_widths: str | None
     """Why no step can be narrower than SGLang's own window, if so."""
     may_use_head: bool = True
+    copy_size: int = 0
+    """The most slots of a copy that SGLang keeps room for, or 0 if nothing is copied."""
 
     @property
     def verifying(self) -> Verifying:
@@ -54,12 +58,13 @@ class SglangLaunch:
         return Verifying.WHOLE if self.no_widths else Verifying.UNIFORM
 
     def widths(self, block_size: int) -> list[int]:
-        """Those to add to SGLang's own. Beside ragged graphs, only a plain step needs one."""
+        """Those to add to SGLang's own. Beside ragged graphs, only a plain step and a long copy need one."""
         options = self.settings.options
         if self.no_widths or (self.mode is not Mode.STATIC and options.policy not in ("auto", "plain")):
             return []
         wanted = wanted_widths(options, block_size) if self.mode is Mode.STATIC else [1]
-        return [width for width in wanted if width <= block_size]
+        wide = [self.copy_size + 1] * (self.copy_size > block_size)
+        return [width for width in wanted if width <= block_size] + wide
 
     @property
     def may_fall_back(self) -> bool:
@@ -105,8 +110,9 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     reason = "the attention back end and every feature in use allow it"
     if insisted:
         wanted, mode, reason = mode, read_ragged_verify_mode(), f"{MODE_VARIABLE} is {os.environ[MODE_VARIABLE]}"
-        if typed and mode is not wanted and (mode, options.policy) != (Mode.CAP_ACCEPT, "fixed"):
-            raise InputError(f"{flag(next(iter(typed)))} contradicts {MODE_VARIABLE}={mode.value}: remove one of them")
+        contradicts = [flag(name) for name in typed if name != "copy" or options.copy]
+        if contradicts and mode is not wanted and (mode, options.policy) != (Mode.CAP_ACCEPT, "fixed"):
+            raise InputError(f"{contradicts[0]} contradicts {MODE_VARIABLE}={mode.value}: remove one of them")
     else:
         for field in _ENGINE_FILES.values():  # the plugin reads them, and SGLang would stop at one that it cannot
             setattr(args, field, None)
@@ -136,6 +142,18 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths)
     vars(args)["_dspark_launch"] = launch
     launch.settle()
+    if options.copies and launch.verifying is not Verifying.WHOLE:
+        launch.copy_size = (
+            block_size if no_widths or _keeps_to_the_block(resolved, target) else max(block_size, COPY_SIZE)
+        )
+        args._max_speculative_num_draft_tokens = launch.copy_size + 1  # what its pools and look-ahead are sized by
+
+
+def _keeps_to_the_block(args: Any, target: Any) -> bool:
+    """These keep a state for each slot, or have kernels and buffers that are built for the block's size."""
+    back_ends = {args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend}
+    special = mambaish_config(target) is not None or target.attention_arch.name == "MLA"
+    return bool(special or args.enable_lora or args.lora_paths or back_ends - _ANY_LENGTH)
 
 
 def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:

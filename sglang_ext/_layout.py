@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_max_slots, ragged_capture_num_tokens
 from sglang.srt.speculative.ragged_verify import RaggedVerifyLayout
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.scheduler.cost import StepSample, Timing
+from sglang_ext._widths import Width
 from sglang_ext._worker import Step, accept_anchors, step_of
 
 
@@ -33,8 +35,9 @@ def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> i
 def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     if (step := step_of(planner)) is None:
         return original(planner, **given)
-    if step.width or not planner.schedules_verify_budget:
+    if (step.width and not step.width.ragged) or not planner.schedules_verify_budget:
         return None
+    given["confidence"] = given["confidence"] if step.confidences is None else step.confidences
     requests, known = len(step.kinds), planner.dspark.plain_layouts
     anchors_only = not (step.draft or step.budget)
     if anchors_only and requests in known:
@@ -61,7 +64,7 @@ def layout(original: Callable[..., Any], planner: Any, **given: Any) -> Any:
     return made
 
 
-def pads_past_the_context(planner: Any, requests: list[Any], budget: int) -> bool:
+def pads_past_the_context(planner: Any, requests: list[Any], budget: int, copy_size: int) -> bool:
     """A batch that fills its graph's rows has its padding added to its last request, whose page table may end first."""
     runner = planner.model_runner
     if not planner.is_compact_mode or len(requests) != ragged_capture_max_slots(model_runner=runner):
@@ -69,7 +72,16 @@ def pads_past_the_context(planner: Any, requests: list[Any], budget: int) -> boo
     tokens = len(requests) + budget
     padding = min(size for size in ragged_capture_num_tokens(model_runner=runner) if size >= tokens) - tokens
     # With overlap, the host's length of a request is a block behind.
-    return padding > 0 and requests[-1].seqlen + padding + 2 * (planner.gamma + 1) > runner.model_config.context_len
+    window = planner.gamma + max(planner.gamma, copy_size) + 2
+    return padding > 0 and requests[-1].seqlen + padding + window > runner.model_config.context_len
+
+
+def has_room_for(width: Width, planner: Any, requests: list[Any]) -> bool:
+    """A wide step stays clear of the context's end, with its padding and the round that the host has not yet seen."""
+    buckets = getattr(width.graphs, "capture_num_tokens", None) or ()
+    margin = 2 * width.tokens + max(np.diff([0, *buckets]), default=0)
+    longest = max(request.seqlen for request in requests)
+    return len(requests) <= width.max_requests and longest + margin <= planner.model_runner.model_config.context_len
 
 
 def _never(**_: Any) -> bool:

@@ -11,12 +11,13 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
 from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.monitoring import Mode as Verifying
 from sglang_ext._launch import launch_of
 from sglang_ext._modes import uses_graphs
-from sglang_ext._widths import request_sizes
+from sglang_ext._widths import request_sizes, wide_requests
 
 _MOST_OF_THE_KV_CACHE = 0.25
-_LOGIT_BYTES = 4
+_LOGIT_BYTES = _TOKEN_BYTES = 4
 # Upper bounds, from reading: FlashInfer keeps 8 MiB for each graph, and Triton an index and a mask for each position.
 _GRAPH_BYTES, _POSITION_BYTES = 16 * 2**20, 9
 
@@ -29,10 +30,15 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
     available, launch = original(configurator, *rest, **kwargs), launch_of(configurator.server_args)
     if not launch or configurator.is_draft_worker:
         return available
-    needed = _width_bytes(configurator, launch.widths(get_spec().speculative_num_draft_tokens - 1))
+    block_size = get_spec().speculative_num_draft_tokens - 1
+    needed = _width_bytes(configurator, launch.widths(block_size), block_size)
     needed += _ragged_bytes(configurator) if launch.mode is Mode.COMPACT else 0
+    copies = _copy_bytes(configurator, launch.copy_size, block_size)
+    if needed + copies > _MOST_OF_THE_KV_CACHE * available and launch.copy_size > block_size:
+        launch.copy_size = block_size  # the first thing to give up
+        return kv_bytes(lambda *_, **__: available, configurator)
     if not needed or needed <= _MOST_OF_THE_KV_CACHE * available:
-        return available - needed
+        return available - needed - copies * (launch.verifying is not Verifying.WHOLE)
     if launch.insisted:
         return available
     raise NoRoom(
@@ -41,13 +47,21 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
     )
 
 
-def _width_bytes(configurator: Any, widths: list[int]) -> int:
+def _width_bytes(configurator: Any, widths: list[int], block_size: int) -> int:
     if not uses_graphs() or configurator.device == "cpu":
         return 0
     running = get_schedule().max_running_requests
     sizes = sorted({min(size, running) for size in get_exec().graph.cuda_graph_config.decode.bs})
-    positions = sizes[-1] * sum(widths) * configurator.model_config.context_len
-    return positions * _POSITION_BYTES + sum(len(request_sizes(width, sizes)) for width in widths) * _GRAPH_BYTES
+    own = {width: request_sizes(width, sizes, block_size) for width in widths}
+    positions = sum(width * each[-1] for width, each in own.items()) * configurator.model_config.context_len
+    return positions * _POSITION_BYTES + sum(map(len, own.values())) * _GRAPH_BYTES
+
+
+def _copy_bytes(configurator: Any, copy_size: int, block_size: int) -> int:
+    """Each request's text, and a wide step's own logits, which no graph keeps a buffer for."""
+    model, running = configurator.model_config, get_schedule().max_running_requests
+    rows = wide_requests(block_size, copy_size + 1) * (copy_size + 1) if copy_size > block_size else 0
+    return bool(copy_size) * running * model.context_len * _TOKEN_BYTES + rows * model.vocab_size * _LOGIT_BYTES
 
 
 def _ragged_bytes(configurator: Any) -> int:

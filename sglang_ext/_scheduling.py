@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from dspark_plugin.runtime import swapped
-from dspark_plugin.runtime.device import UPKEEP
+from dspark_plugin.runtime.device import UPKEEP, read_notes
 from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
-from sglang_ext._layout import pads_past_the_context
+from sglang_ext._layout import has_room_for, pads_past_the_context
 from sglang_ext._worker import Step, WorkerSide
 
 _PREFILL = dataclasses.replace(UPKEEP, timing=Timing.PREFILL)
@@ -47,31 +47,41 @@ class SchedulerSide:
         # SGLang's own profiler pins a budget while it measures.
         if not decodes or (budgets is not None and budgets.forced_budget_frac is not None):
             return None
-        message, shifts = np.zeros(3 + self._table_size + requests), np.zeros(requests)
-        head, table, resting = message[:3], message[3:-requests], message[-requests:]
+        message, shifts, plan, copies = (
+            np.zeros(5 + self._table_size + requests),
+            np.zeros((requests, 2)),
+            Plan(budget=0),
+            None,
+        )
+        head, table, resting = message[:5], message[5:-requests], message[-requests:]
         if self.guard is not None:
-            plan, shape = self._first_ranks_plan(batch.reqs, self.guard, side)
-            head[:], table[:] = (
-                (plan.budget, plan.draft, plan.max_requests or 0),
-                self.guard.controller.calibration.table.ravel(),
-            )
+            (plan, shape), sources = self._first_ranks_plan(batch.reqs, self.guard, side), self.guard.controller.sources
+            head[:] = plan.budget, plan.draft, plan.max_requests or 0, plan.copy, plan.reach
+            table[:], copies = sources.drafter.calibration.table.ravel(), sources.copies
             if plan.resting:
                 resting[:] = [request in plan.resting for request in shape.ids]
-            if plan.draft and plan.length is None:  # the other ranks take their lengths from this one
-                shifts = self.guard.controller.shifts(shape.ids, shape.each_context)
+            if plan.reach or (plan.draft and plan.length is None):  # the other ranks take blocks and lengths from here
+                shifts = sources.shifts(shape.ids, shape.each_context)
         if self._group.world_size > 1:
             torch.distributed.broadcast(
                 torch.from_numpy(message), src=self._group.ranks[0], group=self._group.cpu_group
             )
-        budget, draft, self.max_requests = int(head[0]), bool(head[1]), int(head[2]) or None
-        # A ragged step that drafts has no one width.
-        width = side.widths.get(1 + budget // requests) if budgets is None or not draft else None
+        budget, draft, max_requests, copy, reach = map(int, head)
+        self.max_requests = max_requests or None
+        # A ragged step has no one width, unless it is plain or has room for long copies.
+        width = side.widths.get(1 + (budget // requests if budgets is None else reach))
+        if budgets is not None and draft and not reach:
+            width = None
         return Step(
             budget=budget,
-            draft=draft or (width is None and budgets is None),
+            draft=bool(draft or (width is None and budgets is None and not reach)),
+            copy=bool(copy),
+            reach=reach,
+            price=plan.price,
             width=width,
             resting=resting > 0,
             calibration=table.reshape(len(Kind), 2, -1),
+            copy_calibration=copies.calibration.table if copies else np.ones((len(Kind), 2, side.copy_size)),
             kinds=_kinds(batch.reqs),
             shifts=shifts,
         )
@@ -80,12 +90,15 @@ class SchedulerSide:
         self, requests: list[Any], guard: GuardedController, side: WorkerSide
     ) -> tuple[Plan, StepShape]:
         shape = StepShape.decoding([r.rid for r in requests], self._block_size, [r.seqlen for r in requests])
+        wide = side.widths.get(side.copy_size + 1) if side.copy_size else None
+        if wide and has_room_for(wide, self._planner, requests):
+            shape = dataclasses.replace(shape, reach=side.copy_size)
         plan = guard.plan(shape) or Plan(budget=shape.max_drafts)
-        unpadded = not plan.draft and 1 in side.widths
-        if whole := not unpadded and pads_past_the_context(self._planner, requests, plan.budget):
+        unpadded = plan.reach > self._block_size or (not (plan.draft or plan.reach) and 1 in side.widths)
+        if whole := not unpadded and pads_past_the_context(self._planner, requests, plan.budget, side.copy_size):
             plan = dataclasses.replace(plan, budget=shape.max_drafts, resting=frozenset())
-        blocks = (shape.requests - len(plan.resting)) * plan.draft
-        side.sample = untimed_sample(shape, plan, blocks=blocks, as_planned=not (whole or side.waited))
+        blocks, offered = (shape.requests - len(plan.resting)) * plan.draft, shape.under(plan) if plan.reach else shape
+        side.sample = untimed_sample(offered, plan, blocks=blocks, as_planned=not (whole or side.waited))
         return plan, shape
 
     def observe(self, step: Step | None, result: Any, requests: list[Any]) -> None:
@@ -95,11 +108,9 @@ class SchedulerSide:
         # The overlap scheduler runs a request one step past its end, which is no round.
         rows = np.flatnonzero([not (request.finished() or request.is_retracted) for request in requests])
         side, block_size = self.worker_side, self._block_size
-        proposed = np.full(len(rows), block_size * (step is None or step.draft))
-        if step is not None:
-            proposed[step.resting[rows]] = 0
-        caps = accepted = proposed
-        if step is None or step.draft:
+        drafted = np.ones(len(rows), bool) if step is None else step.draft & ~step.resting[rows]
+        caps = accepted = proposed = np.full(len(rows), step.reach) if step and step.reach else block_size * drafted
+        if proposed.any():
             verified = result.speculative_num_draft_tokens if result.cap_lens is None else result.cap_lens.numpy()[rows]
             caps = np.minimum(verified - 1, proposed)
             accepted = np.minimum(result.accept_lens.numpy()[rows] - 1, caps)
@@ -117,6 +128,10 @@ class SchedulerSide:
             timed=side.clock.finished() if side else (),
             failed=side is not None and side.allocations.take_failure(),
         )
+        if step is not None and step.notes is not None:
+            came = result.next_token_ids.numpy().reshape(len(requests), -1)[rows, 0]
+            copies = read_notes(step.notes[rows], came, drafted=drafted, looked=rows >= 0, block_size=block_size)
+            outcome = outcome.with_copies(copies)
         report = self._monitor.observe(outcome)
         if self._export is not None:
             self._export(report)

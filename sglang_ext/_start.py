@@ -144,7 +144,12 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         failure, ragged = None, launch.verifying is Verifying.RAGGED
         try:
             requests = len(scheduler.req_to_token_pool.req_to_token)
-            worker_side = WorkerSide(worker, args, worker.dspark_widths, requests=requests)
+            copy_size = max(worker.gamma, max(worker.dspark_widths, default=0) - 1) * bool(launch.copy_size)
+            if worker._sharded_accept:
+                with in_flags():
+                    launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
+                copy_size = 0
+            worker_side = WorkerSide(worker, args, worker.dspark_widths, requests=requests, copy_size=copy_size)
             if first:
                 guard, scheduling = start_controller(
                     launch.settings,
@@ -152,8 +157,9 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
                     ragged=ragged,
                     drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
                     graphs=worker_side.graphs,
-                    lengths=() if ragged else (*(width - 1 for width in sorted(worker.dspark_widths)), worker.gamma),
+                    lengths=() if ragged else sorted({worker.gamma, *(width - 1 for width in worker.dspark_widths)}),
                     may_rest=can_leave_requests_out(worker),
+                    copy_size=copy_size,
                 )
         except Exception as error:
             logger.exception("dspark-plugin could not start its scheduler.")
@@ -176,9 +182,10 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         )
         logger.info("%s", startup.line)
         limit = length_limit(description_in(worker.draft_model_runner.model_config.hf_config))
-        monitor = Monitor(guard, worker.gamma, worker_side.graphs if worker_side else None, limit)
+        slots = max(worker.gamma, worker_side.copy_size if worker_side else 0)
+        monitor = Monitor(guard, slots, worker_side.graphs if worker_side else None, limit)
         if args.enable_metrics:
-            export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), worker.gamma, startup.info)
+            export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), slots, startup.info)
     return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
 
 

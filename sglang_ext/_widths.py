@@ -1,4 +1,4 @@
-"""Steps that verify fewer tokens than a block for every request, down to the plain step's one.
+"""Steps with another window than a block's: narrower, down to the plain step's one token, or as wide as a copy.
 
 An attention back end and its graphs are built for one width. So each width gets its own, as in SGLang's adaptive EAGLE,
 and a step swaps them in.
@@ -6,20 +6,22 @@ and a step swaps them in.
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_schedule, get_spec
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
 
 from dspark_plugin.runtime import swapped
-from dspark_plugin.runtime.serving import thinned
+from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS, thinned
 from dspark_plugin.scheduler.cost import Graphs
 from sglang_ext._modes import uses_graphs
 
@@ -31,6 +33,12 @@ class Width:
     tokens: int
     """For each request, anchor included."""
     attention: Any
+    ragged: bool
+    """It takes requests of any lengths up to that."""
+    max_requests: float
+    offsets: torch.Tensor
+    planning: dict[str, Any]
+    """The planner's own attributes for this window."""
     graphs: Any
     lora: dict[str, Any]
     """The buffers of the LoRA back end that those graphs read."""
@@ -46,11 +54,18 @@ class Width:
             (runner, "attn_backend", self.attention),
             (runner, "decode_cuda_graph_runner", self.graphs),
             (worker, "verify_num_draft_tokens", self.tokens),
-            (worker, "_block_pos_offsets", worker._block_pos_offsets[: self.tokens]),
+            (worker, "_block_pos_offsets", self.offsets),
             (executor, "verify_num_draft_tokens", self.tokens),
             (executor, "gamma", self.tokens - 1),
             *((runner.lora_manager.lora_backend, *each) for each in self.lora.items()),
         ]
+        if self.ragged:
+            swaps += [
+                *((worker._verify_planner, *each) for each in self.planning.items()),
+                (worker._kv_injector, "verify_num_draft_tokens", self.tokens),
+                (worker._kv_injector, "_block_pos_offsets", self.offsets),
+                (executor, "verify_epilogue", None),
+            ]
         with ExitStack() as stack:
             for swap in swaps:
                 stack.enter_context(swapped(*swap))
@@ -60,8 +75,12 @@ class Width:
 def captured(worker: Any, widths: dict[int, Width]) -> Graphs:
     target, drafter = worker.model_runner, worker.draft_model_runner
     whole = tuple(getattr(target.decode_cuda_graph_runner, "capture_bs", ()))
-    sizes = {tokens: width.request_sizes for tokens, width in sorted(widths.items()) if width.request_sizes}
-    buckets = tuple(ragged_capture_num_tokens(model_runner=target) or ())
+    sizes = {
+        tokens: own.request_sizes for tokens, own in sorted(widths.items()) if own.request_sizes and not own.ragged
+    }
+    if buckets := tuple(ragged_capture_num_tokens(model_runner=target) or ()):
+        wide = (size for own in widths.values() if own.ragged for size in own.graphs.capture_num_tokens)
+        buckets += tuple(size for size in wide if size > buckets[-1])
     return Graphs(
         buckets=buckets,
         bucket_requests=whole[-1] if buckets else None,
@@ -70,9 +89,27 @@ def captured(worker: Any, widths: dict[int, Width]) -> Graphs:
     )
 
 
-def request_sizes(tokens: int, stock: Sequence[int]) -> list[int]:
-    """A plain step must keep up with plain decoding, so it has all of SGLang's sizes. The others have half."""
+def wide_requests(block_size: int, tokens: int) -> int:
+    """The most in a step this wide. Its logits then take no more room than those of the largest batch of blocks."""
+    running = get_schedule().max_running_requests
+    return max(min(running, max(running * (block_size + 1), COPY_GRAPH_TOKENS) // tokens), 1)
+
+
+def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[int]:
+    """A plain step must keep up with plain decoding, so it has all of SGLang's sizes. Others have half, or a few."""
+    if tokens > block_size + 1:
+        most = min(wide_requests(block_size, tokens), stock[-1])
+        return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
     return list(stock) if tokens == 1 else thinned(list(stock), -(-len(stock) // 2))
+
+
+def ragged_buckets(original: Callable[[Any], list[int]], graphs: Any) -> list[int]:
+    """A wide step is padded as a narrow one of as many tokens would be, so that one price holds for both."""
+    own, narrow = original(graphs), vars(graphs.model_runner).get("dspark_buckets")
+    if not narrow:
+        return own
+    beyond = range(own[-1], narrow[-1], -graphs.captured_req_width)
+    return sorted({own[-1], *beyond, *(size for size in narrow if size < own[-1])})
 
 
 def build_widths(worker: Any, wanted: Sequence[int]) -> dict[int, Width]:
@@ -101,16 +138,19 @@ def on_any_rank(happened: bool, group: Any) -> bool:
 
 def _build(worker: Any, tokens: int) -> Width:
     runner, epilogue = worker.model_runner, worker._verify_epilogue
+    wide, planner = tokens > worker.gamma + 1, worker._verify_planner
+    ragged, runner.dspark_buckets = wide and planner.is_compact_mode, None
     stock_sizes = decode_cuda_graph_runner.get_batch_sizes_to_capture
 
     def sizes(*given: Any, **more: Any) -> tuple[list[int], list[int]]:
         captured, compiled = stock_sizes(*given, **more)
-        return request_sizes(tokens, captured), compiled
+        return request_sizes(tokens, captured, worker.gamma), compiled
 
     tail_hooks = [hook for hook in runner.capture_tail_hooks if epilogue is None or hook != epilogue.capture_hook]
     with (
         get_spec().override(speculative_num_draft_tokens=tokens),
-        envs.SGLANG_RAGGED_VERIFY_MODE.override("static"),
+        envs.SGLANG_RAGGED_VERIFY_MODE.override("compact" if ragged else "static"),
+        swapped(runner, "dspark_buckets", ragged_capture_num_tokens(model_runner=runner)),
         swapped(runner, "capture_tail_hooks", tail_hooks),
         swapped(decode_cuda_graph_runner, "get_batch_sizes_to_capture", sizes),
         _own_lora_buffers(runner.lora_manager) as lora,
@@ -123,7 +163,23 @@ def _build(worker: Any, tokens: int) -> Width:
             graphs = runner.decode_cuda_graph_runner
             if uses_graphs():
                 graphs = cuda_graph_setup.capture_decode_graph(model_runner=runner).runner
-    return Width(tokens=tokens, attention=attention, graphs=graphs, lora=lora)
+    return Width(
+        tokens=tokens,
+        attention=attention,
+        graphs=graphs,
+        lora=lora,
+        ragged=ragged,
+        max_requests=min(wide_requests(worker.gamma, tokens), graphs.max_bs if uses_graphs() else math.inf)
+        if wide
+        else math.inf,
+        offsets=torch.arange(tokens).to(worker._block_pos_offsets),
+        planning={
+            "gamma": tokens - 1,
+            "verify_num_draft_tokens": tokens,
+            "_schedule_cfg": msgspec.structs.replace(planner._schedule_cfg, gamma=max(tokens - 1, 1), survival_eps=0.0),
+            "_uniform_layout_cache": {},
+        },
+    )
 
 
 @contextmanager

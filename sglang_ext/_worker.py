@@ -17,19 +17,23 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.verify_accept import BlockAccept
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
+from sglang.srt.utils.device import async_h2d
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import (
     CONFIDENCE_EPS,
+    NOTES,
     UPKEEP,
     AllocationGuard,
     Backlog,
     Calibrator,
+    Copier,
     HostRing,
     StepClock,
 )
 from dspark_plugin.scheduler.cost import StepSample
 from sglang_ext import _drafting
+from sglang_ext._copies import History, with_blocks
 from sglang_ext._seeds import draw_plainly
 from sglang_ext._widths import Width, captured
 
@@ -42,18 +46,25 @@ class Step:
 
     budget: int
     draft: bool
+    copy: bool
+    reach: int
+    price: float
     width: Width | None
     """Unless it takes SGLang's own graphs."""
     resting: NDArray[np.bool_]  # [requests]
     calibration: NDArray[np.floating]
     kinds: NDArray[np.integer]  # [requests]
-    shifts: NDArray[np.floating]  # [requests]
+    copy_calibration: NDArray[np.floating]
+    shifts: NDArray[np.floating]  # [requests, 2]
+    confidences: torch.Tensor | None = None
+    """On the device: what the slots are ranked by, where there are copies."""
+    notes: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
-    """[requests, block_size], raw. Valid from the moment that the step's tokens are."""
+    """[requests, block_size], raw. This and the notes are valid from the moment that the step's tokens are."""
 
 
 class WorkerSide:
-    def __init__(self, worker: Any, args: Any, widths: dict[int, Width], *, requests: int) -> None:
+    def __init__(self, worker: Any, args: Any, widths: dict[int, Width], *, requests: int, copy_size: int) -> None:
         device, block_size = torch.empty(0, device=worker.device).device, worker.gamma
         self.step: Step | None = None
         """The one being launched. None leaves a step to SGLang."""
@@ -74,6 +85,20 @@ class WorkerSide:
         self._unused_temperatures = torch.ones(requests, dtype=torch.float32, device=device)
         self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
         self._tp_sync, self.allocations = worker._tp_sync, AllocationGuard()
+        self.copy_size, self.history = copy_size, None
+        if copy_size:
+            model, group = worker.model_runner.model_config, worker._tp_sync._tp_group
+            self.history = History(requests, model.context_len, copy_size, device)
+            self._notes = HostRing(_STEPS_IN_FLIGHT, (requests, NOTES), device)
+            self._copier = Copier(
+                slots=_STEPS_IN_FLIGHT,
+                requests=requests,
+                size=copy_size,
+                vocab_size=model.vocab_size,
+                device=device,
+                allocations=self.allocations,
+                broadcast=lambda tensor: group.broadcast(tensor, src=0),
+            )
 
     def attach(self, worker: Any) -> None:
         planner = worker._verify_planner
@@ -83,26 +108,51 @@ class WorkerSide:
         worker.dspark = planner.dspark = worker._proposer.dspark = worker._verify_executor.dspark = self
         worker._observers.dspark = worker._kv_injector.dspark = self
 
-    def calibrated(self, step: Step, proposal: Any) -> Any:
+    def confidences(self, step: Step, proposal: Any) -> torch.Tensor | None:
+        """Calibrated, if anything on the device reads them."""
         confidences, logits = proposal.confidence, proposal.confidence_raw
         if confidences is None:  # with no head, the calibration alone learns each position's rate
-            logits = self._no_confidences[: len(step.kinds)]
-        ranks_slots = self.worker._verify_planner.schedules_verify_budget
+            confidences = logits = self._no_confidences[: len(step.kinds)]
+        wanted = step.copy or self.worker._verify_planner.schedules_verify_budget
         with self.allocations:
             logits = confidences.logit(CONFIDENCE_EPS) if logits is None else logits.float()
             # On the stream of the forward pass, so it lands before the step's tokens do.
             pinned, step.logits = self._ring.next(len(logits))
             pinned.copy_(logits, non_blocking=True)
-            if ranks_slots:
-                confidences = self._calibrate(logits, step.calibration, step.kinds, step.shifts)
-        if not ranks_slots:
-            return proposal
-        if confidences is proposal.confidence:
-            confidences.nan_to_num_(0.0)  # a NaN's share of the budget would go unspent, and the layout counts on it
+            if wanted:
+                return self._calibrate(logits, step.calibration, step.kinds, step.shifts[:, 0])
+        # A NaN's share of the budget would go unspent, and the layout counts on it.
+        return confidences.nan_to_num_(0.0) if wanted else None
+
+    def agreed(self, confidences: torch.Tensor) -> torch.Tensor:
+        """Ranks can differ in the last bit, and must still rank the slots alike."""
         if not self._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN):
-            # Ranks can differ in the last bit, and must still rank the slots alike.
             self._tp_sync._tp_group.broadcast(confidences, src=0)
-        return msgspec.structs.replace(proposal, confidence=confidences)
+        return confidences
+
+    def with_copies(self, step: Step, proposal: Any, confidences: torch.Tensor | None, given: dict[str, Any]) -> Any:
+        assert self.history is not None
+        slots, rested = step.width.tokens - 1 if step.width else self.worker.gamma, None
+        if step.draft and step.resting.any():
+            rested = async_h2d(step.resting.tolist(), dtype=torch.bool, device=given["device"])
+        blocks = self._copier(
+            self.history.texts(given["batch"]),
+            (step.copy_calibration, step.kinds, step.shifts[:, 1]) if step.reach else None,
+            proposal.draft_block.draft_tokens if step.draft else None,
+            confidences,
+            rested,
+            step.price,
+            max(slots, 1),
+        ).within(slots)
+        pinned, step.notes = self._notes.next(len(step.kinds))
+        pinned.copy_(blocks.notes.float(), non_blocking=True)
+        if not step.reach:
+            return proposal
+        if self.worker._verify_planner.schedules_verify_budget:
+            step.confidences = self.agreed(blocks.confidences.contiguous())
+        epilogue = None if step.width else self.worker._verify_epilogue
+        proposal = with_blocks(proposal, blocks, epilogue, samples=not given["sampling_info"].facts.all_greedy)
+        return msgspec.structs.replace(proposal, acceptance_features=None) if step.width else proposal
 
     def no_proposal(self, length: int, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""
@@ -132,7 +182,7 @@ def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, *
         side.clock.mark(None)
         side.waited = False
     width = side.step and side.step.width
-    plain = width and not side.step.draft
+    plain = width and width.tokens == 1 and not side.step.draft
     if side.backlog is not None and side.backlog.begin([request.rid for request in batch.reqs] if plain else ()):
         side.clock.mark(UPKEEP)
     with width.in_place(worker) if width else nullcontext():
@@ -150,17 +200,35 @@ def store_prompt(original: Callable[..., None], injector: Any, *rest: Any, **kwa
 
 
 def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
+    side, batch = vars(proposer).get("dspark"), given["batch"]
+    if not (side and side.history):
+        return _proposal(original, proposer, given)
+    positions = given["verify_window"].positions_2d
+    side.history.admit(batch.reqs)
+    side.history.write(batch, positions[:, :1], given["draft_input"].bonus_tokens.view(-1, 1))
+    proposal = _proposal(original, proposer, given)
+    if positions.shape[1] > 1:
+        side.history.write(batch, positions[:, 1:], proposal.draft_block.draft_tokens)
+    return proposal
+
+
+def _proposal(original: Callable[..., Any], proposer: Any, given: dict[str, Any]) -> Any:
     if (step := step_of(proposer)) is None:
         return original(proposer, **given)
-    side, draft = proposer.dspark, functools.partial(original, proposer)
+    side, draft, confidences = proposer.dspark, functools.partial(original, proposer), None
     if not step.draft:
-        return side.no_proposal(0 if step.width else proposer.gamma, **given)
-    if step.resting.any():
-        return side.calibrated(step, _drafting.for_rows(draft, side.worker, np.flatnonzero(~step.resting), given))
-    if step.width is None:
-        return side.calibrated(step, draft(**given))
-    proposal = draft(**_drafting.with_own_window(side.worker, side.offsets, given))
-    return _drafting.shortened(side.calibrated(step, proposal), step.width.tokens - 1)
+        proposal = side.no_proposal(0 if step.width else proposer.gamma, **given)
+    else:
+        if step.resting.any():
+            proposal = _drafting.for_rows(draft, side, np.flatnonzero(~step.resting), given)
+        else:
+            proposal = draft(**(_drafting.with_own_window(side.worker, side.offsets, given) if step.width else given))
+        confidences = side.confidences(step, proposal)
+    if step.copy:
+        return side.with_copies(step, proposal, confidences, given)
+    if confidences is not None:
+        proposal = msgspec.structs.replace(proposal, confidence=side.agreed(confidences))
+    return _drafting.shortened(proposal, step.width.tokens - 1) if step.width and step.draft else proposal
 
 
 def verify(original: Callable[..., Any], executor: Any, **given: Any) -> Any:
@@ -199,7 +267,7 @@ def store_context(original: Callable[..., None], executor: Any, **given: Any) ->
 
 def record_labels(original: Callable[..., None], observers: Any, **given: Any) -> None:
     """SGLang's STS recorder labels by the target's best token. Give it what was really accepted."""
-    if (step := step_of(observers)) and step.width:  # SGLang's observers know only whole windows
+    if (step := step_of(observers)) and (step.width or step.reach):  # SGLang's observers know only its own blocks
         return None
     if not observers._sts_collect_path:
         return original(observers, **given)

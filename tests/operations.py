@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.soak import stream
 from dspark_plugin.cli import main
-from dspark_plugin.scheduler.confidence._trace import load_traffic
+from dspark_plugin.scheduler.confidence._trace import load_recording
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import PAIRS, chi_square, eventually, expected
 
@@ -168,9 +168,9 @@ def check_trace_rotation(server, path):
     added = server.counters() - before
 
     def recorded():
-        found = [load_traffic(part) for part in parts]
-        return sum(len(drafted) for drafted, _ in found), round(sum(plain.sum() for _, plain in found))
+        found = [load_recording(part) for part in parts]
+        copies_alone = sum(part.read_text().count('"source": "copy"') for part in parts)
+        return copies_alone + sum(len(each.drafted) + each.plain_after.sum() for each in found)
 
-    plain_rounds = added["dspark_plain_rounds_total"]
-    eventually(lambda: recorded() == (added["dspark_rounds_total"] - plain_rounds, plain_rounds))
+    eventually(lambda: round(recorded()) == added["dspark_rounds_total"])
     assert all(json.loads(line)["context"] > 0 for line in path.read_text().splitlines()[1:])

@@ -8,9 +8,11 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Mode
-from dspark_plugin.runtime.serving import Shape, added_shapes
+from dspark_plugin.runtime.serving import Shape, added_shapes, copy_shapes
 from dspark_plugin.scheduler.cost import Graphs
 from vllm_ext._launch import GraphSizing, launch_of
+
+_OTHER_LIMITS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "max_decode_cudagraph_capture_tokens")
 
 
 def set_sizes(original: Callable[[Any], None], vllm_config: Any) -> None:
@@ -22,30 +24,43 @@ def set_sizes(original: Callable[[Any], None], vllm_config: Any) -> None:
         typed = compilation.decode_cudagraph_capture_request_sizes or [
             compilation.max_decode_cudagraph_capture_requests
         ]
-        launch.sizing = GraphSizing(ragged=spec.enable_adaptive_verification, max_requests=max(typed))
-    with swapped(spec, "enable_adaptive_verification", launch.sizing.ragged):
+        any_typed = any(typed) or any(getattr(compilation, name) for name in _OTHER_LIMITS)
+        launch.sizing = GraphSizing(ragged=spec.enable_adaptive_verification, max_requests=max(typed), typed=any_typed)
+    with (
+        swapped(spec, "enable_adaptive_verification", launch.sizing.ragged),
+        swapped(spec, "num_speculative_tokens", launch.block_size),  # so that no batch loses its graph to copies
+    ):
         return original(vllm_config)
 
 
 def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
-    """With one length for the batch, the target gets graphs for a few shorter lengths beside vLLM's own."""
+    """With one length for the batch, the target gets graphs for a few other lengths beside those of whole blocks."""
     launch = launch_of(manager.vllm_config)
-    if not (launch and launch.mode is Mode.UNIFORM and isinstance(manager, cudagraph_utils.ModelCudaGraphManager)):
+    if not (launch and isinstance(manager, cudagraph_utils.ModelCudaGraphManager)):
         return original(manager)
     stock_shapes, most = cudagraph_utils.decode_cudagraph_capture_shapes, manager.max_num_reqs
+    past = max(launch.copy_size - launch.block_size, 0)
 
-    def with_shorter(request_sizes: Any, query_lens: Any, max_tokens: int) -> list[Shape]:
+    def with_others(request_sizes: Any, query_lens: Any, max_tokens: int) -> list[Shape]:
         assert launch.sizing is not None
-        stock = stock_shapes(request_sizes, query_lens, max_tokens)
-        return stock + added_shapes(
-            stock,
-            launch.settings.options,
-            block_size=manager.vllm_config.num_speculative_tokens,
-            token_sizes=[size for size in manager.compilation_config.cudagraph_capture_sizes if size <= max_tokens],
-            max_requests=min(most, launch.sizing.max_requests or most),
+        stock = stock_shapes(request_sizes, {width - past: count for width, count in query_lens.items()}, max_tokens)
+        if launch.mode is not Mode.UNIFORM:
+            return stock
+        max_requests = min(most, launch.sizing.max_requests or most)
+        copies = copy_shapes(launch.copy_size, min(max_requests, max_tokens // (launch.copy_size + 1))) if past else []
+        return (
+            stock
+            + copies
+            + added_shapes(
+                stock,
+                launch.settings.options,
+                block_size=launch.block_size,
+                token_sizes=[size for size in manager.compilation_config.cudagraph_capture_sizes if size <= max_tokens],
+                max_requests=max_requests,
+            )
         )
 
-    with swapped(cudagraph_utils, "decode_cudagraph_capture_shapes", with_shorter):
+    with swapped(cudagraph_utils, "decode_cudagraph_capture_shapes", with_others):
         return original(manager)
 
 

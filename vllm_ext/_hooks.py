@@ -172,6 +172,20 @@ HOOKS = (
     Hook(f"{_GPU}.input_batch:InputBatch", "positions query_start_loc num_scheduled_tokens seq_lens_cpu_upper_bound"),
     Hook(f"{_GPU}.block_table:BlockTables", "input_block_tables"),
     Hook("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs block_size"),
+    # Copies.
+    Hook(f"{_GPU}.model_runner:init_speculator", "vllm_config", "vllm_ext._copies:create_speculator"),
+    Hook(
+        f"{_GPU}.spec_decode.dflash.config:DFlashSpeculatorConfig.num_query_tokens",
+        wrapper="vllm_ext._copies:query_tokens",
+    ),
+    Hook(
+        f"{_CONFIG}.get_varlen_decode_cudagraph_token_sizes", "decode_query_len", "vllm_ext._copies:ragged_graph_sizes"
+    ),
+    Hook("vllm.config.compilation:CompilationConfig", "max_cudagraph_capture_size max_decode_cudagraph_capture_tokens"),
+    Hook("vllm.config.model:ModelConfig", "is_hybrid is_attention_free use_mla"),
+    Hook("vllm.config.speculative:SpeculativeConfig", "num_speculative_tokens_per_batch_size"),
+    Hook(f"{_GPU}.states:RequestState", "all_token_ids total_len"),
+    Hook(f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache", "values"),
     # Sampled traffic.
     Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method"),
     Hook(_SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf"),
@@ -187,7 +201,7 @@ HOOKS = (
         "target_logits draft_logits_cache draft_sampled cu_num_logits pos idx_mapping expanded_idx_mapping "
         "expanded_local_pos temperature seed",
     ),
-    Hook(f"{_GPU}.sample.states:SamplingStates", "seeds_set any_explicit_seed"),
+    Hook(f"{_GPU}.sample.states:SamplingStates", "seeds_set any_explicit_seed temperature"),
     Hook(
         f"{_GPU}.sample.gumbel:gumbel_sample",
         "logits expanded_idx_mapping temperature seed pos apply_temperature is_drafting",

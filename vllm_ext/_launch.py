@@ -12,6 +12,7 @@ from dspark_plugin.drafter import Checkpoint, added_window, check_launch
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.runtime.serving import Settings
 from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import InputError
 from vllm_ext import _sampled
 from vllm_ext._checkpoints import add_window, may_share_blocks
@@ -23,6 +24,7 @@ logger = logging.getLogger("vllm.dspark_plugin")
 SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
 EXACT_REJECTION = ("standard", "block")
+_ANY_LENGTH = ("AUTO", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +34,21 @@ class GraphSizing:
     ragged: bool
     max_requests: int | None
     """The user's own limit on a decode graph, if there is one."""
+    typed: bool
+    """The user has set sizes or limits of any kind."""
 
 
 @dataclass(kw_only=True)
 class VllmLaunch:
     settings: Settings
+    block_size: int
+    copy_size: int = 0
+    """0 if nothing is copied."""
     asked_for_ragged: bool
     """The user set `enable_adaptive_verification`; without the plugin it would be off."""
     mode: Mode = Mode.RAGGED
     reason: str = "the attention back end and every feature in use allow it"
+    first_choice: tuple[Mode, str] = (mode, reason)
     window: int | None = None
     """Added to the drafter's layers."""
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
@@ -75,6 +83,9 @@ class VllmLaunch:
         cause = re.split(r"[.;](?:\s|$)", cause.removeprefix("Value error, "))[0]
         if self.mode is Mode.RAGGED:
             self.give_up_ragged(spec, f"vLLM refuses ragged batches here ({cause})")
+        elif self.mode is Mode.UNIFORM and self.copy_size > self.block_size:  # the size may have been the cause
+            self.copy_size = self.block_size
+            self.settle(spec, *self.first_choice)
         elif self.mode is Mode.UNIFORM:
             self.settle(spec, Mode.WHOLE, f"vLLM refuses any other mode here ({cause})")
         else:
@@ -113,11 +124,13 @@ def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) 
     if earlier is None:
         launch = _read(spec, typed)
         launch.sampling_defaults = _sampled.defaults(spec, typed, args)
+        launch.copy_size, launch.first_choice = _copy_size(spec, launch, args), (launch.mode, launch.reason)
     else:
         spec.dspark_launch = launch = replace(earlier.dspark_launch, sizing=None)
         launch.settle(spec, launch.mode, launch.reason)
     if launch.mode is Mode.WHOLE:  # the last resort is stock's launch
-        launch.sampling_defaults = {}
+        launch.sampling_defaults, launch.copy_size = {}, 0
+    spec.num_speculative_tokens = max(launch.block_size, launch.copy_size)
     for name, value in launch.sampling_defaults.items():
         setattr(spec, name, value)
     shares = may_share_blocks(spec, args)
@@ -146,11 +159,14 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
         warn=logger.warning,
     )
     spec.dspark_launch = launch = VllmLaunch(
-        settings=settings, asked_for_ragged=spec.enable_adaptive_verification, window=window
+        settings=settings,
+        block_size=spec.num_speculative_tokens,
+        asked_for_ragged=spec.enable_adaptive_verification,
+        window=window,
     )
 
     parallel = spec.target_parallel_config
-    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window"})
+    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window", "copy"})
     if only_prefills:
         launch.settle(spec, Mode.WHOLE, "this server only prefills, and verifies no drafts")
     elif turned_off:
@@ -177,6 +193,26 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
     else:
         spec.enable_adaptive_verification = True
     return launch
+
+
+def _copy_size(spec: Any, launch: VllmLaunch, args: Any) -> int:
+    """Copies pass the block only where no kernel is built for its size, and no state is kept for each slot."""
+    if not launch.settings.options.copies:
+        return 0
+    if spec.rejection_sample_method not in EXACT_REJECTION or getattr(args, "watermark_config", None):
+        launch.settings.require_no_copies("its rule of rejection, or its watermark, expects the drafter's own tokens")
+        return 0
+    target, parallel = spec.target_model_config, spec.target_parallel_config
+    backend = getattr(args, "attention_backend", None) or getattr(args.attention_config, "backend", None)
+    in_the_way = (
+        not hasattr(spec, "dspark_description") or _special_family(spec),
+        target.is_hybrid or target.is_attention_free or target.use_mla,
+        backend and getattr(backend, "name", backend).upper() not in _ANY_LENGTH,
+        steps_in_lockstep(spec) or parallel.use_ubatching,
+        max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1,
+        spec.num_speculative_tokens_per_batch_size,
+    )
+    return launch.block_size if any(in_the_way) else max(launch.block_size, COPY_SIZE)
 
 
 def _special_family(spec: Any) -> str | None:

@@ -22,7 +22,7 @@ Extended = TypeVar("Extended")
 @dataclass
 class OutputWithRounds(ModelRunnerOutput):
     dspark_rounds: NDArray[np.float32] | None = None
-    """[requests, block_size + 1]: the verified block's raw confidences, then its verify length or cap."""
+    """For each request: the drafter's raw confidences, the copier's notes, and the verify length or cap."""
     dspark_timed: Sequence[StepSample] = ()
     dspark_failed: bool = False
     dspark_replayed: bool = False
@@ -38,7 +38,11 @@ class PlannedStep:
     calibration: NDArray[np.floating]
     kinds: dict[str, int]
     """Of the requests that are not greedy."""
-    shifts: dict[Hashable, float]
+    shifts: dict[Hashable, list[float]]
+    """For the drafter, and for a copy."""
+    copy_calibration: NDArray[np.floating] | None
+    reports: bool
+    """Some request holds a block, or notes on a copy."""
 
 
 @dataclass

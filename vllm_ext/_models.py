@@ -32,7 +32,8 @@ class _AnyHead(Qwen3DSparkForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._description = description = vllm_config.speculative_config.dspark_description
-        self._drafts_per_block = vllm_config.speculative_config.num_speculative_tokens
+        launch = launch_of(vllm_config)
+        self._drafts_per_block = launch.block_size if launch else vllm_config.num_speculative_tokens
         self._rank = description.markov_rank
         self.sequential_head = sequential_head(description, tables=False)
         # Gemma 4's soft cap is for the base logits alone.

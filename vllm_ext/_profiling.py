@@ -48,8 +48,9 @@ def _time_steps(worker: Any, captured: Sequence[int]) -> list[StepSample]:
     if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:  # the other ranks are serving, and would not join in
         return []
     runner = worker.model_runner
-    block_size = runner.num_speculative_steps
+    block_size = _block_size(runner)
     lengths = sorted({block_size, 0, *(captured or (min(3, block_size), 1))}, reverse=True)
+    lengths = [length for length in lengths if length <= block_size]
     room = runner.max_model_len - (len(lengths) * (_TIMED_STEPS + 1) + 2) * (block_size + 1)
     if room < 2:
         return []
@@ -70,6 +71,10 @@ def _time_steps(worker: Any, captured: Sequence[int]) -> list[StepSample]:
     return samples
 
 
+def _block_size(runner: Any) -> int:
+    return runner.speculative_config.dspark_launch.block_size
+
+
 def _doublings(most: int) -> list[int]:
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
@@ -82,9 +87,9 @@ def _blocks_per_group(runner: Any, context: int, lengths: list[int]) -> list[int
 
 def _most_requests(runner: Any, context: int, lengths: list[int]) -> int:
     in_cache = (runner.kv_cache_config.num_blocks - 1) // sum(_blocks_per_group(runner, context, lengths))
-    in_step = warmup._cap_num_warmup_reqs(runner, runner.max_num_reqs, runner.decode_query_len)
+    in_step = warmup._cap_num_warmup_reqs(runner, runner.max_num_reqs, lengths[0] + 1)
     if (manager := runner.adaptive_verification) is not None:
-        in_step = min(in_step, manager.max_logits // runner.decode_query_len)
+        in_step = min(in_step, manager.max_logits // (lengths[0] + 1))
     return agreed(min(in_cache, in_step), ReduceOp.MIN)
 
 
@@ -105,7 +110,7 @@ class _Batch:
         step = SchedulerOutput.make_empty()
         step.num_scheduled_tokens = dict.fromkeys(self.request_ids, length + 1)
         step.total_num_scheduled_tokens = len(self.request_ids) * (length + 1)
-        step.num_spec_tokens_to_schedule = self.worker.model_runner.num_speculative_steps if draft else 0
+        step.num_spec_tokens_to_schedule = _block_size(self.worker.model_runner) if draft else 0
         if length:
             step.scheduled_spec_decode_tokens = {request: [-1] * length for request in self.request_ids}
         return step

@@ -22,21 +22,21 @@ class OutcomeRing:
         *,
         slots: int,
         requests: int,
-        block_size: int,
+        columns: int,
         device: torch.device,
         main_stream: Any,
         copy_stream: Any,
     ) -> None:
-        self._staged = torch.zeros((slots, requests, block_size + 1), dtype=torch.float32, device=device)
-        self._host = HostRing(slots, (requests, block_size + 1), device)
+        self._staged = torch.zeros((slots, requests, columns + 1), dtype=torch.float32, device=device)
+        self._host = HostRing(slots, (requests, columns + 1), device)
         self._main_stream, self._copy_stream = main_stream, copy_stream
         self._slot = 0
 
-    def send(self, confidences: torch.Tensor, verify_lens: torch.Tensor) -> NDArray[np.float32]:
+    def send(self, rounds: torch.Tensor, verify_lens: torch.Tensor) -> NDArray[np.float32]:
         """The array is valid from the moment that the step's tokens are, until the ring comes round."""
         self._slot = (self._slot + 1) % len(self._staged)
         staged, (pinned, array) = self._staged[self._slot, : len(verify_lens)], self._host.next(len(verify_lens))
-        staged[:, :-1], staged[:, -1] = confidences, verify_lens
+        staged[:, :-1], staged[:, -1] = rounds, verify_lens
         self._copy_stream.wait_stream(self._main_stream)
         with stream(self._copy_stream, self._main_stream):
             pinned.copy_(staged, non_blocking=True)

@@ -9,68 +9,89 @@ from typing import Any
 
 import numpy as np
 
-from dspark_plugin.runtime.device import CONFIDENCE_EPS
+from dspark_plugin.runtime.device import CONFIDENCE_EPS, read_notes
 from dspark_plugin.runtime.monitoring import GuardedController, Monitor
-from dspark_plugin.scheduler import Outcome, StepShape, untimed_sample
+from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
 from vllm_ext import _metrics
+from vllm_ext._launch import VllmLaunch
 from vllm_ext._messages import PlannedStep
+
+_SHARE_OF_TOKENS = 4  # one in this many
 
 
 class SchedulerSide:
-    def __init__(self, guard: GuardedController | None, monitor: Monitor, max_logits: int | None) -> None:
+    def __init__(
+        self,
+        guard: GuardedController | None,
+        monitor: Monitor,
+        launch: VllmLaunch,
+        max_logits: int | None,
+        max_tokens: int,
+    ) -> None:
         """With no controller, whole blocks are verified and only counted."""
         self.guard, self.monitor = guard, monitor
         self.max_requests: int | None = None
-        self._max_logits = max_logits
+        self._max_logits, self._max_tokens = max_logits, max_tokens
+        self._block_size, self._copy_size = launch.block_size, launch.copy_size
         self.paused = False
         """The scheduler has been paused since its last step."""
-        self._rested: set[Any] = set()
-        """Requests that were left out of their last draft pass."""
+        # Each is about the end of a request's last step: it had no draft pass, and a copy was looked for.
+        self._undrafted: set[Any] = set()
+        self._looked: set[Any] = set()
         self._prefilled = False
 
     def plan(self, step: Any, requests: dict[str, Any]) -> None:
         drafts, scheduled = step.scheduled_spec_decode_tokens, step.num_scheduled_tokens
         # A request that joins with its prompt in the cache has never been drafted for. vLLM pads it with placeholders.
         joining = {request.req_id for request in step.scheduled_new_reqs}  # after a preemption too
-        if self._rested:  # vLLM has scheduled a block for these too
-            _cut(step, self._rested & drafts.keys(), 0)
-            self._rested = (self._rested - scheduled.keys()) & requests.keys()
+        step.dspark_undrafted, self._undrafted = _take(self._undrafted, scheduled, joining, requests)
+        step.dspark_looked, self._looked = _take(self._looked, scheduled, joining, requests)
+        _cut(step, (step.dspark_undrafted - step.dspark_looked) & drafts.keys(), 0)  # vLLM scheduled a block for these
         step.dspark_padded = padded = joining & drafts.keys()
+        _cut(step, padded, self._block_size)
         offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
         step.dspark_offered = offered
+        step.num_spec_tokens_to_schedule = min(step.num_spec_tokens_to_schedule, self._block_size)
         if self.guard is None or not scheduled:
             return
         shape = self._shape(step, offered, requests)
         plan = self.guard.plan(shape)
         self.max_requests = plan.max_requests if plan else None
         if plan is not None and not plan.cap_only:
-            if not plan.draft:  # vLLM still hands the drafter the target's states
-                step.num_spec_tokens_to_schedule = 0
-            self._rested |= plan.resting
-            # Padding serves only to give a request its neighbours' length.
-            _cut(step, padded, min(plan.length or 0, max(offered.values(), default=0)))
-            if plan.length is not None:
-                _cut(step, offered, plan.length)
+            self._carry_out(plan, step)
         # A step is timed from the end of the last. With no request to carry on, the engine may have idled in between.
         follows_on, self.paused = not (self.paused or scheduled.keys() <= joining), False
         # That interval holds the drafter's work on the step before, which after a prefill is much.
         as_planned = follows_on and not (self._prefilled or padded & drafts.keys())
-        sample = untimed_sample(shape, plan, blocks=len(offered), as_planned=as_planned)
-        self._prefilled, shifts = sample.timing is Timing.PREFILL, {}
-        if plan is not None and plan.draft and plan.length is None:
-            shifts = dict(
-                zip(shape.ids, self.guard.controller.shifts(shape.ids, shape.each_context).tolist(), strict=True)
-            )
+        sample = untimed_sample(shape, plan, blocks=shape.blocks - shape.undrafted, as_planned=as_planned)
+        self._prefilled, sources, shifts = sample.timing is Timing.PREFILL, self.guard.controller.sources, {}
+        if plan is not None and (plan.reach or (plan.draft and plan.length is None)):
+            shifts = dict(zip(shape.ids, sources.shifts(shape.ids, shape.each_context).tolist(), strict=True))
         step.dspark_planned = PlannedStep(
             plan=plan,
             sample=sample,
             follows_on=follows_on,
             shifts=shifts,
-            calibration=self.guard.controller.calibration.table,
+            calibration=sources.drafter.calibration.table,
+            copy_calibration=sources.copies.calibration.table if sources.copies and plan and plan.reach else None,
             kinds={request: kind for request in scheduled if (kind := _kind(requests[request]))},
+            reports=bool(offered or step.dspark_looked),
         )
+
+    def _carry_out(self, plan: Plan, step: Any) -> None:
+        offered, scheduled = step.dspark_offered, step.num_scheduled_tokens
+        # With no slots, vLLM still hands the drafter the target's states.
+        if step.num_spec_tokens_to_schedule and (plan.reach > self._block_size or not (plan.draft or plan.reach)):
+            step.num_spec_tokens_to_schedule = plan.reach
+        if plan.copy:
+            self._looked |= scheduled.keys()
+        self._undrafted |= plan.resting if plan.draft else scheduled.keys() if plan.copy else set()
+        # Padding serves only to give a request its neighbours' length.
+        _cut(step, step.dspark_padded, min(plan.length or 0, max(offered.values(), default=0)))
+        if plan.length is not None:
+            _cut(step, offered, plan.length)
 
     def _shape(self, step: Any, offered: dict[str, int], requests: dict[str, Any]) -> StepShape:
         scheduled, blocks = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
@@ -85,6 +106,9 @@ class SchedulerSide:
             prefill_tokens=sum(others) - len(ids),
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
             contexts=[requests[request].num_computed_tokens for request in ids],
+            # vLLM counts every slot that is offered against its tokens for a step, and prefills need most of those.
+            reach=min(self._copy_size, self._max_tokens // (_SHARE_OF_TOKENS * len(scheduled)) - 1),
+            undrafted=len(step.dspark_undrafted & offered.keys()),
         )
 
     def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
@@ -102,15 +126,16 @@ class SchedulerSide:
                 continue
             elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
                 kind = planned.kinds.get(request_id, 0) if planned else 0
-                rounds.append((row, offered.get(request_id, 0), scheduled, len(tokens) - 1, kind, request.num_tokens))
-        rows, proposed, verify_lens, accepted, kinds, contexts = np.array(rounds, dtype=np.int64).reshape(-1, 6).T
+                lengths = offered.get(request_id, 0), scheduled, len(tokens) - 1
+                rounds.append((row, *lengths, kind, request.num_tokens, tokens[0]))
+        rows, proposed, verify_lens, accepted, kinds, contexts, came = np.array(rounds, np.int64).reshape(-1, 7).T
         logits = caps = None
         if (reported := getattr(output, "dspark_rounds", None)) is not None:
             caps = reported[rows, -1].astype(np.int64)
             verify_lens = verify_lens if planned and planned.plan and planned.plan.cap_only else caps
-            confidences = reported[rows, :-1].astype(np.float64).clip(CONFIDENCE_EPS, 1 - CONFIDENCE_EPS)
+            confidences = reported[rows, : self._block_size].astype(np.float64).clip(CONFIDENCE_EPS, 1 - CONFIDENCE_EPS)
             logits = np.log(confidences / (1 - confidences))
-        return Outcome(
+        outcome = Outcome(
             ids=[output.req_ids[row] for row in rows],
             proposed=proposed,
             verify_lens=verify_lens,
@@ -124,13 +149,26 @@ class SchedulerSide:
             replayed=getattr(output, "dspark_replayed", False),
             failed=getattr(output, "dspark_failed", False),
         )
+        if reported is None or not step.dspark_looked:
+            return outcome
+        looked, undrafted = (
+            np.array([request in each for request in outcome.ids], bool)
+            for each in (step.dspark_looked, step.dspark_undrafted)
+        )
+        notes, drafted = reported[rows, self._block_size : -1], (proposed > 0) & ~undrafted
+        return outcome.with_copies(read_notes(notes, came, drafted=drafted, looked=looked, block_size=self._block_size))
+
+
+def _take(known: set[Any], scheduled: Any, joining: set[Any], requests: Any) -> tuple[set[Any], set[Any]]:
+    """Those of this step that have kept their state, and those of other steps that still live."""
+    return (known & scheduled.keys()) - joining, known.difference(scheduled) & requests.keys()
 
 
 def _cut(step: Any, request_ids: Iterable[str], length: int) -> None:
     """To vLLM it then looks as if the drafter had proposed no more than that."""
     drafts = step.scheduled_spec_decode_tokens
     for request in request_ids:
-        if (cut := len(drafts[request]) - length) > 0:
+        if (cut := len(drafts.get(request, ())) - length) > 0:
             step.num_scheduled_tokens[request] -= cut
             step.total_num_scheduled_tokens -= cut
             if kept := drafts.pop(request)[:length]:

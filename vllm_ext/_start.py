@@ -35,12 +35,13 @@ def prepare(core: Any, vllm_config: Any) -> None:
         lengths = tuple(width - 1 for width in ready.graphs.widths)
         guard, scheduling = start_controller(
             launch.settings,
-            _key(vllm_config, ready),
+            _key(vllm_config, launch.block_size, ready),
             ragged=ready.mode is Mode.RAGGED,
             drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
             graphs=ready.graphs,
             lengths=lengths,
             may_rest=ready.may_rest,
+            copy_size=launch.copy_size,
             time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(lengths,))[-1],
         )
     startup = Startup(
@@ -59,10 +60,12 @@ def prepare(core: Any, vllm_config: Any) -> None:
     spec = vllm_config.speculative_config
     limit = length_limit(getattr(spec, "dspark_description", None))
     monitor = Monitor(guard, spec.num_speculative_tokens, ready.graphs if ready else None, limit)
-    vllm_config.dspark_scheduler_side = SchedulerSide(guard, monitor, ready.max_logits if ready else None)
+    vllm_config.dspark_scheduler_side = SchedulerSide(
+        guard, monitor, launch, ready.max_logits if ready else None, vllm_config.scheduler_config.max_num_batched_tokens
+    )
 
 
-def _key(vllm_config: Any, ready: Readiness) -> Key:
+def _key(vllm_config: Any, block_size: int, ready: Readiness) -> Key:
     model, spec, parallel = vllm_config.model_config, vllm_config.speculative_config, vllm_config.parallel_config
     # What is accepted, and so the calibration, follows the rule of rejection.
     rejection = "" if spec.rejection_sample_method in EXACT_REJECTION else f", {spec.rejection_sample_method} rejection"
@@ -71,7 +74,7 @@ def _key(vllm_config: Any, ready: Readiness) -> Key:
         engine=f"vLLM {vllm.__version__}",
         target=fingerprint(model.model, model.revision),
         drafter=fingerprint(spec.draft_model_config.model, spec.revision),
-        block_size=spec.num_speculative_tokens,
+        block_size=block_size,
         dtype=f"{model.dtype}, quantisation {model.quantization}, KV {vllm_config.cache_config.cache_dtype}",
         parallelism=f"tensor {parallel.tensor_parallel_size}, pipeline {parallel.pipeline_parallel_size}, "
         f"data {parallel.data_parallel_size}",

@@ -3,29 +3,33 @@
 All of it is device work on buffers made at start, outside the captured graphs, and none waits.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from vllm.distributed.parallel_state import get_tp_group
+from vllm.utils.torch_utils import async_tensor_h2d
 
 from dspark_plugin.runtime.device import (
     CONFIDENCE_EPS,
+    NOTES,
     UPKEEP,
     AllocationGuard,
     Backlog,
     Calibrator,
+    Copier,
     StepClock,
     hardware_name,
 )
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.scheduler import Plan
 from dspark_plugin.scheduler.cost import Graphs, Timing
-from vllm_ext import _drafting
+from vllm_ext import _copies, _drafting
 from vllm_ext._graphs import captured, take_replay
-from vllm_ext._launch import launch_of
+from vllm_ext._launch import VllmLaunch, launch_of
 from vllm_ext._manager import BudgetManager
 from vllm_ext._messages import OutputWithRounds, PlannedStep, extend
 from vllm_ext._ring import OutcomeRing
@@ -49,10 +53,10 @@ class Readiness:
 
 
 class WorkerSide:
-    def __init__(self, runner: Any) -> None:
-        device, block_size = runner.device, runner.num_speculative_steps
+    def __init__(self, runner: Any, launch: VllmLaunch) -> None:
+        device, block_size = runner.device, launch.block_size
         slots, requests = runner.vllm_config.max_concurrent_batches + 1, runner.max_num_reqs
-        self._speculator = runner.speculator
+        self._speculator, self._states = runner.speculator, runner.req_states
         self.manager: BudgetManager | None = None
         """In ragged mode. vLLM makes it after these buffers."""
         self.backlog: Backlog | None = None
@@ -62,24 +66,40 @@ class WorkerSide:
         self._calibrate = Calibrator(slots=slots, requests=requests, block_size=block_size, device=device)
         self._clock = StepClock(slots, device)
         # Each request's latest block, by its row in the runner's state.
-        self._raw_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
+        self._held = torch.zeros(requests, block_size + NOTES, dtype=torch.float32, device=device)
+        self._raw_confidences, self._notes = self._held.split([block_size, NOTES], dim=1)
         self._ring = OutcomeRing(
             slots=slots,
             requests=requests,
-            block_size=block_size,
+            columns=block_size + NOTES,
             device=device,
             main_stream=runner.main_stream,
             copy_stream=runner.output_copy_stream,
         )
         self._allocations = AllocationGuard()
+        self._copier = None
+        if launch.copy_size:
+            self._copier = Copier(
+                slots=slots,
+                requests=requests,
+                size=launch.copy_size,
+                vocab_size=runner.vocab_size,
+                device=device,
+                allocations=self._allocations,
+                broadcast=get_tp_group().broadcast,
+            )
         self._planned: PlannedStep | None = None
-        self._holds_drafts = self._drafts = False
-        self._batch: Any = None
+        self._holds_drafts = self._proposes = False
         self._rounds: NDArray[np.float32] | None = None
 
     @property
-    def resting(self) -> Collection[object]:
-        return self._planned.plan.resting if self._planned and self._planned.plan else ()
+    def plan(self) -> Plan | None:
+        return self._planned.plan if self._planned else None
+
+    @property
+    def copied(self) -> torch.Tensor:
+        """[max_requests] on the device: above 0 where the block is a copy."""
+        return self._notes[:, 0]
 
     def begin(self, step: Any) -> None:
         self._planned = getattr(step, "dspark_planned", None)
@@ -91,9 +111,8 @@ class WorkerSide:
             plain = plain and self._planned is not None and step.total_num_scheduled_tokens == len(requests)
             self.as_planned &= not self.backlog.begin(requests if plain else ())
         self._holds_drafts = bool(getattr(step, "dspark_offered", step.scheduled_spec_decode_tokens))
-        self._drafts = step.num_spec_tokens_to_schedule > 0
+        self._proposes, plan = step.num_spec_tokens_to_schedule > 0, self.plan
         if self.manager is not None:
-            plan = self._planned.plan if self._planned else None
             self.manager.budget = None if plan is None or plan.cap_only else plan.budget
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
@@ -103,10 +122,10 @@ class WorkerSide:
             sample = replace(sample, timing=Timing.OTHER)
         self._clock.mark(sample)
         self.as_planned = True
-        self._batch, self._rounds = batch, None
-        if not self._holds_drafts:
+        self._rounds = None
+        if not (self._planned.reports if self._planned else self._holds_drafts):
             return
-        lengths, plan = batch.cu_num_logits.diff() - 1, self._planned.plan if self._planned else None
+        lengths, plan = batch.cu_num_logits.diff() - 1, self.plan
         if plan is not None and plan.cap_only and plan.budget < batch.num_draft_tokens:
             self._cap(plan, lengths, batch.idx_mapping)
             # The token after the cap stays. Accepted or resampled, it is a draw from the target.
@@ -114,7 +133,7 @@ class WorkerSide:
             num_sampled -= dropped
             num_rejected += dropped
         with self._allocations:
-            self._rounds = self._ring.send(self._raw_confidences[batch.idx_mapping], lengths)
+            self._rounds = self._ring.send(self._held[batch.idx_mapping], lengths)
 
     def _cap(self, plan: Plan, lengths: torch.Tensor, idx_mapping: torch.Tensor) -> None:
         if self.manager is None or plan.budget == 0:
@@ -124,23 +143,42 @@ class WorkerSide:
 
     def after_draft(self) -> dict[str, Any]:
         """What the step's output carries back."""
-        batch, self._batch = self._batch, None
-        if self._drafts:
-            self._take_confidences(batch)
-        elif self._holds_drafts and self.backlog is not None:  # the plain step that follows would have put this off
+        # The plain step that follows would have put this off.
+        if self._holds_drafts and self.backlog is not None and not self._proposes:
             self._clock.mark(UPKEEP)
         timed, failed = self._clock.finished(), self._allocations.take_failure()
         return {"dspark_rounds": self._rounds, "dspark_timed": timed, "dspark_failed": failed}
 
-    def _take_confidences(self, batch: Any) -> None:
-        confidences = raw = self._speculator.draft_token_confidence_probs[: len(batch.idx_mapping)]
-        self._raw_confidences[batch.idx_mapping] = raw
-        if self.manager is not None and self._planned is not None:
-            with self._allocations:
-                kinds = np.array([self._planned.kinds.get(request, 0) for request in batch.req_ids])
-                shifts = np.array([self._planned.shifts.get(request, 0.0) for request in batch.req_ids])
-                confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), self._planned.calibration, kinds, shifts)
-            self.manager.confidences[batch.idx_mapping] = confidences
+    def blocks(self, batch: Any, drafts: torch.Tensor, *, drafted: bool) -> torch.Tensor:
+        """The next blocks, from the drafter's if it has `drafted`, and from copies."""
+        planned, plan, rows, confidences = self._planned, self.plan, batch.idx_mapping, None
+        if planned and self._proposes:
+            kinds = np.array([planned.kinds.get(request, 0) for request in batch.req_ids])
+            shifts = np.array([planned.shifts.get(request, (0.0, 0.0)) for request in batch.req_ids])
+        if drafted:
+            self._raw_confidences[rows] = raw = self._speculator.draft_token_confidence_probs[: len(rows)]
+            if planned and (self.manager is not None or (plan and plan.reach)):
+                confidences = raw
+                with self._allocations:
+                    confidences = self._calibrate(raw.logit(CONFIDENCE_EPS), planned.calibration, kinds, shifts[:, 0])
+        if self._copier and planned and plan and plan.copy:
+            table = planned.copy_calibration if self._proposes else None
+            rested = np.array([request in plan.resting for request in batch.req_ids]) if plan.resting else None
+            blocks = self._copier(
+                _copies.texts(self._states, batch),
+                None if table is None else (table, kinds, shifts[:, 1]),
+                drafts if drafted else None,
+                confidences,
+                None if rested is None else async_tensor_h2d(rested, device=rows.device),
+                plan.price,
+                plan.reach,
+            )
+            drafts, confidences, self._notes[rows] = blocks.tokens, blocks.confidences, blocks.notes.float()
+        elif self._copier and drafted:
+            self.copied.index_fill_(0, rows.long(), 0)
+        if self.manager is not None and confidences is not None and self._proposes:
+            self.manager.confidences[rows] = _copies.widened(confidences, self.manager.confidences.shape[1])
+        return drafts
 
 
 def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwargs: Any) -> None:
@@ -149,7 +187,7 @@ def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwarg
     launch = launch_of(runner.vllm_config)
     if launch and launch.mode is not Mode.WHOLE and runner.speculator is not None:
         with AllocationGuard():
-            runner.dspark_buffers = WorkerSide(runner)
+            runner.dspark_buffers = WorkerSide(runner, launch)
 
 
 def get_ready(worker: Any) -> Readiness | None:
@@ -164,7 +202,7 @@ def get_ready(worker: Any) -> Readiness | None:
     manager, side = runner.adaptive_verification, vars(runner).pop("dspark_buffers", None)
     if side is not None and launch.mode is not Mode.WHOLE:
         runner.dspark, side.manager = side, manager
-        runner.speculator.dspark = runner.cudagraph_manager.dspark = side
+        runner.speculator.dspark = runner.cudagraph_manager.dspark = runner.rejection_sampler.dspark = side
         side.graphs = captured(runner)
         with AllocationGuard():  # not among the weights, which a sleeping engine may discard
             side.backlog = _drafting.make_backlog(runner)
@@ -203,6 +241,7 @@ def load_drafter(original: Callable[..., None], speculator: Any, target_model: A
     if launch:
         speculator.model.dspark_serves = True
         share_noise(speculator)
+        _copies.pad_draft_logits(speculator, launch.copy_size)
 
 
 def execute(original: Callable[..., Any], runner: Any, scheduler_output: Any, *rest: Any, **kwargs: Any) -> Any:
@@ -224,12 +263,20 @@ def agree_on_size(
 
 
 def propose(original: Callable[..., Any], speculator: Any, *given: Any, **more: Any) -> Any:
-    if (side := getattr(speculator, "dspark", None)) and not more.get("dummy_run"):
-        if side.backlog is not None and side.backlog.takes_step:
-            return _drafting.put_off(original, speculator, side.backlog, *given, **more)
-        if side.resting and more["num_speculative_tokens"]:
-            return _drafting.without(original, speculator, side.resting, *given, **more)
-    return original(speculator, *given, **more)
+    if not (launch := launch_of(speculator.vllm_config)):
+        return original(speculator, *given, **more)
+    if not (side := getattr(speculator, "dspark", None)) or more.get("dummy_run"):
+        return _copies.widened(original(speculator, *given, **more), launch.copy_size)
+    if side.plan and not side.plan.draft:
+        more["num_speculative_tokens"] = 0
+    if side.backlog is not None and side.backlog.takes_step:
+        drafts = _drafting.put_off(original, speculator, side.backlog, *given, **more)
+    elif side.plan and side.plan.resting and more["num_speculative_tokens"]:
+        drafts = _drafting.without(original, speculator, side.plan.resting, *given, **more)
+    else:
+        drafts = original(speculator, *given, **more)
+    drafts = side.blocks(given[0], drafts, drafted=bool(more["num_speculative_tokens"]))
+    return _copies.widened(drafts, launch.copy_size)
 
 
 def sample(

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
+from dspark_plugin.drafter.copies import find_copies
 from dspark_plugin.drafter.model import Drafter
-from dspark_plugin.scheduler import Outcome, StepShape
+from dspark_plugin.scheduler import Copies, Outcome, StepShape
+from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import InputError
 
 Lap = Callable[[str], None]
@@ -35,6 +38,7 @@ class Request:
     verified: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
     confidence_logits: list[list[float]] = field(default_factory=list)
+    copied: list[bool] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
@@ -48,7 +52,8 @@ class Request:
                 return count
         return len(tokens)
 
-    def commit(self, tokens: list[int], verified: int, confidence_logits: list[float]) -> None:
+    def commit(self, tokens: list[int], verified: int, confidence_logits: list[float], *, copied: bool) -> None:
+        self.copied.append(copied)
         self.accepted.append(min(len(tokens) - 1, self.emit(tokens)))
         self.verified.append(verified)
         self.confidence_logits.append(confidence_logits)
@@ -75,34 +80,51 @@ class Batch:
         cached = self._caches.lengths.tolist()
         shape = StepShape.decoding(ids, block_size, cached)
         blocks, draft_probs, confidence_logits = self._draft()
-        verify_lens, caps = policy.cut(shape, confidence_logits)
-        drafts = [block[:length] for block, length in zip(blocks, verify_lens, strict=True)]
+        copies, matched = self._copies(block_size) if policy.copies else (blocks, np.zeros(requests, np.intp))
+        copied, verify_lens, caps = policy.choose(shape, confidence_logits, matched)
+        drafts = [
+            (copies[row] if copied[row] else blocks[row] + copies[row][block_size:])[:length]
+            for row, length in enumerate(verify_lens)
+        ]
         self._lap("schedule")
         logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
         self._lap("verify")
 
-        accepted = np.zeros(requests, dtype=np.intp)
+        accepted, came = np.zeros((2, requests), dtype=np.intp)
         for row, request in enumerate(self.live):
             target_probs = self._law(request, logits[row], drafts[row])
-            tokens = verify(target_probs, draft_probs[row], drafts[row], request.generator)[: caps[row] + 1]
-            request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist())
-            accepted[row] = len(tokens) - 1
+            drawn = draft_probs[row, : 0 if copied[row] else block_size]
+            tokens = verify(target_probs, drawn, drafts[row], request.generator)[: caps[row] + 1]
+            request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist(), copied=bool(copied[row]))
+            accepted[row], came[row] = len(tokens) - 1, tokens[0]
         self._lap("sample")
         self._roll_back()
         self._lap("commit")
 
-        proposed = np.full(requests, block_size)
-        policy.observe(
-            Outcome(
-                ids=ids,
-                proposed=proposed,
-                verify_lens=verify_lens,
-                accepted=accepted,
-                confidence_logits=confidence_logits,
-                contexts=np.add(cached, 1),
-            )
+        outcome = Outcome(
+            ids=ids,
+            proposed=np.full(requests, len(copies[0])),
+            verify_lens=verify_lens,
+            accepted=accepted,
+            confidence_logits=confidence_logits,
+            contexts=np.add(cached, 1),
         )
+        if policy.copies:
+            every = np.ones(requests, bool)
+            hits = {"copy_hit": np.array(copies)[:, 0] == came, "draft_hit": np.array(blocks)[:, 0] == came}
+            outcome = outcome.with_copies(
+                Copies(block_size=block_size, drafted=every, looked=every, matched=matched, chosen=copied, **hits)
+            )
+        policy.observe(outcome)
         self._lap("schedule")
+
+    def _copies(self, block_size: int) -> tuple[list[list[int]], NDArray[np.intp]]:
+        texts = [torch.tensor(request.prompt + request.output) for request in self.live]
+        lengths, history = torch.tensor(list(map(len, texts))), pad_sequence(texts, batch_first=True)
+        tokens, matched = find_copies(
+            history, torch.arange(len(texts)), lengths, lengths.numpy(), max(COPY_SIZE, block_size)
+        )
+        return tokens.tolist(), matched.numpy()
 
     def _draft(self) -> tuple[list[list[int]], Tensor, NDArray[np.float64]]:
         """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""

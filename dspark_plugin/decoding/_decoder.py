@@ -16,7 +16,7 @@ from dspark_plugin.decoding._timing import time_rounds
 from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.drafter.model import empty_drafter, load_drafter
 from dspark_plugin.scheduler import REFERENCE_POLICIES, Controller, Options
-from dspark_plugin.scheduler.confidence import load_calibration
+from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import CostModel, load_profile
 from dspark_plugin.support import InputError
 
@@ -32,6 +32,8 @@ class Generation:
     verified_drafts_per_round: list[int]
     confidence_logits_per_round: list[list[float]]
     """Each round's whole block, before calibration."""
+    copied_per_round: list[bool]
+    """The round verified a copy from the request's own text, and not the drafter's block."""
 
 
 class Decoder:
@@ -81,6 +83,7 @@ class Decoder:
         threshold: float | None = None,
         profile: str | PathLike[str] | None = None,
         calibration: str | PathLike[str] | None = None,
+        copy: bool | None = None,
     ) -> Iterator[Generation]:
         """One generation for each prompt, in order, a batch at a time. Arguments are checked at the call.
 
@@ -98,7 +101,7 @@ class Decoder:
             self._request(number, prompt, max_new_tokens, stop_tokens, (first_seed + number - 1) % 2**64)
             for number, prompt in enumerate(prompts, 1)
         ]
-        given = {"budget_fraction": budget_fraction, "profile": profile, "calibration": calibration}
+        given = {"budget_fraction": budget_fraction, "profile": profile, "calibration": calibration, "copy": copy}
         rule = self._policy(policy, threshold, given, max(1, min(batch_size, len(requests))))
         return (
             generation
@@ -119,6 +122,7 @@ class Decoder:
                 accepted_drafts_per_round=request.accepted,
                 verified_drafts_per_round=request.verified,
                 confidence_logits_per_round=request.confidence_logits,
+                copied_per_round=request.copied,
             )
             for request in requests
         ]
@@ -137,6 +141,7 @@ class Decoder:
         for option, value, owner in (
             ("threshold", threshold, "threshold"),
             ("budget_fraction", given["budget_fraction"], "fixed"),
+            ("copy", given["copy"] or None, "auto"),
         ):
             if value is not None and name != owner:
                 raise InputError(f"{option} has no effect under policy {name!r}: use policy {owner!r}, or leave it out")
@@ -154,7 +159,10 @@ class Decoder:
             return EarlyStop(calibration, cost or self._own_costs(batch_size))
         if name != "fixed":
             cost = cost or self._own_costs(batch_size)
-        return Controlled(Controller(options=options, calibration=calibration, cost=cost, ragged=True))
+        copy_size = max(COPY_SIZE, len(calibration.scale)) * options.copies
+        return Controlled(
+            Controller(options=options, calibration=calibration, cost=cost, ragged=True, copy_size=copy_size)
+        )
 
     @torch.inference_mode()
     def _own_costs(self, batch_size: int) -> CostModel:

@@ -1,25 +1,35 @@
 """How much of each block the reference decoder verifies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import Controller, Outcome, StepShape, allocate, early_stop, survival, threshold
-from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.scheduler.confidence import COPY_SIZE, Calibration
 from dspark_plugin.scheduler.cost import CostModel
 
 Lengths = NDArray[np.intp]  # [requests]
+Choice = tuple[NDArray[np.bool_], Lengths, Lengths]
+"""Which requests take their copy, the drafts to verify, and the most that may be accepted."""
 
 
 class Policy(Protocol):
     def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
         """For each request: the drafts to verify, and the most that may be accepted."""
 
+    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+        """The same where each request has a copy too, after a match of so many tokens."""
+        return np.zeros(shape.requests, bool), *self.cut(shape, confidence_logits)
+
     def observe(self, outcome: Outcome) -> None:
         """Take in the verified round."""
         return None
+
+    @property
+    def copies(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -33,8 +43,20 @@ class Controlled(Policy):
         lengths = allocate(survival(self.controller.calibration.confidences(confidence_logits)), plan.budget)
         return np.full_like(lengths, confidence_logits.shape[1]) if plan.cap_only else lengths, lengths
 
+    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+        if not self.copies:
+            return super().choose(shape, confidence_logits, matched)
+        plan = self.controller.plan(replace(shape, reach=max(COPY_SIZE, confidence_logits.shape[1])))
+        copied, confidences = self.controller.sources.blocks(shape, plan, confidence_logits, matched)
+        lengths = allocate(survival(confidences), plan.budget)
+        return copied, lengths, lengths
+
     def observe(self, outcome: Outcome) -> None:
         self.controller.observe(outcome)
+
+    @property
+    def copies(self) -> bool:
+        return self.controller.sources.copies is not None
 
 
 @dataclass(frozen=True)

@@ -90,9 +90,17 @@ def _uniform(generator: torch.Generator) -> float:
 
 
 def verify(target_probs: Tensor, draft_probs: Tensor, drafts: Sequence[int], generator: torch.Generator) -> list[int]:
-    """The accepted drafts and one more token. `draft_probs` is what each draft was really drawn from."""
+    """The accepted drafts and one more token. `draft_probs` is what each draft was really drawn from.
+
+    Drafts past its last row are copies, whose law is all on one token.
+    """
     for slot, draft in enumerate(drafts):
-        if _uniform(generator) * draft_probs[slot, draft] >= target_probs[slot, draft]:
-            residual = (target_probs[slot] - draft_probs[slot]).clamp(min=0)
+        law = (
+            draft_probs[slot]
+            if slot < len(draft_probs)
+            else F.one_hot(torch.tensor(draft), target_probs.shape[1]).to(target_probs)
+        )
+        if _uniform(generator) * law[draft] >= target_probs[slot, draft]:
+            residual = (target_probs[slot] - law).clamp(min=0)
             return [*drafts[:slot], draw(residual if residual.any() else target_probs[slot], generator)]
     return [*drafts, draw(target_probs[len(drafts)], generator)]

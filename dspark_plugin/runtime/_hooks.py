@@ -35,6 +35,8 @@ class Hook:
         if inspect.isclass(found):
             missing = sorted(set(self.needs.split()) - _attributes(found))
             return f"{self.target} has no {', '.join(missing)}" if missing else None
+        if isinstance(found, property):
+            return None
         if not callable(found):
             return f"{self.target} is not a function"
         parameters = [name for name in inspect.signature(found).parameters if name != "self"]
@@ -52,6 +54,8 @@ class Hook:
         found, wrapper = inspect.getattr_static(owner, name), pkgutil.resolve_name(self.wrapper)
         if isinstance(found, classmethod | staticmethod):
             setattr(owner, name, type(found)(_wrap(found.__func__, wrapper)))
+        elif isinstance(found, property) and found.fget:
+            setattr(owner, name, found.getter(_wrap(found.fget, wrapper)))
         else:
             setattr(owner, name, _wrap(found, wrapper))
 

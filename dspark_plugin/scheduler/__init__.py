@@ -4,5 +4,7 @@ from . import _tuning as tuning
 from ._allocation import allocate, early_stop, survival, threshold
 from ._controller import Controller, Drafting
 from ._options import REFERENCE_POLICIES, Options
-from ._step import Outcome, Plan, StepShape, untimed_sample
+from ._outcome import Copies, Outcome
+from ._sources import Sources
+from ._step import Plan, StepShape, untimed_sample
 from ._watchdog import Cause, Watchdog

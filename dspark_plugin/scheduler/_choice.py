@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler._forecast import Floats, Forecast, surplus
+from dspark_plugin.scheduler._sources import Expected
 from dspark_plugin.scheduler._step import StepShape
-from dspark_plugin.scheduler._yield import Floats, Forecast
 from dspark_plugin.scheduler.cost import CostModel
 
 
@@ -30,8 +32,9 @@ class Freedom:
 class Choices:
     """Every budget that a step could have, from none to all. Where the engine may skip, the first is a plain step."""
 
-    requests: int
+    shape: StepShape
     budgets: NDArray[np.int64]
+    trims: NDArray[np.bool_]
     tokens: Floats
     seconds: Floats
     best: int
@@ -40,8 +43,12 @@ class Choices:
     def best_with_drafts(self) -> int:
         return self.best or 1 + int((self.tokens[1:] / self.seconds[1:]).argmax())
 
-    def share(self, choice: int) -> float:
-        return float(self.budgets[choice] / max(self.budgets[-1], 1))
+    def are_for(self, shape: StepShape) -> bool:
+        sizes = attrgetter("requests", "max_drafts", "prefill_tokens", "undrafted")
+        return sizes(shape) == sizes(self.shape)
+
+    def per_block(self, choice: int) -> float:
+        return float(self.budgets[choice] / max(self.shape.blocks, 1))
 
     @property
     def rate(self) -> float:
@@ -50,15 +57,20 @@ class Choices:
 
 def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedom) -> Choices:
     """Every budget is priced, so a step in the cost curve cannot stall the search."""
-    budgets = _budgets(shape, freedom)
+    budgets, whole = _budgets(shape, freedom), min(shape.blocks * forecast.block_size, shape.max_drafts)
+    if whole < shape.max_drafts:  # copies may fill the graphs, but take no step past their end
+        budgets = budgets[(budgets <= whole) | np.logical_not(cost.as_run(shape.anchors + budgets, shape.requests)[1])]
     gains = forecast.gains[budgets] if shape.blocks == forecast.requests else forecast.at(shape.blocks, budgets)
+    # Blocks that reach no further than the drafter's are whole at that budget.
+    gains[budgets == shape.blocks * forecast.block_size] = shape.blocks * forecast.block_gain
+    trims = ((budgets != whole) & (budgets != shape.max_drafts) | (shape.blocks < shape.anchors)) & freedom.ragged
+    trims[0] &= not freedom.may_skip
     tokens = (shape.anchors + gains) / (1 + forecast.overruns_per_token * (1 + gains / shape.anchors))
 
     def priced(other_tokens: int) -> Floats:
-        drafts = shape.blocks / shape.anchors
+        drafts = (shape.blocks - shape.undrafted) / shape.anchors
         size = {"requests": shape.requests, "context_tokens": shape.context_tokens}
-        seconds = cost.seconds(tokens=other_tokens + budgets, drafts=drafts, **size)
-        seconds[int(freedom.may_skip) : None if drafts < 1 else -1] += cost.ragged_seconds * freedom.ragged
+        seconds = cost.seconds(tokens=other_tokens + budgets, drafts=drafts, trims=trims, **size)
         seconds[0] -= cost.draft_seconds(**{name: drafts * each for name, each in size.items()}) * freedom.may_skip
         return seconds
 
@@ -68,20 +80,19 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
         # A prefill takes its time whatever the budget, and in the ratio it would make every draft look cheap.
         # So the time that drafts add to this step is charged at what decoding alone would earn in it.
         best = int((tokens - rates[best] * priced(shape.anchors + shape.prefill_tokens)).argmax())
-    return Choices(requests=shape.requests, budgets=budgets, tokens=tokens, seconds=seconds, best=best)
+    return Choices(shape=shape, budgets=budgets, trims=trims, tokens=tokens, seconds=seconds, best=best)
 
 
-def not_worth_drafting(shape: StepShape, forecast: Forecast, cost: CostModel, choices: Choices) -> NDArray[np.bool_]:
-    """[requests]: those whose blocks gain less than their share of the draft pass costs.
+def not_worth_drafting(expected: Expected, forecast: Forecast, cost: CostModel, choices: Choices) -> NDArray[np.bool_]:
+    """[requests]: those to whose blocks the drafter adds less than their share of its pass costs.
 
     A request's rounds fade while it rests. It drafts again once they are too few to be sure of that, which is just so
     often that its trials lose their share of the time.
     """
-    budget = choices.budgets[choices.best_with_drafts]
-    price = float(np.ptp(forecast.gains[budget : budget + 2]))  # what the best slot that does not fit is worth
+    shape, price = choices.shape, forecast.price(choices.budgets[choices.best_with_drafts])
     share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
-    loss = share / shape.requests - forecast.surplus(price)
-    return loss * forecast.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
+    added = surplus(expected.drafting, price) - (0 if expected.resting is None else surplus(expected.resting, price))
+    return (share / shape.requests - added) * expected.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
 
 
 def _budgets(shape: StepShape, freedom: Freedom) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._yield import Floats
+from dspark_plugin.scheduler._forecast import Floats
 
 
 class Exploration:

@@ -1,5 +1,6 @@
 """The plugin's options, defined once. Each engine's spelling derives from this object."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +14,8 @@ Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
 _SHORTEST_WINDOW = 16  # it must hold a block
 
+warnings.filterwarnings("ignore", 'Field name "copy"')  # it hides a method that pydantic has deprecated
+
 
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -20,6 +23,9 @@ class Options(BaseModel):
     policy: Policy = Field(default="auto", description="What is verified: auto, fixed, cap-accept or plain.")
     budget_fraction: float = Field(
         default=1.0, gt=0, le=1, allow_inf_nan=False, description="Under fixed, the share of drafts that is verified."
+    )
+    copy: bool = Field(  # type: ignore[assignment]
+        default=True, description="Under auto, also draft by copying from the request's own text: true or false."
     )
     profile: Path | None = Field(default=None, description="A cost profile to start from, ours or SGLang's.")
     calibration: Path | None = Field(default=None, description="A calibration to start from, ours or SGLang's.")
@@ -53,6 +59,10 @@ class Options(BaseModel):
         except ValidationError as error:
             raise InputError(describe(error, cls.model_fields)) from None
 
+    @property
+    def copies(self) -> bool:
+        return self.copy and self.policy == "auto"
+
     @field_validator("budget_fraction", "min_user_tokens_per_s", "max_p99_step_ms", mode="before")
     @classmethod
     def _not_a_boolean(cls, value: Any) -> Any:
@@ -76,7 +86,7 @@ class Options(BaseModel):
                 f"'budget_fraction' has no effect under policy {self.policy!r}: "
                 "set 'policy' to 'fixed', or leave the fraction out"
             )
-        for name in ("min_user_tokens_per_s", "max_p99_step_ms"):
-            if getattr(self, name) is not None and self.policy != "auto":
+        for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy"):
+            if name in self.model_fields_set and getattr(self, name) and self.policy != "auto":
                 raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
         return self

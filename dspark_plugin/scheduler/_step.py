@@ -1,14 +1,10 @@
-"""What passes between an adapter and the controller. Drafts are counted without anchor or bonus token."""
+"""A step as an adapter offers it and the controller plans it. Drafts are counted without anchor or bonus token."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler.confidence import Trace
 from dspark_plugin.scheduler.cost import StepSample, Timing
 
 
@@ -28,6 +24,10 @@ class StepShape:
     """Tokens already in the KV cache, summed over the requests."""
     contexts: Sequence[int] | None = None
     """The same for each of `ids`. By default all have the mean."""
+    reach: int = 0
+    """The most slots that the next blocks may have, if copies are to pass the drafter's."""
+    undrafted: int = 0
+    """Of the `blocks`, those for which the drafter did not run."""
 
     @property
     def anchors(self) -> int:
@@ -60,6 +60,13 @@ class StepShape:
         prefilled = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
         return self.decoding(ids, block_size, self.contexts or prefilled)
 
+    def under(self, plan: "Plan") -> Self:
+        """Of a step that `decoding` made: the same, with the blocks that this plan gives it."""
+        if not plan.reach:
+            return self.without_blocks(len(plan.resting))
+        undrafted = len(plan.resting) if plan.draft else self.blocks
+        return replace(self, max_drafts=self.blocks * plan.reach, undrafted=undrafted)
+
     def without_blocks(self, count: int) -> Self:
         """Of a step that `decoding` made: the same, if so many requests do not draft."""
         blocks = self.blocks - count
@@ -78,51 +85,18 @@ class Plan:
     """Run the drafter: for this step or, in an engine that drafts at a step's end, for the next."""
     resting: frozenset[Hashable] = frozenset()
     """Requests that are left out of that draft pass."""
+    copy: bool = False
+    """Look for a copy for every request, at the same point."""
+    reach: int = 0
+    """The slots of each block that may be a copy. With none, copies are only noted for what they would have gained."""
+    price: float = 0.0
+    """The share of a token that one more verified slot costs."""
     max_requests: int | None = None
     """Admit no request while this many are running."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Outcome:
-    """The rounds of one step, after verification. A round with nothing proposed is a plain one."""
-
-    ids: Sequence[Hashable]  # [rounds]
-    proposed: NDArray[np.integer]  # [rounds]
-    verify_lens: NDArray[np.integer]  # [rounds]
-    accepted: NDArray[np.integer]  # [rounds]
-    confidence_logits: NDArray[np.floating] | None = None  # [rounds, block_size], before calibration
-    kinds: NDArray[np.integer] | None = None  # [rounds]; by default all are greedy
-    caps: NDArray[np.integer] | None = None  # [rounds]; the most that could be accepted, if not `verify_lens`
-    contexts: NDArray[np.integer] | None = None  # [rounds]; tokens before the round, prompt included
-    timed: Sequence[StepSample] = ()
-    """Steps whose times have come in, this one or earlier ones."""
-    overruns: int = 0
-    """Requests that had already ended. An engine that plans ahead runs each for one more step, which is no round."""
-    replayed: bool = False
-    """The target's pass was a replayed graph."""
-    failed: bool = False
-    """The plugin's work on the device failed, so confidences may be missing or stale."""
-
-    @property
-    def label_lens(self) -> NDArray[np.integer]:
-        """The slots that could have been accepted."""
-        return self.verify_lens if self.caps is None else self.caps
-
-    def drafted(self) -> Trace | None:
-        """The rounds that had a block, if any did and its confidences are known."""
-        if self.confidence_logits is None or not (count := np.count_nonzero(self.proposed)):
-            return None
-        rows = slice(None) if count == len(self.proposed) else self.proposed > 0
-        return Trace(
-            logits=self.confidence_logits[rows],
-            verify_lens=self.label_lens[rows],
-            accepted=self.accepted[rows],
-            kinds=np.zeros(count, dtype=np.intp) if self.kinds is None else self.kinds[rows],
-        )
-
-
 def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_planned: bool = True) -> StepSample:
-    """What a step's time will be a sample of. `blocks` were drafted for it."""
+    """What a step's time will be a sample of. The drafter ran for so many `blocks`."""
     drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
     requests, tokens = shape.requests, shape.anchors + drafts + shape.prefill_tokens
     timing = Timing.DECODE if as_planned else Timing.OTHER
@@ -134,7 +108,7 @@ def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_plann
         tokens=tokens,
         context_tokens=shape.context_tokens * requests // shape.requests,
         drafted=blocks / max(shape.anchors, 1),
-        trimmed=ragged and blocks > 0 and (drafts < shape.max_drafts or blocks < shape.anchors),
+        trimmed=ragged and blocks + drafts > 0 and (drafts < shape.max_drafts or shape.blocks < shape.anchors),
         seconds=0.0,
         timing=timing,
     )

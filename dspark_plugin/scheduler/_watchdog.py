@@ -8,7 +8,7 @@ import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._change import ChangeTest
-from dspark_plugin.scheduler._step import Outcome
+from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.cost import Timing
 
 _PERCENT = 100
@@ -112,15 +112,15 @@ class Watchdog:
 
     def observe(self, outcome: Outcome) -> None:
         for sample in outcome.timed:
-            if sample.drafted and sample.timing is Timing.DECODE:
+            if not sample.is_plain and sample.timing is Timing.DECODE:
                 self.latency.update(sample.seconds)
-        if not (blocks := int(np.count_nonzero(outcome.proposed))):
+        if not (blocks := int(np.count_nonzero(outcome.has_drafts))):
             return
-        label_lens, accepted = outcome.label_lens, outcome.accepted
+        label_lens, accepted = outcome.drafter_labels()
         if outcome.confidence_logits is not None:
             nans = 0
             if math.isnan(outcome.confidence_logits.max()):
-                broken = np.isnan(outcome.confidence_logits).any(axis=1) & (outcome.proposed > 0)
+                broken = np.isnan(outcome.confidence_logits).any(axis=1) & outcome.has_drafts
                 nans, label_lens, accepted = int(broken.sum()), label_lens[~broken], accepted[~broken]
             self.nan_rounds += nans
             self._mostly_nan = 2 * nans >= blocks

@@ -9,14 +9,13 @@ import pytest
 
 from dspark_plugin.commands.plan import synthetic
 from dspark_plugin.runtime.monitoring._guard import GuardedController
-from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler import Outcome, Plan, StepShape, survival
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape
-from dspark_plugin.scheduler._yield import Yields
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from tests.support import ROOT
+from tests.yields import Unlabelled
 
 BLOCK = 5
 LINEAR = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.05)))
@@ -115,8 +114,8 @@ def test_a_request_is_judged_by_its_own_rounds_and_a_new_one_by_the_traffics(rag
 
 
 def test_a_forecast_changes_nothing():
-    yields = Yields(BLOCK, ragged=True)
-    yields.learn("ab", [9, 9], np.full((2, BLOCK), 0.5), None)
+    yields = Unlabelled(BLOCK)
+    yields.learn("ab", [9, 9], np.full((2, BLOCK), 0.5))
     before = pickle.dumps(yields)
     yields.forecast("abc", [9, 9, 900])
     assert pickle.dumps(yields) == before
@@ -127,21 +126,17 @@ def test_the_forecast_is_what_ranking_a_batch_of_that_size_gains(requests):
     blocks, contexts = synthetic(2.5).chances, [0] * requests
     steps = blocks[: len(blocks) // requests * requests].reshape(-1, requests, 7)
     true = np.sort(survival(steps).reshape(len(steps), -1))[:, ::-1].mean(axis=0).cumsum()
-    yields, forecasts = Yields(7, ragged=True), []
+    yields, forecasts = Unlabelled(7), []
     for step in steps[:700]:
-        yields.count_step(tokens=requests, overruns=0)
-        yields.learn(range(requests), contexts, step, None)
+        yields.learn(range(requests), contexts, step)
         forecasts.append(yields.forecast(range(requests), contexts).gains[1:])
     assert requests + np.mean(forecasts[100:], axis=0) == pytest.approx(requests + true, rel=0.04)
 
 
 def test_requests_that_have_ended_are_forgotten():
-    yields, sizes = Yields(BLOCK, ragged=True), []
+    yields, sizes = Unlabelled(BLOCK), []
     for step in range(6000):
-        yields.count_step(tokens=3, overruns=0)
-        yields.learn(
-            ["lasting", step, -1 - step], [0] * 3, np.array([[0.9] * BLOCK, [0.1] * BLOCK, [0.1] * BLOCK]), None
-        )
+        yields.learn(["lasting", step, -1 - step], [0] * 3, np.array([[0.9] * BLOCK, [0.1] * BLOCK, [0.1] * BLOCK]))
         sizes.append(len(yields._means))
     assert max(sizes[3000:]) <= 1.1 * max(sizes[:3000]) < 2000
     assert yields.forecast(["lasting"], [0]).gains[1] == pytest.approx(0.9)

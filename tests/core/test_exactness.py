@@ -15,10 +15,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from dspark_plugin.scheduler import allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler import Outcome, StepShape, allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
@@ -143,7 +142,7 @@ class Controlled:
             StepShape(requests=requests, ids=range(requests), blocks=requests, max_drafts=confidences.size)
         )
         self.seen.add(plan.budget)
-        shifts = self.controller.shifts(range(requests), [0] * requests)
+        shifts = self.controller.sources.shifts(range(requests), [0] * requests)[:, 0]
         calibrated = self.controller.calibration.confidences(logits(confidences), None, shifts)
         offered = np.array([block_size * (plan.draft and each not in plan.resting) for each in range(requests)])
         ragged = allocate(survival(calibrated), plan.budget, offered)
@@ -152,10 +151,7 @@ class Controlled:
 
     def after(self, confidences, lengths, accepted):
         controller = copy.copy(self.controller)
-        controller._yields = copy.deepcopy(controller._yields)
-        controller.calibration = (
-            copy.deepcopy(controller.calibration) if controller.live_cost else controller.calibration
-        )
+        controller.sources = copy.deepcopy(controller.sources)
         controller._exploration = copy.copy(controller._exploration)
         proposed = np.full(len(accepted), confidences.shape[1])
         controller.observe(
@@ -241,7 +237,7 @@ def test_a_request_may_rest_for_its_past_but_not_for_its_current_block():
     plan = next(plan for plan in plans if plan.resting)
     scheduler.controller.plan = lambda shape: plan  # each branch would count as a step, and some as trials
     assert plan.resting == {1}
-    assert scheduler.controller.shifts(range(2), [0, 0]).all()
+    assert scheduler.controller.sources.shifts(range(2), [0, 0]).all()
     rng = random.Random(0)
     pairs = [Pair.random(rng, 5), Pair.random(rng, 5)]
     assert bias(pairs, scheduler, block_size=3) == 0 < bias(pairs, RestsOnSight(None, {}), block_size=3)

@@ -7,9 +7,9 @@ import pytest
 from scipy.special import expit
 
 from dspark_plugin.runtime.serving._graphs import added_shapes
+from dspark_plugin.scheduler import Outcome, StepShape
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome, StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost import StepSample
 from dspark_plugin.scheduler.cost._live import LiveCost

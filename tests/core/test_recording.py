@@ -9,8 +9,8 @@ import pytest
 
 from dspark_plugin.runtime.serving import _recording, _writers
 from dspark_plugin.runtime.serving._recording import append, open_trace
-from dspark_plugin.scheduler._step import Outcome
-from dspark_plugin.scheduler.confidence._trace import Trace, load_trace, load_traffic
+from dspark_plugin.scheduler import Outcome
+from dspark_plugin.scheduler.confidence._trace import Trace, load_recording, load_trace
 from dspark_plugin.support._errors import InputError
 from tests.support import ROOT, eventually
 
@@ -126,7 +126,8 @@ def test_rounds_wait_while_the_file_cannot_be_written(path, caplog):
     folder.mkdir()
     writer(step(2))
     eventually(lambda: not writer._running)
-    drafted, plain = load_traffic(folder / "t.jsonl")
+    recording = load_recording(folder / "t.jsonl")
+    drafted, plain = recording.drafted, recording.plain_after
     assert (drafted.logits[:, 0].tolist(), plain.tolist()) == ([1, 2], [2, 2])
 
 

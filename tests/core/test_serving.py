@@ -17,9 +17,9 @@ from dspark_plugin.runtime.device._clock import StepClock, _HostEvent
 from dspark_plugin.runtime.serving import _writers
 from dspark_plugin.runtime.serving._cache import Key, fingerprint
 from dspark_plugin.runtime.serving._start import Settings, start_controller
+from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.cost import Graphs, Timing
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import load_profile

@@ -11,11 +11,11 @@ from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, orac
 from dspark_plugin.drafter import DRAFTER, Checkpoint, added_window
 from dspark_plugin.runtime.device import BACKLOG_ROWS, BACKLOG_STEPS, Backlog
 from dspark_plugin.scheduler import Options
-from dspark_plugin.scheduler._yield import Yields
 from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost, StepSample, Timing
 from dspark_plugin.support import InputError
 from tests.core.test_tuning import EASY, H100, scene
 from tests.support import PAIRS
+from tests.yields import Unlabelled
 
 # Each request adds much to the draft pass.
 PER_REQUEST = CostModel(fixed_seconds=0.03, verify=Curve((0, 1), (0, 0.002)), draft=Curve((1, 2), (0.005, 0.009)))
@@ -70,10 +70,9 @@ def test_a_new_request_that_drafts_badly_rests_within_a_few_rounds(may_rest):
 
 
 def test_a_new_request_is_expected_to_be_like_others_with_as_long_a_context():
-    yields = Yields(5, ragged=True)
+    yields = Unlabelled(5)
     for step in range(50):
-        yields.count_step(tokens=2, overruns=0)
-        yields.learn([(step, "short"), (step, "long")], [300, 3000], np.repeat([[0.9], [0.1]], 5, axis=1), None)
+        yields.learn([(step, "short"), (step, "long")], [300, 3000], np.repeat([[0.9], [0.1]], 5, axis=1))
     short, unseen, long = (yields.forecast(["new"], [context]).gains[-1] for context in (400, 1500, 4000))
     assert short > 3.4 > unseen > 0.3 > long
 

@@ -11,9 +11,8 @@ from dspark_plugin.runtime.monitoring._guard import GuardedController
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
 from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.runtime.monitoring._scores import Reliability
-from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler import Outcome, Plan, survival
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler._step import Outcome, Plan
 from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
 
 

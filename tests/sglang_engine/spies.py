@@ -26,13 +26,13 @@ def on_controller():
 def on_drafts():
     from sglang_ext._worker import WorkerSide
 
-    calibrated = WorkerSide.calibrated
+    confidences = WorkerSide.confidences
 
     def noted(side, step, proposal):
         note("block", tokens=proposal.draft_block.draft_tokens.tolist(), confidences=proposal.confidence.tolist())
-        return calibrated(side, step, proposal)
+        return confidences(side, step, proposal)
 
-    WorkerSide.calibrated = noted
+    WorkerSide.confidences = noted
 
 
 def plain_every_third_step():

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dspark_plugin.commands.plan import _simulation
-from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, replayed, synthetic
+from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, recorded, synthetic
 from dspark_plugin.scheduler import Options, tuning
-from dspark_plugin.scheduler.confidence import load_traffic
+from dspark_plugin.scheduler.confidence import load_recording
 from dspark_plugin.scheduler.cost import Profile, load_profile
 from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import progress
@@ -63,7 +63,7 @@ def simulate(
                 running=step.requests,
                 accepted_length=step.tokens / step.requests,
                 verified_per_round=step.verified / step.requests,
-                plain_share=1 - step.drafted,
+                plain_share=step.plain,
             )
             for policy, step in steps.items()
         ]
@@ -83,12 +83,13 @@ def _workload(
     if trace is not None:
         if accepted_length or block_size:
             raise InputError("a trace has its own accepted length and block size: leave out those flags, or --trace")
-        drafted, plain = load_traffic(trace)
-        workload = replayed(drafted, plain)
+        recording = load_recording(trace)
+        drafted, plain, workload = recording.drafted, recording.plain_after, recorded(recording)
+        copies = f" Copies were looked for in {len(recording.matched)} rounds; only auto and the oracle use them."
         return workload, (
             f"Text: {len(drafted)} rounds with a draft and {plain.sum():.0f} plain ones, of {trace}. "
             f"Whole blocks of {workload.block_size} "
-            f"would give an accepted length of {workload.accepted_length:.2f}."
+            f"would give an accepted length of {workload.accepted_length:.2f}." + copies * bool(workload.copy_size)
         )
     block_size = block_size or profile.block_size or PAPER_BLOCK_SIZE
     if accepted_length is not None:

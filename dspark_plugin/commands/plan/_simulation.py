@@ -14,6 +14,7 @@ from scipy.special import expit
 from dspark_plugin.commands.plan._workload import Workload
 from dspark_plugin.scheduler import (
     Controller,
+    Copies,
     Drafting,
     Options,
     Outcome,
@@ -45,6 +46,8 @@ class Step:
     seconds: float
     verified: float
     drafted: float
+    plain: float
+    """Both are shares of the requests: those for which the drafter ran, and those with no block at all."""
 
     @property
     def tokens_per_s(self) -> float:
@@ -65,24 +68,25 @@ class Scene:
     steps: int = 2000
 
     def seconds(
-        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0
+        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0, reach: int = 0
     ) -> NDArray[np.float64]:
         return self.cost.seconds(
             requests=requests,
             tokens=requests + verified,
             context_tokens=requests * self.context,
             drafts=drafted,
-            trims=(drafted > 0) & (verified < requests * self.workload.block_size),
+            trims=(drafted + reach > 0) & (verified < requests * (reach or self.workload.block_size)),
         )
 
-    def step(self, rows: Lengths, lengths: Lengths, *, drafted: float = 1.0) -> Step:
-        verified = np.arange(self.workload.block_size) < lengths[:, None]
+    def step(self, chances: NDArray[np.float64], lengths: Lengths, *, drafted: float = 1.0, reach: int = 0) -> Step:
+        verified = np.arange(chances.shape[1]) < lengths[:, None]
         return Step(
-            requests=len(rows),
-            tokens=len(rows) + float(survival(self.workload.chances[rows])[verified].sum()),
-            seconds=float(self.seconds(len(rows), int(lengths.sum()), drafted=drafted)),
+            requests=len(chances),
+            tokens=len(chances) + float(survival(chances)[verified].sum()),
+            seconds=float(self.seconds(len(chances), int(lengths.sum()), drafted=drafted, reach=reach)),
             verified=int(lengths.sum()),
             drafted=drafted,
+            plain=0 if reach else 1 - drafted,
         )
 
     def batches(self) -> Iterator[Lengths]:
@@ -92,11 +96,12 @@ class Scene:
 
     def run(self, cut: Callable[[NDArray[np.float64]], Lengths]) -> Step:
         """For a policy that always drafts, and cuts by the head's own confidences."""
-        return mean_step([self.step(rows, cut(expit(self.workload.logits[rows]))) for rows in self.batches()])
+        chances, logits = self.workload.chances, self.workload.logits
+        return mean_step([self.step(chances[rows], cut(expit(logits[rows]))) for rows in self.batches()])
 
 
 def plain(scene: Scene) -> Step:
-    return scene.step(np.zeros(scene.concurrency, np.intp), np.zeros(scene.concurrency, np.intp), drafted=False)
+    return scene.step(np.zeros((scene.concurrency, 1)), np.zeros(scene.concurrency, np.intp), drafted=False)
 
 
 def fixed(scene: Scene, length: int) -> Step:
@@ -118,14 +123,22 @@ def algorithm_one(scene: Scene) -> Step:
 
 def oracle(scene: Scene) -> Step:
     """It knows the true costs and chances but, like `auto`, fixes its budget before it sees the block."""
-    best_first = [np.sort(survival(scene.workload.chances[rows]), axis=None)[::-1] for rows in scene.batches()]
-    tokens = scene.concurrency + np.cumsum([0, *np.mean(best_first, axis=0)])
-    seconds = scene.seconds(scene.concurrency, np.arange(len(tokens)))
-    budget = int((tokens / seconds).argmax())
-    drafting = Step(
-        requests=scene.concurrency, tokens=tokens[budget], seconds=seconds[budget], verified=budget, drafted=1
-    )
-    return max(drafting, plain(scene), key=lambda step: step.tokens_per_s)
+    workload, requests = scene.workload, scene.concurrency
+
+    def best(survivals: NDArray[np.float64], drafted: float, reach: int = 0) -> Step:
+        best_first = [np.sort(survivals[rows], axis=None)[::-1] for rows in scene.batches()]
+        tokens = requests + np.cumsum([0, *np.mean(best_first, axis=0)])
+        seconds = scene.seconds(requests, np.arange(len(tokens)), drafted=drafted, reach=reach)
+        at = int((tokens / seconds).argmax())
+        return Step(requests=requests, tokens=tokens[at], seconds=seconds[at], verified=at, drafted=drafted, plain=0)
+
+    steps = [best(drafts := survival(workload.chances), 1), plain(scene)]
+    if workload.copy_chances is not None:
+        copies, size = survival(workload.copy_chances), workload.copy_size
+        drafts = np.pad(drafts, ((0, 0), (0, size - workload.block_size)))
+        better = np.where((copies.sum(axis=1) > drafts.sum(axis=1))[:, None], copies, drafts)
+        steps += [best(better, 1, size), best(copies, 0, size)]
+    return max(steps, key=lambda step: step.tokens_per_s)
 
 
 class SimulatedServer:
@@ -142,6 +155,7 @@ class SimulatedServer:
             ragged=True,
             drafting=Drafting.AT_START,
             may_rest=True,
+            copy_size=scene.workload.copy_size * options.copies,
         )
         self._rng = np.random.default_rng(seed)
         self._late: deque[Outcome] = deque()
@@ -153,32 +167,50 @@ class SimulatedServer:
         return range(requests), self.scene.workload.rows(self._steps, requests), [self.scene.context] * requests
 
     def step(self) -> Step:
-        scene, block_size = self.scene, self.scene.workload.block_size
+        scene, workload, block_size = self.scene, self.scene.workload, self.scene.workload.block_size
         ids, rows, contexts = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
-        shape = StepShape.decoding(ids, block_size, contexts)
+        shape = replace(StepShape.decoding(ids, block_size, contexts), reach=workload.copy_size)
         plan = self._plan = self.controller.plan(shape)
         self._steps += 1
-        logits, kinds = scene.workload.logits[rows], scene.workload.kinds[rows]
-        drafts = np.array([plan.draft and request not in plan.resting for request in ids])
-        confidences = self.controller.calibration.confidences(logits, kinds, self.controller.shifts(ids, contexts))
-        lengths = allocate(survival(confidences), plan.budget, block_size * drafts)
-        step = scene.step(rows, lengths, drafted=float(drafts.mean()))
-
-        lucky = self._rng.random(logits.shape) < scene.workload.chances[rows]
-        sample = untimed_sample(shape, plan, blocks=int(drafts.sum()))
-        self.accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths)
-        self._late.append(
-            Outcome(
-                ids=ids,
-                proposed=block_size * drafts,
-                verify_lens=lengths,
-                accepted=self.accepted,
-                confidence_logits=logits if plan.draft else None,
-                kinds=kinds,
-                contexts=np.array(contexts),
-                timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
-            )
+        logits, kinds, chances = workload.logits[rows], workload.kinds[rows], workload.chances[rows]
+        drafts, sources = (
+            np.array([plan.draft and request not in plan.resting for request in ids]),
+            self.controller.sources,
         )
+        lucky, offered, copies = self._rng.random(logits.shape) < chances, block_size * drafts, None
+        if plan.copy and workload.matched is not None and workload.copy_chances is not None:
+            copied, confidences = sources.blocks(shape, plan, logits, workload.matched[rows], kinds)
+            own, past = workload.copy_chances[rows], ((0, 0), (0, workload.copy_size - block_size))
+            own_luck, offered = self._rng.random(own.shape) < own, np.full(len(ids), plan.reach)
+            copies = Copies(
+                block_size=block_size,
+                drafted=drafts,
+                looked=np.ones(len(ids), bool),
+                matched=workload.matched[rows],
+                chosen=copied & (plan.reach > 0),
+                copy_hit=own_luck[:, 0],
+                draft_hit=lucky[:, 0],
+            )
+            chances = np.where(copied[:, None], own, np.pad(chances, past))
+            lucky = np.where(copied[:, None], own_luck, np.pad(lucky, past))
+        else:
+            confidences = sources.drafter.calibration.confidences(logits, kinds, sources.shifts(ids, contexts)[:, 0])
+        lengths = allocate(survival(confidences), plan.budget, offered)
+        step = scene.step(chances, lengths, drafted=float(drafts.mean()), reach=plan.reach)
+
+        sample = untimed_sample(shape.under(plan) if plan.reach else shape, plan, blocks=int(drafts.sum()))
+        self.accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths)
+        outcome = Outcome(
+            ids=ids,
+            proposed=offered,
+            verify_lens=lengths,
+            accepted=self.accepted,
+            confidence_logits=logits if plan.draft else None,
+            kinds=kinds,
+            contexts=np.array(contexts),
+            timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
+        )
+        self._late.append(outcome.with_copies(copies) if copies else outcome)
         if len(self._late) >= _OUTCOME_LAG:
             self.observe(self._late.popleft())
         return step
@@ -198,11 +230,13 @@ def auto(scene: Scene, options: Options | None = None) -> Step:
 
 
 def compare(scene: Scene, options: Options | None = None) -> dict[str, Step]:
+    without = (options or Options()).model_copy(update={"copy": False})
     return {
         "plain": plain(scene),
         **{f"fixed-{length}": fixed(scene, length) for length in range(1, scene.workload.block_size + 1)},
         "threshold": best_threshold(scene),
         "early-stop": algorithm_one(scene),
+        **({"auto-no-copy": auto(scene, without)} if scene.workload.copy_size else {}),
         "auto": auto(scene, options),
         "oracle": oracle(scene),
     }

@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 from dspark_plugin.commands.calibrate import METHODS
 from dspark_plugin.scheduler import survival
-from dspark_plugin.scheduler.confidence import Trace
+from dspark_plugin.scheduler.confidence import COPY_SIZE, Recording, Trace
 from dspark_plugin.support import InputError
 
 PAPER_BLOCK_SIZE, PAPER_ACCEPTED_LENGTH = 7, 4.727  # for Qwen3-4B (Cheng et al., 2026)
@@ -21,10 +21,16 @@ class Workload:
     logits: NDArray[np.floating]  # [blocks, block_size]
     chances: NDArray[np.float64]  # [blocks, block_size]; that a slot is accepted, if all before it are
     kinds: NDArray[np.integer]  # [blocks]
+    matched: NDArray[np.integer] | None = None  # [blocks]; the length of the match that each round's copy follows
+    copy_chances: NDArray[np.float64] | None = None  # [blocks, copy_size]
 
     @property
     def block_size(self) -> int:
         return self.logits.shape[1]
+
+    @property
+    def copy_size(self) -> int:
+        return 0 if self.copy_chances is None else self.copy_chances.shape[1]
 
     @property
     def accepted_length(self) -> float:
@@ -83,12 +89,36 @@ def replayed(trace: Trace, plain_rounds: NDArray[np.float64] | None = None) -> W
     A server stops drafting on poor text, which would then be missing. So each block also stands for the text of the
     `plain_rounds` that followed it.
     """
-    chances, rows = np.zeros(trace.logits.shape), np.arange(len(trace))
-    for kind in np.unique(trace.kinds):
-        own = trace.kinds == kind
-        chances[own] = METHODS["scale-bias"](trace.select(own)).confidences(trace.logits[own])
-    if plain_rounds is not None and plain_rounds.any():
-        ends = np.cumsum(1 + plain_rounds / (1 + survival(chances).sum(axis=1)))
-        count = min(round(ends[-1]), max(len(trace), _BLOCKS))
-        rows = ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)
+    chances = _fitted_chances(trace)
+    rows = _repeated(chances, plain_rounds)
     return Workload(trace.logits[rows], chances[rows], trace.kinds[rows])
+
+
+def recorded(recording: Recording) -> Workload:
+    """With copies, if it has any. A round without the draft pass is given the latest block that the drafter made."""
+    drafted, copied, beside = recording.drafted, recording.copied, recording.beside
+    if copied is None or drafted.logits.shape[1] > COPY_SIZE:
+        return replayed(drafted, recording.plain_after)
+    chances, copy_chances = _fitted_chances(drafted)[beside], _fitted_chances(copied)
+    rows = _repeated(
+        chances, (recording.plain_after / np.maximum(np.bincount(beside, minlength=len(drafted)), 1))[beside]
+    )
+    return Workload(
+        drafted.logits[beside[rows]], chances[rows], copied.kinds[rows], recording.matched[rows], copy_chances[rows]
+    )
+
+
+def _fitted_chances(trace: Trace) -> NDArray[np.float64]:
+    chances, possible = np.zeros(trace.logits.shape), ~np.isneginf(trace.logits[:, 0])
+    for kind in np.unique(trace.kinds[possible]):
+        own = (trace.kinds == kind) & possible
+        chances[own] = METHODS["scale-bias"](trace.select(own)).confidences(trace.logits[own])
+    return chances
+
+
+def _repeated(chances: NDArray[np.float64], plain_rounds: NDArray[np.float64] | None) -> NDArray[np.intp]:
+    if plain_rounds is None or not plain_rounds.any():
+        return np.arange(len(chances))
+    ends = np.cumsum(1 + plain_rounds / (1 + survival(chances).sum(axis=1)))
+    count = min(round(ends[-1]), max(len(chances), _BLOCKS))
+    return ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)

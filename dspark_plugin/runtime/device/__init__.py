@@ -5,3 +5,4 @@ from ._backlog import STEPS as BACKLOG_STEPS
 from ._backlog import Backlog
 from ._buffers import CONFIDENCE_EPS, AllocationGuard, Calibrator, HostRing
 from ._clock import UPKEEP, StepClock, hardware_name
+from ._copier import NOTES, Blocks, Copier, Texts, read_notes

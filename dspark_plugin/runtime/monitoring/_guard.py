@@ -24,7 +24,7 @@ class GuardedController:
             return None
         try:
             plan = self.controller.plan(shape)
-            if not 0 <= plan.budget <= shape.max_drafts:
+            if not 0 <= plan.budget <= max(shape.max_drafts, plan.reach * shape.blocks):
                 raise ValueError(f"{plan} does not fit {shape}")
         except Exception:
             self._note_error()

@@ -15,12 +15,14 @@ COUNTERS = {
     "dspark_steps_total": "Decode steps.",
     "dspark_replayed_steps_total": "Decode steps whose verify pass was a replayed graph.",
     "dspark_rounds_total": "Rounds: one request in one decode step.",
-    "dspark_plain_rounds_total": "Rounds for which no draft ran.",
+    "dspark_plain_rounds_total": "Rounds that had no draft, from the drafter or copied.",
     "dspark_nan_rounds_total": "Rounds in which the drafter gave NaN.",
-    "dspark_proposed_tokens_total": "Draft tokens that the drafter proposed.",
+    "dspark_proposed_tokens_total": "Draft tokens that were proposed, by the drafter or as a copy.",
     "dspark_budget_tokens_total": "Draft tokens that the budget allowed.",
     "dspark_verified_tokens_total": "Draft tokens that went through the target.",
     "dspark_accepted_tokens_total": "Draft tokens that were accepted.",
+    "dspark_copied_tokens_total": "Of the verified tokens, those that were copied from the request's own text.",
+    "dspark_copied_accepted_tokens_total": "Of those, the accepted ones.",
     "dspark_wasted_tokens_total": "Draft tokens that went through the target and were not accepted.",
     "dspark_position_verified_total": "Rounds that verified the draft at this position.",
     "dspark_position_reached_total": "Rounds in which it was within the budget, and all before it were accepted.",
@@ -41,7 +43,7 @@ GAUGES = {
     "dspark_estimated_speedup": "Recent traffic's speed over its speed with no drafts. NaN while it cannot be known.",
     "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
     "dspark_alarm": "1 while the watchdog sees this fault.",
-    "dspark_fallback": "1 while the watchdog holds the server to plain decoding.",
+    "dspark_fallback": "1 while the watchdog keeps the drafter from running.",
 }
 
 

@@ -27,16 +27,16 @@ class Monitor:
     def __init__(
         self,
         guard: GuardedController | None,
-        block_size: int,
+        slots: int,
         graphs: Graphs | None = None,
         length_limit: tuple[int, str] | None = None,
     ) -> None:
-        """`length_limit` is a context, and what to log when the first request passes it."""
+        """`slots` are those of the longest block. `length_limit` is a context, and what to log once one passes it."""
         self._guard, self._graphs, self._length_limit = guard, graphs or Graphs(), length_limit
         self._controller = guard.controller if guard else None
         self._watchdog = guard.controller.watchdog if guard else Watchdog()
         self._reliability, self._log = Reliability(_SCORED_MEMORY), AlarmLog()
-        self._positions = np.arange(block_size)
+        self._positions = np.arange(slots)
         self._raised = dict.fromkeys(Cause, False)
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
         self._unpriced: list[StepSample] = []
@@ -99,6 +99,9 @@ class Monitor:
             dspark_accepted_tokens_total=accepted,
             dspark_wasted_tokens_total=max(verified - accepted, 0),
         )
+        if outcome.copies is not None:
+            report["dspark_copied_tokens_total"] = int(outcome.of_copies(outcome.verify_lens).sum())
+            report["dspark_copied_accepted_tokens_total"] = int(outcome.of_copies(outcome.accepted).sum())
         if self._controller and (drafted := outcome.drafted()):
             some = slice(self._steps % (stride := -(-len(drafted.kinds) // _SCORED_ROUNDS)), None, stride)
             confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])

@@ -2,6 +2,6 @@
 
 from ._cache import Key, fingerprint, profiles_folder
 from ._drill import DRILLS, choose_drill
-from ._graphs import Shape, added_shapes, thinned, wanted_widths
+from ._graphs import COPY_GRAPH_TOKENS, Shape, added_shapes, copy_shapes, thinned, wanted_widths
 from ._start import STEPS_WORTH_SAVING, Settings, start_controller
 from ._writers import PAUSE_SECONDS

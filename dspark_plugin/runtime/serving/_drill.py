@@ -1,6 +1,7 @@
 """A controller that takes the steps that it is told to, so that each kind can be tested in a real server."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,17 @@ import numpy as np
 
 from dspark_plugin.scheduler import Controller, Plan, StepShape
 
-DRILLS = {
+DRILLS: dict[str, tuple[float | tuple[float, bool] | None, ...]] = {
     "plain steps": (None,),
     "trimmed blocks": (0.5,),
     "whole blocks": (1.0,),
     "all three in turn": (None, 1.0, 0.5, 1.0),
+    "copies": ((1.0, True), (0.5, False), (0.25, True), None, (1.0, False)),
 }
-"""The shares of its drafts that each step verifies, over and over. None drafts nothing."""
+"""The shares of its drafts that each step verifies, over and over. None drafts nothing.
+
+With copies, a share comes with whether the drafter runs too.
+"""
 
 
 def choose_drill(path: Path, drill: str) -> None:
@@ -31,13 +36,19 @@ class DrilledController(Controller):
 
     def plan(self, shape: StepShape) -> Plan:
         share = next(self._drills[self._chosen[0]])
+        always_drafts, blocks = not self._freedom.may_skip, Plan(budget=0)
         if share is None:
-            return self._plan(shape, 0.0, draft=not self._freedom.may_skip)
-        if self._freedom.lengths:
-            share = min(
-                (length / self._block_size for length in self._freedom.lengths), key=lambda own: abs(own - share)
-            )
+            return self._plan(shape, 0.0, Plan(budget=0, draft=always_drafts))
+        if isinstance(share, tuple):
+            share, draft = share
+            if self._copies:
+                reach = max(shape.reach, self._block_size)
+                blocks = Plan(budget=0, draft=draft or always_drafts, copy=True, reach=reach)
         # Where blocks are trimmed, one request in three also stays out of the draft pass.
-        resting = frozenset(shape.ids[2::3] if share < 1 and self._freedom.may_rest else ())
-        shape = shape if self._drafts_ahead else shape.without_blocks(len(resting))
-        return self._plan(shape, share, draft=True, resting=resting)
+        if share < 1 and self._freedom.may_rest and blocks.draft:
+            blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
+        shape = shape if self._drafts_ahead else shape.under(blocks)
+        if self._freedom.lengths and shape.max_drafts:
+            shares = (min(length * shape.blocks / shape.max_drafts, 1) for length in self._freedom.lengths)
+            share = min((own for own in shares if own), key=lambda own, wanted=share: abs(own - wanted))  # type: ignore[misc]
+        return self._plan(shape, share, blocks)

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable
 
 from dspark_plugin.scheduler import Options
 
+COPY_GRAPH_TOKENS = 256
+"""Graphs are added for copies in steps up to this size. Beyond it a GPU charges for every token that is verified."""
+
 Shape = tuple[int, int]
 """A decode graph: its requests, and the tokens of each, anchor included."""
 
@@ -27,6 +30,15 @@ def added_shapes(
             grid = sorted({min(math.ceil(size / width), most) for size in sizes})
             shapes += [(requests, width) for requests in thinned(grid, share)]
     return shapes
+
+
+def copy_shapes(copy_size: int, max_requests: int) -> list[Shape]:
+    """For batches that verify whole copies."""
+    most = min(max_requests, COPY_GRAPH_TOKENS // (copy_size + 1))
+    return [
+        (requests, copy_size + 1)
+        for requests in sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+    ]
 
 
 def wanted_widths(options: Options, block_size: int) -> list[int]:

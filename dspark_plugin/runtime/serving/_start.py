@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from dspark_plugin.runtime._environment import DRILL
 from dspark_plugin.runtime.monitoring import GuardedController, Scheduling
 from dspark_plugin.runtime.serving._cache import Key
@@ -49,8 +47,16 @@ class Settings:
     def require_whole_blocks_suffice(self, reason: str) -> None:
         """For a launch that has no controller. `reason` says why, and follows the word "because"."""
         whole = self.options.policy == "fixed" and self.options.budget_fraction == 1
-        met = {"learn", "draft_window", *(("policy", "budget_fraction") if whole else ())}
+        met = {
+            "learn",
+            "draft_window",
+            *(() if self.options.copy else ("copy",)),
+            *(("policy", "budget_fraction") if whole else ()),
+        }
         self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
+
+    def require_no_copies(self, reason: str) -> None:
+        self._refuse(self.typed & {"copy"} if self.options.copy else (), f"copies nothing, because {reason}")
 
     def require_drafting_suffices(self) -> None:
         """For data-parallel ranks that step together."""
@@ -72,7 +78,8 @@ def start_controller(
     drafting: Drafting,
     graphs: Graphs,
     may_rest: bool = False,
-    lengths: tuple[int, ...] = (),
+    lengths: Sequence[int] = (),
+    copy_size: int = 0,
     time_steps: Callable[[], Sequence[StepSample]] = tuple,
 ) -> tuple[GuardedController, Scheduling]:
     """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
@@ -85,6 +92,7 @@ def start_controller(
         "ragged": ragged,
         "lengths": lengths,
         "may_rest": may_rest,
+        "copy_size": copy_size,
     }
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
         line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), graphs)[1]}"
@@ -107,7 +115,8 @@ def start_controller(
     controller = Controller(cost=learning if live else learning.model, drafting=drafting, **given)
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
-    line = f"Policy {options.policy}, {source}{calibrated}"
+    copying = f" with copies of up to {copy_size} tokens" if options.copies and copy_size else ""
+    line = f"Policy {options.policy}{copying}, {source}{calibrated}"
     if live:
         watchers.append(ProfileWriter(key.path, lambda: _learned(controller, key)))
         line += f"; learning into {key.path}"
@@ -142,11 +151,9 @@ def _timed(samples: Sequence[StepSample], graphs: Graphs) -> tuple[CostModel | N
 
 
 def _restore_calibration(controller: Controller, profile: Profile, block_size: int) -> None:
-    table = controller.calibration.table.copy()
     for label, calibration in profile.calibrations.items():
         if len(calibration.scale) == block_size:
-            table[Kind[label.upper()]] = np.array([calibration.scale, calibration.bias])
-    controller.calibration.table = table
+            controller.sources.set_calibration(Kind[label.upper()], calibration)
 
 
 def _learned(controller: Controller, key: Key) -> Profile | None:
@@ -158,8 +165,5 @@ def _learned(controller: Controller, key: Key) -> Profile | None:
         controller.live_cost.model,
         origin=f"Measured: {steps} live steps of {key.engine} on {key.hardware}",
         key=key.as_text(),
-        calibrations={
-            kind.label: Calibration(scale=scale, bias=bias)
-            for kind, (scale, bias) in zip(Kind, controller.calibration.table.tolist(), strict=True)
-        },
+        calibrations={kind.label: controller.sources.calibration_of(kind) for kind in Kind},
     )

@@ -7,11 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
+
+import numpy as np
 
 from dspark_plugin.runtime.serving import _recording
 from dspark_plugin.scheduler import Outcome
-from dspark_plugin.scheduler.confidence import plain_line
+from dspark_plugin.scheduler.confidence import CopyLabel, copy_line, plain_line
 from dspark_plugin.scheduler.cost import Profile, save_profile
 from dspark_plugin.support import remove_stale_parts
 
@@ -111,9 +114,21 @@ class TraceWriter(_BackgroundWriter):
 
 
 def _lines(step: int, outcome: Outcome) -> str:
-    contexts, plain, lines = outcome.contexts, outcome.proposed == 0, ""
+    contexts, drafted, plain, lines = outcome.contexts, outcome.has_drafts, outcome.proposed == 0, ""
+    each = [None] * len(plain) if contexts is None else contexts.tolist()
+    copies: list[CopyLabel | None] = [None] * len(plain)
+    if outcome.copies is not None:
+        labels = zip(*(column.tolist() for column in (outcome.copies.matched, *outcome.copy_labels())), strict=True)
+        copies = [label if looked else None for label, looked in zip(labels, outcome.copies.looked, strict=True)]
     if rounds := outcome.drafted():
-        lines = rounds.lines(step, None if contexts is None else contexts[~plain].tolist())
+        lines = rounds.lines(step, list(compress(each, drafted)), list(compress(copies, drafted)))
+    # A step that verifies copies has a line even for a request with none, or the trace would flatter them.
+    if outcome.copies is not None and not plain.all():
+        for row in np.flatnonzero(~drafted & outcome.copies.looked):
+            lines += copy_line(
+                step, each[row], 0 if outcome.kinds is None else outcome.kinds[row], copies[row] or (0, 0, 0)
+            )
+        plain &= ~outcome.copies.looked
     if plain.any():
         lines += plain_line(step, int(plain.sum()), None if contexts is None else round(contexts[plain].mean()))
     return lines

@@ -1,5 +1,17 @@
 """Calibration of the confidence head."""
 
-from ._calibration import Calibration, load_calibration, read_calibration, save_calibration
+from ._calibration import COPY_SIZE, Calibration, load_calibration, read_calibration, save_calibration
+from ._copies import copy_logits, prefers_copy
 from ._live import LiveCalibration
-from ._trace import Kind, Trace, block_size_in, header, load_trace, load_traffic, plain_line
+from ._trace import (
+    CopyLabel,
+    Kind,
+    Recording,
+    Trace,
+    block_size_in,
+    copy_line,
+    header,
+    load_recording,
+    load_trace,
+    plain_line,
+)

@@ -9,7 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from dspark_plugin.support import InputError, read_object, validate, without_header, write_object
 
-_FORMAT, _VERSION = "dspark-calibration", 1
+_FORMAT, _VERSION = "dspark-calibration", 2
+
+COPY_SIZE = 15
+"""The slots of a copy. With its anchor it fills one of the smallest tiles that attention kernels work in."""
 
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 
@@ -24,6 +27,8 @@ class Calibration(BaseModel):
 
     scale: tuple[Positive, ...] = Field(min_length=1)
     bias: tuple[FiniteFloat, ...]
+    copies: "Calibration | None" = None
+    """The same for the slots of a copy."""
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
@@ -34,6 +39,12 @@ class Calibration(BaseModel):
     @classmethod
     def identity(cls, block_size: int) -> Self:
         return cls(scale=(1.0,) * block_size, bias=(0.0,) * block_size)
+
+    def for_copies(self, size: int) -> "Calibration":
+        """The last position that is known stands for those after it."""
+        known = self.copies or Calibration.identity(1)
+        scale, bias = ((*each, *each[-1:] * size)[:size] for each in (known.scale, known.bias))
+        return Calibration(scale=scale, bias=bias)
 
     def confidences(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
         """[rows, block_size] raw logits to confidences in [0, 1]. A NaN logit gives 0."""
@@ -49,9 +60,8 @@ class _SglangTemperatures(BaseModel):
 def save_calibration(path: Path, calibration: Calibration, sts: Calibration) -> None:
     """Stock SGLang reads the temperatures of `sts` from the same file, and passes over our keys."""
     temperatures = [1 / scale for scale in sts.scale]
-    write_object(
-        path, {"format": _FORMAT, "version": _VERSION, **calibration.model_dump(), "temperatures": temperatures}
-    )
+    body = calibration.model_dump(exclude_none=True)
+    write_object(path, {"format": _FORMAT, "version": _VERSION, **body, "temperatures": temperatures})
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -76,4 +86,4 @@ def load_calibration(path: Path | None, block_size: int) -> Calibration:
             f"{path} calibrates {len(found.scale)} positions, but blocks have {block_size}. "
             f"Use a calibration made for this drafter, or draft at most {len(found.scale)} tokens"
         )
-    return Calibration(scale=found.scale[:block_size], bias=found.bias[:block_size])
+    return Calibration(scale=found.scale[:block_size], bias=found.bias[:block_size], copies=found.copies)

@@ -26,6 +26,15 @@ class LiveCalibration:
         self._waiting: list[Trace] = []
         self._steps_since_change = 0
 
+    def of(self, kind: Kind) -> Calibration:
+        scale, bias = self.table[kind].tolist()
+        return Calibration(scale=scale, bias=bias)
+
+    def set(self, kind: Kind, calibration: Calibration) -> None:
+        table = self.table.copy()
+        table[kind] = calibration.scale, calibration.bias
+        self.table = table
+
     def confidences(
         self, logits: NDArray[np.floating], kinds: NDArray[np.integer] | None = None, shifts: Floats | None = None
     ) -> Floats:

@@ -36,6 +36,10 @@ class StepSample:
     seconds: float
     timing: Timing = Timing.DECODE
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.drafted and self.tokens == self.requests
+
 
 @dataclass(frozen=True)
 class Samples:

@@ -32,6 +32,7 @@ class LiveCost:
         self._cells: dict[tuple[int, ...], int] = {}
         # For each cell: the means of the fields of `Samples`, at the usual pace, then the three columns above.
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
+        self._plain = np.zeros(tuning.MAX_CELLS, bool)
         self._news = self._slowness = self._noise = 0.0
 
     def add(self, sample: StepSample) -> None:
@@ -46,7 +47,8 @@ class LiveCost:
         context = (sample.context_tokens // sample.requests).bit_length()
         cliffs = eager, self.model.drafts_eagerly(sample.drafted * sample.requests)
         drafted = math.ceil(sample.drafted * tuning.CELLS_PER_OCTAVE), sample.drafted < 1
-        cell = self._cell((size, width, context, sample.trimmed, *drafted, *cliffs))
+        cell = self._cell((size, width, context, sample.trimmed, sample.is_plain, *drafted, *cliffs))
+        self._plain[cell] = sample.is_plain
         *means, _, count, seen_at = self._table[cell].tolist()
         count, mean = count / (1 + (self.steps - seen_at) / tuning.COST_MEMORY_STEPS), means[-1]
         # An outlier is slow, never fast. So a far faster second sample shows that the first was one.
@@ -77,26 +79,20 @@ class LiveCost:
         self.pace = math.exp(self._slowness * self._slowness**2 / (self._slowness**2 + by_chance or 1))
 
     def doubts(
-        self, requests: int, context_tokens: int, tokens: NDArray[np.integer], *, first_is_plain: bool, trims: bool
+        self, requests: int, context_tokens: int, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool
     ) -> Floats:
-        """For rising sizes of one batch's step, up to whole blocks: one over the times known of a step like each."""
+        """For sizes of one batch's step, with the draft pass or without: one over the times known of one like each."""
         seen, weights = self._near(requests, context_tokens)
         padded = self.model.padded(tokens, requests)
         widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / requests)).astype(np.intp)
-        drafting = weights * (seen.drafted > 0)
-        seen_widths = self._table[: len(weights), _WIDTH].astype(np.intp)
-        known = np.bincount(seen_widths, drafting * (seen.trimmed == trims), widths.max() + 1)[widths]
-        if trims:
-            known[-1] = drafting @ (1 - seen.trimmed)
-        found = 1 / (1 + known)
-        if first_is_plain:  # no speed-up is reported until it has run twice
-            found[0] = 1 / max(weights @ (seen.drafted == 0), 1)
-        return found
+        alike = weights * ((seen.drafted > 0) == drafts) * ~self._plain[: len(weights)]
+        kinds = (2 * self._table[: len(weights), _WIDTH] + seen.trimmed).astype(np.intp)
+        return 1 / (1 + np.bincount(kinds, alike, 2 * widths.max() + 2)[2 * widths + trims])
 
     def times_known(self, requests: int, context_tokens: int) -> tuple[float, float]:
         """Of steps about this large: the plain ones, and those in which only some requests drafted."""
         seen, weights = self._near(requests, context_tokens)
-        return float(weights @ (seen.drafted == 0)), float(weights @ (seen.drafted % 1 > 0))
+        return float(weights @ self._plain[: len(weights)]), float(weights @ (seen.drafted % 1 > 0))
 
     def _near(self, requests: int, context_tokens: int) -> tuple[Samples, Floats]:
         """The cells, with no weight for those of another load."""

@@ -54,7 +54,7 @@ class Profile(BaseModel):
         return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model)}, **about)
 
     def content(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "version": _VERSION, **self.model_dump()}
+        return {"format": _FORMAT, "version": _VERSION, **self.model_dump(exclude_none=True)}
 
     @property
     def block_size(self) -> int | None:

@@ -1,0 +1,80 @@
+"""What each budget is expected to gain, from the mean blocks of a batch's requests."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler import _tuning as tuning
+
+Floats = NDArray[np.float64]
+
+
+def as_blocks(survivals: Floats) -> Floats:
+    """A block is its survival at each position, and then the count and the sum of those in each bin, best first.
+
+    So blocks can be added and averaged.
+    """
+    count, bins = len(survivals), tuning.SURVIVAL_BINS
+    places = np.minimum(((1 - survivals) * bins).astype(np.intp), bins - 1) + bins * np.arange(count)[:, None]
+    sums = (np.bincount(places.ravel(), weights, count * bins) for weights in (None, survivals.ravel()))
+    return np.hstack([survivals, *(each.reshape(count, bins) for each in sums)])
+
+
+def surplus(blocks: Floats, price: float) -> Floats:
+    """[requests]: the tokens that a block gains, if each verified slot costs `price` of one."""
+    bins = _bins(blocks)
+    return np.maximum(bins[:, 1] - price * bins[:, 0], 0).sum(axis=1)
+
+
+def _bins(blocks: Floats) -> Floats:
+    return blocks[:, -2 * tuning.SURVIVAL_BINS :].reshape(len(blocks), 2, -1)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Forecast:
+    requests: int
+    gains: Floats
+    """[slots + 1]: the drafts that each budget is expected to have accepted."""
+    block_size: int
+    block_gain: float
+    """That of a request's first `block_size` slots, which are all that the drafter fills."""
+    past_the_block: float
+    """The survival of the next slot, in the request where it is highest."""
+    overruns_per_token: float
+    """An engine that plans ahead spends a step on each request that has just ended."""
+
+    @classmethod
+    def of(
+        cls, blocks: Floats, block_size: int, *, ragged: bool, reach: int | None = None, overruns_per_token: float = 0
+    ) -> Self:
+        """From each request's mean block, of which only `reach` slots are offered."""
+        requests, survivals = len(blocks), blocks[:, : reach or -2 * tuning.SURVIVAL_BINS]
+        admitted = np.sort(survivals, axis=None)[::-1] if ragged else survivals.mean(axis=0).repeat(requests)
+        gains = np.zeros(len(admitted) + 1)
+        admitted.cumsum(out=gains[1:])
+        if ragged and requests > 1:
+            # A large batch also moves its budget to whichever requests have a good round. A lone request cannot,
+            # and what a batch lacks of that gain falls as one over its size.
+            pooled = np.zeros((2, tuning.SURVIVAL_BINS + 1))
+            _bins(blocks).sum(axis=0).cumsum(axis=1, out=pooled[:, 1:])
+            moved = np.minimum(np.interp(np.arange(len(gains)), pooled[0], pooled[1]), gains[-1])
+            gains += (moved - gains) * (1 - 1 / requests)
+        return cls(
+            requests=requests,
+            gains=gains,
+            block_size=block_size,
+            block_gain=float(survivals[:, :block_size].sum()) / requests,
+            past_the_block=float(survivals[:, block_size:].max(initial=0)),
+            overruns_per_token=overruns_per_token,
+        )
+
+    def at(self, blocks: NDArray[np.integer] | int, budgets: NDArray[np.integer]) -> Floats:
+        """The gains of another number of requests like these."""
+        scale = np.maximum(blocks, 1) / self.requests
+        return scale * np.interp(budgets / scale, np.arange(len(self.gains)), self.gains)
+
+    def price(self, budget: int) -> float:
+        """What the best slot that does not fit is worth."""
+        return float(self.gains[budget + 1] - self.gains[budget]) if budget + 1 < len(self.gains) else 0.0

@@ -1,0 +1,135 @@
+"""The two sources of drafts: what each is learned to be worth, alone and together."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler._allocation import survival
+from dspark_plugin.scheduler._forecast import Floats, as_blocks
+from dspark_plugin.scheduler._outcome import Outcome
+from dspark_plugin.scheduler._step import Plan, StepShape
+from dspark_plugin.scheduler._yield import Yields
+from dspark_plugin.scheduler.confidence import Calibration, Kind, LiveCalibration, Trace, copy_logits, prefers_copy
+
+
+class Source:
+    def __init__(self, calibration: Calibration, first_block: Floats) -> None:
+        """`first_block` is the survivals that are expected until a block is seen."""
+        self.calibration, self.yields = LiveCalibration(calibration), Yields(first_block)
+
+    def judge(self, ids: Sequence[Hashable], contexts: Sequence[int], rounds: Trace, *, learns: bool) -> Floats:
+        """The confidences of these rounds, as their requests' labels have moved them."""
+        confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
+        if learns:
+            self.calibration.learn(rounds, confidences)
+        return self.yields.shifted(ids, contexts, confidences, rounds if learns else None)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Expected:
+    """The mean block of each request of a batch."""
+
+    drafting: Floats
+    resting: Floats | None
+    """Without the draft pass, where that leaves a copy."""
+    rounds: Floats
+    """[requests]: the recent rounds with a draft pass that this rests on."""
+
+    @property
+    def doubt(self) -> float:
+        return float(1 / (self.rounds.sum() / len(self.rounds) + 1 / tuning.REQUEST_MEMORY_STEPS))
+
+
+class Sources:
+    """A copy is judged in every round, verified or not. The drafter is judged by what it adds to that.
+
+    So the two are compared on the same text, however seldom the drafter runs.
+    """
+
+    def __init__(self, calibration: Calibration, copy_size: int) -> None:
+        self._width = max(block_size := len(calibration.scale), copy_size)
+        self.drafter = Source(calibration, (np.arange(self._width) < block_size).astype(float))
+        self.copies = Source(calibration.for_copies(self._width), np.zeros(self._width)) if copy_size else None
+        self._overruns = self._tokens = 0.0
+
+    @property
+    def overruns_per_token(self) -> float:
+        return self._overruns / max(self._tokens, tuning.COST_MEMORY_STEPS)
+
+    def calibration_of(self, kind: Kind) -> Calibration:
+        """It reads only what is replaced whole, so another thread may call it."""
+        copies = self.copies and self.copies.calibration.of(kind)
+        return self.drafter.calibration.of(kind).model_copy(update={"copies": copies})
+
+    def set_calibration(self, kind: Kind, calibration: Calibration) -> None:
+        self.drafter.calibration.set(kind, calibration)
+        if self.copies:
+            self.copies.calibration.set(kind, calibration.for_copies(self._width))
+
+    def shifts(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
+        """[requests, 2]: the log-odds to add to the drafter's calibrated confidences, and to a copy's."""
+        drafter = self.drafter.yields.shifts(ids, contexts)
+        return np.column_stack([drafter, self.copies.yields.shifts(ids, contexts) if self.copies else drafter])
+
+    def blocks(
+        self,
+        shape: StepShape,
+        plan: Plan,
+        logits: NDArray[np.floating],
+        matched: NDArray[np.integer],
+        kinds: NDArray[np.integer] | None = None,
+    ) -> tuple[NDArray[np.bool_], Floats]:
+        """Which requests take their copy, and [requests, reach] confidences: what an engine works out on its device."""
+        assert self.copies is not None
+        shifts, reach = self.shifts(shape.ids, shape.each_context), max(plan.reach, logits.shape[1])
+        drafts = self.drafter.calibration.confidences(logits, kinds, shifts[:, 0])
+        copies = self.copies.calibration.confidences(copy_logits(matched, self._width), kinds, shifts[:, 1])[:, :reach]
+        rested = [not plan.draft or request in plan.resting for request in shape.ids]
+        copied = prefers_copy(copies, drafts, plan.price) | rested
+        return copied, np.where(copied[:, None], copies, np.pad(drafts, ((0, 0), (0, reach - drafts.shape[1]))))
+
+    def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], *, copies: bool) -> Expected:
+        drafting, rounds = self.drafter.yields.expect(ids, contexts)
+        if not (copies and self.copies):
+            return Expected(drafting=drafting, resting=None, rounds=rounds)
+        resting, _ = self.copies.yields.expect(ids, contexts)
+        drafting = np.maximum(drafting + resting, 0)
+        np.minimum(drafting[:, : self._width], 1, out=drafting[:, : self._width])
+        return Expected(drafting=drafting, resting=resting, rounds=rounds)
+
+    def count_step(self, outcome: Outcome) -> None:
+        for source in filter(None, (self.drafter, self.copies)):
+            source.yields.count_step()
+        tokens = len(outcome.ids) + int(outcome.accepted.sum())
+        kept = (1 - 1 / tuning.COST_MEMORY_STEPS) ** tokens
+        self._tokens, self._overruns = kept * self._tokens + tokens, kept * self._overruns + outcome.overruns
+
+    def learn(self, outcome: Outcome, price: float, *, learns: bool) -> bool:
+        """Returns whether the step had anything to learn from."""
+        contexts = np.zeros(len(outcome.ids), np.intp) if outcome.contexts is None else outcome.contexts
+
+        def of(rows: NDArray[np.bool_]) -> tuple[list[Hashable], list[int]]:
+            return list(compress(outcome.ids, rows)), contexts[rows].tolist()
+
+        copies = None
+        if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
+            copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
+            copies[looked] = self.copies.judge(*own, rounds, learns=learns)
+            self.copies.yields.add(*own, as_blocks(survival(copies[looked])))
+        if not (rounds := outcome.drafted()):
+            return copies is not None
+        own = of(outcome.has_drafts)
+        drafts = self.drafter.judge(*own, rounds, learns=learns)
+        survivals = np.zeros((len(drafts), self._width))
+        survivals[:, : drafts.shape[1]] = survival(drafts)
+        if copies is None:
+            self.drafter.yields.add(*own, as_blocks(survivals))
+        else:
+            alone = survival(copies := copies[outcome.has_drafts])
+            together = np.where(prefers_copy(copies, drafts, price)[:, None], alone, survivals)
+            self.drafter.yields.add(*own, as_blocks(together) - as_blocks(alone))
+        return True

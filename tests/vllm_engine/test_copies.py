@@ -1,0 +1,136 @@
+"""Drafts that are copied from a request's own text, under graphs."""
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from dspark_plugin.scheduler import Controller
+from tests import copying
+from tests.copying import NEW_TOKENS, SIZE, both_sources, copies_alone, every_kind, repeating
+from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
+from tests.support import linear_profile
+from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, speculation
+from tests.vllm_engine.test_sampling import p_value
+from vllm_ext._worker import WorkerSide
+
+SYNC = {"async_scheduling": False}
+
+
+def greedy(vllm):
+    return lambda prompts, tokens, *stop: vllm.generate(
+        prompts, SamplingParams(temperature=0, max_tokens=tokens, stop_token_ids=list(stop))
+    )
+
+
+@pytest.fixture
+def accepted(monkeypatch):
+    found, observe = [], Controller.observe
+    monkeypatch.setattr(Controller, "observe", lambda *args: (found.extend(args[1].accepted), observe(*args)))
+    return found
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("mode", [{}, UNIFORM, SYNC], ids=["ragged", "uniform", "sync"])
+def test_greedy_output_is_exact_in_every_kind_of_step(mode, steep, accepted, monkeypatch):
+    with engine(speculation("weak", options=steep), **mode) as vllm:
+        for plan in (every_kind, copies_alone, both_sources):
+            monkeypatch.setattr(Controller, "plan", plan())
+            count = copying.check_exact_and_long(greedy(vllm), counted)
+            assert plan is every_kind or count["replayed_steps"] >= count["steps"] - 3  # but for those that prefill
+        assert max(accepted) == SIZE
+        copying.check_ends_inside_a_copy(greedy(vllm))
+
+
+def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, accepted, plugin_log):
+    profile = linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01, draft=1)
+    with engine(speculation("weak", options={"profile": str(profile), "learn": False})) as vllm:
+        manager, passes = vllm.runner.speculator.query_cudagraph_manager, []
+        replay, manager.run_fullgraph = manager.run_fullgraph, lambda graph: (passes.append(1), replay(graph))[1]
+        count = copying.check_exact_and_long(greedy(vllm), counted)
+    assert max(accepted) > copying.BLOCK
+    assert len(passes) < count["steps"] / 2
+    assert "Policy auto with copies of up to 15 tokens" in plugin_log[-1]
+
+
+def answers(vllm):
+    requests = [
+        SamplingParams(temperature=0, max_tokens=40, repetition_penalty=1.05, frequency_penalty=0.1),
+        SamplingParams(temperature=0, max_tokens=40, structured_outputs=StructuredOutputsParams(regex=r"[a-y .]{150}")),
+        SamplingParams(temperature=0.3, max_tokens=40, seed=1),
+        SamplingParams(temperature=1, top_k=2, max_tokens=40, seed=2),
+        SamplingParams(temperature=0, max_tokens=None, ignore_eos=True),  # up to the context's end
+    ]
+    return vllm.generate([repeating()[3]["prompt_ids"]] * len(requests), requests)
+
+
+@pytest.mark.slow(but_the_first=1)
+@pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
+def test_penalties_grammars_seeds_the_context_limit_and_preemption(mode, steep, monkeypatch):
+    with engine(None, max_model_len=100) as vllm:
+        wanted = answers(vllm)
+    monkeypatch.setattr(Controller, "plan", every_kind())
+    small = {"max_model_len": 100, "num_gpu_blocks_override": 16, "enable_prefix_caching": False}
+    with engine(speculation("weak", options=steep), **small, **mode) as vllm, counted() as count:
+        assert answers(vllm) == wanted
+    assert count["vllm:num_preemptions"] > 0 == count["controller_errors"] < count["copied_accepted_tokens"]
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("forgets", [False, True], ids=["as it is", "control"])
+def test_sampled_output_keeps_its_law(forgets, steep, monkeypatch):
+    """The control takes a copy for a draw from the drafter's law."""
+    monkeypatch.setattr(Controller, "plan", every_kind())
+    if forgets:
+        monkeypatch.setattr(WorkerSide, "copied", property(lambda side: 0 * side._notes[:, 0]))
+    with engine(speculation("weak", options=steep), max_num_seqs=64) as vllm, counted() as count:
+        assert (p_value(vllm, skewed_prompt(1), exact_law(1)) < SIGNIFICANCE) == forgets
+    assert 0 < count["copied_accepted_tokens"] < count["accepted_tokens"]
+
+
+def test_one_requests_text_is_never_in_anothers_copies(steep, monkeypatch):
+    story, other, secret = copying.strangers()
+    drafts, blocks = {}, WorkerSide.blocks
+
+    def noted(side, batch, *given, **more):
+        made = blocks(side, batch, *given, **more)
+        for request, tokens in zip(batch.req_ids, made.tolist(), strict=True):
+            drafts.setdefault(int(request.split("-")[0]), set()).update(tokens)
+        return made
+
+    monkeypatch.setattr(WorkerSide, "blocks", noted)
+    monkeypatch.setattr(Controller, "plan", copies_alone())
+    with engine(speculation(options=steep), max_num_seqs=2) as vllm:
+        # Beside the story, and then in the row that it has left.
+        outputs = greedy(vllm)([story, other], NEW_TOKENS) + greedy(vllm)([other, other], NEW_TOKENS)
+    assert drafts[0] & secret
+    assert [drafts[at] & secret - set(outputs[at]) for at in (1, 2, 3)] == [set()] * 3
+
+
+@pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
+def test_no_batch_loses_a_graph_and_the_drafter_keeps_its_block(mode, steep):
+    def graphs(copy):
+        with engine(speculation(options=steep | {"copy": copy}), **mode) as vllm:
+            speculator = vllm.runner.speculator
+            own = [
+                {(each.num_reqs, each.num_tokens) for each in manager.graphs}
+                for manager in (vllm.runner.cudagraph_manager, speculator.query_cudagraph_manager)
+            ]
+            return *own, speculator.draft_logits.values.shape, vllm.core.vllm_config.num_lookahead_tokens
+
+    (without, *same), (with_copies, *rest) = graphs(False), graphs(True)
+    assert without <= with_copies
+    assert same == rest
+
+
+@pytest.mark.parametrize(
+    ("spec", "slots"),
+    [
+        (speculation(), 15),
+        (speculation(options={"copy": False}), 7),
+        (speculation(options={"policy": "fixed"}), 7),
+        (speculation(options={"policy": "cap-accept"}), 7),
+        (speculation(enable_adaptive_verification=False), 7),
+    ],
+)
+def test_only_a_launch_that_copies_is_widened(spec, slots):
+    assert configure(spec).num_speculative_tokens == slots

@@ -1,0 +1,19 @@
+"""One source's yields, fed with confidences alone."""
+
+import numpy as np
+
+from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler._forecast import Forecast, as_blocks
+from dspark_plugin.scheduler._yield import Yields
+
+
+class Unlabelled(Yields):
+    def __init__(self, block_size):
+        super().__init__(np.ones(block_size))
+
+    def learn(self, ids, contexts, confidences):
+        self.count_step()
+        self.add(ids, contexts, as_blocks(survival(self.shifted(ids, contexts, confidences, None))))
+
+    def forecast(self, ids, contexts):
+        return Forecast.of(self.expect(ids, contexts)[0], self._slots, ragged=True)
