@@ -24,7 +24,7 @@ class History:
         """A row is wiped when it changes hands, so whatever is not yet written in it is no one's text."""
         for request in requests:
             mark = vars(request).setdefault("dspark_mark", object())  # a user may give two requests one id
-            if self._owners.get(slot := request.req_pool_idx) != (owner := (mark, request.retraction_count)):
+            if self._owners.get(slot := request.kv.req_pool_idx) != (owner := (mark, request.retraction_count)):
                 self._owners[slot], row = owner, self._tokens[slot].zero_()
                 text = [*request.origin_input_ids, *request.output_ids][: len(row)]
                 row[: len(text)] = async_h2d(text, dtype=torch.int64, device=row.device)

@@ -73,15 +73,11 @@ HOOKS = (
     Hook("sglang.srt.sampling.verify_accept:BlockAccept", "num_correct_drafts bonus_tokens cap_trim_lens"),
     # Copies.
     Hook("sglang.srt.arg_groups.overrides:max_speculative_num_draft_tokens", "server_args"),
-    Hook(
-        f"{_EXECUTION}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner._build_ragged_verify_token_buckets",
-        wrapper="sglang_ext._widths:ragged_buckets",
-    ),
     Hook(f"{_EXECUTOR}.run_compact", wrapper="sglang_ext._worker:verify"),
     Hook(_EXECUTOR, "verify_epilogue"),
     Hook(_PLANNER, "verify_num_draft_tokens _uniform_layout_cache"),
     Hook(_INJECTOR, "verify_num_draft_tokens _block_pos_offsets"),
-    Hook("sglang.srt.managers.schedule_batch:Req", "origin_input_ids output_ids req_pool_idx retraction_count"),
+    Hook("sglang.srt.managers.schedule_batch:Req", "origin_input_ids output_ids kv retraction_count"),
     # Sparing the drafter work.
     Hook(_WORKER, "_draft_is_moe _sharded_accept _acceptance_estimator _draft_context draft_model_runner"),
     Hook(_EPILOGUE, "draft_tokens_buf"),

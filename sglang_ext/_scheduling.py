@@ -94,6 +94,8 @@ class SchedulerSide:
         if wide and has_room_for(wide, self._planner, requests):
             shape = dataclasses.replace(shape, reach=side.copy_size)
         plan = guard.plan(shape) or Plan(budget=shape.max_drafts)
+        if wide and plan.reach > self._block_size:
+            plan = dataclasses.replace(plan, budget=wide.filled(shape.requests, plan.budget))
         unpadded = plan.reach > self._block_size or (not (plan.draft or plan.reach) and 1 in side.widths)
         if whole := not unpadded and pads_past_the_context(self._planner, requests, plan.budget, side.copy_size):
             plan = dataclasses.replace(plan, budget=shape.max_drafts, resting=frozenset())

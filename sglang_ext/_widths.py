@@ -27,6 +27,8 @@ from sglang_ext._modes import uses_graphs
 
 logger = logging.getLogger(__name__)
 
+_WIDE_GRAPHS = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class Width:
@@ -46,6 +48,12 @@ class Width:
     @property
     def request_sizes(self) -> tuple[int, ...]:
         return tuple(getattr(self.graphs, "capture_bs", ()))
+
+    def filled(self, requests: int, budget: int) -> int:
+        """The budget that takes the same graph as this one, and leaves it no padding."""
+        sizes = self.graphs.capture_num_tokens if self.ragged and uses_graphs() else ()
+        tokens = next((size for size in sizes if size >= requests + budget), requests + budget)
+        return min(tokens, requests * self.tokens) - requests
 
     @contextmanager
     def in_place(self, worker: Any) -> Iterator[None]:
@@ -99,17 +107,8 @@ def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[in
     """A plain step must keep up with plain decoding, so it has all of SGLang's sizes. Others have half, or a few."""
     if tokens > block_size + 1:
         most = min(wide_requests(block_size, tokens), stock[-1])
-        return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+        return sorted({1, *thinned([*(size for size in stock if size < most), most], _WIDE_GRAPHS)})
     return list(stock) if tokens == 1 else thinned(list(stock), -(-len(stock) // 2))
-
-
-def ragged_buckets(original: Callable[[Any], list[int]], graphs: Any) -> list[int]:
-    """A wide step is padded as a narrow one of as many tokens would be, so that one price holds for both."""
-    own, narrow = original(graphs), vars(graphs.model_runner).get("dspark_buckets")
-    if not narrow:
-        return own
-    beyond = range(own[-1], narrow[-1], -graphs.captured_req_width)
-    return sorted({own[-1], *beyond, *(size for size in narrow if size < own[-1])})
 
 
 def build_widths(worker: Any, wanted: Sequence[int]) -> dict[int, Width]:
@@ -139,7 +138,7 @@ def on_any_rank(happened: bool, group: Any) -> bool:
 def _build(worker: Any, tokens: int) -> Width:
     runner, epilogue = worker.model_runner, worker._verify_epilogue
     wide, planner = tokens > worker.gamma + 1, worker._verify_planner
-    ragged, runner.dspark_buckets = wide and planner.is_compact_mode, None
+    ragged = wide and planner.is_compact_mode
     stock_sizes = decode_cuda_graph_runner.get_batch_sizes_to_capture
 
     def sizes(*given: Any, **more: Any) -> tuple[list[int], list[int]]:
@@ -150,7 +149,6 @@ def _build(worker: Any, tokens: int) -> Width:
     with (
         get_spec().override(speculative_num_draft_tokens=tokens),
         envs.SGLANG_RAGGED_VERIFY_MODE.override("compact" if ragged else "static"),
-        swapped(runner, "dspark_buckets", ragged_capture_num_tokens(model_runner=runner)),
         swapped(runner, "capture_tail_hooks", tail_hooks),
         swapped(decode_cuda_graph_runner, "get_batch_sizes_to_capture", sizes),
         _own_lora_buffers(runner.lora_manager) as lora,

@@ -6,11 +6,11 @@ import sys
 import time
 
 import psutil
-import pytest
 
 from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder
+from dspark_plugin.scheduler.confidence import COPY_SIZE
 from tests.support import CLEAN_ENV, PAIRS, expected, write_json
 
 DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]
@@ -35,13 +35,14 @@ def check_demo(engine):
     result = subprocess.run([*DEMO, "--engine", engine, "--json"], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     answers = json.loads(result.stdout)["answers"]
-    assert {answer["domain"] for answer in answers} == {"maths", "code", "chat"}
+    assert {answer["domain"] for answer in answers} == {"maths", "code", "chat", "edit"}
+    assert answers[-1]["copied_share"] > 0.3
     for answer in answers:
         assert answer["text"] in result.stderr
         assert 0 <= answer["verified_share"] <= 1
         assert 0 <= answer["plain_share"] <= 1
         # Less the token of the prefill, and give or take what the last round ran over.
-        assert answer["rounds"] * answer["accepted_length"] == pytest.approx(answer["tokens"] + 1.5, abs=2.6)
+        assert -1.1 < answer["rounds"] * answer["accepted_length"] - answer["tokens"] < COPY_SIZE
 
 
 def check_doctor(engine):

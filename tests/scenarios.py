@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.drafter._bundled import TARGET
 from dspark_plugin.runtime.device._clock import StepClock
-from dspark_plugin.scheduler._controller import Controller
+from dspark_plugin.scheduler._controller import Controller, Plan
 from dspark_plugin.scheduler.cost._fit import Samples
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support.prompts import PROMPTS
@@ -106,11 +106,11 @@ def reference_budgets(profile):
     budgets, plan = [], Controller.plan
     with mock.patch.object(Controller, "plan", lambda *args: (made := plan(*args), budgets.append(made.budget))[0]):
         decoder = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak", device="cpu")
-        list(decoder.generate(PLANNED_PROMPTS, profile=profile, batch_size=1, max_new_tokens=96))
+        list(decoder.generate(PLANNED_PROMPTS, profile=profile, copy=False, batch_size=1, max_new_tokens=96))
     assert len(set(budgets)) > 2
     return budgets
 
 
-def pausing(plan, paused):
+def pausing(paused):
     """A controller that accepts no draft, so that every position is a round, and drafts nothing while `paused`."""
-    return lambda controller, shape: dataclasses.replace(plan(controller, shape), budget=0, draft=not paused(shape))
+    return lambda controller, shape: Plan(budget=0, draft=not paused(shape))

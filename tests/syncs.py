@@ -57,6 +57,6 @@ def buffers(owner, path=()):
     for name, value in vars(owner).items():
         if isinstance(value, torch.Tensor):
             found[(*path, name)] = value.data_ptr()
-        elif type(value).__name__ in ("OutcomeRing", "BudgetManager", "Calibrator", "HostRing"):
+        elif type(value).__name__ in ("OutcomeRing", "BudgetManager", "Calibrator", "HostRing", "Copier", "History"):
             found |= buffers(value, (*path, name))
     return found

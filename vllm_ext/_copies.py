@@ -53,7 +53,7 @@ def texts(states: Any, batch: Any) -> Texts:
         history=states.all_token_ids.gpu,
         rows=batch.idx_mapping,
         lengths=states.total_len.gpu[batch.idx_mapping],
-        bounds=batch.seq_lens_cpu_upper_bound[: batch.num_reqs].numpy() + 1,
+        bounds=states.num_computed_tokens_np[batch.idx_mapping_np] + batch.num_scheduled_tokens + 1,
     )
 
 

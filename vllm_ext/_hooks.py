@@ -184,7 +184,7 @@ HOOKS = (
     Hook("vllm.config.compilation:CompilationConfig", "max_cudagraph_capture_size max_decode_cudagraph_capture_tokens"),
     Hook("vllm.config.model:ModelConfig", "is_hybrid is_attention_free use_mla"),
     Hook("vllm.config.speculative:SpeculativeConfig", "num_speculative_tokens_per_batch_size"),
-    Hook(f"{_GPU}.states:RequestState", "all_token_ids total_len"),
+    Hook(f"{_GPU}.states:RequestState", "all_token_ids total_len num_computed_tokens_np"),
     Hook(f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache", "values"),
     # Sampled traffic.
     Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method"),

@@ -22,6 +22,12 @@ def count(most: int) -> Callable[[str], int]:
     return parse
 
 
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() == "true"
+
+
 def parts(text: str) -> list[str]:
     return re.split(r"[,;\s]+", text.strip(",; "))
 

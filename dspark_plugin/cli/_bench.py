@@ -21,7 +21,7 @@ from dspark_plugin.cli._arguments import (
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
 
-_KINDS = ("stock", "fixed", "adaptive", "estimator")
+_KINDS = ("stock", "fixed", "adaptive", "estimator", "ngram", "suffix")
 
 
 def _kinds(text: str) -> set[str]:
@@ -55,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--lengths", type=counts(64), metavar="N,N,...", help="for fixed; by default all under the block"
     )
+    group.add_argument(
+        "--copy-lengths", type=counts(64), default="3,15", metavar="N,N,...", help="for ngram and suffix"
+    )
     group.add_argument("--arm", action="append", default=[], metavar="NAME=FLAGS", help="add one, of the stock engine")
     group.add_argument("--relaunch", action="store_true", help="hold one server at a time, as is always done on a GPU")
 
@@ -79,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
         kinds=args.arms,
         lengths=args.lengths or range(1, launch.block_size),
         added=own,
+        copy_lengths=args.copy_lengths,
         **{name: getattr(args, name) for name in ("repeats", "within", "requests", "relaunch", "engine_arguments")},
     )
     traffic = Traffic(partial(tokens_of, load_tokenizer(args.target)), prompts, args.max_new_tokens)

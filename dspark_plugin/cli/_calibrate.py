@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.commands.calibrate import calibrate, read_rounds
+    from dspark_plugin.commands.calibrate import calibrate, calibrate_copies, read_rounds
     from dspark_plugin.scheduler.confidence import save_calibration
 
     decoding = args.target, args.drafter, args.prompts
@@ -51,7 +51,10 @@ def run(args: argparse.Namespace) -> int:
         f"Measured on {source}: fitted to {fitted.rounds['fitted']} rounds, with {fitted.rounds['held_out']} held out."
     )
     if args.out:
-        save_calibration(args.out, fitted.calibrations[args.method], fitted.calibrations["sts"])
+        copies = calibrate_copies(args.trace or (), args.kind)
+        save_calibration(
+            args.out, fitted.calibrations[args.method].model_copy(update={"copies": copies}), fitted.calibrations["sts"]
+        )
         progress(f"Wrote {args.out}")
     if report:
         write_bytes(report, fitted.html(origin).encode(errors="replace"))

@@ -22,12 +22,16 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(dataclasses.asdict(report)))
         return 0
     print(f"\nMeasured in {ENGINES[report.engine]} on this machine's {report.device}, greedy, one request at a time:\n")
-    rows: list[list[object]] = [["prompt", "domain", "tokens", "accepted length", "verified share", "plain"]]
+    rows: list[list[object]] = [["prompt", "domain", "tokens", "accepted length", "verified share", "plain", "copied"]]
     for each in report.answers:
-        figures = f"{each.accepted_length:.2f}", f"{each.verified_share:.0%}", f"{each.plain_share:.0%}"
+        figures = (
+            f"{each.accepted_length:.2f}",
+            *(f"{share:.0%}" for share in (each.verified_share, each.plain_share, each.copied_share)),
+        )
         rows.append([textwrap.shorten(each.prompt, 46, placeholder=" ..."), each.domain, each.tokens, *figures])
     print(as_text(rows))
     print("\naccepted length: tokens gained per pass of the target; plain decoding gains 1")
     print("verified share:  the drafts that the scheduler judged worth verifying")
     print("plain:           the passes before which it judged that drafting would not pay")
+    print("copied:          the tokens that were drafted by copying from the prompt or the answer so far")
     return 0

@@ -9,6 +9,7 @@ from dspark_plugin.cli._arguments import (
     add_context,
     add_loading,
     add_report,
+    boolean,
     count,
     need_torch,
     parts,
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=temperatures, action="extend", metavar="T,T,...", help="default 0")
     add_context(parser)
     parser.add_argument("--draft-window", type=parts, default="auto", metavar="W,W,...", help="auto, off or a number")
+    parser.add_argument("--copy", type=boolean, default=False, metavar="true", help="decode again with copies too")
     parser.add_argument("--max-new-tokens", type=count(2**20), default=96, help="default 96")
     parser.add_argument("--batch-size", type=count(4096), default=8, help="default 8")
     parser.add_argument("--seed", type=int, default=0)
@@ -44,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
     need_torch()
     from dspark_plugin.commands.evaluate import compare, report_page, report_text
 
-    options = {name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device")}
+    options = {
+        name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device", "copy")
+    }
     heats = list(dict.fromkeys(args.temperature or [0.0]))
     report = compare(
         args.target, drafters, prompts, heats, contexts=args.context, windows=windows or ["auto"], **options

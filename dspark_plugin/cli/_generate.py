@@ -8,7 +8,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import need_torch
+from dspark_plugin.cli._arguments import boolean, need_torch
 from dspark_plugin.support.prompts import read_prompts
 
 _LOADING = ("dtype", "device", "target_revision", "drafter_revision")
@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--policy", help="auto (default), fixed, cap-accept, threshold or early-stop")
     group.add_argument("--budget-fraction", type=float, help="under fixed, the share of drafts to verify; default 1")
     group.add_argument("--threshold", type=float, help="under threshold, the least confidence to verify; default 0.5")
-    group.add_argument("--copy", type=str.lower, choices=["true", "false"], help="under auto; default true")
+    group.add_argument(
+        "--copy", type=boolean, metavar="false", help="under auto, drafts are copied too unless this is false"
+    )
     group.add_argument("--profile", metavar="FILE", help="costs; by default a few rounds are timed first")
     group.add_argument("--calibration", metavar="FILE")
     group.add_argument("--batch-size", type=int, help="default 8")
@@ -65,8 +67,6 @@ def run(args: argparse.Namespace) -> int:
     def given(names: Container[str]) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names}
 
-    if "copy" in args:
-        args.copy = args.copy == "true"
     prompts = read_prompts(args.prompts) if "prompts" in args else args.prompt
     need_torch()
     from dspark_plugin.decoding import Decoder, Sampling

@@ -23,6 +23,8 @@ class Span:
     queries: int
     length: int
     causal: bool
+    tree: torch.Tensor | None = None
+    """[queries, queries]: which of the others each query sees, if its drafts branch."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ def _group(spans: Sequence[Span], window: int | None, heads_per_kv_head: int) ->
     hidden = (key_positions >= length)[:, None, :] | (causal[..., None].bool() & (ahead > 0))
     if window is not None:
         hidden |= ahead.abs() >= window
+    for row, span in enumerate(spans):
+        if span.tree is not None:
+            hidden[row, : span.queries, int(keys[row]) - span.queries : int(keys[row])] |= ~span.tree
     mask = None
     if hidden.any():
         mask = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(heads_per_kv_head, dim=1)[:, None]

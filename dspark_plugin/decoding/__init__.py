@@ -3,5 +3,6 @@
 from dspark_plugin.support import InputError
 
 from ._decoder import Decoder, Generation
+from ._policies import WholeCopies
 from ._sampling import Sampling
 from ._target import Prompt, Target

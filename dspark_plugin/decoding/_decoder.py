@@ -68,6 +68,8 @@ class Decoder:
         self._drafter = load_drafter(checkpoint, self._target.model, window)
         self._timed: dict[int, CostModel] = {}
         self._lap: Lap = no_lap
+        self._rule: Policy | None = None
+        """In place of the one that is asked for."""
 
     def generate(
         self,
@@ -102,7 +104,7 @@ class Decoder:
             for number, prompt in enumerate(prompts, 1)
         ]
         given = {"budget_fraction": budget_fraction, "profile": profile, "calibration": calibration, "copy": copy}
-        rule = self._policy(policy, threshold, given, max(1, min(batch_size, len(requests))))
+        rule = self._rule or self._policy(policy, threshold, given, max(1, min(batch_size, len(requests))))
         return (
             generation
             for first in range(0, len(requests), batch_size)

@@ -1,14 +1,24 @@
 """How much of each block the reference decoder verifies."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler import Controller, Outcome, StepShape, allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler import (
+    Controller,
+    Options,
+    Outcome,
+    Plan,
+    StepShape,
+    allocate,
+    early_stop,
+    survival,
+    threshold,
+)
 from dspark_plugin.scheduler.confidence import COPY_SIZE, Calibration
-from dspark_plugin.scheduler.cost import CostModel
+from dspark_plugin.scheduler.cost import CostModel, Graphs, LiveCost
 
 Lengths = NDArray[np.intp]  # [requests]
 Choice = tuple[NDArray[np.bool_], Lengths, Lengths]
@@ -57,6 +67,27 @@ class Controlled(Policy):
     @property
     def copies(self) -> bool:
         return self.controller.sources.copies is not None
+
+
+class WholeCopies(Controlled):
+    """The controller's choice of source, with every block verified whole: what drafts give if verifying is free."""
+
+    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+        block_size = confidence_logits.shape[1]
+        plan = Plan(budget=0, copy=True, reach=max(COPY_SIZE, block_size))
+        copied, _ = self.controller.sources.blocks(shape, plan, confidence_logits, matched)
+        lengths = np.where(copied, plan.reach, block_size)
+        return copied, lengths, lengths
+
+    @classmethod
+    def learning(cls, block_size: int) -> Self:
+        cost, identity = LiveCost(None, block_size=block_size, graphs=Graphs()), Calibration.identity(block_size)
+        size = max(COPY_SIZE, block_size)
+        return cls(Controller(options=Options(), calibration=identity, cost=cost, ragged=True, copy_size=size))
+
+    def observe(self, outcome: Outcome) -> None:
+        self.controller.sources.count_step(outcome)
+        self.controller.sources.learn(outcome, 0.0, learns=True)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     elif "sglang.srt.managers.scheduler" in sys.modules:  # every process resolves the arguments that it is given
         from sglang_ext.cpu._worker import prepare_process
 
-        prepare_process(lora=bool(args.enable_lora or args.lora_paths))
+        prepare_process(
+            lora=bool(args.enable_lora or args.lora_paths), trees=str(args.speculative_algorithm).upper() == "NGRAM"
+        )
     original(args)
 
 

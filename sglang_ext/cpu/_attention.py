@@ -66,10 +66,11 @@ class TorchAttention(TorchNativeAttnBackend):
 
     def _plan(self, batch: Any, window: int | None, causal: bool, heads: int, kv_heads: int) -> _Plan:
         queries, lengths = _queries_and_lengths(batch)
+        trees = _trees(batch, queries, lengths)
         spans = [
-            Span(request, end - count, count, length, causal)
-            for request, end, count, length in zip(
-                batch.req_pool_indices.tolist(), accumulate(queries), queries, lengths, strict=True
+            Span(request, end - count, count, length, causal, tree)
+            for request, end, count, length, tree in zip(
+                batch.req_pool_indices.tolist(), accumulate(queries), queries, lengths, trees, strict=True
             )
         ]
         plan = []
@@ -85,6 +86,14 @@ class TorchAttention(TorchNativeAttnBackend):
             return slots
         super().init_forward_metadata(SimpleNamespace(out_cache_loc=slots.flatten()))
         return self.swa_out_cache_loc.view_as(slots).long()
+
+
+def _trees(batch: Any, queries: list[int], lengths: list[int]) -> list[Tensor | None]:
+    """SGLang's n-gram method verifies a tree. Its mask has a row for each draft, over the whole context."""
+    if not batch.forward_mode.is_target_verify() or (mask := batch.spec_info.custom_mask) is None:
+        return [None] * len(queries)
+    masks = mask.split([count * length for count, length in zip(queries, lengths, strict=True)])
+    return [own.view(count, -1)[:, -count:] for own, count in zip(masks, queries, strict=True)]
 
 
 def _queries_and_lengths(batch: Any) -> tuple[list[int], list[int]]:

@@ -1,7 +1,5 @@
 """DSPARK_CPU=graphs: SGLang's own graph runner and GPU attention back ends, on the stand-in for a CUDA graph."""
 
-import importlib
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,6 +12,7 @@ from sglang.srt.runtime_context import get_disagg, get_exec
 
 from dspark_plugin.cpu import Graph, capture, capturing, kernel
 from dspark_plugin.runtime import Hook
+from sglang_ext.cpu._trees import import_without_kernels
 
 _RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
 _ATTENTION = "sglang.srt.layers.attention"
@@ -68,14 +67,7 @@ GRAPH_HOOKS = (
 
 def stand_in_for_cuda() -> None:
     """Call before the hooks are checked."""
-    # That back end imports one compiled kernel, for tree drafts. The rest of SGLang must still find the package absent.
-    kernels: Any = SimpleNamespace(merge_state_v2=None)
-    sys.modules.setdefault("sgl_kernel", kernels)
-    try:
-        importlib.import_module(f"{_ATTENTION}.flashattention_backend")
-    finally:
-        if sys.modules["sgl_kernel"] is kernels:
-            del sys.modules["sgl_kernel"]
+    import_without_kernels(f"{_ATTENTION}.flashattention_backend", "merge_state_v2")
     vars(torch.cuda).update(CUDAGraph=Graph, is_current_stream_capturing=capturing)
     vars(torch.cpu).update(graph=capture, graph_pool_handle=lambda: (0, 0), is_current_stream_capturing=capturing)
 

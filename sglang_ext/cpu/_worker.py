@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_schedule, get_server_args
 
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import Hook, cpu_captures_graphs, cpu_interprets_all_kernels, install
+from sglang_ext.cpu._trees import tree_hooks
 
 _DEFAULT_KV_BYTES = 2 * 2**30
 
@@ -54,9 +55,9 @@ _KERNEL_HOOKS = (
 
 
 @functools.cache
-def prepare_process(*, lora: bool) -> None:
+def prepare_process(*, lora: bool, trees: bool) -> None:
     prepare_interpreter()
-    hooks: tuple[Hook, ...] = _HOOKS
+    hooks: tuple[Hook, ...] = _HOOKS + (tree_hooks() if trees else ())
     if cpu_captures_graphs():
         from sglang_ext.cpu._graphs import GRAPH_HOOKS, stand_in_for_cuda
 

@@ -54,14 +54,20 @@ def test_each_thing_that_went_wrong_or_was_not_tested_is_one_finding(place, chan
 
 def test_a_server_follows_the_drill_as_it_changes(tmp_path):
     choose_drill(drill_file := tmp_path / "drill", "whole blocks")
-    given = {"options": Options(), "calibration": Calibration.identity(7), "cost": None, "ragged": False}
-    controller = DrilledController(drill_file, **given, lengths=(0, 1, 3, 7), drafting=Drafting.AT_START)
+    given = {
+        "options": Options(),
+        "calibration": Calibration.identity(7),
+        "cost": None,
+        "ragged": False,
+        "copy_size": 15,
+    }
+    controller = DrilledController(drill_file, **given, lengths=(0, 1, 3, 7, 15), drafting=Drafting.AT_START)
     taken = []
     for name in DRILLS:
         choose_drill(drill_file, name)
-        plans = [controller.plan(StepShape.decoding("ab", 7, 9)) for _ in range(4)]
-        taken.append([plan.length if plan.draft else None for plan in plans])
-    assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7]]
+        plans = [controller.plan(replace(StepShape.decoding("ab", 7, 9), reach=15)) for _ in range(4)]
+        taken.append([plan.length if plan.draft or plan.reach else None for plan in plans])
+    assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7], [15, 7, 3, None]]
 
 
 def test_the_plain_server_gets_every_flag_but_those_of_speculation():

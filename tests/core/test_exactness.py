@@ -9,7 +9,7 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -18,7 +18,7 @@ import pytest
 from dspark_plugin.scheduler import Outcome, StepShape, allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence._calibration import Calibration
+from dspark_plugin.scheduler.confidence import Calibration, prefers_copy
 from dspark_plugin.scheduler.cost import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
@@ -290,6 +290,46 @@ def test_under_block_verification_a_slots_label_does_not_depend_on_where_its_blo
             )
 
         assert survives(1, 1) == survives(1, 2) == survives(1, 3) > survives(2, 2) == survives(2, 3)
+
+
+def with_copies(pair, choose, budget, verify, *, one_hot=True):
+    """The law of a round's first three tokens. The drafter has two slots, and the copy, of 1 0 1, has three."""
+    copy, law = (1, 0, 1), defaultdict(Fraction)
+    chances = np.array([[Fraction(1, 2), Fraction(5, 8), Fraction(3, 4)]])
+    for block in sequences(2):
+        confidences = np.array([[pair.confidence[block[:k]] for k in range(2)]])
+        copied = choose(chances, confidences, block)
+        drafts = (copy if copied else block + copy[2:])[:budget]
+        certain = {
+            drafts[:k]: tuple(Fraction(token == drafts[k]) for token in TOKENS)
+            for k in range(0 if copied else 2, len(drafts))
+        }
+        own = replace(pair, drafter=pair.drafter | certain) if one_hot else pair
+        for emitted, chance in verify(own, (), drafts).items():
+            for end in sequences(max(3 - len(emitted), 0)):
+                rest = chance_of(pair.target, emitted, end)
+                law[(emitted + end)[:3]] += chance_of(pair.drafter, (), block) * chance * rest
+    return sum(abs(law[text] - chance_of(pair.target, (), text)) for text in sequences(3)) / 2
+
+
+@pytest.mark.parametrize("verify", [verified, verified_as_a_block])
+def test_the_choice_of_source_has_no_bias_where_one_by_the_sampled_token_has(verify):
+    chosen = set()
+
+    def ours(copies, drafts, block):
+        chosen.add(made := prefers_copy(copies, drafts, Fraction(1, 10))[0])
+        return made
+
+    controls = {
+        "by the sampled token": lambda copies, drafts, block: block[0] == 1,
+        "by later confidences": lambda copies, drafts, block: survival(copies).sum() > survival(drafts).sum(),
+    }
+    cases = [(Pair.random(random.Random(seed), 5), budget) for seed in range(30) for budget in (1, 2, 3)]
+    assert {with_copies(pair, ours, budget, verify) for pair, budget in cases} == {0}
+    assert chosen == {True, False}
+    for control in controls.values():
+        assert max(with_copies(pair, control, budget, verify) for pair, budget in cases) > Fraction(1, 100)
+    assert max(with_copies(pair, ours, budget, verify, one_hot=False) for pair, budget in cases) > Fraction(1, 100)
 
 
 def test_a_threshold_has_no_bias():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dspark_plugin.cli import main
-from dspark_plugin.commands.plan import _workload
+from dspark_plugin.commands import plan as planning
 from dspark_plugin.commands.plan._workload import replayed, synthetic
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.scheduler.confidence._trace import Trace, load_recording, load_trace, plain_line
@@ -80,7 +80,7 @@ def test_text_on_which_the_server_stopped_drafting_counts_by_its_plain_rounds(tm
     for plain_steps, wanted in ((0, 5.45), (49, 1.72)):
         hard = "".join(step(500 + number, -6.0, 0) + plain_line(0, 4, 9) * plain_steps for number in range(60))
         (tmp_path / "t.jsonl").write_text(easy + hard)
-        assert _workload.recorded(load_recording(tmp_path / "t.jsonl")).accepted_length == pytest.approx(
+        assert planning.recorded(load_recording(tmp_path / "t.jsonl")).accepted_length == pytest.approx(
             wanted, abs=0.06
         )
 

@@ -3,6 +3,7 @@
 import functools
 import json
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -16,6 +17,7 @@ from transformers import (
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder, InputError, Sampling, _batch
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from tests import copying, laws
 from tests.reference.test_drafter import target
 from tests.support import (
     PAIRS,
@@ -216,3 +218,28 @@ def test_penalties_count_the_drafts_before_each_slot():
         for share in (1, 0.001)
     )
     assert whole == one_by_one != [output[:40] for output in OUTPUTS[:3]]
+
+
+def test_copies_keep_greedy_output_and_pass_the_block(tmp_path):
+    decoder = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak", device="cpu")
+    prompts, outputs = ([row[name] for row in copying.repeating()] for name in ("prompt_ids", "output_ids"))
+    given = {
+        "max_new_tokens": copying.NEW_TOKENS,
+        "profile": linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01),
+    }
+    with_copies, without = (list(decoder.generate(prompts, copy=copy, **given)) for copy in (None, False))
+    assert [each.output_ids for each in with_copies] == [each.output_ids for each in without] == outputs
+    assert max(max(each.accepted_drafts_per_round) for each in with_copies) > copying.BLOCK
+    assert not any(any(each.copied_per_round) for each in without)
+
+
+def test_copies_keep_the_law_of_sampled_drafts(tmp_path):
+    decoder = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak", device="cpu")
+    given = {
+        "max_new_tokens": laws.NEW_TOKENS,
+        "profile": linear_profile(tmp_path / "p.json", fixed=1, per_token=0.001),
+    }
+    sampling = Sampling(temperature=1, sample_drafts=True)
+    runs = list(decoder.generate([laws.skewed_prompt(1)] * 1000, sampling, seed=0, batch_size=100, **given))
+    assert chi_square([tuple(each.output_ids) for each in runs], laws.exact_law(1)) > laws.SIGNIFICANCE
+    assert 0.1 < np.mean([copied for each in runs for copied in each.copied_per_round]) < 0.9

@@ -62,7 +62,7 @@ def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path):
         assert most_accepted(sglang) > copying.BLOCK
         drafted = ["confidence_logits" in outcome for outcome in sglang.notes("outcome")]
         assert sum(drafted) < len(drafted) / 2
-        assert "Policy auto with copies of up to 15 tokens" in sglang.startup_line
+        assert "; copies of up to 15 tokens" in sglang.startup_line
 
 
 def answers(sglang):
@@ -82,7 +82,7 @@ def answers(sglang):
 @pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], [TRITON, *FEW_GRAPHS, 8]], ids=["ragged", "widths"])
 def test_penalties_grammars_seeds_the_context_limit_and_retraction(flags, steep):
-    with server("--context-length=160") as sglang:
+    with server(*speculation(policy="plain"), "--context-length=160") as sglang:  # stock would drop the seeds
         wanted = answers(sglang)
     watching = [EVERY_KIND, retract_every_fourth_step]
     with server(*speculation("weak", **steep), "--context-length=160", *flags, spies=watching) as sglang:

@@ -1,6 +1,7 @@
 """SGLang's features on the CPU back end, with trimmed blocks, against plain decoding or Transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from dspark_plugin.decoding import Decoder
 from tests.sglang_engine import spies
-from tests.sglang_engine.servers import server, speculation
+from tests.sglang_engine.servers import EAGER, server, speculation
 from tests.support import PAIRS, expected, with_config, write_json
 
 ROWS = expected()
@@ -135,3 +136,14 @@ def test_a_lora_adapter_under_graphs_gives_what_merged_weights_give(tmp_path):
         outputs = sglang.outputs(PROMPTS[:3] * 2, lora_path=["noise"] * 3 + [None] * 3)
     assert [output["output_ids"] for output in outputs] == adapted + OUTPUTS[:3]
     assert count["replayed_steps"] == count["steps"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="SGLang compiles its n-gram corpus")
+@pytest.mark.parametrize("breadth", [1, 4])
+def test_sglangs_own_n_gram_method_verifies_its_trees_exactly(breadth):
+    flags = "--speculative-algorithm=NGRAM", f"--speculative-ngram-max-bfs-breadth={breadth}"
+    with server(*flags, env=EAGER) as sglang:
+        outputs = sglang.outputs(PROMPTS)
+    assert [output["output_ids"] for output in outputs] == OUTPUTS
+    assert sum(output["meta_info"]["spec_verify_ct"] for output in outputs) < 0.7 * sum(map(len, OUTPUTS))

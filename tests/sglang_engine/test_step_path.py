@@ -176,7 +176,7 @@ def pause_the_second_request():
         lengths.append(shape.context_tokens)
         return lengths.count(lengths[0]) == 2 and shape.context_tokens < lengths[0] + 20
 
-    Controller.plan = pausing(Controller.plan, paused)
+    Controller.plan = pausing(paused)
 
 
 def test_after_a_pause_the_drafter_is_as_if_it_had_never_stopped():

@@ -10,7 +10,7 @@ import torch
 from dspark_plugin.runtime.device._clock import _HostEvent
 from vllm_ext._worker import WorkerSide
 
-_record, _after_verify, _after_draft = _HostEvent.record, WorkerSide.after_verify, WorkerSide.after_draft
+_record, _after_verify, _blocks = _HostEvent.record, WorkerSide.after_verify, WorkerSide.blocks
 
 
 def skewed_record(event):
@@ -20,18 +20,18 @@ def skewed_record(event):
 
 def noted_verify(side, batch, *counts):
     with Path(os.environ["TEST_NOTES"], str(torch.distributed.get_rank())).open("a") as file:
-        print(json.dumps([side._drafts, batch.cu_num_logits.diff().tolist()]), file=file)
+        print(json.dumps([side._proposes, batch.cu_num_logits.diff().tolist()]), file=file)
     _after_verify(side, batch, *counts)
 
 
-def skewed_draft(side):
+def skewed_draft(side, *given, **more):
     confidences = side._speculator.draft_token_confidence_probs
     if torch.distributed.get_rank():
         confidences *= torch.tensor(np.random.default_rng().random(confidences.shape))
-    return _after_draft(side)
+    return _blocks(side, *given, **more)
 
 
-_HostEvent.record, WorkerSide.after_verify, WorkerSide.after_draft = skewed_record, noted_verify, skewed_draft
+_HostEvent.record, WorkerSide.after_verify, WorkerSide.blocks = skewed_record, noted_verify, skewed_draft
 
 
 class Skew:

@@ -49,7 +49,7 @@ def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, acc
         count = copying.check_exact_and_long(greedy(vllm), counted)
     assert max(accepted) > copying.BLOCK
     assert len(passes) < count["steps"] / 2
-    assert "Policy auto with copies of up to 15 tokens" in plugin_log[-1]
+    assert "; copies of up to 15 tokens" in plugin_log[-1]
 
 
 def answers(vllm):

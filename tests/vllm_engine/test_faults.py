@@ -25,7 +25,7 @@ def gauges():
 
 @pytest.mark.parametrize("cause", ["nan", "acceptance"])
 def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, steep, plugin_log):
-    with engine(speculation(options=steep)) as vllm:
+    with engine(speculation(options=steep | {"copy": False})) as vllm:
         weight, step, steps = vllm.runner.speculator.model.model.norm.weight.data, vllm.llm.llm_engine.step, []
         sound = weight.clone()
         with counted() as before:

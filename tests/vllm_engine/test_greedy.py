@@ -78,7 +78,10 @@ def test_a_budget_of_nothing(mode):
 def test_cap_accept_accepts_what_auto_would(steep):
     counts = {}
     for policy in ("auto", "cap-accept"):
-        with engine(speculation(options=steep | {"policy": policy})) as vllm, counted() as counts[policy]:
+        with (
+            engine(speculation(options=steep | {"policy": policy, "copy": False})) as vllm,
+            counted() as counts[policy],
+        ):
             vllm.generate(PROMPTS)
     for name in ("rounds", "accepted_tokens"):
         assert counts["cap-accept"][name] == counts["auto"][name]

@@ -14,6 +14,7 @@ from vllm_ext.cpu._kernels import TORCH_KERNELS, Switch, _noise, switches
 
 pytestmark = pytest.mark.slow
 SCRATCH = {"survival"}  # parameters that only the kernel needs
+HOST_STATE = "_staged", "_num_dirty", "new_slots", "num_steps"
 
 
 def state(value, depth=3):
@@ -26,14 +27,13 @@ def state(value, depth=3):
     elif depth and type(value).__module__.startswith("vllm.") and "Pool" not in type(value).__name__:
         yield value
         for name in getattr(value, "__dict__", None) or getattr(value, "__slots__", ()):
-            yield from state(getattr(value, name), depth - 1)
+            if name not in ("scratch", "vllm_config", "speculative_config"):
+                yield from state(getattr(value, name), depth - 1)
 
 
 def snapshot(parts):
     def fields(part):
-        return {
-            k: copy.copy(v) for k, v in getattr(part, "__dict__", {}).items() if k.startswith(("_staged", "_num_dirty"))
-        }
+        return {k: copy.copy(v) for k, v in getattr(part, "__dict__", {}).items() if k.startswith(HOST_STATE)}
 
     return [part.clone() if isinstance(part, torch.Tensor) else fields(part) for part in parts]
 
@@ -114,9 +114,14 @@ def test_every_torch_kernel_equals_the_engines(compared, tmp_path):
             speculation(options=half, model=masks_predict, draft_sample_method="greedy"),
             {"model": windowed, "model_impl": "transformers"},
         ),
+        ({"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 4, "num_speculative_tokens": 5}, {}),
     ]:
         with engine(spec, **limits, **more, **EAGER) as vllm:
             traffic(vllm, laps=2 if more else 1)
+    suffix = {"method": "suffix", "num_speculative_tokens": 5, "suffix_decoding_corpus_tokens": 512}
+    with engine(suffix | {"enable_adaptive_verification": True}, **limits) as vllm:
+        traffic(vllm, laps=3)  # so that earlier answers vote
+        assert vllm.runner.speculator.accept_stats[9:].any()
     assert all(switch.fits for switch in switches().values())
     assert [name for name, in_torch in TORCH_KERNELS.items() if compared[in_torch] < 3] == []
 

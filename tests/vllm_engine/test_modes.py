@@ -114,7 +114,13 @@ def test_a_back_end_whose_graphs_have_one_length_is_ragged_only_without_them(eag
 
 
 @pytest.mark.parametrize(
-    ("options", "lengths"), [({}, (0, 1, 3, 7)), ({"budget_fraction": 0.7}, (5, 7)), ({"policy": "fixed"}, (7,))]
+    ("options", "lengths"),
+    [
+        ({}, (0, 1, 3, 7, 15)),
+        ({"copy": False}, (0, 1, 3, 7)),
+        ({"budget_fraction": 0.7}, (5, 7)),
+        ({"policy": "fixed"}, (7,)),
+    ],
 )
 def test_one_length_has_graphs_for_the_lengths_that_its_policy_takes(options, lengths, steep, monkeypatch):
     taken, plan = set(), Controller.plan

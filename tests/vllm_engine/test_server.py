@@ -72,9 +72,8 @@ def test_the_main_job():
     assert (info["mode"], info["policy"]) == ("ragged", "auto")
     assert info["profile"] in log
     # How many rounds draft depends on this machine's timings, but these hold for any number.
-    assert count["dspark_proposed_tokens_total"] == 5 * (
-        count["dspark_rounds_total"] - count["dspark_plain_rounds_total"]
-    )
+    drafted = count["dspark_rounds_total"] - count["dspark_plain_rounds_total"]
+    assert drafted <= count["dspark_proposed_tokens_total"] <= 15 * drafted
     assert count["dspark_accepted_tokens_total"] == count["vllm:spec_decode_num_accepted_tokens_total"]
     assert count["dspark_replayed_steps_total"] > 0.9 * count["dspark_steps_total"]
     assert memory < 8 * 2**30

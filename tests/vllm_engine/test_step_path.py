@@ -107,7 +107,7 @@ def test_an_exception_in_the_controller_fails_no_request(method, mode, steep, mo
 def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     """Every budget is the controller's, and is spent on the best slots by calibrated survival."""
     content = {"format": "dspark-calibration", "version": 1, "scale": [0.5, 0.3] * 4, "bias": [1, -1, 0, 0.5] * 2}
-    options = steep | {"calibration": str(write_json(tmp_path / "c.json", content))}
+    options = steep | {"copy": False, "calibration": str(write_json(tmp_path / "c.json", content))}
     budgets, outcomes = [], []
     plan, observe = Controller.plan, Controller.observe
     monkeypatch.setattr(Controller, "plan", lambda *args: (made := plan(*args), budgets.append(made.budget))[0])

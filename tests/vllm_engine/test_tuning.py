@@ -48,7 +48,9 @@ def test_it_learns_and_changes_no_token(mode, steep, steps, monkeypatch):
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path, steps):
     """The SGLang adapter is held to the same list."""
     profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002, draft=1e-6)
-    with engine(speculation("weak", options={"profile": str(profile), "learn": False}), **SYNC, **EAGER) as vllm:
+    with engine(
+        speculation("weak", options={"profile": str(profile), "learn": False, "copy": False}), **SYNC, **EAGER
+    ) as vllm:
         for prompt in PLANNED_PROMPTS:
             vllm.generate([prompt])
     assert [plan.budget for shape, plan in steps["plans"] if shape.blocks] == reference_budgets(profile)
@@ -56,7 +58,7 @@ def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path, steps)
 
 def test_after_a_pause_the_drafter_is_as_if_it_had_never_stopped(steep, steps, monkeypatch):
     until, runs = 0, []
-    monkeypatch.setattr(Controller, "plan", pausing(Controller.plan, lambda shape: shape.context_tokens < until))
+    monkeypatch.setattr(Controller, "plan", pausing(lambda shape: shape.context_tokens < until))
     with engine(speculation(options=steep), enable_prefix_caching=False, **SYNC) as vllm:
         for until in (0, len(PROMPTS[0]) + 19):  # noqa: B007
             steps["outcomes"].clear()

@@ -1,6 +1,6 @@
 """`dspark bench`."""
 
-from ._arms import CONTROL, Arm, added, fixed, plugin
+from ._arms import CONTROL, Arm, added, fixed, lookups, plugin
 from ._figures import Figures, Limits
 from ._report import BenchReport
 from ._run import Design, Match, Results, compare, room_for

@@ -1,8 +1,9 @@
 """The servers that are compared. All but the last are the stock engine."""
 
+import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -31,6 +32,8 @@ class Arm:
     """The only one that it runs at, if it is tuned for one."""
     learns: bool = True
     """Or may, and so gets time to at each load."""
+    flushed: bool = False
+    """Its caches are emptied before each turn."""
 
 
 def added(text: str) -> Arm:
@@ -76,6 +79,38 @@ def adaptive(
     save_calibration(sts, temperatures, temperatures)
     with_sts = [*flags, f"--speculative-dspark-confidence-sts-path={sts}"]
     return [Arm("stock-adaptive", with_sts, env, context=context, learns=False), estimator]
+
+
+def lookups(launch: EngineCommand, kinds: Collection[str], lengths: Sequence[int], *, repeats: bool) -> list[Arm]:
+    """The engine's own drafts from earlier text. All slots are verified, so each takes even the briefest match.
+
+    Some draft from earlier answers too. If a prompt `repeats`, that would flatter them, and they are made to forget.
+    """
+    if launch.engine == "sglang":
+        flags = ["--speculative-algorithm=NGRAM", "--speculative-ngram-max-bfs-breadth=1"]  # one long chain
+        return [
+            Arm(
+                f"stock-ngram-{n}",
+                [*flags, f"--speculative-num-draft-tokens={n + 1}"],
+                drafts=n,
+                learns=False,
+                flushed=repeats,
+            )
+            for n in lengths
+            if "ngram" in kinds
+        ]
+    suffix: dict[str, object] = {"method": "suffix"} | ({"suffix_decoding_corpus_tokens": 0} if repeats else {})
+    methods: dict[str, dict[str, object]] = {
+        "ngram": {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8},
+        "suffix": suffix,
+    }
+    configs = {f"{kind}-{n}": (methods[kind], n) for kind in methods if kind in kinds for n in lengths}
+    if "suffix" in kinds:
+        configs["suffix-adaptive"] = suffix | {"enable_adaptive_verification": True}, max(lengths)
+    return [
+        Arm(f"stock-{name}", ["--speculative-config", json.dumps(config | {"num_speculative_tokens": n})], learns=False)
+        for name, (config, n) in configs.items()
+    ]
 
 
 def plugin(launch: EngineCommand) -> Arm:

@@ -7,9 +7,9 @@ from pathlib import Path
 from dspark_plugin.commands.bench._pausing import PausableServer
 from dspark_plugin.commands.calibrate import FEWEST_ROUNDS
 from dspark_plugin.commands.load import Cell, Traffic, take_steps
-from dspark_plugin.commands.plan import Scene, oracle, plain, replayed
+from dspark_plugin.commands.plan import Scene, Workload, oracle, plain, recorded, replayed
 from dspark_plugin.commands.profile import learning_path, saved_profile
-from dspark_plugin.scheduler.confidence import Kind, Trace, load_trace
+from dspark_plugin.scheduler.confidence import Kind, Trace, load_recording
 from dspark_plugin.scheduler.cost import Profile
 
 _STEPS = 100  # at each load
@@ -19,6 +19,7 @@ _STEPS = 100  # at each load
 class Rehearsal:
     profile: Profile
     trace: Trace
+    with_copies: Workload | None = None
 
     def allowed_speed_up(
         self, cell: Cell, traffic: Traffic, answer_tokens: float, accepted_length: float | None
@@ -30,7 +31,8 @@ class Rehearsal:
         own_kind = self.trace.kinds == (Kind.SAMPLED if cell.temperature else Kind.GREEDY)
         if len(rounds := self.trace if accepted_length else self.trace.select(own_kind)) < FEWEST_ROUNDS:
             return None
-        workload = replayed(rounds).at_length(accepted_length) if accepted_length else replayed(rounds)
+        workload = self.with_copies or replayed(rounds)
+        workload = workload.at_length(accepted_length) if accepted_length else workload
         cost, users = replace(self.profile.cost, ragged_seconds=0.0), cell.concurrency
         context = traffic.cached_length(cell.context)
         scene = Scene(cost=cost, workload=workload, concurrency=users, context=context)
@@ -48,4 +50,5 @@ def rehearse(server: PausableServer, traffic: Traffic, cells: list[Cell], trace:
     temperatures = cycle(sorted({cell.temperature for cell in cells}))
     for load, temperature in zip(sorted({replace(cell, temperature=0) for cell in cells}), temperatures, strict=False):
         take_steps(server, traffic, replace(load, temperature=temperature), _STEPS)
-    return Rehearsal(saved_profile(server, traffic, path), load_trace(trace))
+    profile, recording = saved_profile(server, traffic, path), load_recording(trace)
+    return Rehearsal(profile, recording.drafted, recorded(recording) if recording.copied else None)

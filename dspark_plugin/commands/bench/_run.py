@@ -18,6 +18,7 @@ from dspark_plugin.commands.bench._pausing import PausableServer
 from dspark_plugin.commands.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.commands.bench._servers import Servers
 from dspark_plugin.commands.load import Cell, Traffic, Turn, take_turn, take_turns
+from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import EngineError, InputError
 from dspark_plugin.support.reports import progress
 
@@ -41,8 +42,14 @@ class Design:
     """In a repeat, at least."""
     relaunch: bool
     engine_arguments: Sequence[str]
+    copy_lengths: Sequence[int] = (COPY_SIZE,)
     within: float | None = None
     """With it, `repeats` is the most: a cell ends once the control's interval is this near to 1."""
+
+    def repeats_prompts(self, traffic: Traffic) -> bool:
+        """With several users, others keep up the load before and after those that are counted."""
+        one_user = [cell.concurrency for cell in self.cells] == [1]
+        return not one_user or self.repeats * self.requests + 1 > len(traffic)  # one more warms a server
 
     def questions(self, cell: Cell, repeat: int) -> range:
         count = max(self.requests, cell.concurrency)
@@ -109,6 +116,12 @@ def _chosen(launch: EngineCommand, traffic: Traffic, design: Design, results: Re
             arms += [arm for arm in trimming if arm.name in wanted]
         except InputError as error:
             results.failed |= dict.fromkeys(sorted(wanted), str(error))
+    for arm in _arms.lookups(launch, design.kinds, design.copy_lengths, repeats=design.repeats_prompts(traffic)):
+        users = max(cell.concurrency for cell in design.cells)
+        if arm.flushed and len(traffic) < (needed := max(design.requests, users) + 2 * users * (users > 1)):
+            results.failed[arm.name] = f"it drafts from earlier answers, so it needs {needed} different --prompts"
+        else:
+            arms.append(arm)
     return [*arms, *design.added, _arms.plugin(launch)]
 
 
@@ -164,6 +177,8 @@ class Match:
                     raise server
                 self._warm(arm, server, cell)
                 with server.awake():
+                    if arm.flushed:
+                        server.get("/flush_cache")
                     ready.append((arm, server, _readings.drafts_so_far(server, arm.drafts)))
         return ready
 

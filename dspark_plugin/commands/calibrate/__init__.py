@@ -2,4 +2,4 @@
 
 from ._calibrating import FEWEST_ROUNDS, calibrate
 from ._fit import METHODS
-from ._rounds import read_rounds, rounds_of
+from ._rounds import calibrate_copies, read_rounds, rounds_of

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dspark_plugin.scheduler.confidence import Kind, Trace, load_trace
+from dspark_plugin.commands.calibrate._fit import METHODS
+from dspark_plugin.scheduler.confidence import Calibration, Kind, Trace, load_recording, load_trace
 from dspark_plugin.support import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +32,19 @@ def read_rounds(paths: Sequence[Path], kind: str | None) -> Trace:
 
 
 def _trace(path: Path, kind: str | None) -> Trace:
-    trace = load_trace(path)
+    return _of_kind(load_trace(path), kind)
+
+
+def calibrate_copies(paths: Sequence[Path], kind: str | None) -> Calibration | None:
+    """From those that are traces with copies in them."""
+    traces = (load_recording(path).copied for path in paths if path.suffix.lower() != ".pt" and not path.is_dir())
+    if not (parts := [_of_kind(trace, kind) for trace in traces if trace]):
+        return None
+    rounds = Trace.join(parts)
+    return METHODS["scale-bias"](rounds.select(rounds.verify_lens > 0))
+
+
+def _of_kind(trace: Trace, kind: str | None) -> Trace:
     return trace.select(trace.kinds == Kind[kind.upper()] if kind else trace.kinds != Kind.CONSTRAINED)
 
 

@@ -54,7 +54,7 @@ def judge(drills: Sequence[Drilled], *, schedules: bool) -> Iterator[Finding]:
             yield Finding(
                 "fault", "serve", cause, "If the type is float16, try bfloat16. Otherwise report this as a bug"
             )
-    plain, trimmed, whole, _, past = drills
+    plain, trimmed, whole, *_, past = drills
     if not whole.verified_tokens:
         fix = "Leave the engine's metrics on, and give --prompts whose answers are longer than one token"
         yield Finding(

@@ -14,9 +14,13 @@ def _groups(run: Run) -> dict[str, Run]:
 
 def length_rows(report: dict[str, Any]) -> list[list[object]]:
     rows: list[list[object]] = [["drafter", "temperature", "domain", "rounds", "accepted length", "standard error"]]
+    keys = ["rounds", "accepted_length", "standard_error"]
+    if "copied_rounds" in report["runs"][0]:
+        rows[0] += ["with copies", "copied rounds"]
+        keys += ["accepted_length_with_copies", "copied_rounds"]
     for run in report["runs"]:
         for domain, group in _groups(run).items():
-            figures = (group[key] for key in ("rounds", "accepted_length", "standard_error"))
+            figures = (group[key] for key in keys)
             rows.append([run["drafter"], f"{run['temperature']:g}", domain, *figures])
     return rows
 

@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from dspark_plugin.commands.calibrate import rounds_of
 from dspark_plugin.commands.evaluate._contexts import by_context
-from dspark_plugin.decoding import Decoder, Generation, Sampling, Target
+from dspark_plugin.decoding import Decoder, Generation, Sampling, Target, WholeCopies
 from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.scheduler import threshold
@@ -68,6 +68,7 @@ def compare(
     *,
     contexts: Sequence[int] = (0,),
     windows: Sequence[WindowOption] = ("auto",),
+    copy: bool = False,
     dtype: str,
     device: str,
     **options: Any,
@@ -91,6 +92,8 @@ def compare(
             runs.append(
                 {"drafter": name, "draft_window": window, **_evaluate(decoder, prompts, temperature, **options)}
             )
+            if copy:
+                _add_copies(runs[-1], decoder, prompts, temperature, **options)
     origin = (
         f"Measured with {target} in the reference decoder, on {hardware}: {len(prompts)} prompts, "
         f"at most {options['max_new_tokens']} new tokens, every block verified whole."
@@ -115,6 +118,20 @@ def _evaluate(
         "by_context": by_context((len(each.prompt_ids), each.accepted_drafts_per_round) for each in generations),
         "seconds": {phase: stopwatch.seconds[phase] for phase in PHASES},
     }
+
+
+def _add_copies(
+    run: dict[str, Any], decoder: Decoder, prompts: Sequence[tuple[str, Prompt]], temperature: float, **options: Any
+) -> None:
+    """The prompts are decoded again, with each round taking the drafter's block or a copy as a server would."""
+    decoder._rule = WholeCopies.learning(run["block_size"])
+    generations = list(_decode(decoder, [prompt for _, prompt in prompts], temperature, **options))
+    decoder._rule = None
+    for domain, group in {None: run, **run["domains"]}.items():
+        own = [each for (name, _), each in zip(prompts, generations, strict=True) if domain in (None, name)]
+        accepted = [count for each in own for count in each.accepted_drafts_per_round]
+        group["accepted_length_with_copies"] = _ratio(sum(accepted) + len(accepted), len(accepted))
+        group["copied_rounds"] = _ratio(sum(sum(each.copied_per_round) for each in own), len(accepted))
 
 
 def _summary(generations: Sequence[Generation], block_size: int) -> dict[str, Any]:

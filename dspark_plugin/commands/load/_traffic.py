@@ -46,6 +46,9 @@ class Traffic:
         self._prompts = [(domain, encode(prompt, number)) for number, domain, prompt in mixed]
         self._text = filler([ids for _, ids in self._prompts])
 
+    def __len__(self) -> int:
+        return len(self._prompts)
+
     def question(self, number: int, context: int) -> Question:
         """A prompt that is shorter than `context` gets a stretch of the others in front."""
         lap, place = divmod(number, len(self._prompts))

@@ -97,6 +97,8 @@ class Copier:
             done = True
         if not done:  # any token at all is a sound copy
             packed.zero_(), chances.zero_(), copied.fill_(1)
+            if drafts is not None and rested is None:
+                blocks.tokens[:, : drafts.shape[1]], copied[:] = drafts, 0
         if drafts is not None or calibration is not None:
             self._broadcast(packed)
         return blocks

@@ -115,11 +115,11 @@ def start_controller(
     controller = Controller(cost=learning if live else learning.model, drafting=drafting, **given)
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
-    copying = f" with copies of up to {copy_size} tokens" if options.copies and copy_size else ""
-    line = f"Policy {options.policy}{copying}, {source}{calibrated}"
+    line = f"Policy {options.policy}, {source}{calibrated}"
     if live:
         watchers.append(ProfileWriter(key.path, lambda: _learned(controller, key)))
         line += f"; learning into {key.path}"
+    line += f"; copies of up to {copy_size} tokens" * bool(options.copies and copy_size)
     return GuardedController(controller, watchers), Scheduling(options.policy, line, key.path if live else None)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dspark_plugin.cpu import kernel_with_result
-from vllm_ext.cpu._kernels import _batch, _blocks, _drafting, _sampling
+from vllm_ext.cpu._kernels import _batch, _blocks, _drafting, _lookup, _sampling
 
 _RUNNER = "vllm.v1.worker.gpu."
 
@@ -35,6 +35,8 @@ TORCH_KERNELS: dict[str, Callable[..., Any]] = {
     "spec_decode.rejection_sampler_utils:rejection_sample": _sampling.rejection_sample,
     "spec_decode.dflash.speculator:prepare_dflash_inputs": _drafting.prepare_dflash_inputs,
     "spec_decode.adaptive_verification:assign_draft_token_budget": _drafting.assign_draft_token_budget,
+    "spec_decode.ngram.speculator:NgramGPUSpeculator.propose": _lookup.ngram,
+    "spec_decode.suffix.speculator:SuffixSpeculator.propose": _lookup.suffixes,
 }
 
 
@@ -48,7 +50,8 @@ class Switch:
     @property
     def fits(self) -> bool:
         """A release that adds a parameter may have changed the kernel, and keeps its own."""
-        return set(self.parameters) <= set(inspect.signature(self.in_torch).parameters)
+        own = inspect.signature(self.in_torch).parameters
+        return "more" in own or set(self.parameters) <= set(own)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.on:

@@ -1,0 +1,140 @@
+"""Finding copies, and what the controller makes of them."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit
+
+from dspark_plugin.commands.plan import Scene, SimulatedServer, oracle, recorded, synthetic
+from dspark_plugin.drafter.copies import LONGEST_MATCH, _matching, find_copies
+from dspark_plugin.runtime.serving._recording import append
+from dspark_plugin.runtime.serving._writers import _lines
+from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler.confidence import COPY_SIZE, copy_logits, load_recording
+from dspark_plugin.scheduler.cost import CostModel, Curve
+from dspark_plugin.support import InputError
+from tests.syncs import SyncWatch
+
+COST = CostModel(fixed_seconds=0.05, verify=Curve((0, 1), (0, 0.002)), draft=Curve((1, 2), (0.015, 0.018)))
+
+
+def by_brute_force(text, size):
+    def matched(end):
+        return next(n for n in range(99) if n in (LONGEST_MATCH, end + 1) or text[end - n] != text[-1 - n])
+
+    length, end = max(((matched(end), end) for end in range(len(text) - 1)), default=(0, -1))
+    for at in range(size):
+        text = [*text, text[end + 1 + at]]
+    return text[-size:], length
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_copy_is_what_followed_the_latest_longest_match_in_the_requests_own_text(seed, monkeypatch):
+    monkeypatch.setattr(_matching, "_PAGES_AT_ONCE", 3)
+    rng = random.Random(seed)
+    texts = [rng.choices(range(rng.choice([1, 2, 5, 999])), k=rng.choice([1, 2, 17, 128, 129, 300])) for _ in range(5)]
+    texts[0] += texts[0][:40]
+    history, rows = torch.randint(1000, 1002, (8, 350), dtype=torch.int32), rng.sample(range(8), 5)
+    for row, text in zip(rows, texts, strict=True):
+        history[row, : len(text)] = torch.tensor(text)
+    lengths = np.array(list(map(len, texts)))
+    given = torch.tensor(rows), torch.from_numpy(lengths), lengths + rng.randrange(200)
+    with SyncWatch() as watch:
+        tokens, matched = find_copies(history, *given, 6)
+    assert not watch.syncs
+    assert list(zip(tokens.tolist(), matched.tolist(), strict=True)) == [by_brute_force(text, 6) for text in texts]
+
+
+def test_matching_takes_memory_for_the_texts_there_are_and_no_more_than_a_limit():
+    def largest(lengths):
+        history, sizes = torch.zeros(1, max(lengths), dtype=torch.int32), []
+
+        class Sizes(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                if isinstance(made := func(*args, **kwargs or {}), torch.Tensor):
+                    sizes.append(made.untyped_storage().nbytes())
+                return made
+
+        with Sizes():
+            find_copies(history, torch.zeros(len(lengths), dtype=int), torch.tensor(lengths), np.array(lengths), 15)
+        return max(sizes)
+
+    assert largest([40_000]) == pytest.approx(10 * largest([4000]), rel=0.05)
+    assert largest([40_000] + [100] * 50) < 1.2 * largest([40_000])
+    assert largest([100_000] * 12) == largest([100_000] * 6) < 16 * 2**20
+
+
+def text(drafted, match, odds=0.0):
+    """Blocks of 5 with that accepted length, and copies after matches of this length, likelier by these log-odds."""
+    workload = synthetic(drafted, 5)
+    matched = np.broadcast_to(match, len(workload.kinds))
+    return dataclasses.replace(workload, matched=matched, copy_chances=expit(copy_logits(matched, COPY_SIZE) + odds))
+
+
+def served(workload, users=1, cost=COST, **options):
+    server = SimulatedServer(Scene(cost=cost, workload=workload, concurrency=users, context=512), Options(**options))
+    server.run(300)
+    return server
+
+
+@pytest.mark.parametrize("users", [1, 8])
+def test_in_long_copies_the_draft_pass_is_left_out_and_blocks_pass_the_drafters(users):
+    server = served(text(1.5, 16, odds=1.5), users)
+    step = server.run(300)
+    assert step.drafted < 0.1
+    assert step.verified > 10 * users
+    assert step.tokens_per_s > 0.97 * oracle(server.scene).tokens_per_s
+
+
+@pytest.mark.parametrize("users", [1, 8])
+def test_copies_that_look_good_and_fail_are_learned_and_cost_nothing(users):
+    workload = text(3.5, 16, odds=-7)
+    with_copies, without = (served(workload, users, copy=copy) for copy in (True, False))
+    assert with_copies.run(400).tokens_per_s > 0.98 * without.run(400).tokens_per_s
+    assert np.mean([with_copies.step() and with_copies._plan.reach > 5 for _ in range(100)]) < 0.1
+
+
+def test_both_sources_together_beat_either_alone():
+    workload = text(2.8, np.random.default_rng(0).choice([0, 1, 16], 50_000, p=[0.5, 0.3, 0.2]))
+    alone = dataclasses.replace(workload, chances=0 * workload.chances, logits=workload.logits - 99)
+    rates = [each.run(600).tokens_per_s for each in (served(workload), served(workload, copy=False), served(alone))]
+    assert rates[0] > 1.1 * max(rates[1:])
+
+
+def test_a_plain_server_notices_text_that_repeats_and_a_copying_one_its_end():
+    server = served(hard := text(1.01, 0))
+    assert server.run(100).plain > 0.85
+    server.scene = dataclasses.replace(server.scene, workload=text(1.01, 16, odds=1.5))
+    server.run(30)
+    assert server.run(30).tokens > 5
+    server.scene = dataclasses.replace(
+        server.scene,
+        workload=dataclasses.replace(synthetic(4, 5), matched=hard.matched, copy_chances=hard.copy_chances),
+    )
+    server.run(200)
+    assert server.run(50).drafted > 0.9
+
+
+def test_copies_fill_the_graphs_and_take_no_batch_past_their_end():
+    server = served(text(1.5, 16, odds=3), 8, dataclasses.replace(COST, buckets=(8, 16, 32, 64)))
+    assert max(server.step().verified for _ in range(200)) == 64 - 8
+
+
+def test_a_trace_of_copies_replays_as_the_traffic_that_it_recorded(tmp_path):
+    workload = text(2.5, np.random.default_rng(0).choice([0, 2, 16], 50_000), odds=0.7)
+    server, outcomes = served(workload, 8), []
+    server.observe = lambda outcome: (outcomes.append(outcome), server.controller.observe(outcome))
+    server.run(300)
+    append(tmp_path / "t.jsonl", 5, "".join(_lines(*each) for each in enumerate(outcomes)).encode())
+    again = dataclasses.replace(server.scene, workload=recorded(load_recording(tmp_path / "t.jsonl")))
+    assert oracle(again).tokens_per_s == pytest.approx(oracle(server.scene).tokens_per_s, rel=0.05)
+
+
+def test_copy_belongs_to_auto():
+    assert [Options.parse(given).copies for given in ({}, {"copy": "False"}, {"policy": "fixed"})] == [1, 0, 0]
+    assert not Options.parse({"policy": "cap-accept", "copy": False}).copies
+    with pytest.raises(InputError, match="'copy' needs policy 'auto'"):
+        Options.parse({"policy": "fixed", "copy": True})
