@@ -7,7 +7,16 @@ from typing import Any
 from sglang.srt.environ import envs
 from transformers import PretrainedConfig, Qwen3Config
 
-from dspark_plugin.drafter import Description, WindowOption, added_window, describe_for, window_keys, with_window
+from dspark_plugin.drafter import (
+    Checkpoint,
+    Description,
+    WindowOption,
+    added_window,
+    backbone_keys,
+    describe_for,
+    window_keys,
+    with_window,
+)
 from dspark_plugin.scheduler import Options
 from dspark_plugin.support import InputError
 from sglang_ext._flags import in_flags
@@ -35,7 +44,9 @@ def description_in(config: Any) -> Description | None:
 
 def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
     raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
-    description = describe_for("SGLang", raw, model, logger.warning)
+    description = describe_for(
+        "SGLang", Checkpoint(str(model), kwargs.get("revision")).settled(raw), model, logger.warning
+    )
     verify_window, draft_window = _served.get(str(model), (None, "off"))
     with in_flags():
         window = added_window(description, draft_window)
@@ -67,10 +78,14 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
 
 def _flat_keys(description: Description) -> dict[str, Any]:
     same = ("block_size", "sample_from_anchor", "mask_token_id", "confidence_head_with_markov")
-    return {key: getattr(description, key) for key in same} | {
-        "target_layer_ids": list(description.target_layer_ids),
-        "markov_rank": description.markov_rank or _ZERO_HEAD_RANK,
-        "markov_head_type": description.head if description.markov_rank else "vanilla",
-        # The estimator cannot score a greedy draft. A head of zeros leaves each position's rate to the calibration.
-        "enable_confidence_head": description.enable_confidence_head or envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get(),
-    }
+    return (
+        {key: getattr(description, key) for key in same}
+        | backbone_keys(description)
+        | {
+            "target_layer_ids": list(description.target_layer_ids),
+            "markov_rank": description.markov_rank or _ZERO_HEAD_RANK,
+            "markov_head_type": description.head if description.markov_rank else "vanilla",
+            # The estimator cannot score a greedy draft. A head of zeros leaves each position's rate to the calibration.
+            "enable_confidence_head": description.enable_confidence_head or envs.SGLANG_DSPARK_USE_GREEDY_DRAFT.get(),
+        }
+    )

@@ -8,7 +8,7 @@ import torch
 from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
-from dspark_plugin.runtime.device import Blocks, Texts
+from dspark_plugin.runtime.device import Texts
 
 
 class History:
@@ -38,14 +38,14 @@ class History:
         return Texts(history=self._tokens, rows=batch.req_pool_indices, lengths=batch.seq_lens + 1, bounds=bounds)
 
 
-def with_blocks(proposal: Any, blocks: Blocks, epilogue: Any, *, samples: bool) -> Any:
+def with_blocks(proposal: Any, tokens: Tensor, copied: Tensor, epilogue: Any, *, samples: bool) -> Any:
     """`epilogue` is that of the step's graph, if it has one."""
-    block, tokens = proposal.draft_block, blocks.tokens.contiguous()
+    block, tokens = proposal.draft_block, tokens.contiguous()
     logits = block.corrected_logits if samples and not block.greedy_draft else None
     if logits is not None:  # a copied token is a draw from a law that is all on it
         drafted, own = logits[:, : tokens.shape[1]], min(logits.shape[1], tokens.shape[1])
         logits = logits.new_full((*tokens.shape, logits.shape[2]), -torch.inf).scatter_(2, tokens[..., None], 0)
-        torch.where(blocks.copied[:, None, None], logits[:, :own], drafted, out=logits[:, :own])
+        torch.where(copied[:, None, None], logits[:, :own], drafted, out=logits[:, :own])
     if folded := proposal.folded and epilogue is not None and len(tokens) <= epilogue.max_bs:
         epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
     return msgspec.structs.replace(

@@ -173,6 +173,17 @@ HOOKS = (
     Hook(f"{_EPILOGUE}.begin_step", "verify_lens armed", "sglang_ext._layout:begin_step"),
     Hook(f"{_EXECUTOR}.accept_and_finalize", "folded_accept", "sglang_ext._layout:accept"),
     Hook("sglang.srt.sampling.verify_accept:BlockAccept", "new_seq_lens"),
+    # Steering.
+    Hook(
+        "sglang.srt.managers.tokenizer_manager:TokenizerManager.__init__",
+        "server_args",
+        "sglang_ext._steering:open_front_end",
+    ),
+    Hook("sglang.srt.managers.tokenizer_manager:TokenizerManager", "set_internal_state get_internal_state"),
+    Hook(f"{_SCHEDULER}.set_internal_state", "recv_req", "sglang_ext._steering:set_state"),
+    Hook(f"{_SCHEDULER}.get_internal_state", "recv_req", "sglang_ext._steering:get_state"),
+    Hook("sglang.srt.sampling.sampling_params:SamplingParams", "custom_params"),
+    Hook(_WORKER, "_mask_token_id"),
     # Seeds.
     Hook(
         "sglang.srt.sampling.sampling_params_pool:_any_row_with_seed", "has_seed top_ks", "sglang_ext._seeds:any_seed"

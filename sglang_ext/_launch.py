@@ -60,7 +60,8 @@ class SglangLaunch:
     def widths(self, block_size: int) -> list[int]:
         """Those to add to SGLang's own. Beside ragged graphs, only a plain step and a long copy need one."""
         options = self.settings.options
-        if self.no_widths or (self.mode is not Mode.STATIC and options.policy not in ("auto", "plain")):
+        may_be_plain = options.policy in ("auto", "plain") or options.control
+        if self.no_widths or (self.mode is not Mode.STATIC and not may_be_plain):
             return []
         wanted = wanted_widths(options, block_size) if self.mode is Mode.STATIC else [1]
         wide = [self.copy_size + 1] * (self.copy_size > block_size)
@@ -106,11 +107,13 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     implied = _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
     with in_flags():
         options = Options.parse(implied | typed)
+        if options.control and options.policy == "cap-accept":
+            raise InputError("SGLang builds policy cap-accept into its graphs, so 'control' cannot go with it")
     mode = Mode.CAP_ACCEPT if options.policy == "cap-accept" else Mode.COMPACT
     reason = "the attention back end and every feature in use allow it"
     if insisted:
         wanted, mode, reason = mode, read_ragged_verify_mode(), f"{MODE_VARIABLE} is {os.environ[MODE_VARIABLE]}"
-        contradicts = [flag(name) for name in typed if name != "copy" or options.copy]
+        contradicts = [flag(name) for name in typed if name not in ("copy", "control") or getattr(options, name)]
         if contradicts and mode is not wanted and (mode, options.policy) != (Mode.CAP_ACCEPT, "fixed"):
             raise InputError(f"{contradicts[0]} contradicts {MODE_VARIABLE}={mode.value}: remove one of them")
     else:
@@ -142,7 +145,7 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths)
     vars(args)["_dspark_launch"] = launch
     launch.settle()
-    if options.copies and launch.verifying is not Verifying.WHOLE:
+    if options.may_copy and launch.verifying is not Verifying.WHOLE:
         launch.copy_size = (
             block_size if no_widths or _keeps_to_the_block(resolved, target) else max(block_size, COPY_SIZE)
         )

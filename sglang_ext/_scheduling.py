@@ -4,7 +4,9 @@ Each tensor rank has a scheduler of its own. The first holds the controller and 
 """
 
 import dataclasses
+import logging
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,14 @@ from numpy.typing import NDArray
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import UPKEEP, read_notes
 from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
+from dspark_plugin.runtime.serving import Steering, declines_drafts
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
 from sglang_ext._layout import has_room_for, pads_past_the_context
 from sglang_ext._worker import Step, WorkerSide
+
+logger = logging.getLogger(__name__)
 
 _PREFILL = dataclasses.replace(UPKEEP, timing=Timing.PREFILL)
 
@@ -32,9 +37,11 @@ class SchedulerSide:
         worker_side: WorkerSide | None,
         monitor: Monitor | None,
         export: Exporter | None,
+        steering: Steering | None,
     ) -> None:
-        """Only the first rank has `guard`, `monitor` and `export`. With no `worker_side`, whole blocks are verified."""
-        self.guard, self.worker_side, self._monitor, self._export = guard, worker_side, monitor, export
+        """All but `worker_side` are only on the first rank. Without that one, whole blocks are verified."""
+        self.guard, self.worker_side, self._monitor, self.export = guard, worker_side, monitor, export
+        self.steering, self._told_of_opt_out = steering, False
         self.max_requests: int | None = None
         self._block_size, self._planner, self._group = worker.gamma, worker._verify_planner, worker._tp_sync._tp_group
         self._table_size = len(Kind) * 2 * self._block_size
@@ -80,6 +87,8 @@ class SchedulerSide:
             price=plan.price,
             width=width,
             resting=resting > 0,
+            declining=_declining(batch.reqs),
+            offers=bool(budget) or self.guard is None or self.guard.controller.options.policy != "plain",
             calibration=table.reshape(len(Kind), 2, -1),
             copy_calibration=copies.calibration.table if copies else np.ones((len(Kind), 2, side.copy_size)),
             kinds=_kinds(batch.reqs),
@@ -93,7 +102,11 @@ class SchedulerSide:
         wide = side.widths.get(side.copy_size + 1) if side.copy_size else None
         if wide and has_room_for(wide, self._planner, requests):
             shape = dataclasses.replace(shape, reach=side.copy_size)
+        if (declining := _declining(requests)).any():
+            shape = dataclasses.replace(shape, declining=frozenset(compress(shape.ids, declining)))
         plan = guard.plan(shape) or Plan(budget=shape.max_drafts)
+        if declining.any() and not side.can_void:
+            plan = dataclasses.replace(plan, budget=0, length=plan.length and 0, reach=0)
         if wide and plan.reach > self._block_size:
             plan = dataclasses.replace(plan, budget=wide.filled(shape.requests, plan.budget))
         unpadded = plan.reach > self._block_size or (not (plan.draft or plan.reach) and 1 in side.widths)
@@ -112,6 +125,12 @@ class SchedulerSide:
         side, block_size = self.worker_side, self._block_size
         drafted = np.ones(len(rows), bool) if step is None else step.draft & ~step.resting[rows]
         caps = accepted = proposed = np.full(len(rows), step.reach) if step and step.reach else block_size * drafted
+        if step is None and not self._told_of_opt_out and _declining(requests).any():
+            self._told_of_opt_out = True
+            logger.warning("A request asks for no drafts, but this launch verifies only whole blocks. It gets them.")
+        if step is not None and (step.declining.any() or not step.offers):
+            drafted &= (takes := ~step.declining[rows] & step.offers)
+            caps = accepted = proposed = proposed * takes
         if proposed.any():
             verified = result.speculative_num_draft_tokens if result.cap_lens is None else result.cap_lens.numpy()[rows]
             caps = np.minimum(verified - 1, proposed)
@@ -132,11 +151,17 @@ class SchedulerSide:
         )
         if step is not None and step.notes is not None:
             came = result.next_token_ids.numpy().reshape(len(requests), -1)[rows, 0]
-            copies = read_notes(step.notes[rows], came, drafted=drafted, looked=rows >= 0, block_size=block_size)
+            copies = read_notes(
+                step.notes[rows], came, drafted=drafted, looked=~step.declining[rows], block_size=block_size
+            )
             outcome = outcome.with_copies(copies)
         report = self._monitor.observe(outcome)
-        if self._export is not None:
-            self._export(report)
+        if self.export is not None:
+            self.export(report)
+
+
+def _declining(requests: list[Any]) -> NDArray[np.bool_]:
+    return np.array([declines_drafts(request.sampling_params.custom_params) for request in requests])
 
 
 def _kinds(requests: list[Any]) -> NDArray[np.integer]:

@@ -23,7 +23,7 @@ from dspark_plugin.drafter import dialect_of, length_limit
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
+from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
 from dspark_plugin.support import InputError
 from sglang_ext._checkpoints import description_in
@@ -170,7 +170,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
             guard, worker_side, scheduling = None, None, None
     if worker_side:
         worker_side.attach(worker)
-    monitor = export = None
+    monitor = export = steering = None
     if first:
         startup = Startup(
             engine="SGLang",
@@ -185,8 +185,13 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         slots = max(worker.gamma, worker_side.copy_size if worker_side else 0)
         monitor = Monitor(guard, slots, worker_side.graphs if worker_side else None, limit)
         if args.enable_metrics:
-            export = Exporter((args.served_model_name, get_parallel().dp_rank or 0), slots, startup.info)
-    return SchedulerSide(worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export)
+            labels = args.served_model_name, get_parallel().dp_rank or 0
+            export = Exporter(labels, slots, startup.info, launch.settings.options)
+        if guard and launch.settings.options.control:
+            steering = Steering(guard, worker.gamma, lockstep=_steps_in_lockstep(args), can_cap=False)
+    return SchedulerSide(
+        worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export, steering=steering
+    )
 
 
 def _source_of_confidences(worker: Any) -> str:

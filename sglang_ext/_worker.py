@@ -52,6 +52,9 @@ class Step:
     width: Width | None
     """Unless it takes SGLang's own graphs."""
     resting: NDArray[np.bool_]  # [requests]
+    declining: NDArray[np.bool_]  # [requests]
+    offers: bool
+    """False under policy plain, where data-parallel ranks still run the drafter, and nothing comes of it."""
     calibration: NDArray[np.floating]
     kinds: NDArray[np.integer]  # [requests]
     copy_calibration: NDArray[np.floating]
@@ -85,7 +88,7 @@ class WorkerSide:
         self._unused_temperatures = torch.ones(requests, dtype=torch.float32, device=device)
         self._no_confidences = torch.zeros(requests, block_size, dtype=torch.float32, device=device)
         self._tp_sync, self.allocations = worker._tp_sync, AllocationGuard()
-        self.copy_size, self.history = copy_size, None
+        self.copy_size, self.history, self.can_void = copy_size, None, not worker._sharded_accept
         if copy_size:
             model, group = worker.model_runner.model_config, worker._tp_sync._tp_group
             self.history = History(requests, model.context_len, copy_size, device)
@@ -151,8 +154,23 @@ class WorkerSide:
         if self.worker._verify_planner.schedules_verify_budget:
             step.confidences = self.agreed(blocks.confidences.contiguous())
         epilogue = None if step.width else self.worker._verify_epilogue
-        proposal = with_blocks(proposal, blocks, epilogue, samples=not given["sampling_info"].facts.all_greedy)
+        samples = not given["sampling_info"].facts.all_greedy
+        proposal = with_blocks(proposal, blocks.tokens, blocks.copied, epilogue, samples=samples)
         return msgspec.structs.replace(proposal, acceptance_features=None) if step.width else proposal
+
+    def voided(self, step: Step, proposal: Any, given: dict[str, Any]) -> Any:
+        """Every request has a block. For one that wants none it is of mask tokens, which rank last and never come."""
+        rows = async_h2d(step.declining.tolist(), dtype=torch.bool, device=given["device"])[:, None]
+        tokens = proposal.draft_block.draft_tokens.masked_fill(rows, self.worker._mask_token_id)
+        if step.confidences is not None:
+            step.confidences = step.confidences.masked_fill(rows, 0)
+        confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(rows, 0)
+        epilogue, samples = (
+            None if step.width else self.worker._verify_epilogue,
+            not given["sampling_info"].facts.all_greedy,
+        )
+        proposal = with_blocks(proposal, tokens, rows[:, 0], epilogue, samples=samples)
+        return msgspec.structs.replace(proposal, confidence=confidence)
 
     def no_proposal(self, length: int, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""
@@ -225,10 +243,13 @@ def _proposal(original: Callable[..., Any], proposer: Any, given: dict[str, Any]
             proposal = draft(**(_drafting.with_own_window(side.worker, side.offsets, given) if step.width else given))
         confidences = side.confidences(step, proposal)
     if step.copy:
-        return side.with_copies(step, proposal, confidences, given)
-    if confidences is not None:
-        proposal = msgspec.structs.replace(proposal, confidence=side.agreed(confidences))
-    return _drafting.shortened(proposal, step.width.tokens - 1) if step.width and step.draft else proposal
+        proposal = side.with_copies(step, proposal, confidences, given)
+    else:
+        if confidences is not None:
+            proposal = msgspec.structs.replace(proposal, confidence=side.agreed(confidences))
+        proposal = _drafting.shortened(proposal, step.width.tokens - 1) if step.width and step.draft else proposal
+    voids = step.declining.any() and side.can_void and (step.draft or step.reach)
+    return side.voided(step, proposal, given) if voids and proposal.draft_block.draft_tokens.numel() else proposal
 
 
 def verify(original: Callable[..., Any], executor: Any, **given: Any) -> Any:

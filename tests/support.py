@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -133,6 +134,21 @@ def in_dialect(dialect, source, folder):
     if dialect == "dflash":
         with_tensors(folder, drop=["confidence_head.proj.weight", "confidence_head.proj.bias"])
     return str(folder)
+
+
+def interleaved(source, folder, **keys):
+    """The same drafter, with the two of each rotated pair side by side."""
+    from safetensors.torch import load_file
+
+    size = json.loads((source / "config.json").read_text())["head_dim"]
+    order = [half * size // 2 + at for at in range(size // 2) for half in (0, 1)]
+    turned = {
+        name: tensor.unflatten(0, (-1, size))[:, order].flatten(0, 1)
+        for name, tensor in load_file(source / "model.safetensors").items()
+        if re.search(r"\.[qk]_(proj|norm)\.", name)
+    }
+    with_tensors(with_config(source, folder, **keys), **turned)
+    return folder
 
 
 def with_tensors(folder, drop=(), **changes):

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.drafter import Description, describe_for, window_keys, with_window
+from dspark_plugin.drafter import Checkpoint, Description, backbone_keys, describe_for, window_keys, with_window
 from dspark_plugin.runtime import plugin_enabled
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -57,13 +57,14 @@ def _describe(spec: Any) -> Description | None:
     if spec.method != "dspark" and not declared.endswith("DSparkSpeculatorConfig"):
         return None
     config = get_hf_file_to_dict("config.json", spec.draft_model_config.model, spec.revision) or {}
+    config = Checkpoint(spec.draft_model_config.model, spec.revision).settled(config)
     return describe_for("vLLM", config, spec.model, logger.warning)
 
 
 def _rewrite(spec: Any, description: Description) -> None:
     backbone, hf_config = description.backbone, spec.draft_model_config.hf_config
     assert backbone is not None
-    hf_config.update({key: getattr(description, key) for key in _SAME_KEYS})
+    hf_config.update({key: getattr(description, key) for key in _SAME_KEYS} | backbone_keys(description))
     hf_config.target_layer_ids = list(description.target_layer_ids)
     hf_config.dspark_plugin_description = description.model_dump_json()
     if any(backbone.windows) and not any(backbone.causal):  # by default vLLM makes a sliding layer causal

@@ -52,6 +52,10 @@ def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **
         spec = vars(args).pop("dspark_tried", None)
     if spec is not None:
         spec.dspark_launch.require_options_honoured(spec)
+        if spec.dspark_launch.settings.options.control:
+            from vllm_ext._steering import open_front_end
+
+            open_front_end()
     return config
 
 

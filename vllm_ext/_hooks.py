@@ -231,3 +231,9 @@ HOOKS = (
         "vllm_ext._metrics:record",
     ),
 )
+
+STEERING_HOOKS = (
+    Hook("vllm.entrypoints.launchers.app:register_api_routers", "args app", "vllm_ext._steering:register_routes"),
+    Hook("vllm.v1.engine.async_llm:AsyncLLM", "engine_core vllm_config is_paused pause_generation resume_generation"),
+    Hook("vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async", "method"),
+)

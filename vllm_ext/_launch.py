@@ -197,7 +197,7 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
 
 def _copy_size(spec: Any, launch: VllmLaunch, args: Any) -> int:
     """Copies pass the block only where no kernel is built for its size, and no state is kept for each slot."""
-    if not launch.settings.options.copies:
+    if not launch.settings.options.may_copy:
         return 0
     if spec.rejection_sample_method not in EXACT_REJECTION or getattr(args, "watermark_config", None):
         launch.settings.require_no_copies("its rule of rejection, or its watermark, expects the drafter's own tokens")

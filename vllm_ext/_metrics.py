@@ -17,6 +17,9 @@ from dspark_plugin.scheduler import Outcome
 from vllm_ext._launch import launch_of
 from vllm_ext._messages import ReadyWithInfo, StatsWithReport, extend
 
+exporters: dict[int, Exporter] = {}
+"""Of the latest logger, by engine."""
+
 
 def expect_reports() -> None:
     """Have the front end decode the extra field. It must precede the first decoder of engine outputs."""
@@ -55,7 +58,9 @@ def create_logger(original: Callable[..., None], stat_logger: Any, vllm_config: 
     if launch := launch_of(vllm_config):
         block_size = vllm_config.speculative_config.num_speculative_tokens
         labels = stat_logger.per_engine_labelvalues
-        stat_logger.dspark_exporters = {engine: Exporter(labels[engine], block_size, launch.info) for engine in labels}
+        given = block_size, launch.info, launch.settings.options
+        stat_logger.dspark_exporters = {engine: Exporter(labels[engine], *given) for engine in labels}
+        exporters.update(stat_logger.dspark_exporters)
 
 
 def record(

@@ -37,6 +37,7 @@ def time_steps(worker: Any, captured: Sequence[int] = ()) -> list[StepSample]:
 
     Where only some verify lengths have graphs, `captured` lists them.
     """
+    logger.info("DSpark times its steps, since it has no profile for this set-up.")
     try:
         return _time_steps(worker, captured)
     except Exception:

@@ -11,6 +11,7 @@ import numpy as np
 
 from dspark_plugin.runtime.device import CONFIDENCE_EPS, read_notes
 from dspark_plugin.runtime.monitoring import GuardedController, Monitor
+from dspark_plugin.runtime.serving import declines_drafts
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
@@ -40,6 +41,7 @@ class SchedulerSide:
         # Each is about the end of a request's last step: it had no draft pass, and a copy was looked for.
         self._undrafted: set[Any] = set()
         self._looked: set[Any] = set()
+        self._declining: set[str] = set()
         self._prefilled = False
 
     def plan(self, step: Any, requests: dict[str, Any]) -> None:
@@ -49,6 +51,10 @@ class SchedulerSide:
         step.dspark_undrafted, self._undrafted = _take(self._undrafted, scheduled, joining, requests)
         step.dspark_looked, self._looked = _take(self._looked, scheduled, joining, requests)
         _cut(step, (step.dspark_undrafted - step.dspark_looked) & drafts.keys(), 0)  # vLLM scheduled a block for these
+        self._declining = (self._declining & requests.keys()) - joining
+        self._declining |= {request for request in joining if _declines(requests[request])}
+        declining = self._declining & scheduled.keys()
+        _cut(step, list(drafts) if self.guard and self.guard.controller.options.policy == "plain" else declining, 0)
         step.dspark_padded = padded = joining & drafts.keys()
         _cut(step, padded, self._block_size)
         offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
@@ -56,7 +62,7 @@ class SchedulerSide:
         step.num_spec_tokens_to_schedule = min(step.num_spec_tokens_to_schedule, self._block_size)
         if self.guard is None or not scheduled:
             return
-        shape = self._shape(step, offered, requests)
+        shape = self._shape(step, offered, declining, requests)
         plan = self.guard.plan(shape)
         self.max_requests = plan.max_requests if plan else None
         if plan is not None and not plan.cap_only:
@@ -93,7 +99,7 @@ class SchedulerSide:
         if plan.length is not None:
             _cut(step, offered, plan.length)
 
-    def _shape(self, step: Any, offered: dict[str, int], requests: dict[str, Any]) -> StepShape:
+    def _shape(self, step: Any, offered: dict[str, int], declining: set[str], requests: dict[str, Any]) -> StepShape:
         scheduled, blocks = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         drafts = sum(offered.values())
         others = [tokens - len(blocks.get(request, ())) for request, tokens in scheduled.items()]
@@ -109,6 +115,7 @@ class SchedulerSide:
             # vLLM counts every slot that is offered against its tokens for a step, and prefills need most of those.
             reach=min(self._copy_size, self._max_tokens // (_SHARE_OF_TOKENS * len(scheduled)) - 1),
             undrafted=len(step.dspark_undrafted & offered.keys()),
+            declining=frozenset(declining.intersection(ids) if declining else ()),
         )
 
     def outcome(self, step: Any, output: Any, requests: dict[str, Any]) -> Outcome:
@@ -173,6 +180,10 @@ def _cut(step: Any, request_ids: Iterable[str], length: int) -> None:
             step.total_num_scheduled_tokens -= cut
             if kept := drafts.pop(request)[:length]:
                 drafts[request] = kept
+
+
+def _declines(request: Any) -> bool:
+    return request.sampling_params is not None and declines_drafts(request.sampling_params.extra_args)
 
 
 def _kind(request: Any) -> int:

@@ -7,11 +7,12 @@ import vllm
 
 from dspark_plugin.drafter import length_limit
 from dspark_plugin.runtime.monitoring import Mode, Monitor, Startup
-from dspark_plugin.runtime.serving import Key, fingerprint, start_controller
+from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
 from vllm_ext._launch import EXACT_REJECTION, launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide
+from vllm_ext._steering import open_core
 from vllm_ext._worker import Readiness, get_ready
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -44,6 +45,8 @@ def prepare(core: Any, vllm_config: Any) -> None:
             copy_size=launch.copy_size,
             time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(lengths,))[-1],
         )
+        if launch.settings.options.control:
+            open_core(core, Steering(guard, launch.block_size, lockstep=lockstep, can_cap=True))
     startup = Startup(
         engine="vLLM",
         mode=launch.mode,

@@ -10,7 +10,21 @@ from collections.abc import Sequence
 from dspark_plugin import __version__
 from dspark_plugin.support import EngineError, InputError
 
-COMMANDS = "demo", "doctor", "audit", "generate", "profile", "plan", "bench", "train", "calibrate", "eval", "path"
+COMMANDS = (
+    "demo",
+    "doctor",
+    "status",
+    "set",
+    "audit",
+    "generate",
+    "profile",
+    "plan",
+    "bench",
+    "train",
+    "calibrate",
+    "eval",
+    "path",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

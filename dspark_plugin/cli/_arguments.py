@@ -22,6 +22,10 @@ def count(most: int) -> Callable[[str], int]:
     return parse
 
 
+MOST_DECODED = 10_000
+"""Prompts, for a command that decodes them only to measure."""
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")

@@ -85,7 +85,9 @@ def run(args: argparse.Namespace) -> int:
         copy_lengths=args.copy_lengths,
         **{name: getattr(args, name) for name in ("repeats", "within", "requests", "relaunch", "engine_arguments")},
     )
-    traffic = Traffic(partial(tokens_of, load_tokenizer(args.target)), prompts, args.max_new_tokens)
+    traffic = Traffic(
+        partial(tokens_of, load_tokenizer(args.target), engine=launch.engine), prompts, args.max_new_tokens
+    )
     results = compare(launch, traffic, design)
     setup = {
         **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},

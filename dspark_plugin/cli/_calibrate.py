@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.cli._arguments import add_loading, count, need_torch, temperature
+from dspark_plugin.cli._arguments import MOST_DECODED, add_loading, count, need_torch, temperature
 from dspark_plugin.support import InputError, write_bytes
-from dspark_plugin.support.prompts import read_prompts
+from dspark_plugin.support.prompts import read_prompts, some_of
 from dspark_plugin.support.reports import as_text, of_format, page_titled, progress
 
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _decode(args: argparse.Namespace) -> Any:
 
-    prompts = read_prompts(args.prompts)
+    prompts = some_of(read_prompts(args.prompts), MOST_DECODED)
     need_torch()
     from dspark_plugin.commands.evaluate import record
     from dspark_plugin.decoding import Decoder

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from dspark_plugin.cli._arguments import (
+    MOST_DECODED,
     add_context,
     add_loading,
     add_report,
@@ -16,7 +17,7 @@ from dspark_plugin.cli._arguments import (
     report_writer,
     temperatures,
 )
-from dspark_plugin.support.prompts import read_domains
+from dspark_plugin.support.prompts import read_domains, some_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin.drafter import Checkpoint, added_window
     from dspark_plugin.scheduler import Options
 
-    prompts, drafters = read_domains(args.prompts), list(dict.fromkeys(args.drafter))
+    prompts, drafters = some_of(read_domains(args.prompts), MOST_DECODED), list(dict.fromkeys(args.drafter))
     windows = list(dict.fromkeys(Options.parse({"draft_window": each}).draft_window for each in args.draft_window))
     for drafter, window in product(drafters, windows):  # so that a mistake in the last one costs no run of the first
         added_window(Checkpoint(drafter).description(), window)

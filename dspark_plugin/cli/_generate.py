@@ -4,13 +4,15 @@ import argparse
 import inspect
 import json
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from dspark_plugin.cli._arguments import boolean, need_torch
 from dspark_plugin.support.prompts import read_prompts
 
+_AT_ONCE = 4096  # prompts in memory
 _LOADING = ("dtype", "device", "target_revision", "drafter_revision")
 _DECODING = (
     "max_new_tokens",
@@ -33,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--drafter", required=True, help="a hub id or a folder")
     prompts = parser.add_mutually_exclusive_group(required=True)
     prompts.add_argument("--prompt", action="append", help="text, put through the chat template; may be repeated")
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, CSV, or lines of text")
+    prompts.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, CSV, Parquet, or lines of text"
+    )
     parser.add_argument("--max-new-tokens", type=int, help="default 256")
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object for each prompt")
 
@@ -73,7 +77,12 @@ def run(args: argparse.Namespace) -> int:
 
     sampling = Sampling(**given(inspect.signature(Sampling).parameters))
     decoder = Decoder(args.target, args.drafter, **given(_LOADING))
-    for number, generation in enumerate(decoder.generate(prompts, sampling, **given(_DECODING)), 1):
+
+    def part(first: int) -> Iterator[Any]:
+        seed = {"seed": args.seed + first} if "seed" in args else {}
+        return decoder.generate(prompts[first : first + _AT_ONCE], sampling, **given(_DECODING) | seed)
+
+    for number, generation in enumerate(chain.from_iterable(map(part, range(0, len(prompts), _AT_ONCE))), 1):
         if args.json:
             print(json.dumps({name: getattr(generation, name) for name in _JSON}), flush=True)
             continue

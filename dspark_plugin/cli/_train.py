@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, positive, temperature
-from dspark_plugin.support.prompts import read_prompts
+from dspark_plugin.support.prompts import Chat, read_prompts
 from dspark_plugin.support.reports import progress
 
 _DEFAULT_MINUTES = 60
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
     for prompt in prompts:
-        digest.update(json.dumps(prompt).encode())
+        digest.update(json.dumps([prompt, prompt.options] if isinstance(prompt, Chat) else prompt).encode())
     need_torch()
     from dspark_plugin.commands.train import Clock, Recipe, train
 
@@ -78,6 +78,16 @@ def run(args: argparse.Namespace) -> int:
             f"Measured at temperature {recipe.temperature:g}: accepted length {held_out['accepted_length']:.2f}, "
             f"ECE {held_out['ece_before']:.1%} before calibration and {held_out['ece_after']:.1%} after."
         )
+    if compared := facts.get("against_init"):
+        before, after = compared["before"], compared["after"]
+        which = (
+            "held-out prompts" if compared["held_out"] else "prompts that it was trained on, since none could be spared"
+        )
+        progress(
+            f"Greedy accepted length on {compared['prompts']} {which}: {before:.2f} before, and {after:.2f} after."
+        )
+        if after < before:
+            progress(f"It got worse, so keep serving {recipe.init}. More prompts or a lower --learning-rate may help.")
     if args.json:
         print(json.dumps(facts))
     return 0

@@ -95,7 +95,7 @@ class EngineCommand:
 def server_info(server: EngineServer) -> dict[str, str]:
     """The labels of `dspark_info`. Empty for a server without the plugin, or without metrics."""
     with suppress(InputError):
-        return next((sample.labels for sample in server.http.metrics() if sample.name == "dspark_info"), {})
+        return next((each.labels for each in server.http.metrics() if each.name == "dspark_info" and each.value), {})
     return {}
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dspark_plugin.drafter._description import Description
-from dspark_plugin.drafter._dialects import describe_config
+from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.drafter._tensor_keys import Shapes, with_omitted_keys
 from dspark_plugin.support import InputError, read_object
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -21,9 +22,30 @@ class Checkpoint:
     revision: str | None = None
 
     def description(self) -> Description:
-        """It reads the config alone, so it is quick even for DeepSeek-V4."""
-        path = self.config_path()
-        return describe_config(read_object(path), path)
+        return describe_config(self.config(), self.config_path())
+
+    def config(self, *, fetch: bool = True) -> dict[str, Any]:
+        return self.settled(read_object(self.config_path()), fetch=fetch)
+
+    def settled(self, config: dict[str, Any], *, fetch: bool = True) -> dict[str, Any]:
+        """With what the tensors say of omitted keys. DeepSeek-V4's are never opened, so it is quick for that too."""
+        if dialect_of(config) in (None, "deepseek-v4"):
+            return config
+        return with_omitted_keys(config, lambda needed: self._shapes() if self.is_local or (fetch and needed) else {})
+
+    def _shapes(self) -> Shapes:
+        """From the files' headers. Weights that are absent or damaged settle nothing, and are named when loaded."""
+        try:
+            from safetensors import safe_open
+
+            own = Checkpoint(self.name) if self.is_local else self  # SGLang gives even a folder a revision
+            shapes: dict[str, list[int]] = {}
+            for path in own._weight_files():
+                with _naming(path), safe_open(path, "numpy") as file:
+                    shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        except (ImportError, InputError):
+            return {}
+        return shapes
 
     def config_path(self) -> Path:
         return self._local if self._local.is_file() else self._require("config.json")

@@ -10,6 +10,7 @@ Config = Mapping[str, Any]
 
 OWN_TARGET = "Use the target that it was trained for"
 _DEEP = 12  # layers
+_ROPE_OF_ANY_LENGTH = ("default", "linear", "llama3", "ntk", "proportional")  # as vLLM judges
 
 
 def text_config(config: Config) -> Config:
@@ -50,6 +51,19 @@ def check_configs(
         yield Finding("warning", "block size", cause, fix)
 
 
+def check_length_limit(description: Description, target: Config) -> Iterator[Finding]:
+    backbone, theirs = description.backbone, target.get("max_position_embeddings")
+    if backbone and type(theirs) is int and (ours := backbone.max_position_embeddings) < theirs:
+        fixed = backbone.rope_parameters.get("rope_type", "default") not in _ROPE_OF_ANY_LENGTH
+        in_vllm = "serves nothing longer than the drafter allows" if fixed else "raises the drafter's limit to match"
+        cause = (
+            f"The drafter's 'max_position_embeddings' is {ours} and the target's {theirs}. vLLM {in_vllm}. SGLang does "
+            f"not start unless --context-length is at most {ours}, or SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN is 1"
+        )
+        fix = f"Set it to {theirs} in the drafter's config.json, and check acceptance on long text with --context"
+        yield Finding("warning", "length limit", cause, fix)
+
+
 def _taps(description: Description, layers: int | None) -> Iterator[Finding]:
     taps = list(description.target_layer_ids)
     as_trained = "Set 'target_layer_ids' to the list that it was trained with, counting from 0"
@@ -64,7 +78,7 @@ def _taps(description: Description, layers: int | None) -> Iterator[Finding]:
             f"The taps {taps} hold the target's last layer, which Transformers gives after the final norm and "
             "the engines before it. A drafter that was trained on the one fails on the other"
         )
-        fix = f"Tap no layer after {layers - 2}, and train again"
+        fix = f"{as_trained}. If this is that list, use a drafter that taps no layer after {layers - 2}"
         # speculators takes its features from an engine.
         yield Finding("warning" if description.dialect == "speculators" else "fault", "taps", cause, fix)
     if layers and layers >= _DEEP and max(taps) < layers // 4:

@@ -31,6 +31,8 @@ class Backbone(BaseModel):
     """For each layer, whether a slot is blind to the later slots of its block."""
     window_from_anchor: bool = False
     """The window reaches back from the anchor for the whole block, not from each slot."""
+    is_neox_style: bool = True
+    """RoPE turns each head's two halves. If not, it is interleaved, and turns neighbouring pairs."""
     attention_k_eq_v: bool = False
     final_logit_softcapping: PositiveFloat | None = None
 

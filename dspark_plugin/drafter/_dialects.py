@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from dspark_plugin.drafter._description import Description, Dialect
+from dspark_plugin.drafter._families import architecture_of, engine_family
 from dspark_plugin.support import InputError, describe
 
 Config = Mapping[str, Any]
@@ -59,8 +60,7 @@ class _Keys:
 
 def dialect_of(config: Config) -> Dialect | None:
     """None for a config that is not of a drafter known here."""
-    architectures = config.get("architectures")
-    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+    architecture = architecture_of(config)
     # The first test must come first: speculators and SpecForge use the same architecture names.
     if "speculators_config" in config or "speculators_model_type" in config:
         known = config.get("speculators_model_type") in ("dspark", "dflash") and "Omni" not in architecture
@@ -76,6 +76,8 @@ def dialect_of(config: Config) -> Dialect | None:
 def describe_config(config: Config, source: object) -> Description:
     """`source` names the config in errors."""
     if (dialect := dialect_of(config)) is None:
+        if family := engine_family(config):
+            raise InputError(f"{source} {family}. Serve it, and measure it with `dspark bench`")
         raise InputError(
             f"{source} is not a DSpark or DFlash drafter in DeepSpec's, SpecForge's, speculators' or DeepSeek-V4's "
             f"format (its 'architectures' are {config.get('architectures')!r:.80}). Is it the target?"
@@ -87,6 +89,16 @@ def describe_config(config: Config, source: object) -> Description:
         raise InputError(f"{source}: {describe(error, ())}") from None
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
+
+
+def backbone_keys(description: Description) -> dict[str, Any]:
+    """Those that a config may have left to its tensors or spelt otherwise, as both engines read them."""
+    if (backbone := description.backbone) is None or backbone.family != "qwen3":
+        return {}
+    keys = {key: getattr(backbone, key) for key in ("head_dim", "num_key_value_heads", "attention_bias")}
+    reduced = description.draft_vocab_size < description.vocab_size
+    keys |= {"draft_vocab_size": description.draft_vocab_size} if reduced else {}
+    return keys | dict.fromkeys(("is_neox_style", "rope_is_neox_style"), backbone.is_neox_style)
 
 
 def _flat_or_nested(config: Config) -> dict[str, Any]:
@@ -193,6 +205,7 @@ def _backbone(keys: _Keys, family: str) -> dict[str, Any]:
         "attention_bias": keys("attention_bias", False),
         "max_position_embeddings": keys("max_position_embeddings", 32768),
         "rope_parameters": _rope(keys),
+        "is_neox_style": keys("is_neox_style", True, aliases=("rope_is_neox_style",)),
         **_attention(keys),
     }
     if family == "gemma4":

@@ -6,7 +6,7 @@ from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
 from dspark_plugin.drafter._description import Description, size_misfits
 from dspark_plugin.drafter._dialects import describe_config, dialect_of
-from dspark_plugin.support import InputError, read_object
+from dspark_plugin.support import InputError
 
 
 def check_launch(
@@ -14,7 +14,7 @@ def check_launch(
 ) -> None:
     """Only a drafter that could not take the target's states at all stops the launch."""
     try:  # SGLang gives even a folder a revision
-        config = read_object((Checkpoint(drafter.name) if drafter.is_local else drafter).config_path())
+        config = (Checkpoint(drafter.name) if drafter.is_local else drafter).config()
         description = describe_config(config, drafter.name)
     except Exception:  # the adapter has warned of it, or only the engine knows this drafter, or can fetch it
         return

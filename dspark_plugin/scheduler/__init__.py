@@ -3,7 +3,7 @@
 from . import _tuning as tuning
 from ._allocation import allocate, early_stop, survival, threshold
 from ._controller import Controller, Drafting
-from ._options import REFERENCE_POLICIES, Options
+from ._options import REFERENCE_POLICIES, STEERABLE, Options, Policy
 from ._outcome import Copies, Outcome
 from ._sources import Sources
 from ._step import Plan, StepShape, untimed_sample

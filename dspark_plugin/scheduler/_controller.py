@@ -52,25 +52,33 @@ class Controller:
 
         An engine that can copy gives the most slots that it takes for one.
         """
-        self.sources, self.watchdog = Sources(calibration, copy_size), Watchdog(options.max_p99_step_ms)
+        self.sources, self.watchdog = Sources(calibration, copy_size), Watchdog()
         self.live_cost = cost if isinstance(cost, LiveCost) else None
         self.drafts = True
         """Whether the draft pass is thought to pay. Trials go against it now and then."""
-        self._cost, self._options, self._block_size = cost, options, len(calibration.scale)
-        self._drafts_ahead, self._copies = drafting is Drafting.AT_END, options.copies and copy_size > 0
-        may_skip = drafting is not Drafting.ALWAYS and options.policy == "auto"
-        self._freedom = Freedom(
+        self._cost, self._block_size, self._drafting = cost, len(calibration.scale), drafting
+        self._drafts_ahead, self._exploration = drafting is Drafting.AT_END, Exploration()
+        may_skip = drafting is not Drafting.ALWAYS
+        self._most_freedom = Freedom(
             ragged=ragged, lengths=lengths, may_skip=may_skip, may_rest=may_rest and may_skip and ragged
         )
-        self._exploration = Exploration()
-        self._next_trial: float | None = None
-        self._drafted: Forecast | None = None
-        self._max_requests: int | None = None
         self._all: Outlook
         self._others: Sequence[Outlook] = ()
         self._doubt = self._price = 0.0
         self._steps = self._reach = 0
-        self._forecast_at = self._learned_at = self._copied_at = -math.inf
+        self._learned_at = self._copied_at = -math.inf
+        self.steer(options)
+
+    def steer(self, options: Options) -> None:
+        """Follow these from the next plan on. All that has been learned is kept."""
+        self.options, self._copies = options, options.copies and self.sources.copies is not None
+        auto = options.policy == "auto"
+        self._freedom = self._most_freedom if auto else replace(self._most_freedom, may_skip=False, may_rest=False)
+        self.watchdog.limit_steps(options.max_p99_step_ms if auto else None)
+        self._next_trial: float | None = None
+        self._drafted: Forecast | None = None
+        self._max_requests: int | None = None
+        self._forecast_at = -math.inf
 
     @property
     def calibration(self) -> LiveCalibration:
@@ -96,14 +104,16 @@ class Controller:
         return self._freedom.may_skip and self.watchdog.falls_back
 
     def plan(self, shape: StepShape) -> Plan:
-        if self._options.policy in ("plain", "fixed"):
-            draft = self._options.policy == "fixed"
-            return self._plan(shape, self._options.budget_fraction * draft, Plan(budget=0, draft=draft))
+        if self.options.policy == "plain" or (shape.declining and len(shape.declining) == shape.requests):
+            return self._plan(shape, 0.0, Plan(budget=0, draft=self._drafting is Drafting.ALWAYS))
+        if self.options.policy == "fixed":
+            share = self.options.budget_fraction
+            return self._plan(shape, self._in_a_graph(shape, share) if self.options.control else share, Plan(budget=0))
         self._steps += 1
         # Whether to draft is judged on the steps to come, in which every request decodes and holds a block.
         ahead, may_skip = shape.ahead(max(self._block_size, shape.reach * self._copies)), self._freedom.may_skip
         if afresh := self._is_due(ahead.ids, self._forecast_at) or self._reach != ahead.max_drafts // ahead.blocks:
-            self._look_ahead(ahead)
+            self._look_ahead(ahead, shape.declining)
         elif self._all.choices.shape.requests != ahead.requests:
             self._all = replace(self._all, choices=weigh(ahead, self._all.forecast, self.cost, self._freedom))
         outlook, choice, trial = self._choose(ahead, explores=afresh)
@@ -138,9 +148,10 @@ class Controller:
         self._copied_at = self._steps
         return replace(blocks, copy=True, reach=0 if plain else outlook.reach(choice), price=self._price)
 
-    def _look_ahead(self, shape: StepShape) -> None:
+    def _look_ahead(self, shape: StepShape, declining: frozenset[Hashable]) -> None:
         self._forecast_at, self._reach = self._steps, shape.max_drafts // shape.blocks
         expected = self.sources.expect(shape.ids, shape.each_context, copies=self._copies)
+        expected = expected.without([request in declining for request in shape.ids]) if declining else expected
         freedom = replace(self._freedom, may_rest=False) if self.falls_back else self._freedom
         self._all, *self._others = outlooks(
             shape, expected, self.cost, freedom, self._block_size, self.sources.overruns_per_token
@@ -205,12 +216,17 @@ class Controller:
         return self._exploration.choose(self._steps, tokens, seconds, usual, doubts, spare)
 
     def _limit_requests(self, shape: StepShape) -> None:
-        if (floor := self._options.min_user_tokens_per_s) is not None:
+        if (floor := self.options.min_user_tokens_per_s) is not None:
             floor *= self.pace
             most = max(2 * shape.requests, self._max_requests or 0)  # costs far beyond the batch are a guess
             self._max_requests = largest_batch(
                 floor, most, shape, self._all.forecast, self.cost, self._freedom.may_skip
             )
+
+    def _in_a_graph(self, shape: StepShape, share: float) -> float:
+        """Where only some verify lengths have graphs, the nearest of those that verifies a draft."""
+        shares = (min(length * shape.blocks / max(shape.max_drafts, 1), 1) for length in self._freedom.lengths)
+        return min(filter(None, shares), key=lambda own: abs(own - share), default=share)
 
     def _plan(self, shape: StepShape, share: float, blocks: Plan) -> Plan:
         # With one length for the batch, the budget moves by a draft for each request.
@@ -220,7 +236,7 @@ class Controller:
             blocks,
             budget=min(strides * stride, shape.max_drafts),
             length=None if self._freedom.ragged else strides,
-            cap_only=self._options.policy == "cap-accept",
+            cap_only=self.options.policy == "cap-accept",
             max_requests=self._max_requests,
         )
 
@@ -233,9 +249,6 @@ class Controller:
         self.sources.count_step(outcome)
         # Steps that only note copies must not use up the turns of the few that draft.
         wanted = self._is_due(outcome.ids, self._learned_at) or (not self.drafts and outcome.has_drafts.any())
-        if (
-            self._options.policy != "fixed"
-            and wanted
-            and self.sources.learn(outcome, self._price, learns=bool(self.live_cost))
-        ):
+        learns = bool(self.live_cost) and self.options.policy == "auto"
+        if self.options.policy != "fixed" and wanted and self.sources.learn(outcome, self._price, learns=learns):
             self._learned_at = self._steps

@@ -12,6 +12,7 @@ from dspark_plugin.support import InputError, describe
 Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 # The last two read the current block's confidences, which the engines never have on the host in time.
 REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
+STEERABLE = ("policy", "budget_fraction", "copy", "min_user_tokens_per_s", "max_p99_step_ms", "trace")
 _SHORTEST_WINDOW = 16  # it must hold a block
 
 warnings.filterwarnings("ignore", 'Field name "copy"')  # it hides a method that pydantic has deprecated
@@ -46,6 +47,8 @@ class Options(BaseModel):
         default="auto", description="The recent tokens that the drafter attends to: auto, off or a number."
     )
     trace: Path | None = Field(default=None, description="A file to record rounds in, for `plan` or `calibrate`.")
+    control: bool = Field(default=False, description="Let `dspark set` change options while serving: true or false.")
+    trace_folder: Path | None = Field(default=None, description="Under control, where `dspark set` may start a trace.")
 
     @classmethod
     def parse(cls, values: object) -> Self:
@@ -58,6 +61,20 @@ class Options(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise InputError(describe(error, cls.model_fields)) from None
+
+    def steered(self, changes: object) -> Self:
+        """An option that is not named keeps its value, even while the policy has no use for it."""
+        if not isinstance(changes, Mapping):
+            return self.parse(changes)
+        if fixed := sorted(changes.keys() & type(self).model_fields.keys() - {*STEERABLE}):
+            raise InputError(f"{fixed[0]!r} needs a restart. A running server takes {', '.join(STEERABLE)}")
+        given = self.parse(changes if "budget_fraction" in changes else {"policy": self.policy, **changes})
+        return self.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})
+
+    @property
+    def may_copy(self) -> bool:
+        """At some time while the server runs."""
+        return self.copies or self.control
 
     @property
     def copies(self) -> bool:
@@ -89,4 +106,6 @@ class Options(BaseModel):
         for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy"):
             if name in self.model_fields_set and getattr(self, name) and self.policy != "auto":
                 raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
+        if self.trace_folder and not self.control:
+            raise ValueError("'trace_folder' is for `dspark set`: set 'control' to true, or name a file in 'trace'")
         return self

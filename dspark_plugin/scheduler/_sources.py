@@ -39,6 +39,13 @@ class Expected:
     rounds: Floats
     """[requests]: the recent rounds with a draft pass that this rests on."""
 
+    def without(self, rows: list[bool]) -> "Expected":
+        """Those requests will take no draft, and that is certain."""
+        kept = ~np.array(rows)[:, None]
+        resting = None if self.resting is None else self.resting * kept
+        rounds = np.where(rows, tuning.REQUEST_MEMORY_STEPS, self.rounds)
+        return Expected(drafting=self.drafting * kept, resting=resting, rounds=rounds)
+
     @property
     def doubt(self) -> float:
         return float(1 / (self.rounds.sum() / len(self.rounds) + 1 / tuning.REQUEST_MEMORY_STEPS))

@@ -28,6 +28,8 @@ class StepShape:
     """The most slots that the next blocks may have, if copies are to pass the drafter's."""
     undrafted: int = 0
     """Of the `blocks`, those for which the drafter did not run."""
+    declining: frozenset[Hashable] = frozenset()
+    """Of the `ids`, those that have asked for no drafts. The adapter sees to that; the plan only spares the work."""
 
     @property
     def anchors(self) -> int:

@@ -84,12 +84,17 @@ class _Latency:
 
 
 class Watchdog:
-    def __init__(self, max_p99_step_ms: float | None = None) -> None:
+    def __init__(self) -> None:
         self.acceptance = _Acceptance()
-        self.latency = _Latency(math.inf if max_p99_step_ms is None else max_p99_step_ms / 1000)
+        self.latency = _Latency(math.inf)
         self.nan_rounds = 0
         self._mostly_nan = False
         self._clean_steps = tuning.CLEAN_STEPS
+
+    def limit_steps(self, max_p99_step_ms: float | None) -> None:
+        """A new limit is judged afresh."""
+        if (seconds := math.inf if max_p99_step_ms is None else max_p99_step_ms / 1000) != self.latency.limit_seconds:
+            self.latency = _Latency(seconds)
 
     @property
     def alarms(self) -> dict[Cause, bool]:

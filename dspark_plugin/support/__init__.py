@@ -15,3 +15,6 @@ from ._files import (
     write_object,
     writing,
 )
+
+CONTROL_ROUTE = "/v1/dspark/options"
+"""Under `/v1`, which vLLM guards with its API key."""

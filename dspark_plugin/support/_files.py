@@ -86,7 +86,9 @@ def validate(model: type[Model], content: Mapping[str, Any], path: object) -> Mo
 def without_header(content: Mapping[str, Any], path: object, *, format: str, version: int) -> dict[str, Any]:
     """Check the `format` and `version` that start each of our own files, and return the rest. Earlier ones pass."""
     body = dict(content)
-    if (found := body.pop("format", None)) != format:
+    if (found := body.pop("format", None)) is None:
+        raise InputError(f"{path} is not a {format!r} file: it does not start with a 'format'. Is it the right file?")
+    if found != format:
         raise InputError(f"{path} is a {found!r} file, where a {format!r} file is needed")
     if (found := body.pop("version", None)) not in [
         spelt for each in range(1, version + 1) for spelt in (each, str(each))

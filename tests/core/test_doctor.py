@@ -1,6 +1,8 @@
 """`dspark doctor` on configs, tables and calibrations."""
 
 import json
+import random
+import re
 import shutil
 import subprocess
 import sys
@@ -59,13 +61,37 @@ def test_sound_configs_give_only_a_note_of_what_was_left_out(tmp_path, capsys):
         ({"mask_token_id": 640}, {}, [], "fault", "config", "outside a 'vocab_size'"),
         ({"mask_token_id": 3}, {}, [], "warning", "mask token", "ends a text"),
         ({}, {"eos_token_id": [7, 8]}, [], "warning", "tokenizer", "another tokenizer"),
+        ({"max_position_embeddings": 100}, {}, [], "warning", "length limit", "100 and the target's 8192. vLLM raises"),
         ({}, {"dtype": "float16"}, [], "warning", "dtype", "bfloat16"),
         ({}, {}, ["--block-size=9"], "warning", "block size", "trained on 7"),
     ],
 )
 def test_each_static_check(drafter, target, flags, severity, check, words, tmp_path, capsys):
     files = write_json(tmp_path / "t.json", TARGET | target), write_json(tmp_path / "d.json", DRAFTER | drafter)
-    assert words in faults(doctor(capsys, "--target", files[0], "--drafter", files[1], *flags), severity)[check]
+    assert words in (
+        said := faults(doctor(capsys, "--target", files[0], "--drafter", files[1], *flags), severity)[check]
+    )
+    assert not re.search(r"\btrain\b", said, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("K3DSparkModel", "only vLLM can"), ("LingDSparkModel", "only SGLang can"), ("NextDSparkModel", "is newer than")],
+)
+def test_a_family_that_only_engines_run_is_named_and_not_passed(name, words, tmp_path, capsys):
+    assert main(["doctor", "--json", "--drafter", str(write_json(tmp_path / "d.json", {"architectures": [name]}))]) == 2
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert words in finding["cause"]
+    assert "the plugin then schedules it" in finding["cause"]
+
+
+@pytest.mark.parametrize("rise", [0, 0.2])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cost_table_must_rise_beyond_its_noise(seed, rise, tmp_path, capsys):
+    rates = [50 / (1 + rise * (at / 11) ** 2 + random.Random(12 * seed + at).uniform(-0.02, 0.02)) for at in range(12)]
+    table = {"sample_batch_tokens": [2**at for at in range(12)], "sample_steps_per_sec": rates}
+    found = faults(doctor(capsys, "--sps", write_json(tmp_path / "t.json", table)))
+    assert ("beyond its noise" in found.get("cost table", "")) == bool(found) == (not rise)
 
 
 def test_tokenizers_that_differ_and_a_mask_that_is_text(tmp_path, capsys):
@@ -144,7 +170,7 @@ def test_calibrations(temperatures, severity, tmp_path, capsys):
         ("--sps", json.dumps(TARGET), "not a cost profile"),
         ("--sts", "{}", "not a calibration"),
         ("--sps", "[" * 10**6, "nested"),
-        ("--prompts", '{"text": "a"}', "line 1"),
+        ("--prompts", '{"topic": "a"}', "line 1"),
     ],
     ids=range(8),
 )
@@ -173,7 +199,7 @@ def test_static_checks_need_no_torch_and_print_cause_and_fix(tmp_path):
     command = [sys.executable, "-c", program, "doctor", "--target", QWEN3, "--drafter", folder]
     result = subprocess.run(command, env=CLEAN_ENV, capture_output=True, text=True)
     assert result.returncode == 1, result.stderr
-    for words in ("FAULT (taps)", "Fix: Tap no layer after 2", "need torch", "1 fault found"):
+    for words in ("FAULT (taps)", "Fix: Set 'target_layer_ids'", "need torch", "1 fault found"):
         assert words in result.stdout
 
 

@@ -19,7 +19,7 @@ FILES = {
 
 def read(tmp_path, name, text, encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return read_prompts(tmp_path / name)
+    return list(read_prompts(tmp_path / name))
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -39,10 +39,11 @@ def test_ids_win_and_a_final_answer_is_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("p.jsonl", '{"prompt": "a"}\n{"prompt": "b",}', "line 2: not valid JSON"),
-        ("p.jsonl", '{"prompt": "a"}\n\n{"question": "b"}', "line 3: a row needs one of prompt.*this has question"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n{b}\n', "2 of 3 rows.*line 2.* not valid JSON"),
+        ("p.jsonl", '\n\n{"topic": "b"}', "line 3: a row needs one of prompt.*this has topic"),
         ("p.jsonl", '{"prompt_ids": [1.5]}', "whole numbers"),
-        ("p.jsonl", '{"prompt": ""}', "must hold text"),
+        ("p.jsonl", '{"prompt": 7}', "must hold text"),
+        ("p.jsonl", '{"prompt": ""}', "no prompts"),
         ("p.jsonl", '{"messages": [{"role": "user"}]}', "'content'"),
         ("p.json", "[" * 200_000, "nested too deeply"),
         ("p.csv", "a,b\n1,2", "no header"),

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dspark_plugin.commands.doctor._diagnosis import _is_better
+from dspark_plugin.drafter import Checkpoint
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.support.prompts import PROMPTS
 from tests.core.test_doctor import doctor, faults
@@ -18,6 +19,7 @@ from tests.support import (
     SPECULATORS,
     expected,
     in_dialect,
+    interleaved,
     with_config,
     with_tensors,
     write_json,
@@ -59,6 +61,49 @@ def test_a_wrong_layout(name, tmp_path, capsys):
     assert (
         "Set 'sample_from_anchor' to true" in faults(doctor(capsys, "--target", QWEN3, "--drafter", drafter))["layout"]
     )
+
+
+def examined(capsys, drafter):
+    return doctor(capsys, "--target", QWEN3, "--drafter", drafter, "--prompts", OWN_PROMPTS)
+
+
+@pytest.mark.parametrize("keys", [{"is_neox_style": False}, {"dflash_config": {"rope_is_neox_style": False}}, {}])
+def test_interleaved_rope_is_honoured_and_named_if_it_is_not_stated(keys, tmp_path, capsys):
+    report = examined(capsys, interleaved(MARKOV, tmp_path / "d", **keys))
+    if keys:
+        assert not report["findings"]
+        assert report["acceptance"]["survival"] == examined(capsys, MARKOV)["acceptance"]["survival"]
+    else:
+        assert "Set 'is_neox_style' to false" in faults(report)["rope"]
+
+
+@pytest.mark.parametrize("name", ["markov", "gated", "rnn"])
+def test_the_tensors_settle_omitted_keys(name, tmp_path):
+    source = PAIRS / f"qwen3/drafter-{name}"
+    keys = (
+        "markov_rank markov_head_type enable_confidence_head confidence_head_with_markov head_dim num_key_value_heads"
+    )
+    bare = with_config(source, tmp_path / "d", **dict.fromkeys(keys.split()))
+    assert Checkpoint(str(bare)).description() == Checkpoint(str(source)).description()
+
+
+@pytest.mark.parametrize("token", [1, 300])
+def test_a_wrong_mask_token_is_named_with_a_better_one(token, tmp_path, capsys):
+    report = examined(capsys, with_config(MARKOV, tmp_path / "d", mask_token_id=token))
+    assert "the best tried is 4" in (faults(report, "warning") | faults(report))["mask token"]
+    assert not any("Train" in finding["fix"] for finding in report["findings"])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_quantisation_config_does_not_excuse_a_missing_tensor(packed, tmp_path, capsys):
+    drafter = with_config(MARKOV, tmp_path / "d", quantization_config={"quant_method": "gptq"})
+    if packed:
+        layer = "layers.0.mlp.up_proj"
+        with_tensors(drafter, drop=[f"{layer}.weight"], **{f"{layer}.qweight": torch.zeros(4, 4, dtype=torch.int32)})
+    report = examined(capsys, drafter)
+    assert [finding["check"] for finding in report["findings"]] == ["skipped" if packed else "quantisation"]
+    with_tensors(drafter, drop=["norm.weight"])
+    assert "missing: norm.weight" in faults(examined(capsys, drafter))["tensors"]
 
 
 @pytest.mark.parametrize(("name", "stated"), [("markov", "gated"), ("gated", "vanilla"), ("rnn", "gated")])

@@ -47,7 +47,7 @@ def breaking(switch, cause):
 @pytest.mark.parametrize("cause", ["nan", "acceptance"])
 def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, steep, tmp_path):
     switch = tmp_path / "broken"
-    with server(*speculation(**steep), spies=[functools.partial(breaking, switch, cause)]) as sglang:
+    with server(*speculation(**steep, copy=False), spies=[functools.partial(breaking, switch, cause)]) as sglang:
         with sglang.counted() as before:
             assert sglang.generate(PROMPTS) == OUTPUTS
         assert not gauges(sglang) & {cause, "fallback"}

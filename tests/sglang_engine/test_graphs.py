@@ -174,7 +174,7 @@ def recalibrate(rebound):
         note("block", logits=proposal.confidence_raw.tolist(), confidences=proposal.confidence.tolist())
         return calibrated(side, step, proposal)
 
-    calibrated, WorkerSide.calibrated = WorkerSide.calibrated, noted
+    calibrated, WorkerSide.confidences = WorkerSide.confidences, noted
     spies.once_started(change)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import Prompt
+from dspark_plugin.support.prompts import Completion, Prompt
 from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
 TOP = 5
@@ -43,8 +43,10 @@ class Client(abc.ABC):
         if isinstance(prompt[0], int):
             return list(map(int, prompt))  # type: ignore[arg-type]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(prompt, Completion):
+            return self._tokenize({"prompt": prompt})
         try:
-            return self._tokenize({"messages": messages})
+            return self._tokenize({"messages": messages, **getattr(prompt, "options", {})})
         except InputError:
             if not isinstance(prompt, str):
                 raise

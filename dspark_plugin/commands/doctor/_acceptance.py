@@ -51,10 +51,11 @@ def measure(
         for prompt, answer in texts:
             ids = torch.tensor(prompt + answer, device=target.model.device)
             states = target.model(input_ids=ids[None], output_hidden_states=True, logits_to_keep=1).hidden_states
-            for name, drafter.description in variants.items():
+            for name, variant in variants.items():
+                drafter.read_as(variant)
                 parts[name] += _draft_everywhere(drafter, drafter.features(states), ids, len(prompt))
     finally:
-        drafter.description = own
+        drafter.read_as(own)
     columns = {
         name: [torch.cat(column).cpu().numpy() for column in zip(*rows, strict=True)] for name, rows in parts.items()
     }

@@ -1,17 +1,17 @@
 """From measured acceptance to its cause: try the usual mistakes, and believe only a gain that is beyond noise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.commands.doctor._acceptance import Blocks
+from dspark_plugin.commands.doctor._variants import AS_GIVEN, OTHER_LAYOUT, OTHER_ROPE
 from dspark_plugin.drafter import OWN_TARGET, Description, Finding
 from dspark_plugin.scheduler import survival
 from dspark_plugin.scheduler.confidence import Calibration
 
-AS_GIVEN, _OTHER_LAYOUT = "as given", "the other layout"
 FEWEST_ANCHORS = 96
 
 _RUN = 16  # neighbouring anchors share their text, so noise is judged over runs of this many
@@ -35,17 +35,6 @@ class Acceptance:
     """The accepted length under each config that was tried."""
     by_context: dict[str, list[dict[str, float]]]
     """For each `draft_window` that was tried."""
-
-
-def variants_of(description: Description, layers: int) -> dict[str, Description]:
-    own, count = np.array(description.target_layer_ids), len(description.target_layer_ids)
-    spreads = np.linspace(1, layers - 3, count), np.arange(1, count + 1) * (layers - 1) / count - 1
-    flipped = description.model_copy(update={"sample_from_anchor": not description.sample_from_anchor})
-    variants = {AS_GIVEN: description, _OTHER_LAYOUT: flipped}
-    for taps in (np.round(each).astype(int).tolist() for each in (own - 1, own + 1, *spreads)):
-        if taps != own.tolist() and taps == sorted(set(taps)) and taps[0] >= -1 and taps[-1] < layers - 1:
-            variants[f"taps {taps}"] = description.model_copy(update={"target_layer_ids": tuple(taps)})
-    return variants
 
 
 def summarise(
@@ -76,9 +65,9 @@ def diagnose(
     variants: Mapping[str, Description],
     dtype: str,
     *,
-    odd_taps: bool,
+    suspects: Collection[str],
 ) -> Iterator[Finding]:
-    """Where the config alone has shown `odd_taps`, less evidence is needed against them."""
+    """`suspects` are the checks that the config alone has failed. Less evidence is needed against those."""
     own = measured[AS_GIVEN]
     if not own.finite.all():
         cause = f"In {dtype} the drafter overflows to NaN in {1 - own.finite.mean():.0%} of its blocks"
@@ -89,13 +78,13 @@ def diagnose(
         cause = f"The answers gave {found.anchors} blocks, too few to judge acceptance by"
         yield Finding("warning", "acceptance", cause, "Give more --prompts, or ones with longer answers")
         return
-    sigmas = dict.fromkeys(measured, _SIGMAS_IF_SUSPECT if odd_taps else _SIGMAS) | {_OTHER_LAYOUT: _SIGMAS}
+    sigmas = {name: _SIGMAS_IF_SUSPECT if name.startswith(tuple(suspects)) else _SIGMAS for name in measured}
     better = [name for name, blocks in measured.items() if _is_better(blocks.accepted, own.accepted, sigmas[name])]
     if better:
         best = max(better, key=lambda name: measured[name].accepted.sum())
         yield _mistake(best, variants, found, grave=measured[best].accepted.sum() > _FAULT * own.accepted.sum())
     else:
-        yield from _judge(found)
+        yield from _judge(found, suspects)
 
 
 def _is_better(variant: NDArray[np.int64], own: NDArray[np.int64], sigmas: float = _SIGMAS) -> bool:
@@ -108,11 +97,17 @@ def _is_better(variant: NDArray[np.int64], own: NDArray[np.int64], sigmas: float
 def _mistake(name: str, variants: Mapping[str, Description], found: Acceptance, *, grave: bool) -> Finding:
     own, better = variants[AS_GIVEN], variants[name]
     gain = f"accepted length is {found.variants[name]:.2f}, against {found.accepted_length:.2f} as given"
-    if name == _OTHER_LAYOUT:
+    if name == OTHER_LAYOUT:
         check, cause = "layout", f"The anchor layout is wrong, or missing from the config: with the other one, {gain}"
         fix = f"Set 'sample_from_anchor' to {str(better.sample_from_anchor).lower()} in config.json"
         if own.dialect == "speculators":
             fix += f", and 'speculative_tokens' to {own.block_size + (1 if better.sample_from_anchor else -1)}"
+    elif name == OTHER_ROPE:
+        check, cause = "rope", f"The RoPE style is wrong, or missing from the config: with the other one, {gain}"
+        fix = f"Set 'is_neox_style' to {str(better.backbone and better.backbone.is_neox_style).lower()} in config.json"
+    elif better.mask_token_id != own.mask_token_id:
+        check, cause = "mask token", f"The mask token {own.mask_token_id} is wrong: with {name}, {gain}"
+        fix = f"Set 'mask_token_id' to the one that it was trained with; the best tried is {better.mask_token_id}"
     else:
         check, cause = "taps", f"The taps {list(own.target_layer_ids)} are wrong: with {name}, {gain}"
         key, first = ("aux_hidden_state_layer_ids", 1) if own.dialect == "speculators" else ("target_layer_ids", 0)
@@ -121,7 +116,7 @@ def _mistake(name: str, variants: Mapping[str, Description], found: Acceptance, 
     return Finding("fault" if grave else "warning", check, cause, fix)
 
 
-def _judge(found: Acceptance) -> Iterator[Finding]:
+def _judge(found: Acceptance, suspects: Collection[str]) -> Iterator[Finding]:
     drafts, predicted = sum(found.survival), found.predicted_survival
     figures = (
         f"{found.survival[0]:.0%} of first drafts are accepted, and accepted length is {found.accepted_length:.2f}"
@@ -129,14 +124,15 @@ def _judge(found: Acceptance) -> Iterator[Finding]:
     if found.survival[0] < _NOTHING or (predicted and drafts < _FAR_SHORT * sum(predicted)):
         expectation = f", where its own confidence head expects {1 + sum(predicted):.2f}" if predicted else ""
         cause = (
-            f"The drafter does not work with this target: {figures}{expectation}. Neither the other layout nor nearby "
-            "taps help, so it was most likely trained for another target"
+            f"The drafter does not work with this target: {figures}{expectation}. No other layout, RoPE style, mask "
+            "token or nearby taps help, so it was most likely trained for another target"
         )
         yield Finding("fault", "acceptance", cause, f"{OWN_TARGET}, and check 'target_layer_ids' and 'mask_token_id'")
         return
     if found.accepted_length < _WEAK:
         cause = f"The drafter works, but it is weak on this text: {figures}. It will pay only under a light load"
-        yield Finding("note", "acceptance", cause, "Train it for longer, or on text like yours")
+        fix = f"Check the {' and the '.join(sorted(suspects))} first" if suspects else "Train it on text like yours"
+        yield Finding("note", "acceptance", cause, fix)
     if predicted and (gap := float(np.abs(np.subtract(predicted, found.survival)).mean())) > _MISCALIBRATED:
         cause = (
             f"The confidence head expects {sum(predicted):.2f} drafts of a block to be accepted, and {drafts:.2f} are "

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dspark_plugin.commands.doctor._engines import check_engines
 from dspark_plugin.commands.doctor._tables import check_calibration, check_cost_table
@@ -19,8 +19,10 @@ from dspark_plugin.drafter import (
     Description,
     Finding,
     check_configs,
+    check_length_limit,
     describe_config,
     dialect_of,
+    engine_family,
     has_fault,
     text_config,
     token_ids,
@@ -59,8 +61,10 @@ class Examination:
         target = self._target_config(self.target) if self.target else {}
         if not self.drafter and dialect_of(target) == "deepseek-v4":  # it holds its own
             self.drafter = self.target
-        config = self._config(self.drafter) if self.drafter else {}
-        if self.drafter:
+        config = self.drafter.settled(self._config(self.drafter), fetch=not self.static) if self.drafter else {}
+        if self.drafter and not dialect_of(config) and (family := engine_family(config)):
+            self.findings.append(self._left_to_engines(f"{self.drafter.name} {family}"))
+        elif self.drafter:
             self.findings += self._describe(config, self.drafter.config_path())
         if self.sps:
             self.findings += check_cost_table(self.sps)
@@ -69,12 +73,22 @@ class Examination:
             self.findings += check_calibration(self.sts, self.block_size or trained or None)
         if self.drafter and (description := self.description):
             self.findings += check_configs(description, config, target, dtype=self.dtype, block_size=self.block_size)
+            self.findings += check_length_limit(description, target)
             if self.target:
                 self.findings += check_tokenizers(self.drafter, self.target, description.mask_token_id)
             self.findings += self._with_weights(self.drafter, description, config, prompts)
         self.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
 
-    def _config(self, model: Checkpoint) -> Config:
+    def _left_to_engines(self, what: str) -> Finding:
+        cause = (
+            f"{what}, so its config, tensors and acceptance were not checked. The engine loads and runs it as it would "
+            "without the plugin. Under method dspark the plugin then schedules it; under any other it does nothing"
+        )
+        if self.static == "--serve":
+            return Finding("note", "skipped", cause, "Go by the drills, which run it in the engine")
+        return Finding("warning", INCONCLUSIVE, cause, "Add --serve, to test it in that engine")
+
+    def _config(self, model: Checkpoint) -> dict[str, Any]:
         config = read_object(path := model.config_path())
         if json.detect_encoding(path.read_bytes()) != "utf-8":
             progress(f"{path} is read here, but an engine needs it saved as UTF-8 with no byte-order mark")
@@ -82,7 +96,7 @@ class Examination:
 
     def _target_config(self, target: Checkpoint) -> Config:
         config = text_config(self._config(target))
-        if dialect_of(config) not in (None, "deepseek-v4"):
+        if dialect_of(config) != "deepseek-v4" and (dialect_of(config) or engine_family(config)):
             raise InputError(f"{target.name} is a drafter. Give it as --drafter")
         if "num_hidden_layers" not in config and "model_type" not in config:
             raise InputError(f"{target.name} is not a language model's config: it has no 'model_type'")
@@ -103,14 +117,14 @@ class Examination:
                 self.description = describe_config({**config, "target_layer_ids": None}, path)
 
     def _with_weights(
-        self, drafter: Checkpoint, description: Description, config: Config, prompts: list[Prompt]
+        self, drafter: Checkpoint, description: Description, config: Config, prompts: Sequence[Prompt]
     ) -> Iterator[Finding]:
         def not_checked(what: str, why: str, fix: str) -> Finding:
             return Finding("note", "skipped", f"{what} not checked, because {why}", fix)
 
         both, watch = "Tensors and acceptance were", "Serve it, and watch dspark_alarm and acceptance by position"
-        if description.backbone is None or config.get("quantization_config"):
-            yield not_checked(both, "only the engines can run DeepSeek-V4's drafter, or a quantised one", watch)
+        if description.backbone is None:
+            yield not_checked(both, "only the engines can run DeepSeek-V4's drafter", watch)
         elif self.static and not drafter.is_local:
             yield not_checked(both, f"{self.static} fetches no weights for that", f"Run it without {self.static}")
         elif not drafter.has_weights():
@@ -120,7 +134,19 @@ class Examination:
         else:
             from dspark_plugin.commands.doctor._weights import check_weights
 
-            yield from (flaws := list(check_weights(description, drafter)))
+            flaws, quantised = check_weights(
+                description, drafter, may_be_quantised=bool(config.get("quantization_config"))
+            )
+            yield from flaws
+            if quantised:
+                yield not_checked("Its quantised layers and acceptance were", "only the engines can run those", watch)
+                return
+            if config.get("quantization_config") and not flaws:
+                cause = (
+                    "The drafter's config has a 'quantization_config', as if copied from its target, but its tensors "
+                    "are plain floats. An engine may refuse them, or read them as quantised"
+                )
+                yield Finding("warning", "quantisation", cause, "Remove that key from its config.json")
             if not self.target or (self.target.is_local and not _has_any_weights(self.target)):
                 yield not_checked("Acceptance was", "it needs the target's weights", "Give --target, with its weights")
             elif self.static:
@@ -129,12 +155,13 @@ class Examination:
                 yield from self._measure(self.target, drafter, description, prompts)
 
     def _measure(
-        self, name: Checkpoint, checkpoint: Checkpoint, description: Description, prompts: list[Prompt]
+        self, name: Checkpoint, checkpoint: Checkpoint, description: Description, prompts: Sequence[Prompt]
     ) -> Iterator[Finding]:
         from dspark_plugin.commands.doctor._acceptance import measure
         from dspark_plugin.commands.doctor._answers import answered
         from dspark_plugin.commands.doctor._contexts import judge_contexts, measure_contexts
-        from dspark_plugin.commands.doctor._diagnosis import AS_GIVEN, diagnose, summarise, variants_of
+        from dspark_plugin.commands.doctor._diagnosis import diagnose, summarise
+        from dspark_plugin.commands.doctor._variants import AS_GIVEN, other_mask, variants_of
         from dspark_plugin.commands.doctor._weights import check_embedding
         from dspark_plugin.decoding import Target
         from dspark_plugin.drafter.model import load_drafter
@@ -146,7 +173,7 @@ class Examination:
         if not (texts := answered(target, prompts)):
             yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
             return
-        variants = variants_of(description, target.config.num_hidden_layers)
+        variants = variants_of(description, target.config.num_hidden_layers) | other_mask(target, drafter, texts)
         progress(f"Drafting from every token of its answers, under {len(variants)} configs")
         measured = measure(target, drafter, texts, variants)
         sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts
@@ -158,8 +185,8 @@ class Examination:
         self.acceptance = summarise(measured, load_calibration(sts, description.block_size), contexts)
         yield from judge_contexts(contexts, description)
         dtype = str(target.model.dtype).removeprefix("torch.")
-        odd_taps = any(each.check == "taps" for each in self.findings)
-        yield from diagnose(self.acceptance, measured, variants, dtype, odd_taps=odd_taps)
+        suspects = {each.check for each in self.findings if each.severity != "note"} & {"taps", "mask token"}
+        yield from diagnose(self.acceptance, measured, variants, dtype, suspects=suspects)
 
 
 def _has_any_weights(target: Checkpoint) -> bool:

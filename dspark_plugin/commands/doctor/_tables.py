@@ -27,10 +27,12 @@ def check_cost_table(path: Path) -> Iterator[Finding]:
     for unit, points in stated_costs(path).items():
         sizes, seconds = zip(*points, strict=True)
         highest = list(accumulate(seconds, max))
-        if unit == "tokens" and highest[-1] <= seconds[0] * (1 + _NO_RISE):
+        noise = min(max(1 - cost / most for cost, most in zip(seconds, highest, strict=True)), _NOISE)
+        if unit == "tokens" and highest[-1] <= seconds[0] * (1 + max(_NO_RISE, 2 * noise)):
             cause = (
-                f"In {path}, cost never rises with tokens: a step takes {1000 * seconds[0]:.4f} ms at {sizes[0]:g} and "
-                f"{1000 * seconds[-1]:.4f} ms at {sizes[-1]:g}. By it every draft is free, so none would be trimmed"
+                f"In {path}, cost never rises with tokens{' beyond its noise' * (noise > _NO_RISE)}: a step takes "
+                f"{1000 * seconds[0]:.4f} ms at {sizes[0]:g} and {1000 * seconds[-1]:.4f} ms at {sizes[-1]:g}. "
+                "By it every draft is free, so none would be trimmed"
             )
             yield Finding("fault", "cost table", cause, _MEASURE_AGAIN)
         elif falls := [at for at, cost in enumerate(seconds) if cost < highest[at] * (1 - _NOISE)]:

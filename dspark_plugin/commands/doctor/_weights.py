@@ -6,23 +6,28 @@ from typing import Any
 import torch
 
 from dspark_plugin.drafter import OWN_TARGET, Checkpoint, Description, Finding
-from dspark_plugin.drafter.model import Drafter, check_tensors
+from dspark_plugin.drafter.model import Drafter, as_if_unpacked, check_tensors
 from dspark_plugin.support import InputError
 
 _ROWS_COMPARED = 4096
 _UNRELATED, _SAME = 0.5, 0.999  # cosines
 
 
-def check_weights(description: Description, drafter: Checkpoint) -> Iterator[Finding]:
-    again = "Fetch the weights again, or take an earlier checkpoint"
+def check_weights(
+    description: Description, drafter: Checkpoint, *, may_be_quantised: bool
+) -> tuple[list[Finding], bool]:
+    """The faults, and whether any layer is quantised. Such a layer must be there, and is not looked into."""
+    again, unpacked = "Fetch the weights again, or take an earlier checkpoint", None
     try:
-        tensors = check_tensors(description, drafter.tensors(), drafter.name)
+        given = drafter.tensors()
+        unpacked = as_if_unpacked(description, given, drafter.name) if may_be_quantised else None
+        tensors = check_tensors(description, unpacked or given, drafter.name)
     except InputError as error:
-        yield Finding.of_error("tensors", error, again)
-        return
+        return [Finding.of_error("tensors", error, again)], bool(unpacked)
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         cause = f"{len(broken)} of the drafter's tensors hold NaN or infinity, the first being {broken[0]}"
-        yield Finding("fault", "tensors", cause, again)
+        return [Finding("fault", "tensors", cause, again)], bool(unpacked)
+    return [], bool(unpacked)
 
 
 def check_embedding(drafter: Drafter, target: Any) -> Iterator[Finding]:

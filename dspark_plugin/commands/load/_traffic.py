@@ -38,12 +38,13 @@ class Traffic:
         self, encode: Encode, prompts: Sequence[tuple[str, Prompt]], max_new_tokens: int, *, ignore_eos: bool = False
     ) -> None:
         self.max_new_tokens, self.ignore_eos = max_new_tokens, ignore_eos
-        by_domain: dict[str, list[tuple[int, str, Prompt]]] = {}
-        for number, (domain, prompt) in enumerate(prompts, 1):
-            by_domain.setdefault(domain, []).append((number, domain, prompt))
+        by_domain: dict[str, list[int]] = {}
+        for at, (domain, _) in enumerate(prompts):
+            if len(by_domain) < _MOST_PROMPTS and len(own := by_domain.setdefault(domain, [])) < _MOST_PROMPTS:
+                own.append(at)
         # The domains take turns, so that any few prompts are like the file.
-        mixed = islice(filter(None, chain.from_iterable(zip_longest(*by_domain.values()))), _MOST_PROMPTS)
-        self._prompts = [(domain, encode(prompt, number)) for number, domain, prompt in mixed]
+        mixed = (at for at in chain.from_iterable(zip_longest(*by_domain.values())) if at is not None)
+        self._prompts = [(prompts[at][0], encode(prompts[at][1], at + 1)) for at in islice(mixed, _MOST_PROMPTS)]
         self._text = filler([ids for _, ids in self._prompts])
 
     def __len__(self) -> int:

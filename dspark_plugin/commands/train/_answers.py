@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dspark_plugin.commands.train._batches import runs
 from dspark_plugin.commands.train._ranks import Ranks
@@ -14,6 +15,7 @@ from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store, Text
 from dspark_plugin.commands.train._teacher import Teacher
 from dspark_plugin.decoding import Prompt, Target
 from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import View
 from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
 SHARD = 128  # prompts
@@ -29,13 +31,23 @@ Answerer = Callable[[list[list[int]], int], list[list[int]]]
 """From prompts and a seed."""
 
 
-def split(prompts: Sequence[Prompt], seed: int) -> tuple[list[Prompt], list[Prompt]]:
+def split(prompts: Sequence[Prompt], seed: int) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
     """Prompts to train on, and others to calibrate on. Under ten different ones cannot spare any."""
-    shuffled = [prompts[at] for at in np.random.default_rng(seed).permutation(len(prompts))]
-    different = list(dict.fromkeys(map(repr, shuffled)))
-    held_out = set(different[len(different) - min(int(_HELD_OUT_SHARE * len(different)), _MOST_HELD_OUT) :])
-    trained_on = [each for each in shuffled if repr(each) not in held_out]
-    return trained_on, [each for each in shuffled if repr(each) in held_out]
+    order = np.random.default_rng(seed).permutation(len(prompts))
+    digests = np.fromiter((hash(repr(prompt)) for prompt in prompts), np.int64, len(prompts))[order]
+    different = digests[np.sort(np.unique(digests, return_index=True)[1])]
+    held_out = np.isin(
+        digests, different[len(different) - min(int(_HELD_OUT_SHARE * len(different)), _MOST_HELD_OUT) :]
+    )
+
+    def only(places: NDArray[np.integer]) -> Sequence[Prompt]:
+        return View(len(places), lambda at: prompts[places[at]])
+
+    return only(order[~held_out]), only(order[held_out][:GROUP])
+
+
+def answers_wanted(recipe: Recipe, prompts: int) -> int:
+    return prompts * (recipe.answers_per_prompt if recipe.temperature else 1)
 
 
 def usable(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
@@ -45,13 +57,17 @@ def usable(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
     return [ids for ids in encoded if len(ids) <= longest]
 
 
-def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answerer, seed: int) -> list[Text]:
-    """The prompts come round again when they run out. An answer needs two tokens to teach anything."""
-    group, place = divmod(number, _SHARDS_PER_GROUP)
-    group_prompts = [prompts[at % len(prompts)] for at in range(group * GROUP, (group + 1) * GROUP)]
-    # Middling lengths come first, since a short run may see only a few shards.
-    place, together = (3 * place + 3) % _SHARDS_PER_GROUP, sorted(usable(target, group_prompts), key=len)
-    size = math.ceil(len(together) / _SHARDS_PER_GROUP)
+def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answerer, recipe: Recipe) -> list[Text]:
+    """The prompts come round once for each answer that is wanted. An answer needs two tokens to teach anything."""
+    (group, place), seed = divmod(number, _SHARDS_PER_GROUP), recipe.seed
+    places = range(answers_wanted(recipe, len(prompts)))[group * GROUP : (group + 1) * GROUP]
+    together, shards = (
+        sorted(usable(target, [prompts[at % len(prompts)] for at in places]), key=len),
+        math.ceil(len(places) / SHARD),
+    )
+    if shards == _SHARDS_PER_GROUP:  # middling lengths come first, since a short run may see only a few shards
+        place = (3 * place + 3) % shards
+    size = math.ceil(len(together) / shards)
     chosen = together[place * size : (place + 1) * size]
     answers = answer(chosen, (seed + 1) * 1_000_003 % 2**31 + number * SHARD) if chosen else []
     return [(prompt, tokens) for prompt, tokens in zip(chosen, answers, strict=True) if len(tokens) > 1]
@@ -110,8 +126,7 @@ def gather(
 ) -> None:
     """Until each prompt has its answers, or the steps could use no more, or the time for it is up."""
     recipe, there = run.recipe, set(store.shards())
-    most = prompts * (recipe.answers_per_prompt if recipe.temperature else 1)
-    answers = min(math.ceil(most / GROUP) * GROUP, (recipe.steps or math.inf) * recipe.batch_size)
+    answers = min(most := answers_wanted(recipe, prompts), (recipe.steps or math.inf) * recipe.batch_size)
     wanted, seconds = math.ceil(answers / SHARD), _SHARE_OF_TIME * 60 * (recipe.minutes or math.inf)
     ranks.meet()
     if ranks.first:
@@ -121,7 +136,8 @@ def gather(
             break
         if number not in there:
             store.add_shard(number, make(number))
-            say(f"Answered {(number + 1) * SHARD} prompts, of at most {wanted * SHARD}")
+            done, total = (min(shards * SHARD, most) for shards in (number + 1, wanted))
+            say(f"Answered: {done} of at most {total} answers to {prompts} prompts")
             if ranks.first:
                 store.save(run.model_copy(update={"seconds": clock()}))
     ranks.meet()

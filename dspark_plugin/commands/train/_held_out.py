@@ -40,3 +40,13 @@ def calibrate_saved(
     save_calibration(folder / "calibration.json", fitted.calibrations["scale-bias"], fitted.calibrations["sts"])
     errors = {"ece_before": fitted.mean("before", "ece"), "ece_after": fitted.mean("scale-bias", "ece")}
     return {"rounds": len(rounds), "accepted_length": 1 + float(rounds.accepted.mean()), **errors}
+
+
+def compare_with_init(folder: Path, target: Target, prompts: list[list[int]], recipe: Recipe) -> dict[str, Any] | None:
+    """Greedy, so that both drafters meet the very same text."""
+    prompts, lengths = prompts[:_BATCH], {}
+    for name, drafter in (("before", recipe.init), ("after", folder)) if prompts else ():
+        decoder = Decoder._of(target, Checkpoint(str(drafter)))
+        rounds = record(decoder, prompts, 0, max_new_tokens=min(recipe.max_new_tokens, 128), batch_size=_BATCH)
+        lengths[name] = 1 + float(rounds.accepted.sum()) / max(len(rounds), 1)
+    return {"prompts": len(prompts), **lengths} if lengths else None

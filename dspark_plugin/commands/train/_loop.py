@@ -91,6 +91,7 @@ class Loop:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
+        self._student.restore_padding()
 
     def _save(self) -> None:
         if self._ranks.first:

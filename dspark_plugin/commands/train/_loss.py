@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from dspark_plugin.commands.train._batches import Batch
 from dspark_plugin.commands.train._teacher import Reading, Teacher
-from dspark_plugin.drafter.model import Drafter
+from dspark_plugin.drafter.model import Drafter, kept_tokens
 
 TERMS = {"ce": 0.1, "l1": 0.9, "confidence": 1.0}
 _LOGITS_AT_ONCE = {"cpu": 2**22}
@@ -27,7 +27,18 @@ class Student(nn.Module):
         self._vocabulary = drafter.target_ids(torch.arange(description.draft_vocab_size, device=device))
         self._draft_ids = torch.full([description.vocab_size], -1, device=device)
         self._draft_ids[self._vocabulary] = torch.arange(description.draft_vocab_size, device=device)
+        self._padding = None
+        if description.head == "vanilla" and drafter.d2t is None and (head := drafter.markov_head) is not None:
+            tables = head.markov_w1.weight, head.markov_w2.weight
+            # A padded head holds some tokens down by 1,000. As labels, they would cost that and undo the padding.
+            if (kept := kept_tokens(*tables)) is not None:
+                self._padding = [(table, table.detach()[:, -1].clone()) for table in tables]
+                self._draft_ids = torch.full_like(self._draft_ids, -1).index_copy_(0, kept, kept)
         self._teacher_rows = None if drafter.d2t is None else teacher.rows_for(self._vocabulary)
+
+    def restore_padding(self) -> None:
+        for table, column in self._padding or ():
+            table.data[:, -1] = column
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The weighted sum of the loss, and those of its `TERMS`."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dspark_plugin.commands.train import _answers, _export, _initial
-from dspark_plugin.commands.train._held_out import calibrate_saved
+from dspark_plugin.commands.train._held_out import calibrate_saved, compare_with_init
 from dspark_plugin.commands.train._loop import Loop
 from dspark_plugin.commands.train._ranks import joined
 from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_token
@@ -62,7 +62,7 @@ def train(
         if run.shards is None:
             clock.add(run.seconds)
             answer = _answers.remote(url, target, recipe) if url else _answers.local(teacher, recipe)
-            make = functools.partial(_answers.shard, prompts=trained_on, target=target, answer=answer, seed=recipe.seed)
+            make = functools.partial(_answers.shard, prompts=trained_on, target=target, answer=answer, recipe=recipe)
             _answers.gather(run, store, ranks, clock, make, len(trained_on), say)
         corpus = Corpus(store, run.shards or [])
         student = _initial.student(recipe, description, target, teacher, corpus)
@@ -79,9 +79,9 @@ def train(
     say("Calibrating")
     clock = Clock(run.seconds + loop.seconds)
     seconds = min(calibrating, max(loop.seconds / 4, 2), _MOST_CALIBRATING_SECONDS)
-    measured = calibrate_saved(
-        store.folder, target, _answers.usable(target, held_out or trained_on[:256]), recipe, seconds, say
-    )
+    judged_on = _answers.usable(target, held_out or trained_on[:256])
+    measured = calibrate_saved(store.folder, target, judged_on, recipe, seconds, say)
+    compared = recipe.init and compare_with_init(store.folder, target, judged_on, recipe)
     facts = {
         "target": recipe.target,
         "target_revision": _revision(recipe),
@@ -91,6 +91,7 @@ def train(
         "answers": len(corpus),
         "answer_tokens": sum(len(answer) for _, answer in corpus),
         "held_out": measured and {"prompts": len(held_out), **measured},
+        **({"against_init": {**compared, "held_out": bool(held_out)}} if compared else {}),
         "minutes": clock() / 60,
         "hardware": f"{ranks.size} × " * (ranks.size > 1) + hardware_name(target.model.device),
     }
@@ -109,7 +110,7 @@ def _config(recipe: Recipe, target: Target) -> dict[str, Any]:
             recipe, target.config, mask_token(target.tokenizer, target.config.vocab_size, target.stop_tokens)
         )
     load_drafter(checkpoint := Checkpoint(recipe.init), target.model)  # to fail before any prompt is answered
-    return read_object(checkpoint.config_path())
+    return checkpoint.config()
 
 
 def _trained_length(corpus: Corpus, config: dict[str, Any], *, fresh: bool) -> dict[str, int]:

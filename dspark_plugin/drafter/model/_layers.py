@@ -49,6 +49,7 @@ class Attention(nn.Module):
         super().__init__()
         gemma, size, bias = backbone.family == "gemma4", backbone.head_dim, backbone.attention_bias
         self._head_dim, self._scale = size, 1.0 if gemma else size**-0.5
+        self.interleaved = not backbone.is_neox_style
         self.q_proj = nn.Linear(hidden_size, backbone.num_attention_heads * size, bias=bias)
         self.k_proj = nn.Linear(hidden_size, backbone.num_key_value_heads * size, bias=bias)
         self.v_proj = None if backbone.attention_k_eq_v else nn.Linear(hidden_size, self.k_proj.out_features, bias=bias)
@@ -60,11 +61,11 @@ class Attention(nn.Module):
         """The same projections serve the context and the block."""
         keys = self._heads(self.k_proj(states))
         values = keys if self.v_proj is None else self._heads(self.v_proj(states))
-        return _rotate(self.k_norm(keys), rotation), self.v_norm(values)
+        return self._rotate(self.k_norm(keys), rotation), self.v_norm(values)
 
     def forward(self, states: Tensor, rotation: Rotation, context: KeysValues, visible: Tensor) -> Tensor:
         """`visible` is [batch, 1, block rows, context positions + block rows]."""
-        queries = _rotate(self.q_norm(self._heads(self.q_proj(states))), rotation)
+        queries = self._rotate(self.q_norm(self._heads(self.q_proj(states))), rotation)
         keys, values = (
             torch.cat(pair, dim=2) for pair in zip(context, self.keys_values(states, rotation), strict=True)
         )
@@ -74,10 +75,11 @@ class Attention(nn.Module):
     def _heads(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (-1, self._head_dim)).transpose(1, 2)
 
-
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    return heads * cos[:, None] + rotate_half(heads) * sin[:, None]
+    def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
+        if self.interleaved:  # queries and keys are reordered alike, which leaves their products as they were
+            heads = torch.cat([heads[..., ::2], heads[..., 1::2]], dim=-1)
+        cos, sin = rotation
+        return heads * cos[:, None] + rotate_half(heads) * sin[:, None]
 
 
 class Qwen3Layer(nn.Module):

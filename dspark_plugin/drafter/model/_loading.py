@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._description import Description, size_misfits
+from dspark_plugin.drafter._tensor_keys import HEAD_TENSORS
 from dspark_plugin.drafter._window import WindowOption, added_window, with_window
 from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.support import InputError
@@ -16,7 +17,6 @@ _EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 # What speculators keeps for training: the inverse of `d2t`, and copies of the target's last layers.
 _TRAINING_ONLY = {"t2d", "verifier_lm_head.weight", "verifier_norm.weight"}
 _DISPENSABLE = ("confidence_head.", "mask_embedding", "inv_freq")  # no draft token depends on them
-_HEAD_TENSORS = {"gated": "markov_head.gate_proj.weight", "rnn": "markov_head.joint_proj.weight"}
 _PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -67,10 +67,27 @@ def check_tensors(description: Description, tensors: Mapping[str, Tensor], sourc
     return given
 
 
+def as_if_unpacked(description: Description, tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor] | None:
+    """Each quantised layer's tensors give way to a stand-in for its weight, so that the rest can be checked.
+
+    None if no layer is quantised.
+    """
+    wanted = empty_drafter(description, source).state_dict()
+    odd = (
+        name for name, t in tensors.items() if name not in wanted or (name != "d2t" and t.dtype not in _PLAIN_FLOATS)
+    )
+    packed = {layer for name in odd if f"{(layer := name.rpartition('.')[0])}.weight" in wanted}
+    rest = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] not in packed}
+    stand_ins = {
+        name: torch.zeros(()).expand(t.shape) for name, t in wanted.items() if name.rpartition(".")[0] in packed
+    }
+    return rest | stand_ins if packed else None
+
+
 def _head_fix(description: Description, tensors: Mapping[str, Tensor]) -> str | None:
     if (table := tensors.get("markov_head.markov_w1.weight")) is None:
         return None
-    head = next((head for head, name in _HEAD_TENSORS.items() if name in tensors), "vanilla")
+    head = next((head for head, name in HEAD_TENSORS.items() if name in tensors), "vanilla")
     if (head, table.shape[-1]) == (description.head, description.markov_rank):
         return None
     return f"By its tensors, set 'markov_head_type' to {head!r} and 'markov_rank' to {table.shape[-1]}"

@@ -45,6 +45,12 @@ class Drafter(nn.Module):
     def _backbone(self) -> Backbone:
         return cast(Backbone, self.description.backbone)
 
+    def read_as(self, description: Description) -> None:
+        """The same weights under another config, which may differ in all that gives no tensor its shape."""
+        self.description = description
+        for layer in self.layers:
+            cast(Qwen3Layer, layer).self_attn.interleaved = not self._backbone.is_neox_style
+
     def features(self, hidden_states: Sequence[Tensor]) -> Tensor:
         """The taps, side by side, from the `hidden_states` that Transformers returns for the target."""
         return torch.cat([hidden_states[layer + 1] for layer in self.description.target_layer_ids], dim=-1)

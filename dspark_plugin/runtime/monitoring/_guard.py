@@ -1,20 +1,22 @@
 """Keeping a controller's errors away from requests."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from dspark_plugin.scheduler import Controller, Outcome, Plan, StepShape
 
 logger = logging.getLogger(__name__)
 
+Watchers = dict[str, Callable[[Outcome], None]]
+
 
 class GuardedController:
     """Each error is counted, and the first is logged."""
 
-    def __init__(self, controller: Controller, watchers: Sequence[Callable[[Outcome], None]] = ()) -> None:
+    def __init__(self, controller: Controller, watchers: Watchers | None = None) -> None:
         """`watchers` are shown each outcome after the controller."""
         self.controller = controller
-        self._watchers = watchers
+        self.watchers = watchers or {}
         self.errors = self._taken = 0
         self._blind = self._logged = False
 
@@ -39,7 +41,7 @@ class GuardedController:
         try:
             self.controller.observe(outcome)
             self._blind = False
-            for watcher in self._watchers:
+            for watcher in self.watchers.values():
                 watcher(outcome)
         except Exception:
             self._note_error()

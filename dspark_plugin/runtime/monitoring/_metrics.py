@@ -3,9 +3,9 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from dspark_plugin.scheduler import Cause
+from dspark_plugin.scheduler import STEERABLE, Cause, Options, Policy
 
 MetricUpdates = dict[str, float]
 """Increments of counters and values of gauges. A key is a name or, for one with a label, `name:label`."""
@@ -44,11 +44,23 @@ GAUGES = {
     "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
     "dspark_alarm": "1 while the watchdog sees this fault.",
     "dspark_fallback": "1 while the watchdog keeps the drafter from running.",
+    "dspark_option": "This option's present value: 1 or 0 for a switch or a file, and NaN for a limit that is not set.",
 }
+_SHOWN_OPTIONS = (*STEERABLE[1:], "control")
+
+
+def option_gauges(options: Options) -> MetricUpdates:
+    values = {name: getattr(options, name) for name in _SHOWN_OPTIONS} | {"trace": bool(options.trace)}
+    gauges = {f"dspark_option:{name}": math.nan if value is None else float(value) for name, value in values.items()}
+    return gauges | {f"{INFO}:{policy}": float(policy == options.policy) for policy in get_args(Policy)}
 
 
 def _label(name: str) -> str | None:
-    return "position" if name.startswith("dspark_position_") else "cause" if name == "dspark_alarm" else None
+    return (
+        "position"
+        if name.startswith("dspark_position_")
+        else {"dspark_alarm": "cause", "dspark_option": "option"}.get(name)
+    )
 
 
 @functools.cache
@@ -59,7 +71,7 @@ def _families() -> dict[str, Any]:
     info = ["model_name", "engine", "version", "mode", "policy", "profile"]
     kinds = ((COUNTERS, Counter), (GAUGES, functools.partial(Gauge, multiprocess_mode="mostrecent")))
     return {
-        INFO: Gauge(INFO, "Always 1. Its labels say what the server runs.", info, multiprocess_mode="mostrecent")
+        INFO: Gauge(INFO, "1, with labels that say what the server runs.", info, multiprocess_mode="mostrecent")
     } | {
         name: make(name, text, ["model_name", "engine", *filter(None, [_label(name)])])
         for metrics, make in kinds
@@ -70,19 +82,26 @@ def _families() -> dict[str, Any]:
 class Exporter:
     """Every series is made here, at start, so none can grow with traffic."""
 
-    def __init__(self, model_and_engine: Sequence[object], block_size: int, info: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, model_and_engine: Sequence[object], block_size: int, info: Mapping[str, str] | None, options: Options
+    ) -> None:
         values: dict[str | None, Any] = {None: [None], "position": range(1, block_size + 1), "cause": list(Cause)}
-        self._update = {}
+        values["option"], self._update = _SHOWN_OPTIONS, {}
         families = dict(_families())
         about = families.pop(INFO)
         if info:
             about.labels(*model_and_engine, *info.values()).set(1)
+            for policy in get_args(Policy) * options.control:
+                self._update[f"{INFO}:{policy}"] = about.labels(
+                    *model_and_engine, *{**info, "policy": policy}.values()
+                ).set
         for name, family in families.items():
             for value in values[_label(name)]:
                 series = family.labels(*model_and_engine, *filter(None, [value]))
                 self._update[f"{name}:{value}" if value else name] = series.inc if name in COUNTERS else series.set
                 if name in GAUGES:
                     series.set(0 if name in ("dspark_alarm", "dspark_fallback") else math.nan)
+        self(option_gauges(options))
 
     def __call__(self, report: MetricUpdates) -> None:
         for key, value in report.items():

@@ -41,7 +41,7 @@ class Monitor:
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
         self._unpriced: list[StepSample] = []
         self._speed_up = SpeedUp(guard.controller) if guard else None
-        self._steps = self._nan_rounds = 0
+        self._steps = self._timed_steps = self._nan_rounds = 0
         self._ece = np.nan
         self._drifted = self._falls_back = self._failed = False
 
@@ -113,8 +113,11 @@ class Monitor:
         self._drifted = bool(self._ece - by_chance > (_RESTORED if self._drifted else _DRIFTED))
         timed, self._unpriced = self._unpriced, []
         report.update(self._speed_up.refresh(timed) if self._speed_up else {})
-        if not (self._controller and (samples := [sample for sample in timed if sample.timing is Timing.DECODE])):
+        # A step in which every request has run past its end is timed too, and is not counted.
+        samples = [sample for sample in timed if sample.timing is Timing.DECODE][: self._steps - self._timed_steps]
+        if not (self._controller and samples):
             return
+        self._timed_steps += len(samples)
         seconds = [sample.seconds for sample in samples]
         self._times += seconds
         report["dspark_timed_steps_total"], report["dspark_step_seconds_total"] = len(samples), sum(seconds)

@@ -48,7 +48,4 @@ class DrilledController(Controller):
         if share < 1 and self._freedom.may_rest and blocks.draft:
             blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
         shape = shape if self._drafts_ahead else shape.under(blocks)
-        if self._freedom.lengths and shape.max_drafts:
-            shares = (min(length * shape.blocks / shape.max_drafts, 1) for length in self._freedom.lengths)
-            share = min((own for own in shares if own), key=lambda own, wanted=share: abs(own - wanted))  # type: ignore[misc]
-        return self._plan(shape, share, blocks)
+        return self._plan(shape, self._in_a_graph(shape, share), blocks)

@@ -43,12 +43,11 @@ def copy_shapes(copy_size: int, max_requests: int) -> list[Shape]:
 
 def wanted_widths(options: Options, block_size: int) -> list[int]:
     """Tokens for each request, with the most useful first."""
-    if options.policy == "plain":
-        return [1]
-    if options.policy == "fixed":
-        return [1 + math.floor(options.budget_fraction * block_size + 0.5)]
+    fixed = [1 + math.floor(options.budget_fraction * block_size + 0.5)] * (options.policy == "fixed")
+    if options.policy in ("plain", "fixed") and not options.control:
+        return fixed or [1]
     halves = {math.ceil((block_size + 1) / 2**times) for times in range(1, block_size.bit_length() + 1)}
-    return [1, *sorted(halves - {1}, reverse=True)]
+    return list(dict.fromkeys([1, *fixed, *sorted(halves, reverse=True)]))
 
 
 def thinned(grid: list[int], count: int) -> list[int]:

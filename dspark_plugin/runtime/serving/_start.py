@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from dspark_plugin.runtime._environment import DRILL
-from dspark_plugin.runtime.monitoring import GuardedController, Scheduling
+from dspark_plugin.runtime.monitoring import GuardedController, Scheduling, Watchers
 from dspark_plugin.runtime.serving._cache import Key
 from dspark_plugin.runtime.serving._drill import DrilledController
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
-from dspark_plugin.scheduler import Controller, Drafting, Options, Outcome
+from dspark_plugin.scheduler import Controller, Drafting, Options
 from dspark_plugin.scheduler.confidence import Calibration, Kind, load_calibration
 from dspark_plugin.scheduler.cost import CostModel, Graphs, LiveCost, Profile, StepSample, fit_cost_model, load_profile
 from dspark_plugin.support import InputError
@@ -40,7 +40,10 @@ class Settings:
         calibration = load_calibration(options.calibration, block_size)
         if options.trace is not None:
             open_trace(options.trace, block_size)
-        given = options.model_fields_set if typed is None else typed
+        if options.trace_folder is not None and not options.trace_folder.expanduser().is_dir():
+            raise InputError(f"'trace_folder' is {options.trace_folder}, which is no folder. Make it first")
+        given = {*(options.model_fields_set if typed is None else typed)}
+        given -= set() if options.control else {"control"}
         typed = frozenset(name for name in given if getattr(options, name) is not None)
         return cls(options=options, calibration=calibration, profile=profile, typed=typed)
 
@@ -60,7 +63,10 @@ class Settings:
 
     def require_drafting_suffices(self) -> None:
         """For data-parallel ranks that step together."""
-        unmet = {"max_p99_step_ms", *(("policy",) if self.options.policy == "plain" else ())}
+        unmet = {
+            "max_p99_step_ms",
+            *(("policy",) if self.options.policy == "plain" and not self.options.control else ()),
+        }
         self._refuse(self.typed & unmet, "drafts in every step, because its data-parallel ranks step together")
 
     @staticmethod
@@ -84,7 +90,7 @@ def start_controller(
 ) -> tuple[GuardedController, Scheduling]:
     """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
     options = settings.options
-    watchers: list[Callable[[Outcome], None]] = [TraceWriter(options.trace, key.block_size)] if options.trace else []
+    watchers: Watchers = {"trace": TraceWriter(options.trace, key.block_size)} if options.trace else {}
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
     given: dict[str, Any] = {
         "options": options,
@@ -93,16 +99,16 @@ def start_controller(
         "lengths": lengths,
         "may_rest": may_rest,
         "copy_size": copy_size,
+        "drafting": drafting,
     }
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
         line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), graphs)[1]}"
-        drilled = DrilledController(Path(drill_file), cost=None, drafting=drafting, **given)
+        drilled = DrilledController(Path(drill_file), cost=None, **given)
         return GuardedController(drilled), Scheduling(options.policy, line)
-    if options.policy in ("fixed", "plain"):
-        policy = f"fixed at {options.budget_fraction:g}{calibrated}" if options.policy == "fixed" else "plain"
-        return GuardedController(Controller(cost=None, **given), watchers), Scheduling(
-            options.policy, f"Policy {policy}"
-        )
+    policy = f"Policy {options.policy}" + f" at {options.budget_fraction:g}" * (options.policy == "fixed")
+    if options.policy in ("fixed", "plain") and not options.control:
+        line = policy + calibrated * (options.policy == "fixed")
+        return GuardedController(Controller(cost=None, **given), watchers), Scheduling(options.policy, line)
 
     profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
     if misfit := profile and _misfit(profile, key):
@@ -110,16 +116,17 @@ def start_controller(
     cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), graphs)
     # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
     # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
-    live = options.learn and options.policy == "auto"
+    live = options.learn and (options.policy == "auto" or options.control)
     learning = LiveCost(cost, block_size=key.block_size, graphs=graphs)
-    controller = Controller(cost=learning if live else learning.model, drafting=drafting, **given)
+    controller = Controller(cost=learning if live else learning.model, **given)
     if profile and not misfit and options.calibration is None:
         _restore_calibration(controller, profile, key.block_size)
-    line = f"Policy {options.policy}, {source}{calibrated}"
+    line = f"{policy}, {source}{calibrated}"
     if live:
-        watchers.append(ProfileWriter(key.path, lambda: _learned(controller, key)))
+        watchers["profile"] = ProfileWriter(key.path, lambda: _learned(controller, key))
         line += f"; learning into {key.path}"
     line += f"; copies of up to {copy_size} tokens" * bool(options.copies and copy_size)
+    line += "; `dspark set` may steer it" * options.control
     return GuardedController(controller, watchers), Scheduling(options.policy, line, key.path if live else None)
 
 

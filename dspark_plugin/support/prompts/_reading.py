@@ -1,48 +1,99 @@
-"""Prompt files: JSON Lines, JSON, CSV, or a prompt on each line of text."""
+"""A file's prompts. A large file's are kept on disk, so a log of any size takes little memory."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterator
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import MAX_DEPTH, check_depth, read_text
+from dspark_plugin.support.prompts._records import Damaged, rows_of
+from dspark_plugin.support.prompts._rows import Chat, Completion, Empty, Prompt, Unusable, domain_of, prompt_of
 from dspark_plugin.support.prompts._samples import PROMPTS
 
-MAX_BYTES = 2**30
+Item = TypeVar("Item")
 
-Prompt = str | list[dict[str, Any]] | list[int]
-Rows = Iterator[tuple[str, Any]]  # each with where it stands in the file
-
-_KEYS = ("prompt_ids", "messages", "conversations", "turns", "prompt")  # the first that a row has wins
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_IN_MEMORY_BYTES = 16 * 2**20
+_MOST_REASONS = 5
 
 
-def read_prompts(path: Path | None) -> list[Prompt]:
-    return [prompt for _, prompt in read_domains(path)]
+class View(Sequence[Item]):
+    """Items that are made when they are asked for."""
+
+    def __init__(self, count: int, item: Callable[[int], Item]) -> None:
+        self._places, self._item = range(count), item
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, at: Any) -> Any:
+        return list(map(self._item, self._places[at])) if isinstance(at, slice) else self._item(self._places[at])
 
 
-def read_domains(path: Path | None) -> list[tuple[str, Prompt]]:
+class _Spool:
+    """On disk it is a file with no name, which only this process can read, and which ends with it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._ends, self._lock = array("Q", [0]), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def add(self, domain: str, prompt: Prompt) -> None:
+        row = [domain, prompt, getattr(prompt, "options", None), isinstance(prompt, Completion)]
+        self._ends.append(self._ends[-1] + self._file.write(json.dumps(row, default=str).encode()))
+
+    def get(self, at: int) -> tuple[str, Prompt]:
+        with self._lock:
+            self._file.seek(self._ends[at], os.SEEK_SET)
+            domain, prompt, options, is_completion = json.loads(self._file.read(self._ends[at + 1] - self._ends[at]))
+        return domain, Completion(prompt) if is_completion else Chat(prompt, options) if options else prompt
+
+
+def read_prompts(path: Path | None) -> Sequence[Prompt]:
+    rows = read_domains(path)
+    return View(len(rows), lambda at: rows[at][1])
+
+
+def read_domains(path: Path | None) -> Sequence[tuple[str, Prompt]]:
     """Each prompt with its row's `domain` or `category`, or with an empty one. With no file, the samples."""
     if path is None:
-        return list(PROMPTS)
-    text = io.StringIO(read_text(path, MAX_BYTES), newline=None).read()
-    if "\0" in text:
-        raise InputError(f"{path} is not text. Save it as UTF-8 text, CSV or JSON Lines")
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        rows = _table(text, path)
-    elif suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and text.lstrip().startswith(("{", "["))):
-        rows = _json(text, path)
-    else:
-        rows = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    if not (prompts := [(_domain(row), _prompt(row, f"{path}, {where}")) for where, row in rows]):
+        return PROMPTS
+    spool, skipped, firsts, unusable = _Spool(), Counter[str](), dict[str, str](), 0
+    for where, row in rows_of(path):
+        try:
+            if isinstance(row, Damaged):
+                raise Unusable(row.reason)
+            spool.add(domain_of(row), prompt_of(row))
+        except Unusable as error:
+            reason = str(error) if str(error) in skipped or len(skipped) < _MOST_REASONS else "another cause"
+            firsts.setdefault(reason, where)
+            skipped[reason] += 1
+            unusable += not isinstance(error, Empty)
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the prompts of {path}: {error.strerror}. Set TMPDIR to a larger folder"
+            ) from None
+    reasons = "; ".join(
+        f"{firsts[reason]}{f' and {count - 1:,} more' * (count > 1)}: {reason}"
+        for reason, count in skipped.most_common()
+    )
+    rows = f"{skipped.total():,} of {skipped.total() + len(spool):,} rows"
+    if unusable > len(spool):
+        raise InputError(f"{path}: {rows} cannot be used ({reasons}). Is it the right file?")
+    if not len(spool):
         raise InputError(f"{path} holds no prompts")
-    return prompts
+    if skipped:
+        print(f"Skipped {rows} of {path} ({reasons}).", file=sys.stderr)
+    return View(len(spool), spool.get)
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -50,121 +101,7 @@ def spread(count: int, most: int) -> list[int]:
     return [at * count // min(count, most) for at in range(min(count, most))]
 
 
-def _json(text: str, path: Path) -> Rows:
-    """Any run of JSON values, one to a line or not. A list at the top is a list of rows."""
-    decoder, end, line = json.JSONDecoder(), 0, 1
-    while value_start := _NOT_BLANK.search(text, end):
-        start = value_start.start()
-        line += text.count("\n", end, start)
-        try:
-            value, end = decoder.raw_decode(text, start)
-            check_depth(value)
-        except RecursionError:
-            raise InputError(
-                f"{path}, line {line}: this is nested too deeply, over {MAX_DEPTH} levels, to be a prompt"
-            ) from None
-        except ValueError as error:
-            where = getattr(error, "lineno", line)
-            raise InputError(
-                f"{path}, line {where}: not valid JSON ({getattr(error, 'msg', error)}). "
-                "For plain text, name the file .txt"
-            ) from None
-        if isinstance(value, list) and not _is_messages(value):
-            yield from ((f"item {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"line {line}", {"messages": value} if isinstance(value, list) else value
-        line += text.count("\n", start, end)
-
-
-def _is_messages(value: list[Any]) -> bool:
-    return bool(value) and all(isinstance(item, dict) and "role" in item and "content" in item for item in value)
-
-
-def _table(text: str, path: Path) -> Rows:
-    """The header is the first row that names a prompt column, under whichever separator makes it one."""
-    lines = text.split("\n")
-    for skipped, header in enumerate(lines[:20]):
-        for separator in ",;\t|":
-            names = [
-                name.strip().lower()
-                for name in next(csv.reader([header[:4096]], delimiter=separator, skipinitialspace=True), [])
-            ]
-            if set(names) & set(_KEYS):
-                return _cells("\n".join(lines[skipped + 1 :]), names, separator, skipped + 1, path)
-    raise InputError(
-        f"{path} has no header with a column named 'prompt'. Add one; or for a prompt on each line, name the file .txt"
-    )
-
-
-def _cells(text: str, names: list[str], separator: str, offset: int, path: Path) -> Rows:
-    csv.field_size_limit(MAX_BYTES)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            where = f"line {offset + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise InputError(
-                    f"{path}, {where}: more cells than the header has. Quote a prompt that holds {separator!r}"
-                )
-            if row := {name: cell.strip() for name, cell in zip(names, cells, strict=False) if cell.strip()}:
-                yield where, {name: cell if name == "prompt" else _cell_value(cell) for name, cell in row.items()}
-    except csv.Error as error:
-        raise InputError(f"{path}, line {offset + reader.line_num}: {error}. Check the quotes") from None
-
-
-def _cell_value(cell: str) -> Any:
-    try:
-        return json.loads(cell) if cell.startswith("[") else cell
-    except (ValueError, RecursionError):
-        return cell
-
-
-def _prompt(row: Any, where: str) -> Prompt:
-    if isinstance(row, list):
-        row = {"messages": row}
-    fields = _lower(row) if isinstance(row, dict) else {"prompt": row}
-    fields = {key: value for key, value in fields.items() if value is not None}
-    key = next((key for key in _KEYS if key in fields), None)
-    if key is None:
-        raise InputError(
-            f"{where}: a row needs one of {', '.join(reversed(_KEYS))}; this has {', '.join(fields) or 'nothing'}"
-        )
-    value = fields[key]
-    if key == "prompt_ids":
-        if isinstance(value, list) and value and all(type(token) is int for token in value):
-            return value
-        raise InputError(f"{where}: 'prompt_ids' must be a list of whole numbers")
-    if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]  # later turns follow answers that do not exist yet
-    if isinstance(value, str) and value.strip() and key in ("turns", "prompt"):
-        return value
-    if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
-        return _messages(value, where)
-    wanted = "text" if key in ("turns", "prompt") else "a list of messages"
-    raise InputError(f"{where}: {key!r} must hold {wanted}, not {value!r:.40}")
-
-
-def _domain(row: Any) -> str:
-    fields = _lower(row) if isinstance(row, dict) else {}
-    return str(fields.get("domain") or fields.get("category") or "").strip().lower()
-
-
-def _lower(row: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in row.items()}
-
-
-def _messages(listed: list[dict[str, Any]], where: str) -> list[dict[str, Any]]:
-    """OpenAI's or ShareGPT's messages, less any answer at the end: that is what is to be generated."""
-    messages = []
-    for message in map(_lower, listed):
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-        if not isinstance(role, str) or not isinstance(content, str):
-            raise InputError(f"{where}: each message needs a 'role' and text as its 'content' (or 'from' and 'value')")
-        if not ((role := role.strip().lower()).isascii() and role.replace("-", "_").isidentifier()):
-            raise InputError(f"{where}: {role!r:.40} is no role. Use system, user or assistant")
-        messages.append({"role": _ROLES.get(role, role), "content": content})
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise InputError(f"{where}: no message is from the user")
-    return messages
+def some_of(prompts: Sequence[Item], most: int) -> list[Item]:
+    if len(prompts) > most:
+        print(f"Taking {most:,} of the {len(prompts):,} prompts, from all over the file.", file=sys.stderr)
+    return [prompts[at] for at in spread(len(prompts), most)]

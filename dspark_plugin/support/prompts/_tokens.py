@@ -7,6 +7,8 @@ from os import PathLike
 from typing import Any
 
 from dspark_plugin.support._errors import InputError
+from dspark_plugin.support.prompts._chat import installed_engine, template_arguments
+from dspark_plugin.support.prompts._rows import Completion
 
 
 def load_tokenizer(name: str | PathLike[str], revision: str | None = None) -> Any:
@@ -22,19 +24,23 @@ def cannot_load(name: object, error: Exception) -> InputError:
     return InputError(f"cannot load the target {name}: {str(error).strip().splitlines()[0]}")
 
 
-def tokens_of(tokenizer: Any, prompt: Any, number: object) -> list[int]:
-    """Text and messages go through the chat template. `number` names the prompt in errors."""
+def tokens_of(tokenizer: Any, prompt: Any, number: object, engine: str | None = None) -> list[int]:
+    """Text and messages go through the chat template, as in that engine or the installed one.
+
+    `number` names the prompt in errors.
+    """
     if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
         return [int(token) for token in prompt]
-    if not tokenizer.chat_template:
+    if not tokenizer.chat_template or isinstance(prompt, Completion):
         if isinstance(prompt, str):
             return tokenizer.encode(prompt)
         raise InputError(
             f"prompt {number} is a list of messages, but the target has no chat template. Give text or ids"
         )
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        arguments = template_arguments(messages, str(tokenizer.chat_template), engine or installed_engine())
+        return tokenizer.apply_chat_template(**arguments, return_dict=False)
     except Exception as error:  # a template may raise anything
         raise InputError(f"the target's chat template refuses prompt {number}: {error}") from error
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,22 +31,26 @@ class Http:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
-    def send(self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS) -> httpx.Response:
+    def send(
+        self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS, accept: Container[int] = ()
+    ) -> httpx.Response:
         try:
             response = self._client.request(
                 "GET" if body is None else "POST", self.url + route, json=body, timeout=seconds
             )
         except httpx.HTTPError as error:
             raise InputError(f"{self.url} does not answer ({error}). Check the address, and that it is up") from None
-        if (status := response.status_code) >= httpx.codes.BAD_REQUEST:
+        if (status := response.status_code) >= httpx.codes.BAD_REQUEST and status not in accept:
             said = f"Put its key in {_KEY_VARIABLE}" if status in (401, 403) else f"It says: {response.content[:300]!r}"
             raise InputError(f"{self.url}{route} answers with status {status}. {said}")
         return response
 
     @contextmanager
-    def reply(self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS) -> Iterator[Any]:
+    def reply(
+        self, route: str, body: object = None, *, seconds: float = _REQUEST_SECONDS, accept: Container[int] = ()
+    ) -> Iterator[Any]:
         """A reply that lacks what the block reads from it is an error too."""
-        response = self.send(route, body, seconds=seconds)
+        response = self.send(route, body, seconds=seconds, accept=accept)
         try:
             yield response.json()
         except (LookupError, TypeError, ValueError, AttributeError) as error:

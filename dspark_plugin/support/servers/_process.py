@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dspark_plugin.support._errors import EngineError, InputError
+from dspark_plugin.support.reports import progress
 from dspark_plugin.support.servers._client import Http
 
 _PRIVATE_ENV = {
@@ -26,6 +27,15 @@ _PRIVATE_ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _START_SECONDS, _STOP_SECONDS = 1800, 20
+# What each engine logs as a stage begins. Until the first, its processes import their code.
+_STAGES = {
+    "loading the weights, or fetching them": "Starting to load model|Loading model from|Load weight begin",
+    "compiling the model, which later starts take from a cache": "for vLLM's torch.compile|Dynamo bytecode",
+    "making the KV cache": "KV cache size|KV Cache is allocated",
+    "capturing graphs": r"Capturing .*[gG]raphs|Capture .*graph begin",
+    "timing steps, which later starts take from a cache": "DSpark times its steps",
+    "opening its port and warming up": r"dspark-plugin \d\S*: |Started server process",
+}
 
 
 class EngineServer:
@@ -107,10 +117,15 @@ def engine_server(engine: str, arguments: Sequence[str], *, env: Mapping[str, st
 
 
 def _await_health(server: EngineServer, process: subprocess.Popen[bytes]) -> None:
-    started = time.monotonic()
+    started, stages = time.monotonic(), dict(_STAGES)
+    progress("  0 s: importing the engine")
     while time.monotonic() - started < _START_SECONDS:
         if process.poll() is not None:
             raise server.failure(f"the engine exited with status {process.returncode} while starting")
+        log = server.log()
+        for _, stage in sorted((found.start(), name) for name in stages if (found := re.search(stages[name], log))):
+            progress(f"{time.monotonic() - started:3.0f} s: {stage}")
+            del stages[stage]
         with suppress(InputError):
             server.http.send("/health", seconds=10)
             return

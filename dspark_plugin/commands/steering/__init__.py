@@ -1,0 +1,4 @@
+"""`dspark set` and `dspark status`."""
+
+from ._set import steer
+from ._status import status, status_text

@@ -1,0 +1,19 @@
+"""Sending a change to a server."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from dspark_plugin.support import CONTROL_ROUTE, InputError
+from dspark_plugin.support.servers import Http
+
+
+def steer(url: str, changes: Mapping[str, object]) -> dict[str, Any]:
+    """The options that hold afterwards."""
+    http = Http(url)
+    with http.reply(CONTROL_ROUTE, changes, accept=(HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND)) as reply:
+        if isinstance(reply.get("error"), str):
+            raise InputError(f"nothing was changed: {reply['error']}")
+        if "policy" not in reply:
+            raise InputError(f"{http.url} cannot be steered. Launch it with the plugin's option `control` set to true")
+        return reply

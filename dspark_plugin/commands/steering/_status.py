@@ -1,0 +1,127 @@
+"""From two readings of a server's metrics to words."""
+
+import math
+import textwrap
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+from dspark_plugin.support import InputError
+from dspark_plugin.support.servers import Http, counters_of
+
+_WATCH_SECONDS = 2
+_MOSTLY = 0.9
+_ALARMS = {
+    "acceptance": "almost none of the drafter's tokens are accepted. Run `dspark doctor` on the drafter",
+    "nan": "the drafter gives NaN. Serve in bfloat16, or check its weights with `dspark doctor`",
+    "latency": "steps that draft take longer than max_p99_step_ms. Admit fewer requests, or raise the limit",
+    "calibration": "the drafter's confidence is far from what is accepted. Policy auto corrects that from traffic",
+}
+
+
+def status(url: str) -> list[dict[str, Any]]:
+    """One report for each engine, which is a data-parallel rank."""
+    http = Http(url)
+    if not (before := _by_engine(http)):
+        raise InputError(
+            f"{http.url} has no metrics of the plugin. Launch it with DSpark under the plugin; in SGLang add "
+            "--enable-metrics, and in vLLM leave out --disable-log-stats"
+        )
+    time.sleep(_WATCH_SECONDS)
+    return [report(before.get(engine, []), samples) for engine, samples in sorted(_by_engine(http).items())]
+
+
+def _by_engine(http: Http) -> dict[str, list[Any]]:
+    engines = defaultdict(list)
+    for sample in http.metrics():
+        if sample.name.startswith("dspark_"):
+            engines[sample.labels.get("engine", "")].append(sample)
+    return engines
+
+
+def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
+    def gauges(name: str, label: str) -> dict[str, float | None]:
+        found = (each for each in now if each.name == f"dspark_{name}")
+        return {each.labels.get(label, ""): None if math.isnan(each.value) else each.value for each in found}
+
+    info = next((each.labels for each in now if each.name == "dspark_info" and each.value), now[0].labels)
+    total = counters_of(now)
+    busy = bool((recent := total - counters_of(before))["dspark_rounds_total"])
+    found = {
+        **{label: info.get(label) for label in ("engine", "model_name", "version", "mode", "policy")},
+        "options": gauges("option", "option"),
+        "busy": busy,
+        **_figures(recent if busy else total),
+        "estimated_speedup": gauges("estimated_speedup", "").get(""),
+        "alarms": [cause for cause, raised in gauges("alarm", "cause").items() if raised],
+        "fallback": bool(gauges("fallback", "").get("")),
+        "errors": total["dspark_controller_errors_total"],
+    }
+    return found | {"why": _why(found)}
+
+
+def _figures(counts: Counter[str]) -> dict[str, Any]:
+    names = "rounds", "plain_rounds", "verified_tokens", "accepted_tokens", "copied_accepted_tokens"
+    rounds, plain, verified, accepted, copied = (counts[f"dspark_{name}_total"] for name in names)
+    return {
+        "rounds": rounds,
+        "drafted_share": 1 - plain / rounds if rounds else None,
+        "verified_per_round": verified / rounds if rounds else None,
+        "tokens_per_round": 1 + accepted / rounds if rounds else None,
+        "copied_share": copied / accepted if accepted else None,
+    }
+
+
+def _why(found: dict[str, Any]) -> str:
+    policy, drafted = found["policy"], found["drafted_share"]
+    if not policy:
+        return "It verifies whole blocks as the stock engine does. Its start-up line says what keeps it to that."
+    if policy == "plain":
+        return "It decodes plainly, because its policy is plain."
+    if policy == "fixed":
+        share = found["options"].get("budget_fraction") or 1
+        return f"It verifies {share:.0%} of all drafts, because its policy is fixed."
+    if policy == "cap-accept":
+        return "It verifies whole blocks and accepts only what it would have chosen, because its policy is cap-accept."
+    if found["fallback"]:
+        return "It has stopped the drafter because of an alarm, and probes it now and then until that has passed."
+    if not found["busy"]:
+        return "It is idle. Under load it will verify those drafts that pay for their time."
+    if drafted < 1 - _MOSTLY:
+        return "It decodes plainly, because at this load and on this text drafts would cost more time than they save."
+    if drafted < _MOSTLY:
+        return "It drafts for some requests and steps, because for the others that would cost more time than it saves."
+    return "It drafts, because at this load and on this text drafts save more time than they cost."
+
+
+def status_text(engines: list[dict[str, Any]]) -> str:
+    return "\n\n".join("\n".join(textwrap.fill(line, 110) for line in _lines(engine)) for engine in engines)
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    options = found["options"]
+    head = f"Engine {found['engine']} serves {found['model_name']} with dspark-plugin {found['version']}"
+    lines = [f"{head}, in mode {found['mode']}" + f", under policy {found['policy']}" * bool(found["policy"]) + "."]
+    lines.append(found["why"])
+    if found["rounds"]:
+        when = f"In the last {_WATCH_SECONDS} s" if found["busy"] else "Since it started"
+        lines.append(
+            f"{when}, {found['drafted_share']:.0%} "
+            f"of {found['rounds']:,} rounds had drafts. A round verified {found['verified_per_round']:.1f} drafts and "
+            f"gave {found['tokens_per_round']:.2f} tokens."
+            + (f" {found['copied_share']:.0%} of accepted drafts were copies." if found["copied_share"] else "")
+        )
+    if found["estimated_speedup"] and found["policy"] != "plain":
+        lines.append(
+            f"It estimates that recent traffic ran {found['estimated_speedup']:.2f} times as fast as with no drafts."
+        )
+    if found["policy"] == "auto":
+        limits = [
+            f"{name} is {options[name]:g}" for name in ("min_user_tokens_per_s", "max_p99_step_ms") if options.get(name)
+        ]
+        limits += ["copy is false"] * (options.get("copy") == 0)
+        lines += [f"Its option {limit}." for limit in limits]
+    lines += ["It records a trace."] * bool(options.get("trace"))
+    lines += [f"ALARM ({cause}): {_ALARMS.get(cause, 'see its log')}." for cause in found["alarms"]]
+    lines += [f"ERRORS: the plugin has met {found['errors']:,}, and its log has the first."] * bool(found["errors"])
+    return [*lines, "`dspark set` can change its options." if options.get("control") else "A change needs a restart."]

@@ -1,0 +1,91 @@
+"""Steering an SGLang server."""
+
+import os
+from unittest import mock
+
+import httpx
+import pytest
+
+from dspark_plugin.support import CONTROL_ROUTE
+from tests import logs, steering
+from tests.sglang_engine.servers import note, server, speculation
+
+
+@pytest.fixture(scope="module", autouse=True)
+def key():
+    with mock.patch.dict(os.environ, DSPARK_API_KEY=steering.KEY):
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with server() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def sglang(steep, folder):
+    flags = speculation(**steep, policy="plain", control=True, trace_folder=folder)
+    with server(*flags, f"--api-key={steering.KEY}") as running:
+        yield running
+
+
+def test_every_policy_under_load(sglang, plain, capsys):
+    steering.check_every_policy_under_load(sglang, plain, capsys)
+
+
+def test_a_bad_value_or_a_wrong_key_changes_nothing(sglang, folder, capsys):
+    steering.check_refusals(sglang, folder, capsys)
+    assert "needs a restart" in steering.command(capsys, "set", sglang, "policy=cap-accept")[1]
+
+
+def test_a_trace_starts_and_stops(sglang, folder, capsys):
+    steering.check_a_trace_starts_and_stops(sglang, folder, capsys)
+
+
+def test_a_request_opts_out(sglang, plain):
+    steering.check_a_request_opts_out(sglang, plain, "custom_params")
+
+
+def test_where_there_is_an_admin_key_only_that_steers(steep):
+    with server(*speculation(**steep, control=True), "--api-key=users", f"--admin-api-key={steering.KEY}") as sglang:
+        headers = {"Authorization": "Bearer users"}
+        reply = httpx.post(sglang.url + CONTROL_ROUTE, json={"policy": "plain"}, headers=headers, trust_env=False)
+        assert (reply.status_code, steering.options(sglang)["policy"]) == (401, "auto")
+
+
+def note_prompts():
+    from sglang.srt.managers.scheduler import Scheduler
+
+    handle = Scheduler.handle_generate_request
+    Scheduler.handle_generate_request = lambda self, request, *rest, **more: (
+        note("prompt", ids=list(request.input_ids)),
+        handle(self, request, *rest, **more),
+    )[1]
+
+
+@pytest.mark.parametrize("kind", logs.TEMPLATES)
+def test_a_logged_request_gives_the_tokens_of_the_chat_route_and_there_is_no_route_unasked(kind, tmp_path, capsys):
+    target = logs.target_with_template(tmp_path / "t", kind)
+    with server(*speculation(), target=target, spies=[note_prompts]) as sglang:
+
+        def tokens(request):
+            sglang.post("/v1/chat/completions", {"model": sglang.model["id"], "max_tokens": 1, **request})
+            return sglang.notes("prompt")[-1]["ids"]
+
+        logs.check_tokens(target, "sglang", tokens)
+        steering.check_no_route(sglang, capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--tp-size=2", "--disable-cuda-graph-padding"], ids=["two ranks", "one length"])
+def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
+    with server(*speculation(**steep, control=True), flag) as sglang:
+        assert ("one verify length" in sglang.startup_line) == ("padding" in flag)
+        steering.check_every_policy_under_load(sglang, plain, capsys)
+        steering.check_a_request_opts_out(sglang, plain, "custom_params")

@@ -1,0 +1,105 @@
+"""Steering `vllm serve`."""
+
+import os
+import shutil
+from unittest import mock
+
+import pytest
+from transformers import AutoConfig, Qwen3MoeConfig
+
+from dspark_plugin.support.servers import engine_server
+from tests import logs, steering
+from tests.support import PAIRS
+from tests.vllm_engine.engines import speculation
+from tests.vllm_engine.test_server import SMALL, WITH_TESTS, serve
+
+TARGET = PAIRS / "qwen3/target"
+EAGER = WITH_TESTS | {"DSPARK_CPU": "1"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def key():
+    with mock.patch.dict(os.environ, DSPARK_API_KEY=steering.KEY):
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return logs.target_with_template(tmp_path_factory.mktemp("model") / "t", "text")
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    with engine_server("vllm", [str(target), *SMALL], env=EAGER) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def vllm(steep, folder):
+    spec = speculation(options=steep | {"policy": "plain", "control": True, "trace_folder": str(folder)})
+    with serve(TARGET, spec, *SMALL, f"--api-key={steering.KEY}", env=WITH_TESTS) as server:
+        yield server
+
+
+def test_every_policy_under_load(vllm, plain, capsys):
+    steering.check_every_policy_under_load(vllm, plain, capsys)
+
+
+def test_a_bad_value_or_a_wrong_key_changes_nothing(vllm, folder, capsys):
+    steering.check_refusals(vllm, folder, capsys)
+
+
+def test_a_trace_starts_and_stops(vllm, folder, capsys):
+    steering.check_a_trace_starts_and_stops(vllm, folder, capsys)
+
+
+def test_a_request_opts_out(vllm, plain):
+    steering.check_a_request_opts_out(vllm, plain, "vllm_xargs")
+
+
+def chat_tokens(server):
+    more = {"max_tokens": 1, "return_token_ids": True, "tool_choice": "none"}
+    return lambda request: server.post("/v1/chat/completions", more | request)["prompt_token_ids"]
+
+
+def test_a_logged_request_gives_the_tokens_of_the_chat_route(plain, target):
+    logs.check_tokens(target, "vllm", chat_tokens(plain))
+
+
+@pytest.mark.slow
+def test_so_it_does_where_the_template_takes_parts_and_a_launch_without_control_has_no_route(tmp_path, steep, capsys):
+    target = logs.target_with_template(tmp_path / "t", "parts")
+    with serve(target, speculation(options=steep), *SMALL, env=EAGER) as server:
+        logs.check_tokens(target, "vllm", chat_tokens(server))
+        steering.check_no_route(server, capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size=2", "--enable-lora"], ids=["two ranks", "one length"])
+def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
+    with serve(TARGET, speculation(options=steep | {"control": True}), *SMALL, flag, env=WITH_TESTS) as server:
+        steering.check_every_policy_under_load(server, plain, capsys)
+        steering.check_a_request_opts_out(server, plain, "vllm_xargs")
+
+
+def with_idle_experts(folder):
+    """An MoE model to vLLM, whose layers are all the reference target's."""
+    config = AutoConfig.from_pretrained(TARGET).to_dict()
+    config = {key: value for key, value in config.items() if key not in ("architectures", "model_type", "layer_types")}
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32, "mlp_only_layers": [0, 1, 2, 3]}
+    shutil.copytree(TARGET, folder)
+    Qwen3MoeConfig(**config, **experts, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_data_parallel_ranks_that_step_together_change_together(plain, steep, tmp_path, capsys):
+    spec = speculation(options=steep | {"control": True})
+    with serve(with_idle_experts(tmp_path / "t"), spec, *SMALL, "--data-parallel-size=2", env=EAGER) as server:
+        steering.check_every_policy_under_load(server, plain, capsys, graphs=False)
+        assert "cannot honour" in steering.command(capsys, "set", server, "max_p99_step_ms=50")[1]
