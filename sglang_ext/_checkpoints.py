@@ -18,7 +18,6 @@ from dspark_plugin.drafter import (
     with_window,
 )
 from dspark_plugin.scheduler import Options
-from dspark_plugin.support import InputError
 from sglang_ext._flags import in_flags
 
 logger = logging.getLogger(__name__)
@@ -55,8 +54,10 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
     backbone = description.backbone
     assert backbone is not None
     if backbone.family == "gemma4":
-        raise InputError(f"{model} has Gemma 4 layers, and SGLang has no such drafter. Serve it with vLLM")
-    if description.dialect == "speculators":
+        from sglang_ext._gemma4 import gemma4_config
+
+        config = gemma4_config(description, raw, model)
+    elif description.dialect == "speculators":
         layers = raw.get("transformer_layer_config") or raw
         kept = {key: value for key, value in layers.items() if key not in ("model_type", "auto_map")}
         config = Qwen3Config(**kept | {key: raw[key] for key in ("quantization_config", "dtype") if key in raw})

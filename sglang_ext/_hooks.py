@@ -101,6 +101,9 @@ HOOKS = (
         "sglang_ext._checkpoints:parse_config",
     ),
     Hook(f"{_DRAFTER}.load_weights", "weights", "sglang_ext._models:load_weights"),
+    Hook(_DRAFTER, "_build_fused_kv_write_bundle _stacked_ctx_kv_params"),
+    Hook("sglang.srt.models.dflash:DFlashAttention", "kv_proj_only apply_k_norm qkv_proj save_kv_cache"),
+    Hook("sglang.srt.models.dflash:DFlashDecoderLayer.forward", "positions hidden_states forward_batch residual"),
     Hook(f"{_DRAFTER}.compute_base_logits", "hidden", "sglang_ext._vocabulary:base_logits"),
     Hook(f"{_DRAFTER}.attach_shared_modules", "embed_tokens lm_head", "sglang_ext._vocabulary:attach_head"),
     *(

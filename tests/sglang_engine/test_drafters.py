@@ -1,19 +1,26 @@
 """Every dialect in SGLang, against DeepSpec, speculators and the reference decoder."""
 
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
 from scipy.special import expit
 
 from dspark_plugin.decoding import Decoder
-from dspark_plugin.support import EngineError
+from dspark_plugin.support import CONTROL_ROUTE
+from tests import registries
 from tests.sglang_engine import spies
-from tests.sglang_engine.servers import server, speculation
+from tests.sglang_engine.servers import server, speculation, with_sglang
 from tests.support import (
     PAIRS,
     SPECULATORS,
     SPECULATORS_DRAFTERS,
     expected,
     in_dialect,
+    interleaved,
     padded_drafter,
     speculators_blocks,
     with_config,
@@ -65,9 +72,63 @@ def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
         assert [len(ids) for ids in sampled] == [8] * 4
 
 
-def test_a_gemma_4_drafter_is_refused_with_the_reason():
-    with pytest.raises(EngineError, match="has Gemma 4 layers"), server(*speculation(PAIRS / "gemma4/drafter-markov")):
-        pass
+@pytest.mark.slow(but_the_first=1)
+@pytest.mark.parametrize("flags", [[], ["--tp-size=2"]], ids=str)
+def test_a_gemma_4_drafter_takes_deepspecs_rounds_with_the_same_confidences(flags, steep):
+    pair, rows = (PAIRS / "gemma4/target", PAIRS / "gemma4/drafter-markov"), expected("markov", "gemma4")
+    [wanted] = Decoder(*pair, device="cpu").generate([rows[0]["prompt_ids"]], policy="fixed")
+    launch = *speculation(pair[1], policy="fixed", control=True, **steep), *flags
+    with server(*launch, target=pair[0], spies=[spies.on_controller]) as sglang:
+        check_rounds(sglang, rows[:1])
+        found = [logits for outcome in sglang.notes("outcome") for logits in outcome["confidence_logits"]]
+        check_rounds(sglang, rows)
+        sglang.post(CONTROL_ROUTE, {"policy": "auto"})
+        assert sglang.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
+    assert expit(found) == pytest.approx(expit(wanted.confidence_logits_per_round), abs=1e-4)
+
+
+@pytest.mark.slow(but_the_first=1)
+@pytest.mark.parametrize("key", ["is_neox_style", "rope_is_neox_style"])
+def test_interleaved_rope_and_omitted_keys(key, tmp_path):
+    keys = {key: False, "confidence_head_with_markov": None, "markov_rank": None}
+    drafter = interleaved(PAIRS / "qwen3/drafter-markov", tmp_path / "d", **keys)
+    with server(*speculation(drafter, policy="fixed")) as sglang:
+        check_rounds(sglang, expected()[:4])
+
+
+def walk_the_registry():
+    from sglang.srt.models import registry
+
+    from sglang_ext import _checkpoints
+
+    # From the files, since some of these modules cannot be imported without a GPU.
+    sources = "\n".join(path.read_text() for path in Path(registry.__file__).parent.rglob("*.py"))
+    entries = " ".join(re.findall(r"^EntryClass = (?:\[.*?\]|\w+)", sources, re.MULTILINE | re.DOTALL))
+    for name in registries.check_families("SGLang", set(re.findall(r"\w+", entries))):
+        with tempfile.TemporaryDirectory() as folder:
+            drafter = with_config(PAIRS / "qwen3/drafter-markov", Path(folder, "d"), architectures=[name])
+            _checkpoints._served[str(drafter)] = None, "auto"
+            assert _checkpoints.parse_config(lambda *_: mock.sentinel.stock, None, drafter) is mock.sentinel.stock
+
+
+def test_every_drafter_in_the_registry_is_ours_or_left_as_sglang_reads_it():
+    with_sglang(walk_the_registry)
+
+
+@pytest.mark.slow
+def test_a_family_of_sglangs_own_drafts_as_in_stock_and_is_scheduled(tmp_path):
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"])
+    prompts = [row["prompt_ids"] for row in expected()[:4]]
+
+    def rounds(sglang):
+        return [(each["output_ids"], each["meta_info"]["spec_verify_ct"]) for each in sglang.outputs(prompts)]
+
+    with server(*speculation(drafter), env={"DSPARK_PLUGIN": "off"}) as stock:
+        wanted = rounds(stock)
+    with server(*speculation(drafter, policy="fixed", control=True)) as sglang:
+        assert rounds(sglang) == wanted
+        sglang.post(CONTROL_ROUTE, {"policy": "auto"})
+        assert sglang.generate(prompts) == [ids for ids, _ in wanted]
 
 
 def test_a_drafter_whose_confidence_head_is_missing_still_serves_as_in_stock(tmp_path):

@@ -83,9 +83,9 @@ def test_a_logged_request_gives_the_tokens_of_the_chat_route_and_there_is_no_rou
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flag", ["--tp-size=2", "--disable-cuda-graph-padding"], ids=["two ranks", "one length"])
+@pytest.mark.parametrize("flag", ["--tp-size=2", "--attention-backend=triton"], ids=["two ranks", "one length"])
 def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
     with server(*speculation(**steep, control=True), flag) as sglang:
-        assert ("one verify length" in sglang.startup_line) == ("padding" in flag)
+        assert ("one verify length" in sglang.startup_line) == ("triton" in flag)
         steering.check_every_policy_under_load(sglang, plain, capsys)
         steering.check_a_request_opts_out(sglang, plain, "custom_params")

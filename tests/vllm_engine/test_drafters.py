@@ -1,12 +1,15 @@
 """Every head and dialect in vLLM, against DeepSpec, speculators and the reference decoder."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from vllm import SamplingParams
+from vllm import ModelRegistry, SamplingParams
 
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler._controller import Controller
+from tests import registries
 from tests.support import (
     PAIRS,
     REFERENCE_DRAFTERS,
@@ -14,12 +17,14 @@ from tests.support import (
     SPECULATORS_DRAFTERS,
     expected,
     in_dialect,
+    interleaved,
     padded_drafter,
     speculators_blocks,
     with_config,
     with_tensors,
 )
 from tests.vllm_engine.engines import configure, counted, engine, speculation
+from vllm_ext._checkpoints import _describe
 
 FIXED = {"policy": "fixed"}
 
@@ -157,3 +162,21 @@ def test_weights_may_arrive_in_parts_as_a_trainer_sends_them(name):
             loaded.append({key: tensor.tolist() for key, tensor in drafter.state_dict().items()})
             del loaded[-1]["model.mask_embedding"]  # vLLM's placeholder, which no checkpoint holds and nothing reads
     assert loaded[0] == loaded[1]
+
+
+@pytest.mark.slow(but_the_first=1)
+@pytest.mark.parametrize("key", ["rope_is_neox_style", "is_neox_style"])
+def test_interleaved_rope_and_omitted_keys(key, tmp_path):
+    keys = {key: False, "confidence_head_with_markov": None, "markov_rank": None}
+    drafter = interleaved(PAIRS / "qwen3/drafter-markov", tmp_path / "d", **keys)
+    with engine(speculation(options=FIXED, model=str(drafter))) as vllm:
+        check_rounds(vllm, expected()[:4])
+
+
+def test_every_drafter_in_the_registry_is_ours_or_left_as_vllm_reads_it(tmp_path):
+    for name in registries.check_families("vLLM", ModelRegistry.get_supported_archs()):
+        model = str(with_config(PAIRS / "qwen3/drafter-markov", tmp_path / name, architectures=[name]))
+        spec = SimpleNamespace(
+            method="dspark", model=model, revision=None, draft_model_config=SimpleNamespace(model=model)
+        )
+        assert _describe(spec) is None

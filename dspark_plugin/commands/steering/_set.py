@@ -12,8 +12,9 @@ def steer(url: str, changes: Mapping[str, object]) -> dict[str, Any]:
     """The options that hold afterwards."""
     http = Http(url)
     with http.reply(CONTROL_ROUTE, changes, accept=(HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND)) as reply:
-        if isinstance(reply.get("error"), str):
-            raise InputError(f"nothing was changed: {reply['error']}")
-        if "policy" not in reply:
-            raise InputError(f"{http.url} cannot be steered. Launch it with the plugin's option `control` set to true")
-        return reply
+        error, steered = reply.get("error"), "policy" in reply
+    if isinstance(error, str):
+        raise InputError(f"nothing was changed: {error}")
+    if not steered:
+        raise InputError(f"{http.url} cannot be steered. Launch it with the plugin's option `control` set to true")
+    return reply
