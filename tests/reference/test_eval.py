@@ -9,6 +9,8 @@ import torch
 
 from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
+from dspark_plugin.scheduler.confidence import copy_logits, load_calibration
+from tests.copying import repeating
 from tests.core.test_calibrating import overconfident
 from tests.support import PAIRS, expected, write_json
 
@@ -95,3 +97,24 @@ def test_sglangs_recordings_are_read_as_weights_only(tmp_path, capsys):
     torch.save({"logits": Trap()}, tmp_path / "sts.2.pt")
     assert main(["calibrate", "--trace", str(tmp_path)]) == 2
     assert "the pickle ran" not in capsys.readouterr().out
+
+
+def test_copies_lift_the_accepted_length_of_text_that_repeats(tmp_path, capsys):
+    prompts = write_json(tmp_path / "p.json", [{"prompt_ids": row["prompt_ids"]} for row in repeating()])
+    flags = f"--drafter={PAIRS / 'qwen3/drafter-weak'}", f"--prompts={prompts}", "--max-new-tokens=48", "--copy=true"
+    assert main(["eval", TARGET, *flags, "--json"]) == 0
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert run["accepted_length_with_copies"] > 1.5 * run["accepted_length"]
+    assert 0 < run["copied_rounds"] <= 1
+
+
+def test_a_trace_with_copies_calibrates_them(tmp_path):
+    rng, rounds = np.random.default_rng(0), []
+    for right in rng.random(600) < 0.2:  # a match of 8 would promise 0.8
+        copied = {"match": 8, "verified": 1, "accepted": int(right)}
+        rounds.append({"logits": [rng.normal()], "verified": 1, "accepted": int(rng.integers(2)), "copied": copied})
+    lines = [{"format": "dspark-trace", "version": 2, "block_size": 1}, *rounds]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert main(["calibrate", f"--trace={tmp_path / 't.jsonl'}", f"--out={tmp_path / 'c.json'}"]) == 0
+    chances = load_calibration(tmp_path / "c.json", 1).for_copies(15).confidences(copy_logits(np.array([8]), 15))
+    assert chances[0, 0] == pytest.approx(0.2, abs=0.05)

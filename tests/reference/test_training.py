@@ -269,3 +269,22 @@ def test_it_overwrites_neither_a_model_nor_another_run(arguments, train, tmp_pat
 def test_on_a_gpu_it_learns_in_bfloat16(needs_gpu, train, tmp_path):
     train("d", "--steps=60", "--device=cuda")
     assert accepted_length(tmp_path / "d") > 1.3 * accepted_length(PAIRS / "qwen3/drafter-weak")
+
+
+def test_fine_tuning_says_when_it_has_made_a_drafter_worse(arguments, capsys, monkeypatch):
+    monkeypatch.setattr(_held_out, "_ROUNDS", 100)
+    init = f"--init={PAIRS / 'qwen3/drafter-markov'}"
+    assert main(arguments("d", *SHORT, init, "--steps=4", "--learning-rate=0.5", "--answers-per-prompt=1")) == 0
+    said = capsys.readouterr()
+    facts = json.loads(said.out)
+    assert facts["against_init"]["after"] < facts["against_init"]["before"]
+    assert "It got worse" in said.err
+    assert facts["answers"] <= 90
+
+
+def test_a_padded_drafter_is_fine_tuned_on_the_tokens_that_it_can_draft(train, tmp_path):
+    padded = train("p", *SHORT, "--steps=2", "--draft-vocab-size=16", "--pad-vocab", "--answers-per-prompt=1")
+    tuned = train("t", *SHORT, "--steps=2", f"--init={tmp_path / 'p'}", "--answers-per-prompt=1")
+    assert tuned["loss"] < 2 * padded["loss"]
+    tables = [load_file(tmp_path / name / "model.safetensors")["markov_head.markov_w2.weight"] for name in "pt"]
+    assert torch.equal(tables[0][:, -1], tables[1][:, -1])

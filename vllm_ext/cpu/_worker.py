@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import torch
+from vllm.utils import cpu_resource_utils
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -20,6 +21,11 @@ _DEFAULT_KV_BYTES = 2 * 2**30
 
 
 class TorchCpuWorker(cpu_worker.CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The stock worker wants a NUMA node for each data-parallel rank.
+        cpu_resource_utils.get_visible_memory_node = lambda assigned=None: cpu_resource_utils.get_memory_affinity()
+        super().__init__(*args, **kwargs)
+
     def init_device(self) -> None:
         prepare_interpreter()
         # Its Triton kernel does not run in the interpreter, and the wheel lacks its CPU's. It has a torch path too.

@@ -1,0 +1,100 @@
+"""Changing a running controller's options, and saying what it does."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from dspark_plugin.commands.steering._status import report, status_text
+from dspark_plugin.runtime.monitoring import GuardedController
+from dspark_plugin.runtime.serving import Steering, declines_drafts, wanted_widths
+from dspark_plugin.scheduler import Controller, Drafting, Options, StepShape
+from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.scheduler.cost import LiveCost
+
+SHAPE = StepShape.decoding(range(4), 7, 400)
+
+
+def steerable(drafting=Drafting.AT_START, ragged=True, lengths=(), **options):
+    controller = Controller(
+        options=Options.parse({"control": True, **options}),
+        calibration=Calibration.identity(7),
+        cost=LiveCost(None, block_size=7),
+        ragged=ragged,
+        lengths=lengths,
+        drafting=drafting,
+    )
+    return controller, Steering(GuardedController(controller), 7, lockstep=drafting is Drafting.ALWAYS, can_cap=True)
+
+
+def test_a_rollback_keeps_the_options_of_auto_for_its_return():
+    controller, steer = steerable(min_user_tokens_per_s=1e9, max_p99_step_ms=5)
+    assert controller.plan(SHAPE).max_requests == 1
+    steer({"policy": "plain"}, True)
+    plan = controller.plan(SHAPE)
+    assert (plan.draft, plan.budget, plan.max_requests) == (False, 0, None)
+    assert steer({"policy": "auto", "max_p99_step_ms": None}, True)["options"]["max_p99_step_ms"] is None
+    assert controller.plan(SHAPE).max_requests == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "apply"),
+    [({"policy": "plain"}, False), ({"policy": "fixed", "budget_fraction": 2}, True), ({"copy": True}, True)],
+    ids=["only checked", "bad", "cannot copy"],
+)
+def test_nothing_changes(changes, apply):
+    controller, steer = steerable()
+    before = controller.options
+    assert ("error" in steer(changes, apply)) == apply
+    assert controller.options is before
+
+
+def test_ranks_that_step_together_keep_their_draft_pass_and_verify_none_of_it():
+    controller, steer = steerable(Drafting.ALWAYS)
+    steer({"policy": "plain"}, True)
+    assert (controller.plan(SHAPE).draft, controller.plan(SHAPE).budget) == (True, 0)
+    assert "error" in steer({"policy": "auto", "max_p99_step_ms": 9}, True)
+
+
+def test_with_one_length_every_policy_has_graphs():
+    widths = wanted_widths(Options(policy="plain", control=True), 7)
+    assert widths == wanted_widths(Options(), 7) == [1, 4, 2]
+    controller, steer = steerable(ragged=False, lengths=[0, 1, 3, 7])
+    for fraction, length in ((0.01, 1), (0.6, 3), (0.9, 7)):
+        steer({"budget_fraction": fraction}, True)
+        assert controller.plan(SHAPE).length == length
+
+
+def test_a_trace_may_return_to_the_launchs_own_file_and_to_no_other(tmp_path):
+    _, steer = steerable(trace=tmp_path / "own.jsonl")
+    assert steer({"trace": None}, True)["gauges"]["dspark_option:trace"] == 0
+    assert "error" in steer({"trace": str(tmp_path / "other.jsonl")}, True)
+    assert steer({"trace": str(tmp_path / "own.jsonl")}, True)["gauges"]["dspark_option:trace"] == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["own.jsonl"]
+
+
+def test_the_ways_to_opt_out():
+    assert all(declines_drafts({"dspark": value}) for value in (False, 0, 0.0, "False"))
+    assert not any(map(declines_drafts, (None, {}, {"dspark": True}, {"other": False})))
+
+
+@pytest.mark.parametrize(
+    ("policy", "plain", "alarm", "words"),
+    [
+        ("auto", 0, 0, "drafts save more time than they cost"),
+        ("auto", 50, 0, "drafts for some requests"),
+        ("auto", 98, 0, "would cost more time than they save"),
+        ("auto", 98, 1, "stopped the drafter because of an alarm"),
+        ("plain", 100, 0, "because its policy is plain"),
+        ("", 0, 0, "whole blocks"),
+    ],
+)
+def test_status_says_why(policy, plain, alarm, words):
+    def sample(name, value, **labels):
+        return SimpleNamespace(name=f"dspark_{name}", value=value, labels=labels)
+
+    now = [sample("info", 0, policy="fixed"), sample("info", 1, policy=policy), sample("fallback", alarm)]
+    now += [sample("alarm", alarm, cause="nan"), sample("rounds_total", 1100), sample("plain_rounds_total", plain)]
+    text = status_text([report([sample("rounds_total", 1000)], now)])
+    assert words in text
+    assert f"{100 - plain}% of 100 rounds" in text
+    assert ("ALARM (nan)" in text) == bool(alarm)
