@@ -168,7 +168,7 @@ def test_two_servers_at_once_leave_a_whole_profile_at_every_moment(profile_cache
         mock.patch("os.fsync", lambda file: (halfway.wait(), halfway.wait(), fsync(file))),
         ThreadPoolExecutor() as pool,
     ):
-        writes = [pool.submit(guard._watchers[0].write) for guard in guards]
+        writes = [pool.submit(guard.watchers["profile"].write) for guard in guards]
         halfway.wait()
         read.append(load_profile(path))
         halfway.wait()

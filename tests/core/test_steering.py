@@ -9,7 +9,7 @@ from dspark_plugin.runtime.monitoring import GuardedController
 from dspark_plugin.runtime.serving import Steering, declines_drafts, wanted_widths
 from dspark_plugin.scheduler import Controller, Drafting, Options, StepShape
 from dspark_plugin.scheduler.confidence import Calibration
-from dspark_plugin.scheduler.cost import LiveCost
+from dspark_plugin.scheduler.cost import Graphs, LiveCost
 
 SHAPE = StepShape.decoding(range(4), 7, 400)
 
@@ -18,7 +18,7 @@ def steerable(drafting=Drafting.AT_START, ragged=True, lengths=(), **options):
     controller = Controller(
         options=Options.parse({"control": True, **options}),
         calibration=Calibration.identity(7),
-        cost=LiveCost(None, block_size=7),
+        cost=LiveCost(None, block_size=7, graphs=Graphs()),
         ragged=ragged,
         lengths=lengths,
         drafting=drafting,

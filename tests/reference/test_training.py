@@ -285,6 +285,6 @@ def test_fine_tuning_says_when_it_has_made_a_drafter_worse(arguments, capsys, mo
 def test_a_padded_drafter_is_fine_tuned_on_the_tokens_that_it_can_draft(train, tmp_path):
     padded = train("p", *SHORT, "--steps=2", "--draft-vocab-size=16", "--pad-vocab", "--answers-per-prompt=1")
     tuned = train("t", *SHORT, "--steps=2", f"--init={tmp_path / 'p'}", "--answers-per-prompt=1")
-    assert tuned["loss"] < 2 * padded["loss"]
+    assert max(tuned["loss"].values()) < 2 * max(padded["loss"].values())
     tables = [load_file(tmp_path / name / "model.safetensors")["markov_head.markov_w2.weight"] for name in "pt"]
     assert torch.equal(tables[0][:, -1], tables[1][:, -1])

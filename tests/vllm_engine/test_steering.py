@@ -1,15 +1,13 @@
 """Steering `vllm serve`."""
 
 import os
-import shutil
 from unittest import mock
 
 import pytest
-from transformers import AutoConfig, Qwen3MoeConfig
 
 from dspark_plugin.support.servers import engine_server
 from tests import logs, steering
-from tests.support import PAIRS
+from tests.support import PAIRS, with_config
 from tests.vllm_engine.engines import speculation
 from tests.vllm_engine.test_server import SMALL, WITH_TESTS, serve
 
@@ -87,19 +85,10 @@ def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
         steering.check_a_request_opts_out(server, plain, "vllm_xargs")
 
 
-def with_idle_experts(folder):
-    """An MoE model to vLLM, whose layers are all the reference target's."""
-    config = AutoConfig.from_pretrained(TARGET).to_dict()
-    config = {key: value for key, value in config.items() if key not in ("architectures", "model_type", "layer_types")}
-    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32, "mlp_only_layers": [0, 1, 2, 3]}
-    shutil.copytree(TARGET, folder)
-    Qwen3MoeConfig(**config, **experts, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(folder)
-    return folder
-
-
 @pytest.mark.slow
 def test_data_parallel_ranks_that_step_together_change_together(plain, steep, tmp_path, capsys):
-    spec = speculation(options=steep | {"control": True})
-    with serve(with_idle_experts(tmp_path / "t"), spec, *SMALL, "--data-parallel-size=2", env=EAGER) as server:
+    """vLLM makes them so for any config that names experts. The CPU back end has no kernels for real ones."""
+    target, spec = with_config(TARGET, tmp_path / "t", num_experts=2), speculation(options=steep | {"control": True})
+    with serve(target, spec, *SMALL, "--data-parallel-size=2", env=EAGER) as server:
         steering.check_every_policy_under_load(server, plain, capsys, graphs=False)
         assert "cannot honour" in steering.command(capsys, "set", server, "max_p99_step_ms=50")[1]

@@ -37,7 +37,7 @@ def test_the_walk(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DSPARK_API_KEY", "key")
-    texts = json.loads(reference_prompts(tmp_path / "texts.json", 60).read_text())
+    texts = [row["prompt"] for row in json.loads(reference_prompts(tmp_path / "texts.json", 60).read_text())]
     image = [{"type": "image_url", "image_url": {"url": "cat.png"}}]
     log = "".join(json.dumps({"request": {"messages": [user(text)]}}) + "\n" for text in [*texts, image])
     (tmp_path / "requests.jsonl.gz").write_bytes(gzip.compress(log.encode()))
@@ -53,5 +53,5 @@ def test_the_walk(tmp_path, monkeypatch, capsys):
         said = run("train", "--steps=8", "--anchors=16", "--max-new-tokens=32", "--device=cpu", url=server.url)
         assert server.counters()["dspark_proposed_tokens_total"] == proposed
     assert "held-out prompts" in said
-    assert "at most 216 answers to 54 prompts" in said
+    assert "108 answers, from a pool of 54 prompts" in said
     assert (tmp_path / "better/model.safetensors").exists()

@@ -65,8 +65,8 @@ def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answer
         sorted(usable(target, [prompts[at % len(prompts)] for at in places]), key=len),
         math.ceil(len(places) / SHARD),
     )
-    if shards == _SHARDS_PER_GROUP:  # middling lengths come first, since a short run may see only a few shards
-        place = (3 * place + 3) % shards
+    # Middling lengths come first, since a short run may see only a few shards.
+    place = (3 * place + 3 if shards == _SHARDS_PER_GROUP else place + shards // 2) % shards
     size = math.ceil(len(together) / shards)
     chosen = together[place * size : (place + 1) * size]
     answers = answer(chosen, (seed + 1) * 1_000_003 % 2**31 + number * SHARD) if chosen else []
@@ -126,7 +126,7 @@ def gather(
 ) -> None:
     """Until each prompt has its answers, or the steps could use no more, or the time for it is up."""
     recipe, there = run.recipe, set(store.shards())
-    answers = min(most := answers_wanted(recipe, prompts), (recipe.steps or math.inf) * recipe.batch_size)
+    answers = min(answers_wanted(recipe, prompts), (recipe.steps or math.inf) * recipe.batch_size)
     wanted, seconds = math.ceil(answers / SHARD), _SHARE_OF_TIME * 60 * (recipe.minutes or math.inf)
     ranks.meet()
     if ranks.first:
@@ -135,9 +135,8 @@ def gather(
         if number >= ranks.size and clock() > seconds:
             break
         if number not in there:
-            store.add_shard(number, make(number))
-            done, total = (min(shards * SHARD, most) for shards in (number + 1, wanted))
-            say(f"Answered: {done} of at most {total} answers to {prompts} prompts")
+            store.add_shard(number, texts := make(number))
+            say(f"Answered part {number + 1} of {wanted}: {len(texts)} answers, from a pool of {prompts} prompts")
             if ranks.first:
                 store.save(run.model_copy(update={"seconds": clock()}))
     ranks.meet()
