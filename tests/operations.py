@@ -23,6 +23,8 @@ SCHEMA = {
     "required": ["name", "age", "active"],
     "additionalProperties": False,
 }
+# Past its end an answer is new to the drafter and goes round in circles, so some of it is copied.
+WITH_REPEATS = [(row, more) for row in ROWS for more in ({}, {"ignore_eos": True, "max_tokens": 160})]
 PENALTIES = [{"repetition_penalty": 2.0}, {"frequency_penalty": 2.0, "presence_penalty": 2.0}]
 
 

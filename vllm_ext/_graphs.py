@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Mode
-from dspark_plugin.runtime.serving import Shape, added_shapes
+from dspark_plugin.runtime.serving import Shape, added_shapes, copy_shapes
 from dspark_plugin.scheduler.cost import Graphs
 from vllm_ext._launch import GraphSizing, launch_of
 
@@ -46,13 +46,18 @@ def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
         stock = stock_shapes(request_sizes, {width - past: count for width, count in query_lens.items()}, max_tokens)
         if launch.mode is not Mode.UNIFORM:
             return stock
-        return stock + added_shapes(
-            stock,
-            launch.settings.options,
-            block_size=launch.block_size,
-            token_sizes=[size for size in manager.compilation_config.cudagraph_capture_sizes if size <= max_tokens],
-            max_requests=min(most, launch.sizing.max_requests or most),
-            copy_size=launch.copy_size,
+        max_requests = min(most, launch.sizing.max_requests or most)
+        copies = copy_shapes(launch.copy_size, min(max_requests, max_tokens // (launch.copy_size + 1))) if past else []
+        return (
+            stock
+            + copies
+            + added_shapes(
+                stock,
+                launch.settings.options,
+                block_size=launch.block_size,
+                token_sizes=[size for size in manager.compilation_config.cudagraph_capture_sizes if size <= max_tokens],
+                max_requests=max_requests,
+            )
         )
 
     with swapped(cudagraph_utils, "decode_cudagraph_capture_shapes", with_others):

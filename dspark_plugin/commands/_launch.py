@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.drafter import Checkpoint, dialect_of, engine_family
 from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled
 from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import progress, spinner
@@ -40,6 +40,12 @@ class EngineCommand:
             )
         if not plugin_enabled():
             raise InputError("DSPARK_PLUGIN turns the plugin off, so there is nothing to show. Unset it")
+        if (
+            not block_size
+            and not dialect_of(config := Checkpoint(drafter).config())
+            and (what := engine_family(config))
+        ):
+            raise InputError(f"{drafter} {what}. Give --block-size, the speculative tokens that you will serve with")
         block_size = block_size or Checkpoint(drafter).description().block_size
         device = "GPU" if not cpu_selected() and has_gpu() else "CPU"
         return cls(

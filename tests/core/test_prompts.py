@@ -13,6 +13,7 @@ FILES = {
     "no-suffix": '{"prompt": "Add 2, then 3."}\n{"prompt": "Qué tal?"}',
     "p.csv": 'id,Prompt\n1,"Add 2, then 3."\n,\n2,Qué tal?\n',
     "semicolons.csv": "My prompts\n\nid;prompt\n1;Add 2, then 3.\n2;Qué tal?\n",
+    "fenced.csv": '```csv\nprompt\n"Add 2, then 3."\nQué tal?\n```\n',
     "p.tsv": "prompt\tid\nAdd 2, then 3.\t1\nQué tal?\t2\n",
 }
 

@@ -5,7 +5,6 @@ from transformers import AutoTokenizer
 
 from tests import operations
 from tests.commands import trained_through
-from tests.copying import repeating
 from tests.prometheus import check_dashboard_and_rules, needs_prometheus
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation
@@ -26,9 +25,7 @@ def sglang(steep):
 
 @needs_prometheus
 def test_the_dashboard_and_the_rules(sglang):
-    check_dashboard_and_rules(
-        sglang, lambda: operations.texts(sglang, [(row, {}) for row in operations.ROWS + repeating()] * 2)
-    )
+    check_dashboard_and_rules(sglang, lambda: operations.texts(sglang, operations.WITH_REPEATS))
 
 
 def test_schemas_stop_strings_and_several_choices(sglang, plain):

@@ -52,7 +52,7 @@ def every_width():
     lengths = iter(range(10**9))
 
     def plan(controller, shape):
-        length = (own := controller._freedom.lengths)[next(lengths) % len(own)]
+        length = (own := [each for each in controller._freedom.lengths if each <= 7])[next(lengths) % len(own)]
         return Plan(budget=length * shape.requests, length=length, draft=length > 0)
 
     return plan

@@ -197,7 +197,7 @@ def skew_the_second_rank():
     from dspark_plugin.runtime.device import _clock
     from sglang_ext import _layout, _worker
 
-    record, calibrated, layout = _clock._HostEvent.record, _worker.WorkerSide.calibrated, _layout.layout
+    record, calibrated, layout = _clock._HostEvent.record, _worker.WorkerSide.confidences, _layout.layout
 
     def skewed_record(event):
         record(event)
@@ -213,7 +213,7 @@ def skew_the_second_rank():
         note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=lengths)
         return made
 
-    _clock._HostEvent.record, _worker.WorkerSide.calibrated = skewed_record, skewed_logits
+    _clock._HostEvent.record, _worker.WorkerSide.confidences = skewed_record, skewed_logits
     _layout.layout = noted_layout
 
 

@@ -23,14 +23,16 @@ else:
 
 @pytest.fixture
 def plugin_log():
-    """The messages that the plugin logs during a test."""
+    """The messages that the plugin logs during a test, but for its word of progress."""
     messages = []
     make_record = logging.getLogRecordFactory()
 
     # A handler would not last: the first engine in a process sets up logging afresh.
     def note(*args, **kwargs):
         record = make_record(*args, **kwargs)
-        if (record.name or "").startswith(("vllm.dspark_plugin", "dspark_plugin")):
+        if (record.name or "").startswith(("vllm.dspark_plugin", "dspark_plugin")) and "times its" not in str(
+            record.msg
+        ):
             messages.append(record.getMessage())
         return record
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from dspark_plugin.scheduler.confidence import COPY_SIZE
 from tests import deepseek_v4
 from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, with_config, write_json
@@ -102,9 +103,11 @@ def pairs_in(mode, found):
 def test_one_length_keeps_stocks_graphs_and_adds_no_more_than_as_many(found):
     for stock, ours in pairs_in("one length", found):
         assert all(graph in ours["graphs"] for graph in stock["graphs"])
-        assert len(stock["graphs"]) < len(ours["graphs"]) <= 2 * len(stock["graphs"])
+        for_copies = [tuple(graph) for graph in ours["graphs"] if graph[1] == COPY_SIZE + 1]
+        assert len(stock["graphs"]) < len(ours["graphs"]) - len(for_copies) <= 2 * len(stock["graphs"])
+        assert len(set(for_copies)) <= 5
         most_tokens = max(tokens for *_, tokens in stock["graphs"])
-        for width in {width for _, width, _ in ours["graphs"]} | {1}:
+        for width in {width for _, width, _ in ours["graphs"]} - {COPY_SIZE + 1} | {1}:
             most = max(requests for requests, own, _ in ours["graphs"] if own == width)
             assert most >= min(ours["max_requests"], most_tokens // width)
 

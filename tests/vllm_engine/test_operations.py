@@ -6,7 +6,6 @@ from transformers import AutoTokenizer
 from dspark_plugin.support.servers._process import engine_server
 from tests import operations
 from tests.commands import trained_through
-from tests.copying import repeating
 from tests.prometheus import check_dashboard_and_rules, needs_prometheus
 from tests.support import CLEAN_ENV, PAIRS
 from tests.vllm_engine.engines import counted, engine, speculation
@@ -39,9 +38,7 @@ def test_a_trace_that_is_rotated_under_load_loses_no_round(vllm, trace):
 
 @needs_prometheus
 def test_the_dashboard_and_the_rules(vllm):
-    check_dashboard_and_rules(
-        vllm, lambda: operations.texts(vllm, [(row, {}) for row in operations.ROWS + repeating()] * 2)
-    )
+    check_dashboard_and_rules(vllm, lambda: operations.texts(vllm, operations.WITH_REPEATS))
 
 
 def test_schemas_stop_strings_and_several_choices(vllm, plain):

@@ -86,7 +86,7 @@ class Examination:
         )
         if self.static == "--serve":
             return Finding("note", "skipped", cause, "Go by the drills, which run it in the engine")
-        return Finding("warning", INCONCLUSIVE, cause, "Add --serve, to test it in that engine")
+        return Finding("warning", INCONCLUSIVE, cause, "Add --serve and --block-size, to test it in that engine")
 
     def _config(self, model: Checkpoint) -> dict[str, Any]:
         config = read_object(path := model.config_path())

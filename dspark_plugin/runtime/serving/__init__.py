@@ -2,7 +2,7 @@
 
 from ._cache import Key, fingerprint, profiles_folder
 from ._drill import DRILLS, choose_drill
-from ._graphs import COPY_GRAPH_TOKENS, Shape, added_shapes, thinned, wanted_widths
+from ._graphs import COPY_GRAPH_TOKENS, Shape, added_shapes, copy_shapes, thinned, wanted_widths
 from ._route import add_route
 from ._start import STEPS_WORTH_SAVING, Settings, start_controller
 from ._steering import Reply, Steering, declines_drafts

@@ -14,23 +14,15 @@ Shape = tuple[int, int]
 
 
 def added_shapes(
-    stock: Collection[Shape],
-    options: Options,
-    *,
-    block_size: int,
-    token_sizes: Iterable[int],
-    max_requests: int,
-    copy_size: int = 0,
+    stock: Collection[Shape], options: Options, *, block_size: int, token_sizes: Iterable[int], max_requests: int
 ) -> list[Shape]:
     """No more graphs than the engine captures for itself, up to its largest size in tokens.
 
-    Whole copies take at most a quarter, and the first width has half of the rest. Under `auto` that is the plain
-    step's, which must keep up with plain decoding.
+    The first width has half of them. Under `auto` that is the plain step's, which must keep up with plain decoding.
     """
     taken, sizes = {width for _, width in stock}, sorted(token_sizes)
     widths = [width for width in wanted_widths(options, block_size) if width not in taken]
-    counts = _copy_counts(copy_size, min(max_requests, sizes[-1] // (copy_size + 1))) if copy_size > block_size else []
-    shapes = [(requests, copy_size + 1) for requests in thinned(counts, len(stock) // 4)]
+    shapes: list[Shape] = []
     for place, width in enumerate(widths):
         spare, others = len(stock) - len(shapes), len(widths) - place - 1
         share = math.ceil(spare / (1 + (others if place else bool(others))))
@@ -40,9 +32,13 @@ def added_shapes(
     return shapes
 
 
-def _copy_counts(copy_size: int, max_requests: int) -> list[int]:
+def copy_shapes(copy_size: int, max_requests: int) -> list[Shape]:
+    """For batches that verify whole copies."""
     most = min(max_requests, COPY_GRAPH_TOKENS // (copy_size + 1))
-    return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+    return [
+        (requests, copy_size + 1)
+        for requests in sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+    ]
 
 
 def wanted_widths(options: Options, block_size: int) -> list[int]:

@@ -217,7 +217,7 @@ def _cells(lines: Iterator[str], names: list[str], separator: str, offset: int, 
                 raise InputError(
                     f"{path}, {where}: more cells than the header has. Quote a prompt that holds {separator!r}"
                 )
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip() for cell in cells) and cells != ["```"]:  # the end of a block pasted from Markdown
                 yield (
                     where,
                     {name: cell.strip() for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False)},
