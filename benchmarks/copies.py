@@ -1,6 +1,6 @@
 """Traffic that repeats its own context, against stock DSpark and the engines' own n-gram and suffix methods.
 
-The rivals' lengths are the best of `benchmarks.copies_simulated` on a CPU's costs. It exits 1 if a target is missed.
+The rivals' lengths suit a CPU, where a step of 16 tokens costs far more than one of 8. It exits 1 if a target is missed.
 """
 
 import sys
@@ -15,8 +15,8 @@ _mix = partial(
 _ON_EDITS = {"": 2.0, "stock-ngram": 0.95, "stock-suffix": 0.95}
 
 LOADS = (
-    _edits(1, ["stock", "stock-ngram-15", "stock-suffix-adaptive", "stock-ngram-7"], least=_ON_EDITS),
-    _mix(1, ["stock", "stock-ngram-3", "stock-suffix-adaptive", "stock-ngram-7"], least={"": 1.25}),
+    _edits(1, ["stock", "stock-ngram-7", "stock-suffix-7", "stock-ngram-15"], least=_ON_EDITS),
+    _mix(1, ["stock", "stock-ngram-3", "stock-suffix-3", "stock-ngram-7"], least={"": 1.25}),
     _mix(8, ["stock-2", "stock-ngram-3", "stock-ngram-1"], least={"": 1.15}),
 )
 

@@ -109,7 +109,9 @@ def test_each_launch_gets_as_far_as_stocks_and_keeps_its_graphs(set_up):
         stock_log, log = (tried_on(device)[set_up, arm][1] for arm in ("stock", "plugin"))
         if ours.stage == "started":
             assert stock.mode == "whole blocks"
-            assert stock.graphs <= ours.graphs <= {"ragged": 2, "one length": 3.2}.get(ours.mode, 1) * stock.graphs
+            for_copies = 8 * ("copies of up to 15" in log)
+            most = {"ragged": 2, "one length": 3.2}.get(ours.mode, 1) * stock.graphs + for_copies
+            assert stock.graphs <= ours.graphs <= most
             assert re.findall(r"dspark-plugin \d\S*: (ragged|one|whole)", log) == ours.mode.split()[:1]
             assert "goes without steps" not in log
         else:  # SGLang's own refusal, and no failure of the declared device

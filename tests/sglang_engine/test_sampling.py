@@ -44,16 +44,14 @@ def test_the_other_policies_keep_the_law(policy, tmp_path):
 
 def looking_ahead(likeliest):
     """SGLang verifies one token past the cut, so it takes a later token to leak than in vLLM."""
-    import msgspec
-
     from sglang_ext._worker import WorkerSide
 
     def by_next_token(side, step, proposal):
         side.worker._verify_planner._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
         likely = torch.isin(proposal.draft_block.draft_tokens, torch.tensor(likeliest))
-        return msgspec.structs.replace(proposal, confidence=likely.roll(-1, dims=1).float())
+        return likely.roll(-1, dims=1).float()
 
-    WorkerSide.calibrated = by_next_token
+    WorkerSide.confidences = by_next_token
 
 
 @pytest.mark.slow(but_the_first=1)

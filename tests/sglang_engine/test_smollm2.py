@@ -48,7 +48,7 @@ def time_steps_by(profile):
 
 def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path):
     profile = scenarios.break_even_profile(tmp_path)
-    flags = *speculation(DRAFTER, profile=profile), "--max-running-requests=16"
+    flags = *speculation(DRAFTER, profile=profile, copy=False), "--max-running-requests=16"
     with server(
         *flags, target=TARGET, env=EAGER, spies=[spies.on_controller, functools.partial(time_steps_by, profile)]
     ) as sglang:

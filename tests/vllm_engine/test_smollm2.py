@@ -37,5 +37,5 @@ def test_drafting_stops_and_resumes_with_the_text_and_the_load(plain, tmp_path, 
     monkeypatch.setattr(Controller, "plan", lambda self, shape: (plan(self, shape), pays.append(self.drafts))[0])
     profile = scenarios.break_even_profile(tmp_path)
     monkeypatch.setattr(StepClock, "finished", scenarios.timed_by(profile))
-    with engine(speculation(profile, learn=True), model=TARGET, max_num_seqs=16) as vllm:
+    with engine(speculation(profile, learn=True, copy=False), model=TARGET, max_num_seqs=16) as vllm:
         scenarios.check_drafting_stops_and_resumes(generating(vllm), counted, plain, lambda: pays)

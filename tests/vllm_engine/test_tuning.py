@@ -39,7 +39,7 @@ def test_it_learns_and_changes_no_token(mode, steep, steps, monkeypatch):
         assert [vllm.generate([prompt])[0] for prompt in PROMPTS[:3]] == OUTPUTS[:3]
         timed = vllm.controller.live_cost.steps
     assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
-    assert count["proposed_tokens"] == 7 * (count["rounds"] - count["plain_rounds"])
+    assert 7 <= count["proposed_tokens"] / (count["rounds"] - count["plain_rounds"]) <= 15  # a block, or a copy
     assert count["proposed_tokens"] == count["vllm:spec_decode_num_draft_tokens"]
     # A step that also catches up on the drafter's cache says nothing of its own cost.
     assert timed > 0.8 * (len(steps["plans"]) - sum(caught_up))

@@ -1,6 +1,7 @@
 """vLLM's own graph managers and Triton attention metadata, on the stand-in for a CUDA graph."""
 
 import functools
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from vllm.lora.ops.torch_ops import bgmv_expand, bgmv_expand_slice, bgmv_shrink
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.v1.attention.backends import triton_attn
+from vllm.v1.worker.cpu import shm
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from dspark_plugin.cpu import Graph, capture, kernel, paged_attention, store_in_pages
@@ -17,8 +19,20 @@ from dspark_plugin.cpu import Graph, capture, kernel, paged_attention, store_in_
 _shrink, _expand, _expand_slice = map(kernel, (bgmv_shrink, bgmv_expand, bgmv_expand_slice))
 
 
+class _TimedEvent(shm._EventPlaceholder):
+    """vLLM's own trimming times its graphs."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.record = lambda *_: setattr(self, "seconds", time.perf_counter())
+
+    def elapsed_time(self, later: "_TimedEvent") -> float:
+        return 1000 * (later.seconds - self.seconds)
+
+
 @functools.cache
 def prepare_capture() -> None:
+    torch.Event = _TimedEvent  # type: ignore[assignment, misc]
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture  # type: ignore[assignment, misc]
     # vLLM's own would ready a GPU's communicator and streams.
     cudagraph_utils.graph_capture = lambda device, stream=None: nullcontext(SimpleNamespace(stream=stream))
