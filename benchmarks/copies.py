@@ -1,6 +1,7 @@
 """Traffic that repeats its own context, against stock DSpark and the engines' own n-gram and suffix methods.
 
-The rivals' lengths suit a CPU, where a step of 16 tokens costs far more than one of 8. It exits 1 if a target is missed.
+The rivals' lengths suit a CPU, where a step of 16 tokens costs far more than one of 8.
+It exits 1 if a target is missed.
 """
 
 import sys

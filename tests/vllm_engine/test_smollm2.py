@@ -17,8 +17,9 @@ def generating(vllm):
     return lambda prompts, length: vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=length))
 
 
-def speculation(profile, learn=False):
-    return {"method": "dspark", "model": str(DRAFTER), "speculator_options": {"profile": str(profile), "learn": learn}}
+def speculation(profile, **options):
+    options = {"profile": str(profile), "learn": False, **options}
+    return {"method": "dspark", "model": str(DRAFTER), "speculator_options": options}
 
 
 @pytest.fixture(scope="module")
