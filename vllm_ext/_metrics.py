@@ -31,10 +31,10 @@ def with_report(stats: Any, report: MetricUpdates) -> Any:
 
 
 def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
-    """Add to vLLM's own figures the drafts that one length for the batch hid from it."""
+    """Give vLLM's own figures the drafts that one length for the batch hid, and not the empty slots beside a copy."""
     drafted = outcome.proposed[outcome.proposed > 0]
     spec = stats.spec_decoding_stats or SpecDecodingStats.new(block_size)
-    if spec.num_draft_tokens >= drafted.sum():
+    if spec.num_draft_tokens >= drafted.sum() and outcome.copies is None:
         return
     stats.spec_decoding_stats = spec
     spec.num_drafts = max(spec.num_drafts, len(drafted))

@@ -87,7 +87,7 @@ def traffic(vllm, laps=1):
     prompts = [*LONG_PROMPTS[:3], *(row["prompt_ids"] for row in expected()[:3])]
     params = [
         SamplingParams(temperature=temperature, max_tokens=10, seed=seed, frequency_penalty=0.5 * (seed == 7))
-        for temperature, seed in [(0, 1), (1, -(2**40)), (1.5, 7), (0.7, 2**62), (0, 3), (2, 4)]
+        for temperature, seed in [(0, 1), (1, -(2**40)), (1.5, 7), (0.7, 2**62), (1, None), (2, None)]
     ]
     for _ in range(laps):  # the second time from the prefix cache
         vllm.generate(prompts, params)
