@@ -41,7 +41,10 @@ class Forecast:
     block_gain: float
     """That of a request's first `block_size` slots, which are all that the drafter fills."""
     past_the_block: float
-    """The survival of the next slot, in the request where it is highest."""
+    """The survival of the next slot, in the request where it is highest.
+
+    A ragged batch spends its budget on good rounds, so there it is that of a round whose first slot is accepted.
+    """
     overruns_per_token: float
     """An engine that plans ahead spends a step on each request that has just ended."""
 
@@ -54,7 +57,9 @@ class Forecast:
         admitted = np.sort(survivals, axis=None)[::-1] if ragged else survivals.mean(axis=0).repeat(requests)
         gains = np.zeros(len(admitted) + 1)
         admitted.cumsum(out=gains[1:])
+        past = survivals[:, block_size:].max(axis=1, initial=0)
         if ragged and requests > 1:
+            past = past / np.maximum(survivals[:, 0], np.finfo(float).tiny)
             # A large batch also moves its budget to whichever requests have a good round. A lone request cannot,
             # and what a batch lacks of that gain falls as one over its size.
             pooled = np.zeros((2, tuning.SURVIVAL_BINS + 1))
@@ -66,7 +71,7 @@ class Forecast:
             gains=gains,
             block_size=block_size,
             block_gain=float(survivals[:, :block_size].sum()) / requests,
-            past_the_block=float(survivals[:, block_size:].max(initial=0)),
+            past_the_block=float(past.max()),
             overruns_per_token=overruns_per_token,
         )
 

@@ -13,6 +13,7 @@ from dspark_plugin.drafter.copies import LONGEST_MATCH, _matching, find_copies
 from dspark_plugin.runtime.serving._recording import append
 from dspark_plugin.runtime.serving._writers import _lines
 from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler._forecast import Forecast, as_blocks
 from dspark_plugin.scheduler.confidence import COPY_SIZE, copy_logits, load_recording
 from dspark_plugin.scheduler.cost import CostModel, Curve
 from dspark_plugin.support import InputError
@@ -138,3 +139,10 @@ def test_copy_belongs_to_auto():
     assert not Options.parse({"policy": "cap-accept", "copy": False}).copies
     with pytest.raises(InputError, match="'copy' needs policy 'auto'"):
         Options.parse({"policy": "fixed", "copy": True})
+
+
+def test_a_large_batch_reaches_past_the_block_for_its_good_rounds():
+    """Each request's copy is sure in two rounds of five, so its mean survival is under the price of a slot."""
+    rounds = np.repeat([0.99, 0.99, 0.01, 0.01, 0.01], 15).reshape(5, 15)
+    forecast = Forecast.of(np.tile(as_blocks(rounds).mean(axis=0), (64, 1)), 5, ragged=True, reach=15)
+    assert forecast.past_the_block > forecast.price(64 * 4) > rounds.mean()
