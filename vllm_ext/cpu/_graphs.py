@@ -32,7 +32,7 @@ class _TimedEvent(shm._EventPlaceholder):
 
 @functools.cache
 def prepare_capture() -> None:
-    torch.Event = _TimedEvent  # type: ignore[assignment, misc]
+    torch.Event = _TimedEvent  # type: ignore[misc]
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture  # type: ignore[assignment, misc]
     # vLLM's own would ready a GPU's communicator and streams.
     cudagraph_utils.graph_capture = lambda device, stream=None: nullcontext(SimpleNamespace(stream=stream))
