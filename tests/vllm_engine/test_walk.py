@@ -44,7 +44,8 @@ def test_the_walk(tmp_path, monkeypatch, capsys):
 
     assert "Skipped 1 of 61 rows" in run("doctor")
     assert "times plain decoding" in run("plan")
-    with engine_server("vllm", [*shown("vllm", "serve"), *SMALL], env=WITH_TESTS | {"DSPARK_CPU": "1"}) as server:
+    env = WITH_TESTS | {"DSPARK_CPU": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    with engine_server("vllm", [*shown("vllm", "serve"), *SMALL], env=env) as server:
         assert re.search(r"importing.*loading the weights.*timing steps.*opening", capsys.readouterr().err, re.DOTALL)
         assert complete_all(server, expected()) == [row["output_ids"] for row in expected()]
         assert "under policy auto" in run("status", url=server.url)
