@@ -60,9 +60,13 @@ class SchedulerSide:
             Plan(budget=0),
             None,
         )
+        declining = _declining(batch.reqs)
         head, table, resting = message[:5], message[5:-requests], message[-requests:]
         if self.guard is not None:
-            (plan, shape), sources = self._first_ranks_plan(batch.reqs, self.guard, side), self.guard.controller.sources
+            (plan, shape), sources = (
+                self._first_ranks_plan(batch.reqs, declining, self.guard, side),
+                self.guard.controller.sources,
+            )
             head[:] = plan.budget, plan.draft, plan.max_requests or 0, plan.copy, plan.reach
             table[:], copies = sources.drafter.calibration.table.ravel(), sources.copies
             if plan.resting:
@@ -87,7 +91,7 @@ class SchedulerSide:
             price=plan.price,
             width=width,
             resting=resting > 0,
-            declining=_declining(batch.reqs),
+            declining=declining,
             offers=bool(budget) or self.guard is None or self.guard.controller.options.policy != "plain",
             calibration=table.reshape(len(Kind), 2, -1),
             copy_calibration=copies.calibration.table if copies else np.ones((len(Kind), 2, side.copy_size)),
@@ -96,13 +100,13 @@ class SchedulerSide:
         )
 
     def _first_ranks_plan(
-        self, requests: list[Any], guard: GuardedController, side: WorkerSide
+        self, requests: list[Any], declining: NDArray[np.bool_], guard: GuardedController, side: WorkerSide
     ) -> tuple[Plan, StepShape]:
         shape = StepShape.decoding([r.rid for r in requests], self._block_size, [r.seqlen for r in requests])
         wide = side.widths.get(side.copy_size + 1) if side.copy_size else None
         if wide and has_room_for(wide, self._planner, requests):
             shape = dataclasses.replace(shape, reach=side.copy_size)
-        if (declining := _declining(requests)).any():
+        if declining.any():
             shape = dataclasses.replace(shape, declining=frozenset(compress(shape.ids, declining)))
         plan = guard.plan(shape) or Plan(budget=shape.max_drafts)
         if declining.any() and not side.can_void:

@@ -153,9 +153,7 @@ class WorkerSide:
             return proposal
         if self.worker._verify_planner.schedules_verify_budget:
             step.confidences = self.agreed(blocks.confidences.contiguous())
-        epilogue = None if step.width else self.worker._verify_epilogue
-        samples = not given["sampling_info"].facts.all_greedy
-        proposal = with_blocks(proposal, blocks.tokens, blocks.copied, epilogue, samples=samples)
+        proposal = self._with_blocks(step, proposal, blocks.tokens, blocks.copied, given)
         return msgspec.structs.replace(proposal, acceptance_features=None) if step.width else proposal
 
     def voided(self, step: Step, proposal: Any, given: dict[str, Any]) -> Any:
@@ -165,12 +163,14 @@ class WorkerSide:
         if step.confidences is not None:
             step.confidences = step.confidences.masked_fill(rows, 0)
         confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(rows, 0)
-        epilogue, samples = (
-            None if step.width else self.worker._verify_epilogue,
-            not given["sampling_info"].facts.all_greedy,
-        )
-        proposal = with_blocks(proposal, tokens, rows[:, 0], epilogue, samples=samples)
+        proposal = self._with_blocks(step, proposal, tokens, rows[:, 0], given)
         return msgspec.structs.replace(proposal, confidence=confidence)
+
+    def _with_blocks(
+        self, step: Step, proposal: Any, tokens: torch.Tensor, copied: torch.Tensor, given: dict[str, Any]
+    ) -> Any:
+        epilogue = None if step.width else self.worker._verify_epilogue
+        return with_blocks(proposal, tokens, copied, epilogue, samples=not given["sampling_info"].facts.all_greedy)
 
     def no_proposal(self, length: int, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""

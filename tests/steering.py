@@ -1,11 +1,14 @@
 """What a server with `control` must do in either engine. Its key is `KEY`."""
 
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import httpx
+import pytest
 
 from dspark_plugin.cli import main
 from dspark_plugin.scheduler.confidence import load_trace
@@ -15,6 +18,17 @@ from tests.operations import COUNT, ROWS, complete, texts
 from tests.support import eventually
 
 KEY = "right"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def key():
+    with mock.patch.dict(os.environ, DSPARK_API_KEY=KEY):
+        yield
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
 
 
 def command(capsys, name, server, *more):

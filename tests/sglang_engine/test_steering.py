@@ -1,8 +1,5 @@
 """Steering an SGLang server."""
 
-import os
-from unittest import mock
-
 import httpx
 import pytest
 
@@ -10,16 +7,7 @@ from dspark_plugin.support import CONTROL_ROUTE
 from tests import logs, steering
 from tests.sglang_engine.servers import note, server, speculation
 
-
-@pytest.fixture(scope="module", autouse=True)
-def key():
-    with mock.patch.dict(os.environ, DSPARK_API_KEY=steering.KEY):
-        yield
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("traces")
+key, folder = steering.key, steering.folder
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,5 @@
 """Steering `vllm serve`."""
 
-import os
-from unittest import mock
-
 import pytest
 
 from dspark_plugin.support.servers import engine_server
@@ -15,15 +12,7 @@ TARGET = PAIRS / "qwen3/target"
 EAGER = WITH_TESTS | {"DSPARK_CPU": "1"}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def key():
-    with mock.patch.dict(os.environ, DSPARK_API_KEY=steering.KEY):
-        yield
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("traces")
+key, folder = steering.key, steering.folder
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ _OPT_OUT_KEY = "dspark"
 
 def declines_drafts(extra_arguments: Mapping[str, Any] | None) -> bool:
     """An engine's schema may have turned false into a number or a word."""
-    return bool(extra_arguments) and str((extra_arguments or {}).get(_OPT_OUT_KEY)).lower() in ("false", "0", "0.0")
+    return extra_arguments is not None and str(extra_arguments.get(_OPT_OUT_KEY)).lower() in ("false", "0", "0.0")
 
 
 class Steering:
