@@ -16,4 +16,4 @@ class Unlabelled(Yields):
         self.add(ids, contexts, as_blocks(survival(self.shifted(ids, contexts, confidences, None))))
 
     def forecast(self, ids, contexts):
-        return Forecast.of(self.expect(ids, contexts)[0], self._slots, ragged=True)
+        return Forecast.of(self.expect(ids, contexts), self._slots, ragged=True)

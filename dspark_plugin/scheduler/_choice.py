@@ -92,7 +92,8 @@ def not_worth_drafting(expected: Expected, forecast: Forecast, cost: CostModel, 
     shape, price = choices.shape, forecast.price(choices.budgets[choices.best_with_drafts])
     share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
     added = surplus(expected.drafting, price) - (0 if expected.resting is None else surplus(expected.resting, price))
-    return (share / shape.requests - added) * expected.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
+    lost = (share - added * shape.requests) / choices.tokens[choices.best]  # of a request's part of a step
+    return lost * expected.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
 
 
 def _budgets(shape: StepShape, freedom: Freedom) -> NDArray[np.int64]:

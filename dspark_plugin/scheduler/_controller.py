@@ -78,7 +78,8 @@ class Controller:
         self._next_trial: float | None = None
         self._drafted: Forecast | None = None
         self._max_requests: int | None = None
-        self._forecast_at = -math.inf
+        self._looked_at = self._forecast_at = -math.inf
+        self._basis: tuple[object, ...] = ()
 
     @property
     def calibration(self) -> LiveCalibration:
@@ -112,7 +113,9 @@ class Controller:
         self._steps += 1
         # Whether to draft is judged on the steps to come, in which every request decodes and holds a block.
         ahead, may_skip = shape.ahead(max(self._block_size, shape.reach * self._copies)), self._freedom.may_skip
-        if afresh := self._is_due(ahead.ids, self._forecast_at) or self._reach != ahead.max_drafts // ahead.blocks:
+        if afresh := self._is_due(ahead.ids, self._looked_at) or self._reach != ahead.max_drafts // ahead.blocks:
+            self._looked_at = self._steps
+        if afresh and self._has_news(ahead, shape.declining):
             self._look_ahead(ahead, shape.declining)
         elif self._all.choices.shape.requests != ahead.requests:
             self._all = replace(self._all, choices=weigh(ahead, self._all.forecast, self.cost, self._freedom))
@@ -147,6 +150,13 @@ class Controller:
             return blocks
         self._copied_at = self._steps
         return replace(blocks, copy=True, reach=0 if plain else outlook.reach(choice), price=self._price)
+
+    def _has_news(self, shape: StepShape, declining: frozenset[Hashable]) -> bool:
+        """A plain step teaches nothing of the text. Until evidence has faded a little, the last outlooks still hold."""
+        batch = [*shape.ids], shape.max_drafts, shape.context_tokens.bit_length(), declining
+        basis = batch, self._learned_at, self.falls_back, self.cost
+        same, self._basis = basis == self._basis, basis
+        return not same or self._steps - self._forecast_at > tuning.STEPS_BETWEEN_TRIALS
 
     def _look_ahead(self, shape: StepShape, declining: frozenset[Hashable]) -> None:
         self._forecast_at, self._reach = self._steps, shape.max_drafts // shape.blocks
@@ -198,7 +208,7 @@ class Controller:
             if live and probe is None:
                 found[:count] = live.doubts(*load, shape.anchors + choices.budgets, choices.trims, drafts=True)
                 plain, partial = live.times_known(*load)
-                if freedom.may_skip:  # no speed-up is reported until a plain step has run twice
+                if freedom.may_skip:
                     found[0] = 1 / max(plain, 1)
                 for at, other in enumerate(others, count):
                     own, best = other.choices, [other.choices.best]
@@ -209,9 +219,10 @@ class Controller:
                 found[probe or slice(first, count)] += self._doubt * self.watchdog.suspicion
             return found
 
-        def spare() -> int:
-            unsure = live and usual and freedom.may_skip and live.times_known(*load)[0] < tuning.PLAIN_SAMPLES
-            return 0 if unsure else usual
+        def spare() -> tuple[int, bool]:
+            """No speed-up is reported until a plain step has run twice."""
+            plain = live.times_known(*load)[0] if live and usual and freedom.may_skip else math.inf
+            return 0 if plain < tuning.PLAIN_SAMPLES else usual, plain <= 1
 
         return self._exploration.choose(self._steps, tokens, seconds, usual, doubts, spare)
 

@@ -35,9 +35,12 @@ class Exploration:
         seconds: Floats,
         usual: int,
         doubts: Callable[[], Floats],
-        spare: Callable[[], int],
+        spare: Callable[[], tuple[int, bool]],
     ) -> int:
-        """The `spare` choice is taken when nothing is owed and no doubt is worth a trial."""
+        """The `spare` choice is taken when no doubt is worth a trial, and nothing is owed.
+
+        If it comes as urgent, it may borrow as far as the greatest doubt could.
+        """
         if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
             return usual
         self._debt, self._chosen_at = max(self._debt - waited * tuning.TRIAL_SHARE, 0.0), step
@@ -45,7 +48,9 @@ class Exploration:
         losses = np.minimum(seconds / seconds[usual] - tokens / tokens[usual], tuning.TRIAL_DEBT_STEPS)
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
-        if choice == usual and not self._debt:
-            choice = spare()
+        if choice == usual:
+            wanted, urgent = spare()
+            if not self._debt or (urgent and worth * tuning.REQUEST_MEMORY_STEPS > losses[wanted]):
+                choice = wanted
         self._debt += max(float(losses[choice]), 0.0)
         return choice

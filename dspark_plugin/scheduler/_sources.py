@@ -11,15 +11,16 @@ from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._allocation import survival
 from dspark_plugin.scheduler._forecast import Floats, as_blocks
 from dspark_plugin.scheduler._outcome import Outcome
+from dspark_plugin.scheduler._runs import Run, Runs
 from dspark_plugin.scheduler._step import Plan, StepShape
 from dspark_plugin.scheduler._yield import Yields
 from dspark_plugin.scheduler.confidence import Calibration, Kind, LiveCalibration, Trace, copy_logits, prefers_copy
 
 
 class Source:
-    def __init__(self, calibration: Calibration, first_block: Floats) -> None:
+    def __init__(self, calibration: Calibration, first_block: Floats, states: int = 1) -> None:
         """`first_block` is the survivals that are expected until a block is seen."""
-        self.calibration, self.yields = LiveCalibration(calibration), Yields(first_block)
+        self.calibration, self.yields = LiveCalibration(calibration), Yields(first_block, states)
 
     def judge(self, ids: Sequence[Hashable], contexts: Sequence[int], rounds: Trace, *, learns: bool) -> Floats:
         """The confidences of these rounds, as their requests' labels have moved them."""
@@ -60,7 +61,8 @@ class Sources:
     def __init__(self, calibration: Calibration, copy_size: int) -> None:
         self._width = max(block_size := len(calibration.scale), copy_size)
         self.drafter = Source(calibration, (np.arange(self._width) < block_size).astype(float))
-        self.copies = Source(calibration.for_copies(self._width), np.zeros(self._width)) if copy_size else None
+        copies = Source(calibration.for_copies(self._width), np.zeros(self._width), len(Run))
+        self.copies, self._runs = copies if copy_size else None, Runs()
         self._overruns = self._tokens = 0.0
 
     @property
@@ -100,10 +102,10 @@ class Sources:
         return copied, np.where(copied[:, None], copies, np.pad(drafts, ((0, 0), (0, reach - drafts.shape[1]))))
 
     def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], *, copies: bool) -> Expected:
-        drafting, rounds = self.drafter.yields.expect(ids, contexts)
+        drafting, rounds = self.drafter.yields.expect(ids, contexts), self.drafter.yields.rounds(ids, contexts)
         if not (copies and self.copies):
             return Expected(drafting=drafting, resting=None, rounds=rounds)
-        resting, _ = self.copies.yields.expect(ids, contexts)
+        resting = self.copies.yields.expect(ids, contexts, self._runs.now(ids))
         drafting = np.maximum(drafting + resting, 0)
         np.minimum(drafting[:, : self._width], 1, out=drafting[:, : self._width])
         return Expected(drafting=drafting, resting=resting, rounds=rounds)
@@ -111,6 +113,7 @@ class Sources:
     def count_step(self, outcome: Outcome) -> None:
         for source in filter(None, (self.drafter, self.copies)):
             source.yields.count_step()
+        self._runs.count_step()
         tokens = len(outcome.ids) + int(outcome.accepted.sum())
         kept = (1 - 1 / tuning.COST_MEMORY_STEPS) ** tokens
         self._tokens, self._overruns = kept * self._tokens + tokens, kept * self._overruns + outcome.overruns
@@ -126,7 +129,8 @@ class Sources:
         if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
             copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
             copies[looked] = self.copies.judge(*own, rounds, learns=learns)
-            self.copies.yields.add(*own, as_blocks(survival(copies[looked])))
+            self.copies.yields.add(*own, as_blocks(survival(copies[looked])), self._runs.as_planned(own[0]))
+            self._runs.hear(outcome)
         if not (rounds := outcome.drafted()):
             return copies is not None
         own = of(outcome.has_drafts)

@@ -14,6 +14,7 @@ from dspark_plugin.runtime.serving._recording import append
 from dspark_plugin.runtime.serving._writers import _lines
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler._forecast import Forecast, as_blocks
+from dspark_plugin.scheduler._runs import Runs
 from dspark_plugin.scheduler.confidence import COPY_SIZE, copy_logits, load_recording
 from dspark_plugin.scheduler.cost import CostModel, Curve
 from dspark_plugin.support import InputError
@@ -146,3 +147,29 @@ def test_a_large_batch_reaches_past_the_block_for_its_good_rounds():
     rounds = np.repeat([0.99, 0.99, 0.01, 0.01, 0.01], 15).reshape(5, 15)
     forecast = Forecast.of(np.tile(as_blocks(rounds).mean(axis=0), (64, 1)), 5, ragged=True, reach=15)
     assert forecast.past_the_block > forecast.price(64 * 4) > rounds.mean()
+
+
+class OneRun(SimulatedServer):
+    """Each request copies well for a while in the middle of its answer, and has nothing else to draft."""
+
+    ROUNDS, RUN = 80, range(20, 35)
+
+    def __init__(self):
+        workload = text(1.01, np.resize([0, 16], 50_000), odds=3)
+        cost = dataclasses.replace(COST, verify=Curve((0, 1), (0, 0.008)))
+        super().__init__(Scene(cost=cost, workload=workload, concurrency=1, context=512), Options())
+
+    def batch(self, requests):
+        request, age = divmod(self._steps, self.ROUNDS)
+        return [request], np.array([2 * self._steps + (age in self.RUN)]), [512]
+
+
+@pytest.mark.parametrize("heard", [True, False], ids=["as it is", "negative control"])
+def test_long_copies_end_soon_after_their_run_does(heard, monkeypatch):
+    if not heard:
+        monkeypatch.setattr(Runs, "hear", lambda *_: None)
+    server = OneRun()
+    server.run(10 * server.ROUNDS)
+    verified = np.reshape([server.step().verified for _ in range(5 * server.ROUNDS)], (5, -1)).mean(axis=0)
+    assert verified[server.RUN[-1]] > 10
+    assert (verified[server.RUN.stop + 5 :].mean() < 3) == heard

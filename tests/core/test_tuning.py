@@ -79,10 +79,7 @@ def steps_until(server, drafts):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("change", ["text", "load"])
-def test_drafting_stops_and_resumes_within_100_steps(change, seed, request):
-    if (change, seed) == ("text", 3):
-        reason = "missed: it takes 195 steps, since two trials in a row meet one of the good text's poor blocks"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_drafting_stops_and_resumes_within_100_steps(change, seed):
     good = scene(STEEP, 3.0, 1, seed=seed)
     bad = (
         scene(STEEP, 1.2, 1, seed=seed)
@@ -197,6 +194,23 @@ def test_memory_is_bounded_under_any_load():
         gc.collect()
         sizes.append(len(pickle.dumps(server.controller)))
     assert max(sizes) < 600_000
+
+
+def test_a_plain_step_is_soon_timed_at_a_new_load_whatever_trials_have_cost():
+    server = SimulatedServer(scene(STEEP, EASY, 1), Options())
+    server.run(300)
+    server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 15
+    server.run(20)
+    assert server.controller.live_cost.times_known(1, 8192)[0] > 1
+
+
+def test_plain_steps_share_their_outlooks(monkeypatch):
+    server, made = SimulatedServer(scene(STEEP, 1.02, 1), Options()), []
+    server.run(500)
+    expect = server.controller.sources.expect
+    monkeypatch.setattr(server.controller.sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
+    assert server.run(200).plain > 0.9
+    assert 40 < len(made) < 80
 
 
 @pytest.mark.parametrize("told_apart", [True, False], ids=["as it is", "negative control"])
