@@ -89,7 +89,10 @@ def not_worth_drafting(expected: Expected, forecast: Forecast, cost: CostModel, 
     A request's rounds fade while it rests. It drafts again once they are too few to be sure of that, which is just so
     often that its trials lose their share of the time.
     """
-    shape, price = choices.shape, forecast.price(choices.budgets[choices.best_with_drafts])
+    shape, best = choices.shape, choices.best_with_drafts
+    # At a bend in the cost curve the last slot is dear, but only until a few requests have left.
+    mean_price = choices.rate * (choices.seconds[best] - choices.seconds[1]) / max(best - 1, 1)
+    price = min(forecast.price(best), max(mean_price, 0))
     share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
     added = surplus(expected.drafting, price) - (0 if expected.resting is None else surplus(expected.resting, price))
     lost = (share - added * shape.requests) / choices.tokens[choices.best]  # of a request's part of a step

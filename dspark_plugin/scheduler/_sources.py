@@ -129,7 +129,10 @@ class Sources:
         if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
             copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
             copies[looked] = self.copies.judge(*own, rounds, learns=learns)
-            self.copies.yields.add(*own, as_blocks(survival(copies[looked])), self._runs.as_planned(own[0]))
+            # Short steps meet one long copy again and again, where a step that verified it would meet it once.
+            chances = survival(copies[looked])
+            worth = (1 + outcome.accepted[looked]) / (1 + chances.sum(axis=1))
+            self.copies.yields.add(*own, as_blocks(chances), self._runs.as_planned(own[0]), worth)
             self._runs.hear(outcome)
         if not (rounds := outcome.drafted()):
             return copies is not None

@@ -70,19 +70,31 @@ class Yields:
         return _shifted(confidences, self._shifts[rows])
 
     def add(
-        self, ids: Sequence[Hashable], contexts: Sequence[int], blocks: Floats, states: Indices | None = None
+        self,
+        ids: Sequence[Hashable],
+        contexts: Sequence[int],
+        blocks: Floats,
+        states: Indices | int = 0,
+        worth: Floats | float = 1.0,
     ) -> None:
+        """Each block counts for `worth` rounds of its request.
+
+        To the traffic it also stands for the rounds since the last. Or requests that rest would hardly count there,
+        and every new one would be expected to be like those that draft well.
+        """
         rows, octaves = self._rows_of(ids, contexts), _octaves(contexts)
-        states = 0 * rows if states is None else states
-        in_state, shifts = self._in_state[states], self._shifts[rows]
+        states, shifts = states + 0 * rows, self._shifts[rows]
+        own = self._in_state[states] * np.reshape(worth, (-1, 1))
+        stands_for = own * (self._step - self._seen_at[rows, None]).clip(1, tuning.REQUEST_MEMORY_STEPS)
         self._learn_lasting(self._means[rows, states], blocks)
-        self._learn_prior(_TRAFFIC, in_state, blocks, shifts)
+        self._learn_prior(_TRAFFIC, stands_for, blocks, shifts)
         for octave in {*octaves.tolist()}:
-            self._learn_prior(octave, in_state * (octaves == octave)[:, None], blocks, shifts)
+            self._learn_prior(octave, stands_for * (octaves == octave)[:, None], blocks, shifts)
         if self._new:
             self._means[rows[self._new]] = self._means[octaves[self._new]]
-        self._weights[rows], self._seen_at[rows] = self._recent(rows) + in_state, self._step
-        self._means[rows, states] += (blocks - self._means[rows, states]) / self._weights[rows, states, None]
+        self._weights[rows], self._seen_at[rows] = self._recent(rows) + own, self._step
+        share = worth / self._weights[rows, states]
+        self._means[rows, states] += share[:, None] * (blocks - self._means[rows, states])
 
     def _learn_lasting(self, means: Floats, blocks: Floats) -> None:
         gains, rounds = self._means[_TRAFFIC, :, : self._slots].sum(axis=1), self._prior_rounds[_TRAFFIC]
@@ -92,14 +104,14 @@ class Yields:
         self._lasted = kept * self._lasted + (1 - kept) + float(before @ now)
         self._differed = kept * self._differed + (1 - kept) + float(before @ before)
 
-    def _learn_prior(self, row: int, in_state: Floats, blocks: Floats, shifts: Floats) -> None:
-        """`in_state` is [rounds, states], and all 0 for a round that this prior is not for."""
-        means, rounds, counts = self._means[row], self._prior_rounds[row], in_state.sum(axis=0)
+    def _learn_prior(self, row: int, weights: Floats, blocks: Floats, shifts: Floats) -> None:
+        """`weights` are [blocks, states]."""
+        means, rounds, counts = self._means[row], self._prior_rounds[row], weights.sum(axis=0)
         if row != _TRAFFIC and not rounds[0]:
             means[:], self._shifts[row], rounds[:] = self._means[_TRAFFIC], self._shifts[_TRAFFIC], tuning.PRIOR_ROUNDS
         rounds[:] = rounds * _KEPT**counts + counts
-        means += (in_state.T @ blocks - counts[:, None] * means) / np.maximum(rounds, 1)[:, None]
-        self._shifts[row] += ((shifts - self._shifts[row]) @ in_state).sum() / rounds.sum()
+        means += (weights.T @ blocks - counts[:, None] * means) / np.where(rounds, rounds, 1)[:, None]
+        self._shifts[row] += ((shifts - self._shifts[row]) @ weights).sum() / rounds.sum()
 
     def _learned_shifts(self, rows: Indices, confidences: Floats, labels: Trace) -> Floats:
         """One Newton step, from a shift that has faded with the labels that it rests on.

@@ -12,10 +12,10 @@ from dspark_plugin.commands.plan import Scene, SimulatedServer, oracle, recorded
 from dspark_plugin.drafter.copies import LONGEST_MATCH, _matching, find_copies
 from dspark_plugin.runtime.serving._recording import append
 from dspark_plugin.runtime.serving._writers import _lines
-from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler import Copies, Options, Outcome, Sources
 from dspark_plugin.scheduler._forecast import Forecast, as_blocks
 from dspark_plugin.scheduler._runs import Runs
-from dspark_plugin.scheduler.confidence import COPY_SIZE, copy_logits, load_recording
+from dspark_plugin.scheduler.confidence import COPY_SIZE, Calibration, copy_logits, load_recording
 from dspark_plugin.scheduler.cost import CostModel, Curve
 from dspark_plugin.support import InputError
 from tests.syncs import SyncWatch
@@ -135,6 +135,23 @@ def test_a_trace_of_copies_replays_as_the_traffic_that_it_recorded(tmp_path):
     assert oracle(again).tokens_per_s == pytest.approx(oracle(server.scene).tokens_per_s, rel=0.05)
 
 
+@pytest.mark.parametrize("verified", [0, 3, 15])
+def test_a_run_of_copies_is_worth_the_same_however_many_steps_it_takes(verified):
+    """Of each 32 tokens, the first 16 are a sure copy. Whole copies gain 15 tokens in every 17 rounds."""
+    sure = Calibration.identity(5).model_copy(update={"copies": Calibration(scale=[9.0] * 15, bias=[0.0] * 15)})
+    sources, at = Sources(sure, COPY_SIZE), 0
+    sources._runs.hear = lambda outcome: None
+    for step in range(1000):
+        hit, no = np.array([at % 32 < 16]), np.array([False])
+        lengths = np.array([verified])
+        copies = Copies(block_size=5, drafted=no, looked=~no, matched=16 * hit, chosen=~no, copy_hit=hit, draft_hit=no)
+        outcome = Outcome(ids=[step], proposed=lengths, verify_lens=lengths, accepted=lengths * hit, copies=copies)
+        sources.count_step(outcome)
+        sources.learn(outcome, 0.0, learns=False)
+        at += 1 + verified * hit.item()
+    assert sources.expect(["new"], [0], copies=True).resting[0, :COPY_SIZE].sum() == pytest.approx(15 / 17, rel=0.1)
+
+
 def test_copy_belongs_to_auto():
     assert [Options.parse(given).copies for given in ({}, {"copy": "False"}, {"policy": "fixed"})] == [1, 0, 0]
     assert not Options.parse({"policy": "cap-accept", "copy": False}).copies
@@ -165,11 +182,11 @@ class OneRun(SimulatedServer):
 
 
 @pytest.mark.parametrize("heard", [True, False], ids=["as it is", "negative control"])
-def test_long_copies_end_soon_after_their_run_does(heard, monkeypatch):
+def test_long_copies_begin_and_end_soon_after_their_run_does(heard, monkeypatch):
     if not heard:
         monkeypatch.setattr(Runs, "hear", lambda *_: None)
     server = OneRun()
     server.run(10 * server.ROUNDS)
     verified = np.reshape([server.step().verified for _ in range(5 * server.ROUNDS)], (5, -1)).mean(axis=0)
-    assert verified[server.RUN[-1]] > 10
-    assert (verified[server.RUN.stop + 5 :].mean() < 3) == heard
+    assert (verified[server.RUN.start + 5 : server.RUN.stop].min() > 10) == heard
+    assert verified[server.RUN.stop + 5 :].mean() < 1

@@ -77,6 +77,14 @@ def test_a_new_request_is_expected_to_be_like_others_with_as_long_a_context():
     assert short > 3.4 > unseen > 0.3 > long
 
 
+def test_requests_that_rest_count_as_much_to_a_new_one_as_those_that_draft():
+    yields = Unlabelled(1)
+    for step in range(400):
+        ids = ["good", "poor"][: 1 + (step % 20 == 0)]
+        yields.learn(ids, [300] * len(ids), np.array([[0.9], [0.1]])[: len(ids)])
+    assert yields.forecast(["new"], [300]).gains[-1] == pytest.approx(0.5, abs=0.05)
+
+
 def test_the_budget_stops_where_the_graphs_end():
     smooth = dataclasses.replace(H100, buckets=(32, 64, 96, 128))
     cliff = dataclasses.replace(smooth, eager_seconds=0.01)
