@@ -64,7 +64,7 @@ class Controller:
         )
         self._all: Outlook
         self._others: Sequence[Outlook] = ()
-        self._doubt = self._price = 0.0
+        self._doubt = self._price = self._margin = 0.0
         self._steps = self._reach = 0
         self._learned_at = self._copied_at = -math.inf
         self.steer(options)
@@ -167,6 +167,8 @@ class Controller:
             shape, expected, self.cost, freedom, self._block_size, self.sources.overruns_per_token
         )
         self._doubt, self._price = expected.doubt, self._all.price(self._all.choices.best_with_drafts)
+        if self.live_cost and self._freedom.may_skip:
+            self._margin = self.live_cost.plain_noise(shape.requests, shape.context_tokens)
         self._limit_requests(shape)
 
     def _is_due(self, ids: Sequence[Hashable], last: float) -> bool:
@@ -176,12 +178,10 @@ class Controller:
     def _choose(self, shape: StepShape, *, explores: bool) -> tuple[Outlook, int, bool]:
         """The outlook and the choice to go by, and whether that is a trial. Each other outlook adds its best choice."""
         choices, falls_back = self._all.choices, self.falls_back
-        tokens, seconds, usual, count = (
-            choices.tokens,
-            choices.seconds,
-            choices.best * (not falls_back),
-            len(choices.budgets),
-        )
+        tokens, seconds, count = choices.tokens, choices.seconds.copy(), len(choices.budgets)
+        # The best of many uncertain choices looks better than it is. So a plain step has the benefit of its doubt.
+        seconds[0] /= 1 + self._margin
+        usual = choices.best * (not falls_back and tokens[0] / seconds[0] <= choices.rate)
         others = [each for each in self._others if not (falls_back and (each.drafts or self.watchdog.latency.over))]
         for other in (each.choices for each in others):
             usual = len(tokens) if other.rate > tokens[usual] / seconds[usual] else usual
@@ -219,10 +219,10 @@ class Controller:
                 found[probe or slice(first, count)] += self._doubt * self.watchdog.suspicion
             return found
 
-        def spare() -> tuple[int, bool]:
-            """No speed-up is reported until a plain step has run twice."""
+        def spare() -> tuple[int, float]:
+            """The reported speed-up rests on plain steps."""
             plain = live.times_known(*load)[0] if live and usual and freedom.may_skip else math.inf
-            return 0 if plain < tuning.PLAIN_SAMPLES else usual, plain <= 1
+            return 0 if plain < tuning.PLAIN_SAMPLES else usual, tuning.PLAIN_SAMPLES / max(plain, 1)
 
         return self._exploration.choose(self._steps, tokens, seconds, usual, doubts, spare)
 

@@ -35,11 +35,11 @@ class Exploration:
         seconds: Floats,
         usual: int,
         doubts: Callable[[], Floats],
-        spare: Callable[[], tuple[int, bool]],
+        spare: Callable[[], tuple[int, float]],
     ) -> int:
-        """The `spare` choice is taken when no doubt is worth a trial, and nothing is owed.
+        """`spare` is a choice for when no other is worth a trial, with its own doubt.
 
-        If it comes as urgent, it may borrow as far as the greatest doubt could.
+        A debt seldom clears while requests come and go, so that doubt may borrow too.
         """
         if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
             return usual
@@ -49,8 +49,8 @@ class Exploration:
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
         if choice == usual:
-            wanted, urgent = spare()
-            if not self._debt or (urgent and worth * tuning.REQUEST_MEMORY_STEPS > losses[wanted]):
+            wanted, doubt = spare()
+            if not self._debt or worth * doubt > losses[wanted]:
                 choice = wanted
         self._debt += max(float(losses[choice]), 0.0)
         return choice

@@ -63,7 +63,7 @@ def test_a_new_request_that_drafts_badly_rests_within_a_few_rounds(may_rest):
     for _ in range(600):
         server.step()
         for request in np.compress(server.is_hard, server._ids):
-            ages[request] = ages.get(request, 0) + 1
+            ages[request] = ages.get(request, 0) + server._plan.draft  # a plain step costs it no draft
             if request in server._plan.resting:
                 first_rests.setdefault(request, ages[request])
     assert (np.median([first_rests.get(request, np.inf) for request in ages]) <= 10) == may_rest

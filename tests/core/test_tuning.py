@@ -119,6 +119,16 @@ def test_little_is_lost_near_the_break_even_point(gain):
     assert share_of_oracle(server, 1500) > 0.98
 
 
+@pytest.mark.parametrize(("noise", "drafts"), [(0.0, True), (0.1, False)])
+def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, drafts, monkeypatch):
+    server = SimulatedServer(gaining(1.04), Options())
+    server.run(600)
+    live = server.controller.live_cost
+    assert 0 < live.plain_noise(4, 4 * 512) < 0.03
+    monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
+    assert (server.run(600).drafted > 0.5) == drafts
+
+
 def test_drafting_stops_where_its_cost_grows_with_context():
     cost = dataclasses.replace(H100, draft_kv_seconds_per_token=4 * H100.kv_seconds_per_token)
     server = SimulatedServer(scene(cost, HARD, 8), Options())
@@ -196,12 +206,12 @@ def test_memory_is_bounded_under_any_load():
     assert max(sizes) < 600_000
 
 
-def test_a_plain_step_is_soon_timed_at_a_new_load_whatever_trials_have_cost():
+def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     server = SimulatedServer(scene(STEEP, EASY, 1), Options())
     server.run(300)
-    server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 15
-    server.run(20)
-    assert server.controller.live_cost.times_known(1, 8192)[0] > 1
+    server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 10
+    server.run(40)
+    assert server.controller.live_cost.times_known(1, 8192)[0] > 4
 
 
 def test_plain_steps_share_their_outlooks(monkeypatch):

@@ -142,6 +142,16 @@ def test_the_estimated_speed_up_follows_recent_traffic(length, concurrency):
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.06)
 
 
+def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_them():
+    server = Watched(scene(STEEP, HARD, 8))
+    server.run(600)
+    live = server.controller.live_cost
+    live.model, live._refit = dataclasses.replace(live.model, fixed_seconds=live.model.fixed_seconds + 0.02), lambda: 0
+    measured = server.run(1200).tokens_per_s / plain(server.scene).tokens_per_s
+    assert live.plain_error(8, 8 * 512) < 0.85
+    assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.08)
+
+
 def test_with_no_plain_step_timed_the_speed_up_is_not_known():
     server = Watched(scene(STEEP, EASY, 1))
     server.controller.plan = lambda shape: Plan(budget=shape.max_drafts)

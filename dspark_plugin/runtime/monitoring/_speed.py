@@ -38,7 +38,8 @@ class SpeedUp:
             self._plain = self._busy = 0.0
             return {"dspark_estimated_speedup": math.nan}
         plain_steps = live.model.seconds(requests=requests, tokens=requests, context_tokens=contexts, drafts=False)
-        plain, busy = live.pace * float(plain_steps @ (tokens / requests)), sum(sample.seconds for sample in timed)
+        plain_steps *= live.pace * live.plain_error(requests.mean(), contexts.mean())
+        plain, busy = float(plain_steps @ (tokens / requests)), sum(sample.seconds for sample in timed)
         for sample in timed:
             if sample.timing is Timing.PREFILL:
                 decoding = Samples.of([sample], live.model).predicted_by(live.model).item() if sample.requests else 0.0

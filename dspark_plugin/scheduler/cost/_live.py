@@ -94,6 +94,17 @@ class LiveCost:
         seen, weights = self._near(requests, context_tokens)
         return float(weights @ self._plain[: len(weights)]), float(weights @ (seen.drafted % 1 > 0))
 
+    def plain_noise(self, requests: int, context_tokens: int) -> float:
+        """The standard error of the time of a plain step about this large, as a share of it."""
+        return math.sqrt(self._noise / max(self.times_known(requests, context_tokens)[0], 1))
+
+    def plain_error(self, requests: int, context_tokens: int) -> float:
+        """The times of plain steps about this large, over what `model` gives them. It is fitted to all steps."""
+        seen, weights = self._near(requests, context_tokens)
+        return float(
+            np.average(seen.seconds / seen.predicted_by(self.model), weights=weights * self._plain[: len(weights)])
+        )
+
     def _near(self, requests: int, context_tokens: int) -> tuple[Samples, Floats]:
         """The cells, with no weight for those of another load."""
         seen, weights = self._seen()
