@@ -23,6 +23,7 @@ _OTHER = "stock, other settings", "#bbbbbb"
 
 def draw(axes: Any, loads: list[dict[str, Any]]) -> None:
     rows = [row for load in loads if load["load"] == "mixed" for row in load["rows"]]
+    rows = [row for row in rows if row["arm"] in _STYLES or row["arm"].startswith("stock")]
     for arm in sorted({row["arm"] for row in rows}, key=lambda arm: (arm in _STYLES, arm == "plugin", arm)):
         own, (label, colour) = [row for row in rows if row["arm"] == arm], _STYLES.get(arm, _OTHER)
         points = [(row["user_tokens_per_s"], row["tokens_per_s"]["value"]) for row in own]
