@@ -181,7 +181,7 @@ class Controller:
         tokens, seconds, count = choices.tokens, choices.seconds.copy(), len(choices.budgets)
         # The best of many uncertain choices looks better than it is. So a plain step has the benefit of its doubt.
         seconds[0] /= 1 + self._margin
-        usual = choices.best * (not falls_back and tokens[0] / seconds[0] <= choices.rate)
+        usual = 0 if falls_back or tokens[0] / seconds[0] > choices.rate else choices.best
         others = [each for each in self._others if not (falls_back and (each.drafts or self.watchdog.latency.over))]
         for other in (each.choices for each in others):
             usual = len(tokens) if other.rate > tokens[usual] / seconds[usual] else usual

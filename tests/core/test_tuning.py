@@ -127,6 +127,7 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     assert 0 < live.plain_noise(4, 4 * 512) < 0.03
     monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
     assert (server.run(600).drafted > 0.5) == drafts
+    assert server.controller.drafts is drafts
 
 
 def test_drafting_stops_where_its_cost_grows_with_context():
