@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 _WORD = 0xFFFFFFFF
@@ -25,7 +26,7 @@ def gumbel(seed: int, position: int, vocab_size: int, *, drafting: bool) -> NDAr
         bits *= factor
     bits ^= bits >> 16
     uniform = ((bits + 0.5) * 2.0**-32).astype(np.float32).clip(max=1 - 2.0**-24)
-    return -np.log(-np.log1p(-uniform))
+    return -np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p is fast only with AVX-512
 
 
 def uniform(seed: int, position: int) -> float:

@@ -52,7 +52,10 @@ def gumbel_sample(
     temperatures, seeds = temperature[expanded_idx_mapping] * live, seed[expanded_idx_mapping]
     if logits_cache is not None and logits_cache_col is not None:
         slots = logits_cache_col.expand(len(logits)).long()
-        logits_cache[expanded_idx_mapping[live], slots[live], : logits.shape[1]] = logits[live]
+        # Row by row, since torch would index each number on its own.
+        for state, slot, own in zip(expanded_idx_mapping.tolist(), slots.tolist(), logits, strict=True):
+            if state >= 0:
+                logits_cache[state, slot, : len(own)] = own
         seeds = seeds ^ slots << 32  # fresh noise when a position is drafted again from another slot
     sampled = greedy_argmax(logits)
     for row in temperatures.nonzero().flatten().tolist():
