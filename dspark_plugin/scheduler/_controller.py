@@ -119,7 +119,8 @@ class Controller:
             self._look_ahead(ahead, shape.declining)
         elif self._all.choices.shape.requests != ahead.requests:
             self._all = replace(self._all, choices=weigh(ahead, self._all.forecast, self.cost, self._freedom))
-        outlook, choice, trial = self._choose(ahead, explores=afresh)
+        timed = not shape.mostly_prefills(self._all.choices.budgets[self._all.choices.best])
+        outlook, choice, trial = self._choose(ahead, explores=afresh, timed=timed)
         blocks = self._blocks(ahead, outlook, choice, looks=afresh)
 
         has_blocks, forecast = blocks.draft or blocks.reach, outlook.forecast
@@ -175,7 +176,7 @@ class Controller:
         """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
         return len(ids) <= tuning.ROUNDS_PER_STEP * max(self._steps - last, 1)
 
-    def _choose(self, shape: StepShape, *, explores: bool) -> tuple[Outlook, int, bool]:
+    def _choose(self, shape: StepShape, *, explores: bool, timed: bool) -> tuple[Outlook, int, bool]:
         """The outlook and the choice to go by, and whether that is a trial. Each other outlook adds its best choice."""
         choices, falls_back = self._all.choices, self.falls_back
         tokens, seconds, count = choices.tokens, choices.seconds.copy(), len(choices.budgets)
@@ -187,19 +188,23 @@ class Controller:
             usual = len(tokens) if other.rate > tokens[usual] / seconds[usual] else usual
             tokens, seconds = np.append(tokens, other.tokens[other.best]), np.append(seconds, other.seconds[other.best])
         self.drafts = others[usual - count].drafts if usual >= count else usual > 0 or not self._freedom.may_skip
-        choice = self._explore(shape, others, tokens, seconds, usual) if explores else usual
+        choice = self._explore(shape, others, tokens, seconds, usual, timed) if explores else usual
         if choice >= count:
             return others[choice - count], others[choice - count].choices.best, False
         return self._all, choice, choice != usual
 
-    def _explore(self, shape: StepShape, others: list[Outlook], tokens: Floats, seconds: Floats, usual: int) -> int:
-        choices, freedom, probe, live = self._all.choices, self._freedom, None, self.live_cost
+    def _explore(
+        self, shape: StepShape, others: list[Outlook], tokens: Floats, seconds: Floats, usual: int, timed: bool
+    ) -> int:
+        """Unless the trial will be `timed`, it can ask only about the text."""
+        choices, freedom, probe, live = self._all.choices, self._freedom, None, self.live_cost if timed else None
         load, count = (shape.requests, shape.context_tokens), len(choices.budgets)
+        first = int(choices.budgets.searchsorted(shape.blocks))  # with less, some requests get no label
         if self.watchdog.acceptance.never_worked:
             self._exploration.write_off()
         if self.falls_back:  # a probe must be able to show the fault
             latency = self.watchdog.latency
-            probe = choices.best_with_drafts if latency.over else int(choices.budgets.searchsorted(shape.blocks))
+            probe = choices.best_with_drafts if latency.over else first
             if not latency.over or seconds[probe] * self.pace > latency.limit_seconds:
                 tokens = np.append(np.full(count, tokens[0]), tokens[count:])  # what it would gain is no gain
 
@@ -215,7 +220,6 @@ class Controller:
                     size = shape.anchors + own.budgets[best], own.trims[best]
                     found[at] = 1 / (1 + partial) if other.drafts else live.doubts(*load, *size, drafts=False)[0]
             if not self.drafts:  # only the draft pass tells what it would gain
-                first = int(choices.budgets.searchsorted(shape.blocks))  # with less, some requests get no label
                 found[probe or slice(first, count)] += self._doubt * self.watchdog.suspicion
             return found
 

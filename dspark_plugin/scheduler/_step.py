@@ -40,6 +40,10 @@ class StepShape:
     def each_context(self) -> Sequence[int]:
         return self.contexts or [self.context_tokens // self.requests] * self.anchors
 
+    def mostly_prefills(self, drafts: int) -> bool:
+        """With so many drafts verified, the step's time says little about decoding."""
+        return self.prefill_tokens >= tuning.MOST_PREFILL_SHARE * (self.anchors + drafts + self.prefill_tokens)
+
     @classmethod
     def decoding(cls, ids: Sequence[Hashable], block_size: int, context_tokens: int | Sequence[int]) -> Self:
         """A step in which every request holds a whole block, and none prefills. Contexts may come summed."""
@@ -102,7 +106,7 @@ def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_plann
     drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
     requests, tokens = shape.requests, shape.anchors + drafts + shape.prefill_tokens
     timing = Timing.DECODE if as_planned else Timing.OTHER
-    if shape.prefill_tokens >= tuning.MOST_PREFILL_SHARE * tokens:
+    if shape.mostly_prefills(drafts):
         requests, tokens, timing = shape.anchors, shape.anchors + drafts, Timing.PREFILL
     ragged = plan is not None and plan.length is None
     return StepSample(

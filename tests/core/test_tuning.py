@@ -13,6 +13,7 @@ from benchmarks.mixes import MixedServer, easy_and_hard, under_the_oracle
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
 from dspark_plugin.commands.plan._workload import Workload, synthetic
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import load_profile
 from tests.support import ROOT, SHARED
@@ -213,6 +214,15 @@ def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 10
     server.run(40)
     assert server.controller.live_cost.times_known(1, 8192)[0] > 4
+
+
+@pytest.mark.parametrize(("prefill_tokens", "tries"), [(1, True), (500, False)])
+def test_no_trial_asks_for_the_time_of_a_step_that_mostly_prefills(prefill_tokens, tries):
+    server = SimulatedServer(scene(STEEP, EASY, 4), Options())
+    server.run(1500)
+    decoding = StepShape.decoding(range(4), 7, 4 * 8192)  # no step has been timed at this context
+    shape = dataclasses.replace(decoding, requests=5, prefill_tokens=prefill_tokens)
+    assert (len({server.controller.plan(shape).budget for _ in range(60)}) > 1) == tries
 
 
 def test_plain_steps_share_their_outlooks(monkeypatch):
