@@ -27,6 +27,7 @@ from tests.commands import (
     family,
     idle_cores,
 )
+from tests.copying import NEW_TOKENS, repeating
 from tests.manual import launch_line
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, eventually, expected
 from tests.vllm_engine.engines import speculation
@@ -47,9 +48,9 @@ def every_kind_of_step(folder):
     return WITH_TESTS | {DRILL: str(folder / "drill")}
 
 
-def complete_all(server, rows):
+def complete_all(server, rows, tokens=96):
     def complete(row):
-        body = {"prompt": row["prompt_ids"], "temperature": 0, "max_tokens": 96, "return_token_ids": True}
+        body = {"prompt": row["prompt_ids"], "temperature": 0, "max_tokens": tokens, "return_token_ids": True}
         return server.post("/v1/completions", body)["choices"][0]["token_ids"]
 
     with ThreadPoolExecutor(8) as pool:
@@ -87,6 +88,10 @@ def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
     with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, *flags, env=env) as server:
         for _ in range(2):
             assert complete_all(server, rows) == [row["output_ids"] for row in rows]
+        choose_drill(tmp_path / "drill", "copies")
+        for got, row in zip(complete_all(server, repeating(), NEW_TOKENS), repeating(), strict=True):
+            assert got == row["output_ids"]
+        assert server.counters()["dspark_copied_accepted_tokens_total"] > 0
         assert "ragged verification" in server.log()
         assert "costs timed in" in server.log()
     first, second = ([json.loads(line) for line in (tmp_path / rank).read_text().splitlines()] for rank in "01")
