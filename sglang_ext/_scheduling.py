@@ -148,6 +148,7 @@ class SchedulerSide:
             confidence_logits=None if step is None or step.logits is None else step.logits[rows].astype(np.float64),
             kinds=None if step is None else step.kinds[rows],
             contexts=np.array([request.seqlen for request in requests])[rows],
+            room=np.array([each.sampling_params.max_new_tokens - len(each.output_ids) for each in requests])[rows],
             overruns=len(requests) - len(rows),
             replayed=bool(result.can_run_cuda_graph),
             timed=side.clock.finished() if side else (),

@@ -77,6 +77,18 @@ def check_ends_inside_a_copy(generate):
         assert generate([prompt], NEW_TOKENS, stop) == [output[: output.index(stop) + 1]]
 
 
+def most_accepted(outcomes):
+    return max(count for outcome in outcomes for count in outcome["accepted"])
+
+
+def check_delivered(generate, outcomes):
+    """Of a block that passes the limit on length, only what the user gets counts. The prefill gives one token."""
+    lengths = range(20, 24)
+    assert [len(generate([repeating()[3]["prompt_ids"]], length)[0]) for length in lengths] == [*lengths]
+    delivered = sum(outcome["delivered"] for outcome in outcomes())
+    assert sum(lengths) - len(lengths) == delivered < sum(1 + n for each in outcomes() for n in each["accepted"])
+
+
 def strangers():
     """A story, and a prompt that ends as many of its sentences begin. Returns both, and the story's own tokens."""
     story = repeating()[3]["prompt_ids"]

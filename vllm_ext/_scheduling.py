@@ -134,8 +134,10 @@ class SchedulerSide:
             elif tokens and request.num_output_tokens > 0 and step.num_scheduled_tokens[request_id] - scheduled == 1:
                 kind = planned.kinds.get(request_id, 0) if planned else 0
                 lengths = offered.get(request_id, 0), scheduled, len(tokens) - 1
-                rounds.append((row, *lengths, kind, request.num_tokens, tokens[0]))
-        rows, proposed, verify_lens, accepted, kinds, contexts, came = np.array(rounds, np.int64).reshape(-1, 7).T
+                room = request.max_tokens - request.num_output_tokens
+                rounds.append((row, *lengths, kind, request.num_tokens, room, tokens[0]))
+        columns = np.array(rounds, np.int64).reshape(-1, 8).T
+        rows, proposed, verify_lens, accepted, kinds, contexts, rooms, came = columns
         logits = caps = None
         if (reported := getattr(output, "dspark_rounds", None)) is not None:
             caps = reported[rows, -1].astype(np.int64)
@@ -151,6 +153,7 @@ class SchedulerSide:
             confidence_logits=logits,
             kinds=kinds,
             contexts=contexts,
+            room=rooms,
             overruns=overruns,
             timed=getattr(output, "dspark_timed", ()),
             replayed=getattr(output, "dspark_replayed", False),

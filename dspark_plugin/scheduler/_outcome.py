@@ -42,6 +42,7 @@ class Outcome:
     kinds: Counts | None = None  # by default all are greedy
     caps: Counts | None = None  # the most that could be accepted, if not `verify_lens`
     contexts: Counts | None = None  # tokens before the round, prompt included
+    room: Counts | None = None  # tokens that the request's limit on length still allowed
     copies: Copies | None = None
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in, this one or earlier ones."""
@@ -56,6 +57,12 @@ class Outcome:
         """Until now `proposed` was the slots that were offered, of which only some may have been filled."""
         filled = np.where(copies.chosen & (copies.matched > 0), self.proposed, copies.drafted * copies.block_size)
         return replace(self, copies=copies, proposed=np.maximum(np.minimum(filled, self.proposed), self.verify_lens))
+
+    @property
+    def delivered(self) -> int:
+        """The tokens that reach the requests. A block that passes a limit on length is cut there."""
+        tokens = self.accepted + 1
+        return int((tokens if self.room is None else np.minimum(tokens, self.room)).sum())
 
     @property
     def label_lens(self) -> Counts:

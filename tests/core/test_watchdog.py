@@ -152,6 +152,15 @@ def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_th
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.08)
 
 
+def test_tokens_past_a_requests_limit_add_nothing_to_the_estimate():
+    server = Watched(scene(STEEP, EASY, 1))
+    observe = server.observe
+    server.observe = lambda outcome: observe(dataclasses.replace(outcome, room=np.ones(1, int)))
+    steps_per_s = 1 / server.run(1500).seconds
+    wanted = steps_per_s / plain(server.scene).tokens_per_s
+    assert server.metrics["dspark_estimated_speedup"] == pytest.approx(wanted, rel=0.1)
+
+
 def test_with_no_plain_step_timed_the_speed_up_is_not_known():
     server = Watched(scene(STEEP, EASY, 1))
     server.controller.plan = lambda shape: Plan(budget=shape.max_drafts)

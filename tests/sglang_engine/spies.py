@@ -17,7 +17,7 @@ def on_controller():
     def noted_observe(controller, outcome):
         fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
-        note("outcome", timed=len(outcome.timed), **rounds)
+        note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)
 
     Controller.plan, Controller.observe = noted_plan, noted_observe

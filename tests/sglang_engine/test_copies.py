@@ -37,10 +37,6 @@ def greedy(sglang):
     )
 
 
-def most_accepted(sglang):
-    return max(count for outcome in sglang.notes("outcome") for count in outcome["accepted"])
-
-
 @pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("flags", "env"),
@@ -52,17 +48,19 @@ def test_greedy_output_is_exact_in_every_kind_of_step(flags, env, steep):
         count = copying.check_exact_and_long(greedy(sglang), sglang.counted)
         assert env or count["replayed_steps"] == count["steps"]
         copying.check_ends_inside_a_copy(greedy(sglang))
-        assert most_accepted(sglang) == SIZE
+        assert copying.most_accepted(sglang.notes("outcome")) == SIZE
 
 
 def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path):
     profile = linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01, draft=1)
     with server(*speculation("weak", profile=profile, learn=False), spies=[spies.on_controller]) as sglang:
         copying.check_exact_and_long(greedy(sglang), sglang.counted)
-        assert most_accepted(sglang) > copying.BLOCK
+        assert copying.most_accepted(sglang.notes("outcome")) > copying.BLOCK
         drafted = ["confidence_logits" in outcome for outcome in sglang.notes("outcome")]
         assert sum(drafted) < len(drafted) / 2
         assert "; copies of up to 15 tokens" in sglang.startup_line
+        before = len(sglang.notes("outcome"))
+        copying.check_delivered(greedy(sglang), lambda: sglang.notes("outcome")[before:])
 
 
 def answers(sglang):

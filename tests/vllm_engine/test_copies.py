@@ -23,32 +23,39 @@ def greedy(vllm):
 
 
 @pytest.fixture
-def accepted(monkeypatch):
+def outcomes(monkeypatch):
     found, observe = [], Controller.observe
-    monkeypatch.setattr(Controller, "observe", lambda *args: (found.extend(args[1].accepted), observe(*args)))
+
+    def noted(controller, outcome):
+        found.append({"accepted": outcome.accepted, "delivered": outcome.delivered})
+        observe(controller, outcome)
+
+    monkeypatch.setattr(Controller, "observe", noted)
     return found
 
 
 @pytest.mark.every_release
 @pytest.mark.parametrize("mode", [{}, UNIFORM, SYNC], ids=["ragged", "uniform", "sync"])
-def test_greedy_output_is_exact_in_every_kind_of_step(mode, steep, accepted, monkeypatch):
+def test_greedy_output_is_exact_in_every_kind_of_step(mode, steep, outcomes, monkeypatch):
     with engine(speculation("weak", options=steep), **mode) as vllm:
         for plan in (every_kind, copies_alone, both_sources):
             monkeypatch.setattr(Controller, "plan", plan())
             count = copying.check_exact_and_long(greedy(vllm), counted)
             assert plan is every_kind or count["replayed_steps"] >= count["steps"] - 3  # but for those that prefill
-        assert max(accepted) == SIZE
+        assert copying.most_accepted(outcomes) == SIZE
         copying.check_ends_inside_a_copy(greedy(vllm))
 
 
-def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, accepted, plugin_log):
+def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, outcomes, plugin_log):
     profile = linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01, draft=1)
     with engine(speculation("weak", options={"profile": str(profile), "learn": False})) as vllm:
         manager, passes = vllm.runner.speculator.query_cudagraph_manager, []
         replay, manager.run_fullgraph = manager.run_fullgraph, lambda graph: (passes.append(1), replay(graph))[1]
         count = copying.check_exact_and_long(greedy(vllm), counted)
-    assert max(accepted) > copying.BLOCK
-    assert len(passes) < count["steps"] / 2
+        assert len(passes) < count["steps"] / 2
+        assert copying.most_accepted(outcomes) > copying.BLOCK
+        outcomes.clear()
+        copying.check_delivered(greedy(vllm), lambda: outcomes)
     assert "; copies of up to 15 tokens" in plugin_log[-1]
 
 

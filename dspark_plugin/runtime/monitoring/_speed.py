@@ -26,7 +26,7 @@ class SpeedUp:
         if (rounds := len(outcome.ids)) and outcome.contexts is not None:
             requests = rounds + outcome.overruns
             context = int(outcome.contexts.sum()) * requests / rounds
-            self._steps.append((requests, context, rounds + int(outcome.accepted.sum())))
+            self._steps.append((requests, context, outcome.delivered))
 
     def refresh(self, timed: list[StepSample]) -> MetricUpdates:
         """`timed` are the steps since the last call. With no plain step timed at this load, nothing is known."""
