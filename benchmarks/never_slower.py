@@ -9,7 +9,7 @@ import sys
 from benchmarks.loads import Load, main
 from dspark_plugin.commands.bench import CONTROL
 
-_OVER_THE_DEFAULT = {"": 0.98, "stock": 1.05, "stock-sampled": 0}
+_OVER_THE_DEFAULT = {"": 0.98, "stock": 1.05, "stock-sampled": 0.98}
 
 LOADS = (
     Load("mixed", 1, [CONTROL, "stock", "stock-3"]),
