@@ -36,9 +36,8 @@ def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
     spec = stats.spec_decoding_stats or SpecDecodingStats.new(block_size)
     if spec.num_draft_tokens >= drafted.sum() and outcome.copies is None:
         return
-    stats.spec_decoding_stats = spec
-    spec.num_drafts = max(spec.num_drafts, len(drafted))
-    spec.num_draft_tokens = int(drafted.sum())
+    stats.spec_decoding_stats = spec if len(drafted) else None
+    spec.num_drafts, spec.num_draft_tokens = len(drafted), int(drafted.sum())
     spec.num_draft_tokens_per_pos = (drafted[:, None] > np.arange(block_size)).sum(axis=0).tolist()
 
 

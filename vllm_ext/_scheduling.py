@@ -221,7 +221,7 @@ def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any,
     outputs = original(scheduler, scheduler_output, model_runner_output)
     for output in outputs.values():
         if report and (stats := output.scheduler_stats) is not None:
-            if "dspark_proposed_tokens_total" in report:
+            if "dspark_rounds_total" in report:
                 _metrics.count_trimmed_drafts(stats, outcome, scheduler.num_spec_tokens)
             output.scheduler_stats = _metrics.with_report(stats, report)
     return outputs

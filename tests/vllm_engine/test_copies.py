@@ -42,8 +42,19 @@ def test_greedy_output_is_exact_in_every_kind_of_step(mode, steep, outcomes, mon
             monkeypatch.setattr(Controller, "plan", plan())
             count = copying.check_exact_and_long(greedy(vllm), counted)
             assert plan is every_kind or count["replayed_steps"] >= count["steps"] - 3  # but for those that prefill
+            check_no_empty_slot_is_counted(count)
         assert copying.most_accepted(outcomes) == SIZE
         copying.check_ends_inside_a_copy(greedy(vllm))
+        monkeypatch.setattr(Controller, "plan", copying.planning((False, 0.001, False)))  # slots, but no budget
+        with counted() as count:
+            greedy(vllm)([repeating()[0]["prompt_ids"][:8]], 8)
+        assert count["plain_rounds"] > 0
+        check_no_empty_slot_is_counted(count)
+
+
+def check_no_empty_slot_is_counted(count):
+    assert count["vllm:spec_decode_num_draft_tokens"] == count["proposed_tokens"]
+    assert count["vllm:spec_decode_num_drafts"] == count["rounds"] - count["plain_rounds"]
 
 
 def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, outcomes, plugin_log):
