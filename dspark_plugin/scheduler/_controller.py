@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -80,6 +81,7 @@ class Controller:
         self._max_requests: int | None = None
         self._looked_at = self._forecast_at = -math.inf
         self._basis: tuple[object, ...] = ()
+        self._standing: tuple[set[Hashable], Counter[int]] = set(), Counter()
 
     @property
     def calibration(self) -> LiveCalibration:
@@ -153,11 +155,19 @@ class Controller:
         return replace(blocks, copy=True, reach=0 if plain else outlook.reach(choice), price=self._price)
 
     def _has_news(self, shape: StepShape, declining: frozenset[Hashable]) -> bool:
-        """A plain step teaches nothing of the text. Until evidence has faded a little, the last outlooks still hold."""
-        batch = [*shape.ids], shape.max_drafts, shape.context_tokens.bit_length(), declining
-        basis = batch, self._learned_at, self.falls_back, self.cost
-        same, self._basis = basis == self._basis, basis
-        return not same or self._steps - self._forecast_at > tuning.STEPS_BETWEEN_TRIALS
+        """The last outlooks hold until something is learned, or until what they rest on has changed beyond its noise.
+
+        For a batch of n requests, or a memory of n steps, that takes the root of n.
+        """
+        batch = shape.requests, shape.max_drafts, shape.context_tokens.bit_length(), declining
+        basis = batch, self.sources.lessons, self.falls_back, self.cost
+        ids, runs = {*shape.ids}, Counter(self.sources.runs.now(shape.ids))
+        changed = max(len(ids - self._standing[0]), (runs - self._standing[1]).total())
+        same = basis == self._basis and changed**2 < shape.requests
+        if same and (self._steps - self._forecast_at) ** 2 <= tuning.REQUEST_MEMORY_STEPS:
+            return False
+        self._basis, self._standing = basis, (ids, runs)
+        return True
 
     def _look_ahead(self, shape: StepShape, declining: frozenset[Hashable]) -> None:
         self._forecast_at, self._reach = self._steps, shape.max_drafts // shape.blocks

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,23 @@ class Outcome:
     """The target's pass was a replayed graph."""
     failed: bool = False
     """The plugin's work on the device failed, so confidences may be missing or stale."""
+
+    @classmethod
+    def join(cls, steps: Sequence[Self]) -> Self:
+        """The rounds of several steps with the same `parts`, as if of one."""
+        if len(steps) == 1:
+            return steps[0]
+        copies = [step.copies for step in steps if step.copies]
+        return cls(
+            ids=[request for step in steps for request in step.ids],
+            copies=Copies(block_size=copies[0].block_size, **_joined(copies)) if copies else None,
+            **_joined(steps),
+        )
+
+    @property
+    def parts(self) -> list[str]:
+        """The arrays that this step has. Only a step with `copies` has those of them."""
+        return _arrays(self) + _arrays(self.copies) if self.copies else _arrays(self)
 
     def with_copies(self, copies: Copies) -> Self:
         """Until now `proposed` was the slots that were offered, of which only some may have been filled."""
@@ -112,3 +129,11 @@ class Outcome:
     @property
     def _kinds(self) -> Counts:
         return np.zeros(len(self.proposed), dtype=np.intp) if self.kinds is None else self.kinds
+
+
+def _arrays(record: Any) -> list[str]:
+    return [name for name in record.__slots__ if name != "ids" and isinstance(getattr(record, name), np.ndarray)]
+
+
+def _joined(records: Sequence[Any]) -> dict[str, Any]:
+    return {name: np.concatenate([getattr(each, name) for each in records]) for name in _arrays(records[0])}

@@ -9,9 +9,6 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import repeat
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._outcome import Outcome
 
@@ -40,13 +37,13 @@ class Runs:
         runs = (matched > 0).astype(int) + (matched > outcome.copies.block_size)
         self._known[-1] = dict(zip(outcome.ids, runs.tolist(), strict=True))
 
-    def now(self, ids: Sequence[Hashable]) -> NDArray[np.intp]:
+    def now(self, ids: Sequence[Hashable]) -> list[int]:
         return _looked_up(self._known[-1], ids)
 
-    def as_planned(self, ids: Sequence[Hashable]) -> NDArray[np.intp]:
+    def as_planned(self, ids: Sequence[Hashable]) -> list[int]:
         """When the blocks that have just been verified were chosen."""
         return _looked_up(self._known[0], ids)
 
 
-def _looked_up(known: dict[Hashable, int], ids: Sequence[Hashable]) -> NDArray[np.intp]:
-    return np.fromiter(map(known.get, ids, repeat(Run.UNHEARD)), np.intp, len(ids))
+def _looked_up(known: dict[Hashable, int], ids: Sequence[Hashable]) -> list[int]:
+    return [*map(known.get, ids, repeat(Run.UNHEARD.value))]

@@ -13,6 +13,7 @@ from dspark_plugin.scheduler._forecast import Floats, as_blocks
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler._runs import Run, Runs
 from dspark_plugin.scheduler._step import Plan, StepShape
+from dspark_plugin.scheduler._waiting import Waiting
 from dspark_plugin.scheduler._yield import Yields
 from dspark_plugin.scheduler.confidence import Calibration, Kind, LiveCalibration, Trace, copy_logits, prefers_copy
 
@@ -22,11 +23,13 @@ class Source:
         """`first_block` is the survivals that are expected until a block is seen."""
         self.calibration, self.yields = LiveCalibration(calibration), Yields(first_block, states)
 
-    def judge(self, ids: Sequence[Hashable], contexts: Sequence[int], rounds: Trace, *, learns: bool) -> Floats:
+    def judge(
+        self, ids: Sequence[Hashable], contexts: Sequence[int], rounds: Trace, *, learns: bool, steps: int
+    ) -> Floats:
         """The confidences of these rounds, as their requests' labels have moved them."""
         confidences = self.calibration.confidences(rounds.logits, rounds.kinds)
         if learns:
-            self.calibration.learn(rounds, confidences)
+            self.calibration.learn(rounds, confidences, steps)
         return self.yields.shifted(ids, contexts, confidences, rounds if learns else None)
 
 
@@ -62,8 +65,11 @@ class Sources:
         self._width = max(block_size := len(calibration.scale), copy_size)
         self.drafter = Source(calibration, (np.arange(self._width) < block_size).astype(float))
         copies = Source(calibration.for_copies(self._width), np.zeros(self._width), len(Run))
-        self.copies, self._runs = copies if copy_size else None, Runs()
+        self.copies, self.runs = copies if copy_size else None, Runs()
         self._overruns = self._tokens = 0.0
+        self._waiting = Waiting()
+        self.lessons = 0
+        """How often rounds have been learned from."""
 
     @property
     def overruns_per_token(self) -> float:
@@ -105,7 +111,7 @@ class Sources:
         drafting, rounds = self.drafter.yields.expect(ids, contexts), self.drafter.yields.rounds(ids, contexts)
         if not (copies and self.copies):
             return Expected(drafting=drafting, resting=None, rounds=rounds)
-        resting = self.copies.yields.expect(ids, contexts, self._runs.now(ids))
+        resting = self.copies.yields.expect(ids, contexts, np.array(self.runs.now(ids)))
         drafting = np.maximum(drafting + resting, 0)
         np.minimum(drafting[:, : self._width], 1, out=drafting[:, : self._width])
         return Expected(drafting=drafting, resting=resting, rounds=rounds)
@@ -113,14 +119,34 @@ class Sources:
     def count_step(self, outcome: Outcome) -> None:
         for source in filter(None, (self.drafter, self.copies)):
             source.yields.count_step()
-        self._runs.count_step()
+        self.runs.count_step()
         tokens = len(outcome.ids) + int(outcome.accepted.sum())
         kept = (1 - 1 / tuning.COST_MEMORY_STEPS) ** tokens
         self._tokens, self._overruns = kept * self._tokens + tokens, kept * self._overruns + outcome.overruns
+        self._waiting.count_step()
 
     def learn(self, outcome: Outcome, price: float, *, learns: bool) -> bool:
-        """Returns whether the step had anything to learn from."""
-        contexts = np.zeros(len(outcome.ids), np.intp) if outcome.contexts is None else outcome.contexts
+        """Now or within a few steps. Returns whether the step had anything to learn from."""
+        copies = self.copies if outcome.copies and outcome.copies.looked.any() else None
+        drafted = outcome.confidence_logits is not None and bool(outcome.has_drafts.any())
+        if drafted or copies:
+            if not self._waiting.takes(outcome):
+                self._learn_waiting(price, learns=learns)
+            own, runs = (outcome.ids, _contexts(outcome).tolist()), self.runs.as_planned(outcome.ids)
+            rounds = [copies.yields.rounds(*own, runs).sum()] if copies else []
+            rounds += [self.drafter.yields.rounds(*own).sum()] if drafted else []
+            self._waiting.add(outcome, runs, min(rounds) / len(runs))
+        if copies:
+            self.runs.hear(outcome)
+        if self._waiting.is_due:
+            self._learn_waiting(price, learns=learns)
+        return drafted or bool(copies)
+
+    def _learn_waiting(self, price: float, *, learns: bool) -> None:
+        waiting, self._waiting = self._waiting, Waiting()
+        outcome, steps, runs = Outcome.join(waiting.steps), len(waiting.steps), np.array(waiting.runs)
+        self.lessons += 1
+        contexts = _contexts(outcome)
 
         def of(rows: NDArray[np.bool_]) -> tuple[list[Hashable], list[int]]:
             return list(compress(outcome.ids, rows)), contexts[rows].tolist()
@@ -128,16 +154,15 @@ class Sources:
         copies = None
         if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
             copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
-            copies[looked] = self.copies.judge(*own, rounds, learns=learns)
+            copies[looked] = self.copies.judge(*own, rounds, learns=learns, steps=steps)
             # Short steps meet one long copy again and again, where a step that verified it would meet it once.
             chances = survival(copies[looked])
             worth = (1 + outcome.accepted[looked]) / (1 + chances.sum(axis=1))
-            self.copies.yields.add(*own, as_blocks(chances), self._runs.as_planned(own[0]), worth)
-            self._runs.hear(outcome)
+            self.copies.yields.add(*own, as_blocks(chances), runs[looked], worth)
         if not (rounds := outcome.drafted()):
-            return copies is not None
+            return
         own = of(outcome.has_drafts)
-        drafts = self.drafter.judge(*own, rounds, learns=learns)
+        drafts = self.drafter.judge(*own, rounds, learns=learns, steps=steps)
         survivals = np.zeros((len(drafts), self._width))
         survivals[:, : drafts.shape[1]] = survival(drafts)
         if copies is None:
@@ -146,4 +171,7 @@ class Sources:
             alone = survival(copies := copies[outcome.has_drafts])
             together = np.where(prefers_copy(copies, drafts, price)[:, None], alone, survivals)
             self.drafter.yields.add(*own, as_blocks(together) - as_blocks(alone))
-        return True
+
+
+def _contexts(outcome: Outcome) -> NDArray[np.integer]:
+    return np.zeros(len(outcome.ids), np.intp) if outcome.contexts is None else outcome.contexts

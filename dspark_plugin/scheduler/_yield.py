@@ -47,9 +47,10 @@ class Yields:
             means += (1 - lasting) * (means.sum(axis=0) / len(means) - means)
         return means
 
-    def rounds(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
-        """The recent rounds that each request's means rest on."""
-        return self._recent(self._rows_of(ids, contexts)).sum(axis=1)
+    def rounds(self, ids: Sequence[Hashable], contexts: Sequence[int], states: list[int] | int = 0) -> Floats:
+        """The recent rounds that each request's mean rests on."""
+        rows = self._rows_of(ids, contexts)
+        return self._weights[rows, states] * self._faded(rows)
 
     def shifts(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
         return self._shifts[self._rows_of(ids, contexts)]
@@ -60,8 +61,11 @@ class Yields:
     def shifted(
         self, ids: Sequence[Hashable], contexts: Sequence[int], confidences: Floats, labels: Trace | None
     ) -> Floats:
-        """One step's confidences with each request's shift, which follows the `labels`. `add` must come next."""
-        self._new = [at for at, request in enumerate(ids) if request not in self._rows]
+        """Confidences with each request's shift, which follows the `labels`. `add` must come next.
+
+        In both, a request may have several rounds.
+        """
+        self._new = [*{request: at for at, request in enumerate(ids) if request not in self._rows}.values()]
         if self._new:
             self._admit([ids[at] for at in self._new], [contexts[at] for at in self._new])
         rows = self._rows_of(ids, contexts)
@@ -85,16 +89,18 @@ class Yields:
         rows, octaves = self._rows_of(ids, contexts), _octaves(contexts)
         states, shifts = states + 0 * rows, self._shifts[rows]
         own = self._in_state[states] * np.reshape(worth, (-1, 1))
-        stands_for = own * (self._step - self._seen_at[rows, None]).clip(1, tuning.REQUEST_MEMORY_STEPS)
+        unseen = (self._step - self._seen_at[rows]) / np.bincount(rows)[rows]
+        stands_for = own * unseen.clip(1, tuning.REQUEST_MEMORY_STEPS)[:, None]
         self._learn_lasting(self._means[rows, states], blocks)
         self._learn_prior(_TRAFFIC, stands_for, blocks, shifts)
         for octave in {*octaves.tolist()}:
             self._learn_prior(octave, stands_for * (octaves == octave)[:, None], blocks, shifts)
         if self._new:
             self._means[rows[self._new]] = self._means[octaves[self._new]]
-        self._weights[rows], self._seen_at[rows] = self._recent(rows) + own, self._step
-        share = worth / self._weights[rows, states]
-        self._means[rows, states] += share[:, None] * (blocks - self._means[rows, states])
+        self._weights[rows], self._seen_at[rows] = self._recent(rows), self._step
+        _add_rows(self._weights, rows, own)
+        moves = (worth / self._weights[rows, states])[:, None] * (blocks - self._means[rows, states])
+        _add_rows(self._means, rows * len(self._in_state) + states, moves)
 
     def _learn_lasting(self, means: Floats, blocks: Floats) -> None:
         gains, rounds = self._means[_TRAFFIC, :, : self._slots].sum(axis=1), self._prior_rounds[_TRAFFIC]
@@ -123,8 +129,8 @@ class Yields:
         shifts = self._shifts[rows] * (told + kept * prior) / (told + prior)
         labelled = np.arange(confidences.shape[1]) < np.minimum(labels.verify_lens, labels.accepted + 1)[:, None]
         chances = _shifted(confidences, shifts) * labelled
-        self._precisions[rows] = told = told + (chances * (1 - chances)).sum(axis=1)
-        return shifts + ((labels.accepted - chances.sum(axis=1)) / (told + prior)).clip(-1, 1)
+        self._precisions[rows] = told = told + np.bincount(rows, (chances * (1 - chances)).sum(axis=1))[rows]
+        return shifts + (np.bincount(rows, labels.accepted - chances.sum(axis=1))[rows] / (told + prior)).clip(-1, 1)
 
     def _rows_of(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Indices:
         rows = np.fromiter(map(self._rows.get, ids, repeat(_TRAFFIC)), np.intp, len(ids))
@@ -153,6 +159,12 @@ class Yields:
         self._means[rows], self._shifts[rows] = self._means[priors], self._shifts[priors]
         self._weights[rows], self._seen_at[rows], self._precisions[rows] = tuning.PRIOR_ROUNDS, self._step, 0
         self._rows.update(zip(ids, rows.tolist(), strict=True))
+
+
+def _add_rows(table: Floats, rows: Indices, values: Floats) -> None:
+    """A row may come more than once. NumPy is quick at that only in one dimension."""
+    width = values.shape[1]
+    np.add.at(table.reshape(-1), (width * rows[:, None] + np.arange(width)).ravel(), values.ravel())
 
 
 def _octaves(contexts: Sequence[int]) -> Indices:

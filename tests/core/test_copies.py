@@ -140,7 +140,7 @@ def test_a_run_of_copies_is_worth_the_same_however_many_steps_it_takes(verified)
     """Of each 32 tokens, the first 16 are a sure copy. Whole copies gain 15 tokens in every 17 rounds."""
     sure = Calibration.identity(5).model_copy(update={"copies": Calibration(scale=[9.0] * 15, bias=[0.0] * 15)})
     sources, at = Sources(sure, COPY_SIZE), 0
-    sources._runs.hear = lambda outcome: None
+    sources.runs.hear = lambda outcome: None
     for step in range(1000):
         hit, no = np.array([at % 32 < 16]), np.array([False])
         lengths = np.array([verified])

@@ -231,7 +231,7 @@ def test_plain_steps_share_their_outlooks(monkeypatch):
     expect = server.controller.sources.expect
     monkeypatch.setattr(server.controller.sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
     assert server.run(200).plain > 0.9
-    assert 40 < len(made) < 80
+    assert 20 < len(made) < 40
 
 
 @pytest.mark.parametrize("told_apart", [True, False], ids=["as it is", "negative control"])

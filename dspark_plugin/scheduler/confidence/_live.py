@@ -24,7 +24,7 @@ class LiveCalibration:
         self._told = np.zeros((2, 2, len(Kind), len(self._slots)))
         self._changes = [(ChangeTest(upwards=True), ChangeTest(upwards=False)) for _ in Kind]
         self._waiting: list[Trace] = []
-        self._steps_since_change = 0
+        self._steps_since_change = self._steps_waiting = 0
 
     def of(self, kind: Kind) -> Calibration:
         scale, bias = self.table[kind].tolist()
@@ -43,8 +43,8 @@ class LiveCalibration:
         biases = rows[..., 1, :] if shifts is None else rows[..., 1, :] + shifts[:, None]
         return np.fmax((1 + np.tanh((logits * rows[..., 0, :] + biases) / 2)) / 2, 0.0)
 
-    def learn(self, rounds: Trace, confidences: Floats) -> None:
-        """Labels wait to be fitted together, and for longer the more there have been since a change."""
+    def learn(self, rounds: Trace, confidences: Floats, steps: int = 1) -> None:
+        """The rounds of so many steps. Labels wait to be fitted together, for longer the further back a change lies."""
         firsts = defaultdict(list)
         columns = rounds.kinds, rounds.verify_lens, rounds.accepted, confidences[:, 0]
         for kind, verified, accepted, chance in zip(
@@ -55,13 +55,14 @@ class LiveCalibration:
         for kind, own in firsts.items():
             labels, chances = zip(*own, strict=True)
             if sum(test.add(sum(labels), chances) for test in self._changes[kind]):
-                self._told[:, :, kind] = self._steps_since_change = 0
+                self._told[:, :, kind] = self._steps_since_change = self._steps_waiting = 0
                 self._waiting.clear()
         self._waiting.append(rounds)
-        self._steps_since_change = min(self._steps_since_change + 1, tuning.LABEL_MEMORY)
-        if len(self._waiting) ** 2 >= self._steps_since_change:
+        self._steps_waiting += steps
+        self._steps_since_change = min(self._steps_since_change + steps, tuning.LABEL_MEMORY)
+        if self._steps_waiting**2 >= self._steps_since_change:
             self._fit(Trace.join(self._waiting))
-            self._waiting.clear()
+            self._waiting, self._steps_waiting = [], 0
 
     def _fit(self, rounds: Trace) -> None:
         """A slot has a label only if it was verified and all before it were accepted."""

@@ -34,6 +34,7 @@ class LiveCost:
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
         self._plain = np.zeros(tuning.MAX_CELLS, bool)
         self._news = self._slowness = self._noise = 0.0
+        self._asked: tuple[int, ...] = ()
 
     def add(self, sample: StepSample) -> None:
         if sample.timing is not Timing.DECODE or not 0 < sample.seconds < math.inf:
@@ -106,11 +107,13 @@ class LiveCost:
         )
 
     def _near(self, requests: int, context_tokens: int) -> tuple[Samples, Floats]:
-        """The cells, with no weight for those of another load."""
-        seen, weights = self._seen()
-        near = np.abs(np.log2(seen.requests / requests)) < 1
-        near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
-        return seen, weights * near
+        """The cells, with no weight for those of another load. One plan asks several times."""
+        if (asked := (self.steps, requests, context_tokens)) != self._asked:
+            seen, weights = self._seen()
+            near = np.abs(np.log2(seen.requests / requests)) < 1
+            near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
+            self._asked, self._answer = asked, (seen, weights * near)
+        return self._answer
 
     def _cell(self, key: tuple[int, ...]) -> int:
         if key not in self._cells:
