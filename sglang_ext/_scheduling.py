@@ -60,11 +60,11 @@ class SchedulerSide:
             Plan(budget=0),
             None,
         )
-        declining = _declining(batch.reqs)
+        declining, kinds = _declining(batch.reqs), _kinds(batch.reqs)
         head, table, resting = message[:5], message[5:-requests], message[-requests:]
         if self.guard is not None:
             (plan, shape), sources = (
-                self._first_ranks_plan(batch.reqs, declining, self.guard, side),
+                self._first_ranks_plan(batch.reqs, declining, float(np.mean(kinds == Kind.SAMPLED)), self.guard, side),
                 self.guard.controller.sources,
             )
             head[:] = plan.budget, plan.draft, plan.max_requests or 0, plan.copy, plan.reach
@@ -95,14 +95,19 @@ class SchedulerSide:
             offers=bool(budget) or self.guard is None or self.guard.controller.options.policy != "plain",
             calibration=table.reshape(len(Kind), 2, -1),
             copy_calibration=copies.calibration.table if copies else np.ones((len(Kind), 2, side.copy_size)),
-            kinds=_kinds(batch.reqs),
+            kinds=kinds,
             shifts=shifts,
         )
 
     def _first_ranks_plan(
-        self, requests: list[Any], declining: NDArray[np.bool_], guard: GuardedController, side: WorkerSide
+        self,
+        requests: list[Any],
+        declining: NDArray[np.bool_],
+        sampled: float,
+        guard: GuardedController,
+        side: WorkerSide,
     ) -> tuple[Plan, StepShape]:
-        shape = StepShape.decoding([r.rid for r in requests], self._block_size, [r.seqlen for r in requests])
+        shape = StepShape.decoding([r.rid for r in requests], self._block_size, [r.seqlen for r in requests], sampled)
         wide = side.widths.get(side.copy_size + 1) if side.copy_size else None
         if wide and has_room_for(wide, self._planner, requests):
             shape = dataclasses.replace(shape, reach=side.copy_size)

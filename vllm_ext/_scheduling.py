@@ -62,7 +62,8 @@ class SchedulerSide:
         step.num_spec_tokens_to_schedule = min(step.num_spec_tokens_to_schedule, self._block_size)
         if self.guard is None or not scheduled:
             return
-        shape = self._shape(step, offered, declining, requests)
+        kinds = {request: kind for request in scheduled if (kind := _kind(requests[request]))}
+        shape = self._shape(step, offered, declining, kinds, requests)
         plan = self.guard.plan(shape)
         self.max_requests = plan.max_requests if plan else None
         if plan is not None and not plan.cap_only:
@@ -82,7 +83,7 @@ class SchedulerSide:
             shifts=shifts,
             calibration=sources.drafter.calibration.table,
             copy_calibration=sources.copies.calibration.table if sources.copies and plan and plan.reach else None,
-            kinds={request: kind for request in scheduled if (kind := _kind(requests[request]))},
+            kinds=kinds,
             reports=bool(offered or step.dspark_looked),
         )
 
@@ -99,7 +100,9 @@ class SchedulerSide:
         if plan.length is not None:
             _cut(step, offered, plan.length)
 
-    def _shape(self, step: Any, offered: dict[str, int], declining: set[str], requests: dict[str, Any]) -> StepShape:
+    def _shape(
+        self, step: Any, offered: dict[str, int], declining: set[str], kinds: dict[str, int], requests: dict[str, Any]
+    ) -> StepShape:
         scheduled, blocks = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         drafts = sum(offered.values())
         others = [tokens - len(blocks.get(request, ())) for request, tokens in scheduled.items()]
@@ -112,6 +115,7 @@ class SchedulerSide:
             prefill_tokens=sum(others) - len(ids),
             context_tokens=sum(requests[request].num_computed_tokens for request in scheduled),
             contexts=[requests[request].num_computed_tokens for request in ids],
+            sampled=[*kinds.values()].count(Kind.SAMPLED) / len(scheduled),
             # vLLM counts every slot that is offered against its tokens for a step, and prefills need most of those.
             reach=min(self._copy_size, self._max_tokens // (_SHARE_OF_TOKENS * len(scheduled)) - 1),
             undrafted=len(step.dspark_undrafted & offered.keys()),

@@ -70,8 +70,9 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
     def priced(other_tokens: int) -> Floats:
         drafts = (shape.blocks - shape.undrafted) / shape.anchors
         size = {"requests": shape.requests, "context_tokens": shape.context_tokens}
-        seconds = cost.seconds(tokens=other_tokens + budgets, drafts=drafts, trims=trims, **size)
-        seconds[0] -= cost.draft_seconds(**{name: drafts * each for name, each in size.items()}) * freedom.may_skip
+        seconds = cost.seconds(tokens=other_tokens + budgets, drafts=drafts, trims=trims, sampled=shape.sampled, **size)
+        if freedom.may_skip:
+            seconds[0] -= cost.draft_seconds(sampled=shape.sampled, **{name: drafts * n for name, n in size.items()})
         return seconds
 
     seconds = priced(shape.anchors)
@@ -93,7 +94,7 @@ def not_worth_drafting(expected: Expected, forecast: Forecast, cost: CostModel, 
     # At a bend in the cost curve the last slot is dear, but only until a few requests have left.
     mean_price = choices.rate * (choices.seconds[best] - choices.seconds[1]) / max(best - 1, 1)
     price = min(forecast.price(best), max(mean_price, 0))
-    share = choices.rate * cost.draft_seconds(requests=shape.requests, context_tokens=shape.context_tokens)
+    share = choices.rate * cost.draft_seconds(**shape.load._asdict())
     added = surplus(expected.drafting, price) - (0 if expected.resting is None else surplus(expected.resting, price))
     lost = (share - added * shape.requests) / choices.tokens[choices.best]  # of a request's part of a step
     return lost * expected.rounds > tuning.TRIAL_SHARE * tuning.REQUEST_MEMORY_STEPS
@@ -117,6 +118,7 @@ def largest_batch(floor: float, most: int, shape: StepShape, forecast: Forecast,
         tokens=requests * (1 + lengths),
         context_tokens=requests * (shape.context_tokens / shape.requests),
         drafts=lengths >= skip,
+        sampled=shape.sampled,
     )
     speeds = ((1 + forecast.at(1, lengths)) / seconds).max(axis=1)
     return max(int(np.count_nonzero(speeds >= floor)), 1)

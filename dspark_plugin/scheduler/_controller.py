@@ -179,7 +179,7 @@ class Controller:
         )
         self._doubt, self._price = expected.doubt, self._all.price(self._all.choices.best_with_drafts)
         if self.live_cost and self._freedom.may_skip:
-            self._margin = self.live_cost.plain_noise(shape.requests, shape.context_tokens)
+            self._margin = self.live_cost.plain_noise(shape.load)
         self._limit_requests(shape)
 
     def _is_due(self, ids: Sequence[Hashable], last: float) -> bool:
@@ -208,7 +208,7 @@ class Controller:
     ) -> int:
         """Unless the trial will be `timed`, it can ask only about the text."""
         choices, freedom, probe, live = self._all.choices, self._freedom, None, self.live_cost if timed else None
-        load, count = (shape.requests, shape.context_tokens), len(choices.budgets)
+        load, count = shape.load, len(choices.budgets)
         first = int(choices.budgets.searchsorted(shape.blocks))  # with less, some requests get no label
         if self.watchdog.acceptance.never_worked:
             self._exploration.write_off()
@@ -221,21 +221,21 @@ class Controller:
         def doubts() -> Floats:
             found = np.zeros(len(tokens))
             if live and probe is None:
-                found[:count] = live.doubts(*load, shape.anchors + choices.budgets, choices.trims, drafts=True)
-                plain, partial = live.times_known(*load)
+                found[:count] = live.doubts(load, shape.anchors + choices.budgets, choices.trims, drafts=True)
+                plain, partial = live.times_known(load)
                 if freedom.may_skip:
                     found[0] = 1 / max(plain, 1)
                 for at, other in enumerate(others, count):
                     own, best = other.choices, [other.choices.best]
                     size = shape.anchors + own.budgets[best], own.trims[best]
-                    found[at] = 1 / (1 + partial) if other.drafts else live.doubts(*load, *size, drafts=False)[0]
+                    found[at] = 1 / (1 + partial) if other.drafts else live.doubts(load, *size, drafts=False)[0]
             if not self.drafts:  # only the draft pass tells what it would gain
                 found[probe or slice(first, count)] += self._doubt * self.watchdog.suspicion
             return found
 
         def spare() -> tuple[int, float]:
             """The reported speed-up rests on plain steps."""
-            plain = live.times_known(*load)[0] if live and usual and freedom.may_skip else math.inf
+            plain = live.times_known(load)[0] if live and usual and freedom.may_skip else math.inf
             return 0 if plain < tuning.PLAIN_SAMPLES else usual, tuning.PLAIN_SAMPLES / max(plain, 1)
 
         return self._exploration.choose(self._steps, tokens, seconds, usual, doubts, spare)

@@ -20,6 +20,7 @@ class Exploration:
     def __init__(self) -> None:
         self._debt = 0.0  # steps
         self._chosen_at = 0
+        self._spare_is_next = False
 
     def write_off(self) -> None:
         """A debt that was run up for an alarm must not keep the server from seeing that the fault is gone.
@@ -37,7 +38,7 @@ class Exploration:
         doubts: Callable[[], Floats],
         spare: Callable[[], tuple[int, float]],
     ) -> int:
-        """`spare` is a choice for when no other is worth a trial, with its own doubt.
+        """`spare` is a choice with its own doubt, for when no other is worth a trial, or another had the last turn.
 
         A debt seldom clears while requests come and go, so that doubt may borrow too.
         """
@@ -48,9 +49,10 @@ class Exploration:
         losses = np.minimum(seconds / seconds[usual] - tokens / tokens[usual], tuning.TRIAL_DEBT_STEPS)
         worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
         choice = int((worth * doubts() - losses).argmax())
-        if choice == usual:
+        its_turn, self._spare_is_next = choice == usual or self._spare_is_next, choice != usual
+        if its_turn:
             wanted, doubt = spare()
-            if not self._debt or worth * doubt > losses[wanted]:
-                choice = wanted
+            if wanted != usual and (not self._debt or worth * doubt > losses[wanted]):
+                choice, self._spare_is_next = wanted, False
         self._debt += max(float(losses[choice]), 0.0)
         return choice

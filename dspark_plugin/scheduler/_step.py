@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler.cost import StepSample, Timing
+from dspark_plugin.scheduler.cost import Load, StepSample, Timing
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -24,6 +24,8 @@ class StepShape:
     """Tokens already in the KV cache, summed over the requests."""
     contexts: Sequence[int] | None = None
     """The same for each of `ids`. By default all have the mean."""
+    sampled: float = 0.0
+    """The share of the requests that are not greedy."""
     reach: int = 0
     """The most slots that the next blocks may have, if copies are to pass the drafter's."""
     undrafted: int = 0
@@ -37,6 +39,10 @@ class StepShape:
         return len(self.ids)
 
     @property
+    def load(self) -> Load:
+        return Load(self.requests, self.context_tokens, self.sampled)
+
+    @property
     def each_context(self) -> Sequence[int]:
         return self.contexts or [self.context_tokens // self.requests] * self.anchors
 
@@ -45,7 +51,9 @@ class StepShape:
         return self.prefill_tokens >= tuning.MOST_PREFILL_SHARE * (self.anchors + drafts + self.prefill_tokens)
 
     @classmethod
-    def decoding(cls, ids: Sequence[Hashable], block_size: int, context_tokens: int | Sequence[int]) -> Self:
+    def decoding(
+        cls, ids: Sequence[Hashable], block_size: int, context_tokens: int | Sequence[int], sampled: float = 0.0
+    ) -> Self:
         """A step in which every request holds a whole block, and none prefills. Contexts may come summed."""
         contexts, total = (
             (context_tokens, sum(context_tokens)) if isinstance(context_tokens, Sequence) else (None, context_tokens)
@@ -58,13 +66,14 @@ class StepShape:
             max_drafts=count * block_size,
             context_tokens=total,
             contexts=contexts,
+            sampled=sampled,
         )
 
     def ahead(self, block_size: int) -> Self:
         """Such a step of this one's decoding requests. With none, it is of one request that is not yet known."""
         ids = self.ids or [None]
         prefilled = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
-        return self.decoding(ids, block_size, self.contexts or prefilled)
+        return self.decoding(ids, block_size, self.contexts or prefilled, self.sampled)
 
     def under(self, plan: "Plan") -> Self:
         """Of a step that `decoding` made: the same, with the blocks that this plan gives it."""
@@ -114,6 +123,7 @@ def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_plann
         tokens=tokens,
         context_tokens=shape.context_tokens * requests // shape.requests,
         drafted=blocks / max(shape.anchors, 1),
+        sampled=shape.sampled,
         trimmed=ragged and blocks + drafts > 0 and (drafts < shape.max_drafts or shape.blocks < shape.anchors),
         seconds=0.0,
         timing=timing,

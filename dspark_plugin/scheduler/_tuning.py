@@ -24,7 +24,7 @@ TRIAL_DEBT_STEPS = 6
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
 PLAIN_SAMPLES = 16
-"""Until a plain step has run so often, it gets the turns that other trials leave. They give the speed-up to 2.5%."""
+"""Until a plain step has run so often, it gets at least every second trial. They give the speed-up to 2.5%."""
 STEPS_BETWEEN_TRIALS = 3
 """An engine has up to two steps in flight, and a trial should be heard from before the next."""
 

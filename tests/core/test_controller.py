@@ -223,3 +223,19 @@ def test_a_plan_that_does_not_fit_is_an_error(monkeypatch):
     monkeypatch.setattr(Controller, "plan", lambda self, shape: Plan(budget=-1))
     guard = GuardedController(controller())
     assert (guard.plan(shape(2)), guard.errors) == (None, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_one(seed):
+    rng, ids = np.random.default_rng(seed), [*"abc"]
+    apart, together = Unlabelled(BLOCK), Unlabelled(BLOCK)
+    for _ in range(20):
+        steps = rng.random((6, 3, BLOCK)) * [[0.3], [0.6], [1]]
+        for step in steps:
+            apart.learn(ids, [9] * 3, step)
+        for _ in steps[1:]:
+            together.count_step()
+        together.learn(ids * 6, [9] * 18, steps.reshape(18, BLOCK))
+    for request in ("a", "b", "c", "new"):
+        assert together.expect([request], [9]) == pytest.approx(apart.expect([request], [9]), abs=0.02)
+        assert together.rounds([request], [9]) == pytest.approx(apart.rounds([request], [9]), rel=0.06)

@@ -96,7 +96,7 @@ def test_copies_that_look_good_and_fail_are_learned_and_cost_nothing(users):
     workload = text(3.5, 16, odds=-7)
     with_copies, without = (served(workload, users, copy=copy) for copy in (True, False))
     assert with_copies.run(400).tokens_per_s > 0.98 * without.run(400).tokens_per_s
-    assert np.mean([with_copies.step() and with_copies._plan.reach > 5 for _ in range(100)]) < 0.1
+    assert np.mean([with_copies.step() and with_copies._plan.reach > 5 for _ in range(600)]) < 0.05
 
 
 def test_both_sources_together_beat_either_alone():

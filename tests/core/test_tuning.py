@@ -14,6 +14,7 @@ from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto
 from dspark_plugin.commands.plan._workload import Workload, synthetic
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.scheduler.cost._live import Load
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import load_profile
 from tests.support import ROOT, SHARED
@@ -125,7 +126,7 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     server = SimulatedServer(gaining(1.04), Options())
     server.run(600)
     live = server.controller.live_cost
-    assert 0 < live.plain_noise(4, 4 * 512) < 0.03
+    assert 0 < live.plain_noise(Load(4, 4 * 512)) < 0.03
     monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
     assert (server.run(600).drafted > 0.5) == drafts
     assert server.controller.drafts is drafts
@@ -213,7 +214,7 @@ def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     server.run(300)
     server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 10
     server.run(40)
-    assert server.controller.live_cost.times_known(1, 8192)[0] > 4
+    assert server.controller.live_cost.times_known(Load(1, 8192))[0] > 4
 
 
 @pytest.mark.parametrize(("prefill_tokens", "tries"), [(1, True), (500, False)])
@@ -232,6 +233,19 @@ def test_plain_steps_share_their_outlooks(monkeypatch):
     monkeypatch.setattr(server.controller.sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
     assert server.run(200).plain > 0.9
     assert 20 < len(made) < 40
+
+
+def test_a_new_request_is_learned_from_at_once_and_an_old_one_every_few_steps():
+    server = SimulatedServer(scene(STEEP, EASY, 1), Options())
+    sources, batch = server.controller.sources, server.batch
+    server.run(500)
+    before = sources.lessons
+    server.run(210)
+    assert 25 < sources.lessons - before < 40
+    server.batch = lambda requests: ([server._steps], *batch(requests)[1:])
+    before = sources.lessons
+    drafted = 50 * server.run(50).drafted
+    assert sources.lessons - before >= drafted - 2 > 40
 
 
 @pytest.mark.parametrize("told_apart", [True, False], ids=["as it is", "negative control"])

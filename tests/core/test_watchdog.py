@@ -13,6 +13,7 @@ from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.runtime.monitoring._scores import Reliability
 from dspark_plugin.scheduler import Outcome, Plan, survival
 from dspark_plugin.scheduler._options import Options
+from dspark_plugin.scheduler.cost import Load
 from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
 
 
@@ -148,7 +149,7 @@ def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_th
     live = server.controller.live_cost
     live.model, live._refit = dataclasses.replace(live.model, fixed_seconds=live.model.fixed_seconds + 0.02), lambda: 0
     measured = server.run(1200).tokens_per_s / plain(server.scene).tokens_per_s
-    assert live.plain_error(8, 8 * 512) < 0.85
+    assert live.plain_error(Load(8, 8 * 512)) < 0.85
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.08)
 
 

@@ -11,7 +11,14 @@ def on_controller():
 
     def noted_plan(controller, shape):
         made = plan(controller, shape)
-        note("plan", budget=made.budget, most=shape.max_drafts, requests=shape.requests, pays=controller.drafts)
+        note(
+            "plan",
+            budget=made.budget,
+            most=shape.max_drafts,
+            requests=shape.requests,
+            pays=controller.drafts,
+            sampled=shape.sampled,
+        )
         return made
 
     def noted_observe(controller, outcome):

@@ -82,7 +82,7 @@ def test_labels_are_the_real_acceptances_at_temperature_1_and_stocks_are_not(plu
         outputs = sglang.outputs(
             [row["prompt_ids"] for row in expected()] * 4, {"temperature": 1, "max_new_tokens": 48}
         )
-        outcomes = sglang.notes("outcome")
+        outcomes, plans = sglang.notes("outcome"), sglang.notes("plan")
     histograms = [output["meta_info"]["spec_correct_drafts_histogram"] for output in outputs]
     real = sum(drafts * rounds for histogram in histograms for drafts, rounds in enumerate(histogram))
     recorded = sum(torch.load(shard, weights_only=True)["prefix_mask"].sum().item() for shard in tmp_path.glob("*.pt"))
@@ -90,5 +90,6 @@ def test_labels_are_the_real_acceptances_at_temperature_1_and_stocks_are_not(plu
     if plugin == "on":
         assert sum(sum(outcome["accepted"]) for outcome in outcomes) == recorded == real
         assert {kind for outcome in outcomes for kind in outcome["kinds"]} == {1}
+        assert {plan["sampled"] for plan in plans} == {1}
     else:
         assert recorded < 0.9 * real

@@ -69,7 +69,7 @@ def test_after_a_pause_the_drafter_is_as_if_it_had_never_stopped(steep, steps, m
     assert np.array(paused[20:]) == pytest.approx(np.array(unbroken[20:]), abs=0.05)
 
 
-def test_each_kind_of_request_is_told_apart_and_recorded(steep, tmp_path):
+def test_each_kind_of_request_is_told_apart_and_recorded(steep, tmp_path, steps):
     grammar = StructuredOutputsParams(regex=r"([0-9]{2}, ){9}")
     kinds = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0, "structured_outputs": grammar}]
     with engine(speculation(options=steep | {"trace": str(tmp_path / "t.jsonl")})) as vllm:
@@ -78,6 +78,7 @@ def test_each_kind_of_request_is_told_apart_and_recorded(steep, tmp_path):
             with counted() as count:
                 vllm.generate(PROMPTS[:2], SamplingParams(max_tokens=16, **kind))
             rounds.append(count["rounds"])
+            assert steps["plans"][-1][0].sampled == kind["temperature"]
     eventually(lambda: (tmp_path / "t.jsonl").read_text().count('"logits"') == sum(rounds))
     assert np.bincount(load_trace(tmp_path / "t.jsonl").kinds).tolist() == rounds
 

@@ -6,6 +6,7 @@ Every policy meets the same blocks, and is credited with their expected tokens, 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,7 @@ from dspark_plugin.scheduler import (
     threshold,
     untimed_sample,
 )
-from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.scheduler.confidence import Calibration, Kind
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
 
 Lengths = NDArray[np.intp]
@@ -67,6 +68,10 @@ class Scene:
     """Tokens, for each request."""
     steps: int = 2000
 
+    @cached_property
+    def sampled(self) -> float:
+        return float(np.mean(self.workload.kinds == Kind.SAMPLED))
+
     def seconds(
         self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0, reach: int = 0
     ) -> NDArray[np.float64]:
@@ -75,6 +80,7 @@ class Scene:
             tokens=requests + verified,
             context_tokens=requests * self.context,
             drafts=drafted,
+            sampled=self.sampled,
             trims=(drafted + reach > 0) & (verified < requests * (reach or self.workload.block_size)),
         )
 
@@ -169,7 +175,7 @@ class SimulatedServer:
     def step(self) -> Step:
         scene, workload, block_size = self.scene, self.scene.workload, self.scene.workload.block_size
         ids, rows, contexts = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
-        shape = replace(StepShape.decoding(ids, block_size, contexts), reach=workload.copy_size)
+        shape = replace(StepShape.decoding(ids, block_size, contexts, scene.sampled), reach=workload.copy_size)
         plan = self._plan = self.controller.plan(shape)
         self._steps += 1
         logits, kinds, chances = workload.logits[rows], workload.kinds[rows], workload.chances[rows]

@@ -31,7 +31,8 @@ class StepSample:
     tokens: int
     context_tokens: int
     drafted: float
-    """The share of the requests."""
+    sampled: float = 0.0
+    """Both are shares of the requests."""
     trimmed: bool = False
     seconds: float
     timing: Timing = Timing.DECODE
@@ -49,6 +50,7 @@ class Samples:
     context_tokens: Floats
     drafted: Floats
     trimmed: Floats
+    sampled: Floats
     tokens: Floats
     """After padding."""
     eager: Floats
@@ -56,14 +58,16 @@ class Samples:
 
     @classmethod
     def of(cls, samples: Sequence[StepSample], graphs: Graphs) -> "Samples":
-        rows = [(s.requests, s.context_tokens, s.drafted, s.trimmed, s.tokens, False, s.seconds) for s in samples]
+        rows = [
+            (s.requests, s.context_tokens, s.drafted, s.trimmed, s.sampled, s.tokens, False, s.seconds) for s in samples
+        ]
         made = cls(*np.array(rows, dtype=np.float64).T)
         made.tokens[:], made.eager[:] = graphs.as_run(made.tokens, made.requests)
         return made
 
     def predicted_by(self, model: CostModel) -> Floats:
         return model.seconds_as_run(
-            self.requests, self.context_tokens, self.drafted, self.trimmed, self.tokens, self.eager
+            self.requests, self.context_tokens, self.drafted, self.trimmed, self.tokens, self.eager, self.sampled
         )
 
 
@@ -88,6 +92,8 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         "first_draft": drafted > 0,
         "draft": _ramps(drafting, draft_knots),
         "draft_kv": drafted * context,
+        "sampling": (samples.sampled * tokens)[:, None],
+        "draft_sampling": (samples.sampled * drafting)[:, None],
         "ragged": samples.trimmed[:, None],
         "eager": samples.eager[:, None],
         "draft_eager": graphs.drafts_eagerly(drafting)[:, None],
@@ -100,6 +106,9 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
     doubt = np.eye(width)[span["ragged"]] / np.median(seconds)
     # Where all samples lie past the graphs' end, a cliff could stand in for the fixed costs.
     cliffs = np.eye(width)[span["eager"].start :] * tuning.GUESS_SAMPLES / np.median(seconds)
+    # So could sampling for the curves, where all requests sample.
+    sampling = np.eye(width)[span["sampling"].start : span["draft_sampling"].stop] * tuning.GUESS_SAMPLES
+    sampling *= np.median(requests / seconds)
     system = np.vstack(
         [
             errors,
@@ -110,6 +119,7 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
             _bends(request_knots, span["requests"], width, requests, seconds),
             doubt,
             cliffs,
+            sampling,
         ]
     )
     norms = np.maximum(np.linalg.norm(system, axis=0), np.finfo(float).eps)
@@ -129,6 +139,8 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         ragged_seconds=fitted["ragged"].item(),
         eager_seconds=fitted["eager"].item(),
         draft_eager_seconds=fitted["draft_eager"].item(),
+        sampling_seconds_per_token=fitted["sampling"].item(),
+        draft_sampling_seconds_per_request=fitted["draft_sampling"].item(),
     ).with_graphs(graphs)
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,15 @@ from dspark_plugin.scheduler.cost._model import CostModel, guessed_cost
 logger = logging.getLogger(__name__)
 
 _WIDTH, _COUNT, _SEEN_AT = range(-3, 0)  # the width is the class of a step's tokens for each request
+
+
+class Load(NamedTuple):
+    """What a step's time depends on, whatever its plan."""
+
+    requests: float
+    context_tokens: float
+    sampled: float = 0.0
+    """The share of the requests."""
 
 
 class LiveCost:
@@ -34,7 +44,7 @@ class LiveCost:
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
         self._plain = np.zeros(tuning.MAX_CELLS, bool)
         self._news = self._slowness = self._noise = 0.0
-        self._asked: tuple[int, ...] = ()
+        self._asked: tuple[int, Load] | None = None
 
     def add(self, sample: StepSample) -> None:
         if sample.timing is not Timing.DECODE or not 0 < sample.seconds < math.inf:
@@ -48,7 +58,8 @@ class LiveCost:
         context = (sample.context_tokens // sample.requests).bit_length()
         cliffs = eager, self.model.drafts_eagerly(sample.drafted * sample.requests)
         drafted = math.ceil(sample.drafted * tuning.CELLS_PER_OCTAVE), sample.drafted < 1
-        cell = self._cell((size, width, context, sample.trimmed, sample.is_plain, *drafted, *cliffs))
+        kind = sample.trimmed, sample.is_plain, round(2 * sample.sampled)
+        cell = self._cell((size, width, context, *kind, *drafted, *cliffs))
         self._plain[cell] = sample.is_plain
         *means, _, count, seen_at = self._table[cell].tolist()
         count, mean = count / (1 + (self.steps - seen_at) / tuning.COST_MEMORY_STEPS), means[-1]
@@ -60,7 +71,8 @@ class LiveCost:
         if count:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
-        values = sample.requests, sample.context_tokens, sample.drafted, sample.trimmed, tokens, eager, seconds
+        shares = sample.drafted, sample.trimmed, sample.sampled
+        values = sample.requests, sample.context_tokens, *shares, tokens, eager, seconds
         means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
         self._table[cell] = *means, width, count, self.steps
         # Fit often while samples land in young cells, and less often as the server ages.
@@ -79,38 +91,36 @@ class LiveCost:
         by_chance = tuning.SURE * self._noise / tuning.PACE_MEMORY_STEPS
         self.pace = math.exp(self._slowness * self._slowness**2 / (self._slowness**2 + by_chance or 1))
 
-    def doubts(
-        self, requests: int, context_tokens: int, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool
-    ) -> Floats:
+    def doubts(self, load: Load, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool) -> Floats:
         """For sizes of one batch's step, with the draft pass or without: one over the times known of one like each."""
-        seen, weights = self._near(requests, context_tokens)
-        padded = self.model.padded(tokens, requests)
-        widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / requests)).astype(np.intp)
+        seen, weights = self._near(load)
+        padded = self.model.padded(tokens, load.requests)
+        widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / load.requests)).astype(np.intp)
         alike = weights * ((seen.drafted > 0) == drafts) * ~self._plain[: len(weights)]
         kinds = (2 * self._table[: len(weights), _WIDTH] + seen.trimmed).astype(np.intp)
         return 1 / (1 + np.bincount(kinds, alike, 2 * widths.max() + 2)[2 * widths + trims])
 
-    def times_known(self, requests: int, context_tokens: int) -> tuple[float, float]:
+    def times_known(self, load: Load) -> tuple[float, float]:
         """Of steps about this large: the plain ones, and those in which only some requests drafted."""
-        seen, weights = self._near(requests, context_tokens)
+        seen, weights = self._near(load)
         return float(weights @ self._plain[: len(weights)]), float(weights @ (seen.drafted % 1 > 0))
 
-    def plain_noise(self, requests: int, context_tokens: int) -> float:
+    def plain_noise(self, load: Load) -> float:
         """The standard error of the time of a plain step about this large, as a share of it."""
-        return math.sqrt(self._noise / max(self.times_known(requests, context_tokens)[0], 1))
+        return math.sqrt(self._noise / max(self.times_known(load)[0], 1))
 
-    def plain_error(self, requests: int, context_tokens: int) -> float:
+    def plain_error(self, load: Load) -> float:
         """The times of plain steps about this large, over what `model` gives them. It is fitted to all steps."""
-        seen, weights = self._near(requests, context_tokens)
+        seen, weights = self._near(load)
         return float(
             np.average(seen.seconds / seen.predicted_by(self.model), weights=weights * self._plain[: len(weights)])
         )
 
-    def _near(self, requests: int, context_tokens: int) -> tuple[Samples, Floats]:
+    def _near(self, load: Load) -> tuple[Samples, Floats]:
         """The cells, with no weight for those of another load. One plan asks several times."""
-        if (asked := (self.steps, requests, context_tokens)) != self._asked:
-            seen, weights = self._seen()
-            near = np.abs(np.log2(seen.requests / requests)) < 1
+        if (asked := (self.steps, load)) != self._asked:
+            (seen, weights), (requests, context_tokens, sampled) = self._seen(), load
+            near = (np.abs(np.log2(seen.requests / requests)) < 1) & (np.abs(seen.sampled - sampled) <= 1 / 2)
             near &= np.abs(np.log2((seen.context_tokens + 1) / seen.requests * requests / (context_tokens + 1))) < 2
             self._asked, self._answer = asked, (seen, weights * near)
         return self._answer
@@ -137,14 +147,16 @@ class LiveCost:
                 logger.warning("Live step times contradict the cost profile that the server started from; dropping it.")
                 self._profile = None
         prior = self._profile or guessed_cost()
-        assumed = self._grid(max(2 * seen.requests.max(), prior.requests.at[-1], prior.draft.at[-1]))
+        # A prior that knows nothing of sampling must not say that it is free.
+        sampled = (0.0, 1.0) if prior.prices_sampling else (float(np.average(seen.sampled, weights=weights)),)
+        assumed = self._grid(max(2 * seen.requests.max(), prior.requests.at[-1], prior.draft.at[-1]), sampled)
         level = np.average(np.log(seen.seconds / seen.predicted_by(prior)), weights=weights)
         assumed[-1] = math.exp(level) * Samples(*assumed).predicted_by(prior)
-        trust = np.full(assumed.shape[1], 1 if self._profile else tuning.GUESS_SAMPLES)
+        trust = np.full(assumed.shape[1], 1 / len(sampled) if self._profile else tuning.GUESS_SAMPLES)
         samples = Samples(*np.hstack([self._table[: len(weights), :_WIDTH].T, assumed]))
         self.model = fit_weighted(samples, np.concatenate([weights, trust]), self.model)
 
-    def _grid(self, most_requests: float) -> Floats:
+    def _grid(self, most_requests: float, shares_sampled: tuple[float, ...]) -> Floats:
         """The columns of `Samples`, untimed, for shapes that span what a server may meet."""
         whole, doublings = self._block_size, 2 ** np.arange(math.ceil(math.log2(most_requests)) + 1)
         lengths = [(0, False), *((length, True) for length in sorted({0, min(2, whole), whole}))]
@@ -154,9 +166,11 @@ class LiveCost:
                 tokens=requests * (length + 1),
                 context_tokens=requests * context,
                 drafted=drafted,
+                sampled=sampled,
                 trimmed=drafted and length < whole,
                 seconds=0,
             )
             for requests, (length, drafted), context in product(doublings, lengths, (0, tuning.LONG_CONTEXT))
+            for sampled in shares_sampled
         ]
         return np.array([*vars(Samples.of(shapes, self.model)).values()])

@@ -47,7 +47,8 @@ class CostModel(Graphs):
     """Seconds for one step, which never fall as it grows:
 
         fixed + requests(R) + verify(padded tokens) + kv · context + attention · pairs + eager + ragged
-              + draft(requests that draft) + draft_kv · their context + draft_eager
+              + sampling · tokens of requests that sample
+              + draft(requests that draft) + draft_kv · their context + draft_eager + draft_sampling · those that sample
 
     A request and a token are priced apart, because one more draft token of a request that is already in
     the batch reads no more KV cache. It does attend to that context, and makes a pair with each token of it.
@@ -65,6 +66,9 @@ class CostModel(Graphs):
     eager_seconds: float = 0.0
     draft_eager_seconds: float = 0.0
     """What each model's pass pays once it is too large for its graphs."""
+    sampling_seconds_per_token: float = 0.0
+    draft_sampling_seconds_per_request: float = 0.0
+    """What sampling adds to greedy decoding: the filters and the draw, over the whole vocabulary."""
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type is float):
@@ -72,22 +76,41 @@ class CostModel(Graphs):
                 raise ValueError(f"{name!r} must be finite and not negative")
 
     def seconds(
-        self, *, requests: Any, tokens: ArrayLike, context_tokens: Any, drafts: Any = True, trims: Any = False
+        self,
+        *,
+        requests: Any,
+        tokens: ArrayLike,
+        context_tokens: Any,
+        drafts: Any = True,
+        trims: Any = False,
+        sampled: Any = 0.0,
     ) -> NDArray[np.float64]:
-        """The arguments broadcast. `context_tokens` is summed over the requests, and `drafts` is a share of them."""
-        return self.seconds_as_run(requests, context_tokens, drafts, trims, *self.as_run(tokens, requests))
+        """The arguments broadcast. `context_tokens` is summed over the requests, of which `drafts` and `sampled` are
+        shares.
+        """
+        return self.seconds_as_run(requests, context_tokens, drafts, trims, *self.as_run(tokens, requests), sampled)
 
     def seconds_as_run(
-        self, requests: Any, context_tokens: Any, drafts: Any, trims: Any, padded: Any, eager: Any
+        self, requests: Any, context_tokens: Any, drafts: Any, trims: Any, padded: Any, eager: Any, sampled: Any = 0.0
     ) -> NDArray[np.float64]:
         rest = self.fixed_seconds + self.requests(requests) + self.kv_seconds_per_token * context_tokens
-        rest = rest + self.draft_seconds(requests=drafts * requests, context_tokens=drafts * context_tokens)
-        attention = self.attention_seconds_per_pair * context_tokens / requests * padded
-        return rest + trims * self.ragged_seconds + eager * self.eager_seconds + attention + self.verify(padded)
+        rest = rest + self.draft_seconds(
+            requests=drafts * requests, context_tokens=drafts * context_tokens, sampled=sampled
+        )
+        each = self.attention_seconds_per_pair * context_tokens / requests + self.sampling_seconds_per_token * sampled
+        return rest + trims * self.ragged_seconds + eager * self.eager_seconds + each * padded + self.verify(padded)
 
-    def draft_seconds(self, *, requests: Any, context_tokens: Any) -> NDArray[np.float64]:
-        cliff = self.drafts_eagerly(requests) * self.draft_eager_seconds
-        return (requests > 0) * self.draft(requests) + self.draft_kv_seconds_per_token * context_tokens + cliff
+    def draft_seconds(self, *, requests: Any, context_tokens: Any, sampled: Any = 0.0) -> NDArray[np.float64]:
+        rest = (
+            self.draft_kv_seconds_per_token * context_tokens + self.drafts_eagerly(requests) * self.draft_eager_seconds
+        )
+        return (
+            (requests > 0) * self.draft(requests) + rest + self.draft_sampling_seconds_per_request * sampled * requests
+        )
+
+    @property
+    def prices_sampling(self) -> bool:
+        return self.sampling_seconds_per_token + self.draft_sampling_seconds_per_request > 0
 
     @property
     def prices_drafts(self) -> bool:

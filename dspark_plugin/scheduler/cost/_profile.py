@@ -44,6 +44,8 @@ class Profile(BaseModel):
     ragged_seconds: float = 0.0
     eager_seconds: float = 0.0
     draft_eager_seconds: float = 0.0
+    sampling_seconds_per_token: float = 0.0
+    draft_sampling_seconds_per_request: float = 0.0
     buckets: Sizes = ()
     bucket_requests: PositiveInt | None = None
     widths: dict[PositiveInt, Sizes] = {}
