@@ -131,3 +131,15 @@ def test_the_comparison_catches_a_wrong_kernel(compared, monkeypatch):
     spec = speculation("weak", options={"policy": "fixed"}, draft_sample_method="probabilistic")
     with engine(spec, **EAGER) as vllm, pytest.raises(AssertionError, match="rejection_sample"):
         traffic(vllm)
+
+
+def test_a_draw_that_skips_hopeless_tokens_is_the_draw_over_all(monkeypatch):
+    logits = torch.zeros(30_000).index_fill_(0, torch.tensor(5), _noise._FAR_BEHIND + 0.1).numpy()
+
+    def draws():
+        return [_noise.draw(logits, seed, 3, drafting=False) for seed in range(200)]
+
+    skipping = draws()
+    assert 50 < skipping.count(5) < 150, "the long tail often wins"
+    monkeypatch.setattr(_noise, "_FAR_BEHIND", 99)
+    assert draws() == skipping

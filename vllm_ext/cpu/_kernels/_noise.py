@@ -13,20 +13,25 @@ from numpy.typing import NDArray
 
 _WORD = 0xFFFFFFFF
 _DRAFT_STREAM = 1 << 30  # added to the position, to keep a draft's noise apart from the target's
+# Noise is never under -2.82, and is under 6.94 unless its bits are lucky. So a token far behind needs luck to win.
+_LUCKY_BITS, _FAR_BEHIND = 1 << 22, 10
 
 
-def gumbel(seed: int, position: int, vocab_size: int, *, drafting: bool) -> NDArray[np.float32]:
-    """One draw for each token of the vocabulary."""
+def draw(logits: NDArray[np.float32], seed: int, position: int, *, drafting: bool) -> int:
+    """The token whose logit is highest with Gumbel noise. That is worked out only for those that could be."""
     state = 0
     for word in (seed, seed >> 32, position + _DRAFT_STREAM * drafting):
-        state = _absorb(state, _scramble(word & _WORD))
-    bits = _absorb(state, _scrambled_tokens(vocab_size)) ^ 16  # the message is 16 bytes long
+        state = _mix(_rotate(state ^ _scramble(word & _WORD), 13)) & _WORD
+    bits = _mix(_rotated_tokens(len(logits)) ^ _rotate(state, 13))
+    bits ^= 16  # the message is 16 bytes long
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits ^= bits >> shift
         bits *= factor
-    bits ^= bits >> 16
-    uniform = ((bits + 0.5) * 2.0**-32).astype(np.float32).clip(max=1 - 2.0**-24)
-    return -np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p is fast only with AVX-512
+    tokens = np.flatnonzero(~(logits < logits.max() - _FAR_BEHIND) | (bits < _LUCKY_BITS))
+    bits = bits[tokens]
+    uniform = (((bits ^ bits >> 16) + 0.5) * 2.0**-32).astype(np.float32).clip(max=1 - 2.0**-24)
+    noise = -np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p is fast only with AVX-512
+    return int(tokens[(logits[tokens] + noise).argmax()])
 
 
 def uniform(seed: int, position: int) -> float:
@@ -48,10 +53,10 @@ def _scramble(word: Any) -> Any:
     return _rotate(word * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
 
 
-def _absorb(state: Any, scrambled: Any) -> Any:
-    return (_rotate(state ^ scrambled, 13) * 5 + 0xE6546B64) & _WORD
+def _mix(word: Any) -> Any:
+    return word * 5 + 0xE6546B64
 
 
 @functools.cache
-def _scrambled_tokens(vocab_size: int) -> NDArray[np.uint32]:
-    return _scramble(np.arange(vocab_size, dtype=np.uint32))
+def _rotated_tokens(vocab_size: int) -> NDArray[np.uint32]:
+    return _rotate(_scramble(np.arange(vocab_size, dtype=np.uint32)), 13)

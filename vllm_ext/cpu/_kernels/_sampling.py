@@ -26,7 +26,7 @@ def greedy_argmax(logits: Tensor) -> Tensor:
 
 
 def _draw(logits: Tensor, seed: int, position: int, *, drafting: bool = False) -> int:
-    return int((logits.float().numpy() + _noise.gumbel(seed, position, len(logits), drafting=drafting)).argmax())
+    return _noise.draw(logits.float().numpy(), seed, position, drafting=drafting)
 
 
 def gumbel_sample(
