@@ -80,7 +80,11 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
     if shape.prefill_tokens:
         # A prefill takes its time whatever the budget, and in the ratio it would make every draft look cheap.
         # So the time that drafts add to this step is charged at what decoding alone would earn in it.
-        best = int((tokens - rates[best] * priced(shape.anchors + shape.prefill_tokens)).argmax())
+        earned = tokens - rates[best] * priced(others := shape.anchors + shape.prefill_tokens)
+        # Such steps are not timed, so a price that is too low for their size would never be put right. And a larger
+        # step makes no token cheaper. So they verify more than decoding would only to fill their padding.
+        padded = cost.padded(others + budgets, shape.requests)
+        best = int(np.where(padded <= padded[best], earned, -np.inf).argmax())
     return Choices(shape=shape, budgets=budgets, trims=trims, tokens=tokens, seconds=seconds, best=best)
 
 

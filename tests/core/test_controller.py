@@ -77,6 +77,18 @@ def test_a_prefill_does_not_make_drafts_look_cheap():
     assert learner.plan(shape(16, prefill_tokens=2000)).budget == learner.plan(shape(16)).budget < 16 * BLOCK
 
 
+@pytest.mark.parametrize("ragged", [True, False])
+def test_nor_does_a_curve_that_flattens_past_the_sizes_that_are_timed(ragged):
+    cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 100, 101), (0.0, 5.0, 5.001)))
+    learner = taught(0.5, 16, cost=cost, ragged=ragged)
+    assert learner.plan(shape(16, prefill_tokens=200)).budget == learner.plan(shape(16)).budget < 16 * BLOCK
+
+
+def test_drafts_fill_the_padding_of_a_step_that_prefills():
+    learner = taught(0.5, 16, cost=dataclasses.replace(LINEAR, buckets=(*range(8, 97, 8), 256, 512)))
+    assert learner.plan(shape(16)).budget < learner.plan(shape(16, prefill_tokens=180)).budget == 256 - 180 - 16
+
+
 def test_the_search_crosses_a_step_in_the_cost_curve():
     cost = CostModel(fixed_seconds=1.0, verify=Curve((1, 2, 6), (0.0, 1.0, 1.0)))
     assert taught(0.9, cost=cost).plan(shape(1)).budget == BLOCK
