@@ -14,7 +14,7 @@ from sglang.srt.speculative.dspark_components.dspark_planner import alloc_verify
 from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
-from dspark_plugin.runtime.device import Backlog
+from dspark_plugin.runtime.device import Backlog, StepClock
 
 # With any of these, something beside the worker moves the drafter's cache or copies it.
 _READERS_OF_THE_CACHE = (
@@ -37,14 +37,14 @@ def can_leave_requests_out(worker: Any) -> bool:
     return _is_ordinary(worker) and not worker._sharded_accept and worker._acceptance_estimator is None
 
 
-def make_backlog(worker: Any, args: Any) -> Backlog | None:
+def make_backlog(worker: Any, args: Any, clock: StepClock) -> Backlog | None:
     injector, target = worker._kv_injector, worker.model_runner
     slides = worker.draft_model_runner.runner_ids.space(IdSpaceKind.SLIDING_WINDOW) or injector.swa_ring_size
     if slides or not _is_ordinary(worker) or any(getattr(args, name) for name in _READERS_OF_THE_CACHE):
         return None
 
     def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:
-        with worker._draft_context():
+        with clock.upkeep(), worker._draft_context():
             injector.inject_target_hidden(target_hidden=states, cache_loc=slots[0], positions=positions)
 
     width = len(target.spec_aux_config.dflash_target_layer_ids) * target.model_config.hidden_size

@@ -74,13 +74,13 @@ class WorkerSide:
         self.sample: StepSample | None = None
         """What the time of the batch being launched is a sample of, on the rank that learns from it."""
         self.widths, self.graphs = widths, captured(worker, widths)
-        self.backlog: Backlog | None = _drafting.make_backlog(worker, args) if 1 in widths else None
+        self.clock = StepClock(_STEPS_IN_FLIGHT, device)
+        self.backlog: Backlog | None = _drafting.make_backlog(worker, args, self.clock) if 1 in widths else None
         self.worker, self.offsets = worker, worker._block_pos_offsets
         self.waited = True
         """The engine has idled or been paused since the last step."""
         self.plain_layouts: dict[int, Any] = {}
         """By the number of requests, which is all that the layout of a step with no draft depends on."""
-        self.clock = StepClock(_STEPS_IN_FLIGHT, device)
         self._calibrate = Calibrator(slots=_STEPS_IN_FLIGHT, requests=requests, block_size=block_size, device=device)
         self._ring = HostRing(_STEPS_IN_FLIGHT, (requests, block_size), device)
         self._no_tokens = torch.zeros(requests, block_size, dtype=torch.long, device=device)
@@ -201,8 +201,8 @@ def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, *
         side.waited = False
     width = side.step and side.step.width
     plain = width and width.tokens == 1 and not side.step.draft
-    if side.backlog is not None and side.backlog.begin([request.rid for request in batch.reqs] if plain else ()):
-        side.clock.mark(UPKEEP)
+    if side.backlog is not None:
+        side.backlog.begin([request.rid for request in batch.reqs] if plain else ())
     with width.in_place(worker) if width else nullcontext():
         result = original(worker, batch, *rest, **kwargs)
     side.clock.mark(side.sample)

@@ -219,7 +219,24 @@ def test_the_clock_reports_a_step_once_the_device_has_finished_it(monkeypatch):
         assert [timed.seconds for timed in clock.finished()] == seconds
     for _ in range(10):  # with no reader, it reuses its events
         clock.mark(None)
-    assert len(clock._marks) + len(clock._free) == 8
+    assert len(clock._marks) + len(clock._free) == 10
+
+
+def test_upkeep_takes_none_of_the_time_of_the_step_that_it_interrupts(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    clock = StepClock(2, torch.device("cpu"))
+    step = StepSample(requests=1, tokens=1, context_tokens=0, drafted=False, seconds=0)
+    clock.mark(None)
+    now[0] += 4  # the host's work between two steps
+    with clock.upkeep():
+        now[0] += 1
+    timed = clock.finished()
+    for seconds in (40, 44):
+        now[0] += seconds
+        clock.mark(step)
+    timed += clock.finished()
+    assert [(each.timing.name, each.seconds) for each in timed] == [("OTHER", 1), ("DECODE", 44), ("DECODE", 44)]
 
 
 def test_the_device_calibrates_as_the_controller_does():

@@ -6,6 +6,8 @@ import platform
 import re
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from dspark_plugin.scheduler.cost import StepSample, Timing
 
 UPKEEP = StepSample(requests=0, tokens=0, context_tokens=0, drafted=0, seconds=0, timing=Timing.OTHER)
 """For time that went into the drafter's cache."""
+_INTERRUPTED, _ASIDE = dataclasses.replace(UPKEEP), dataclasses.replace(UPKEEP)  # told apart by identity
 
 
 def hardware_name(device: torch.device) -> str:
@@ -46,21 +49,35 @@ class StepClock:
 
     def __init__(self, slots: int, device: torch.device) -> None:
         on_host = device.type == "cpu"
-        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(3 * slots + 2))
+        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(4 * slots + 2))
         self._free: deque[Any] = deque(events)
         self._marks: deque[tuple[Any, StepSample | None]] = deque()
+        self._carried = 0.0
 
     def mark(self, sample: StepSample | None) -> None:
-        """End a step, or one of up to three parts of it. With no sample, the engine was idle."""
+        """End a step, or one of up to four parts of it. With no sample, the engine was idle."""
         event = self._free.pop() if self._free else self._marks.popleft()[0]
         event.record()
         self._marks.append((event, sample))
+
+    @contextmanager
+    def upkeep(self) -> Iterator[None]:
+        """Time this apart from the step that it interrupts. A wait for the host before it is still that step's."""
+        self.mark(_INTERRUPTED)
+        yield
+        self.mark(_ASIDE)
 
     def finished(self) -> list[StepSample]:
         timed = []
         while len(self._marks) > 1 and self._marks[1][0].query():
             (start, _), (end, sample) = self._marks.popleft(), self._marks[0]
-            if sample is not None:
-                timed.append(dataclasses.replace(sample, seconds=start.elapsed_time(end) / 1000))
+            seconds = start.elapsed_time(end) / 1000
+            if sample is _INTERRUPTED:
+                self._carried = seconds
+            elif sample is _ASIDE:
+                timed.append(dataclasses.replace(UPKEEP, seconds=seconds))
+            else:
+                timed += [dataclasses.replace(sample, seconds=self._carried + seconds)] if sample else []
+                self._carried = 0.0
             self._free.append(start)
         return timed
