@@ -60,6 +60,14 @@ def timed_by(profile):
     return lambda clock: list(map(priced, finished(clock)))
 
 
+def miscounted_rounds(outcome, block_size=7, copy_size=15):
+    """A round proposes a block or a copy. With neither, it proposes only the empty slots that were verified."""
+    copies, proposed = outcome.copies, outcome.proposed
+    filled = outcome.has_drafts | (copies.chosen & (copies.matched > 0) if copies else False)
+    right = np.where(filled, (block_size <= proposed) & (proposed <= copy_size), proposed == outcome.verify_lens)
+    return int((~right).sum())
+
+
 def verified_share(count):
     return count["verified_tokens"] / count["proposed_tokens"]
 

@@ -3,6 +3,7 @@
 from dspark_plugin.cpu._graph import Graph
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Plan
+from tests.scenarios import miscounted_rounds
 from tests.sglang_engine.servers import note
 
 
@@ -24,6 +25,7 @@ def on_controller():
     def noted_observe(controller, outcome):
         fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
+        rounds["miscounted"] = miscounted_rounds(outcome)
         note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)
 

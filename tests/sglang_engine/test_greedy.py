@@ -68,6 +68,7 @@ def test_with_no_option_it_learns_and_changes_no_token(flags):
             assert sglang.generate(prompts) == wanted
             assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
         timed = [outcome["timed"] for outcome in sglang.notes("outcome")]
+        assert not any(outcome["miscounted"] for outcome in sglang.notes("outcome"))
     assert added["controller_errors"] == 0 < added["plain_rounds"] < added["rounds"]
-    assert 7 <= added["proposed_tokens"] / (added["rounds"] - added["plain_rounds"]) <= 15  # a block, or a copy
+    assert added["verified_tokens"] <= added["proposed_tokens"] <= 15 * (added["rounds"] - added["plain_rounds"])
     assert sum(timed) > 0.9 * len(timed)

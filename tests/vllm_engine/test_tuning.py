@@ -8,7 +8,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from dspark_plugin.runtime.device import Backlog
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler.confidence._trace import load_trace
-from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
+from tests.scenarios import PLANNED_PROMPTS, miscounted_rounds, pausing, reference_budgets
 from tests.support import eventually, expected, linear_profile
 from tests.vllm_engine.engines import EAGER, UNIFORM, counted, engine, speculation
 
@@ -39,7 +39,8 @@ def test_it_learns_and_changes_no_token(mode, steep, steps, monkeypatch):
         assert [vllm.generate([prompt])[0] for prompt in PROMPTS[:3]] == OUTPUTS[:3]
         timed = vllm.controller.live_cost.steps
     assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
-    assert 7 <= count["proposed_tokens"] / (count["rounds"] - count["plain_rounds"]) <= 15  # a block, or a copy
+    assert not any(map(miscounted_rounds, steps["outcomes"]))
+    assert count["proposed_tokens"] == sum(each.proposed.sum() for each in steps["outcomes"])
     assert count["proposed_tokens"] == count["vllm:spec_decode_num_draft_tokens"]
     # A step that also catches up on the drafter's cache says nothing of its own cost.
     assert timed > 0.8 * (len(steps["plans"]) - sum(caught_up))
