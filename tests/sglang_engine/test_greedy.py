@@ -65,10 +65,13 @@ def test_with_no_option_it_learns_and_changes_no_token(flags):
     prompts, wanted = prompts_and_outputs("weak")
     with server(*speculation("weak"), *flags, spies=[spies.on_controller]) as sglang:
         with sglang.counted() as added:
+            before = len(sglang.notes("outcome"))
             assert sglang.generate(prompts) == wanted
             assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
-        timed = [outcome["timed"] for outcome in sglang.notes("outcome")]
-        assert not any(outcome["miscounted"] for outcome in sglang.notes("outcome"))
+        outcomes = sglang.notes("outcome")
+    timed = [outcome["timed"] for outcome in outcomes]
+    assert not any(outcome["miscounted"] for outcome in outcomes)
+    assert added["proposed_tokens"] == sum(sum(outcome["proposed"]) for outcome in outcomes[before:])
     assert added["controller_errors"] == 0 < added["plain_rounds"] < added["rounds"]
     assert added["verified_tokens"] <= added["proposed_tokens"] <= 15 * (added["rounds"] - added["plain_rounds"])
     assert sum(timed) > 0.9 * len(timed)
