@@ -4,6 +4,7 @@ An attention back end and its graphs are built for one width. So each width gets
 and a step swaps them in.
 """
 
+import functools
 import gc
 import logging
 import math
@@ -21,6 +22,7 @@ from sglang.srt.runtime_context import get_schedule, get_spec
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
 
 from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime.device import RankFailure, together
 from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS, thinned
 from dspark_plugin.scheduler.cost import Graphs
 from sglang_ext._modes import uses_graphs
@@ -115,16 +117,12 @@ def build_widths(worker: Any, wanted: Sequence[int]) -> dict[int, Width]:
     """Every rank must call this. A width that fails on any of them is left out on all."""
     built, group = {}, worker._tp_sync._tp_group
     for tokens in wanted:
-        width = None
         try:
-            width = _build(worker, tokens)
-        except Exception:
+            built[tokens] = together(functools.partial(_build, worker, tokens), group.cpu_group)
+        except RankFailure:
             logger.warning("dspark-plugin goes without steps of %d tokens a request.", tokens, exc_info=True)
-        if on_any_rank(width is None, group):
-            gc.collect()
-        else:
-            assert width is not None
-            built[tokens] = width
+        if tokens not in built:
+            gc.collect()  # out here, the error no longer holds the memory of the frames that it passed through
     return built
 
 

@@ -6,3 +6,4 @@ from ._backlog import Backlog
 from ._buffers import CONFIDENCE_EPS, AllocationGuard, Calibrator, HostRing
 from ._clock import UPKEEP, StepClock, hardware_name
 from ._copier import NOTES, Blocks, Copier, Texts, read_notes
+from ._ranks import RankFailure, together
