@@ -54,25 +54,19 @@ class SchedulerSide:
         # SGLang's own profiler pins a budget while it measures.
         if not decodes or (budgets is not None and budgets.forced_budget_frac is not None):
             return None
-        message, shifts, plan, copies = (
-            np.zeros(5 + self._table_size + requests),
-            np.zeros((requests, 2)),
-            Plan(budget=0),
-            None,
-        )
+        message, plan = np.zeros(5 + self._table_size + requests), Plan(budget=0)
+        shifts = copy_calibration = None  # the other ranks take their blocks and lengths from the first
         declining, kinds = _declining(batch.reqs), _kinds(batch.reqs)
         head, table, resting = message[:5], message[5:-requests], message[-requests:]
         if self.guard is not None:
-            (plan, shape), sources = (
-                self._first_ranks_plan(batch.reqs, declining, float(np.mean(kinds == Kind.SAMPLED)), self.guard, side),
-                self.guard.controller.sources,
-            )
+            sampled = float(np.mean(kinds == Kind.SAMPLED))
+            plan, shape = self._first_ranks_plan(batch.reqs, declining, sampled, self.guard, side)
             head[:] = plan.budget, plan.draft, plan.max_requests or 0, plan.copy, plan.reach
-            table[:], copies = sources.drafter.calibration.table.ravel(), sources.copies
+            calibration, copy_calibration = self.guard.calibrations
+            table[:] = calibration.ravel()
             if plan.resting:
                 resting[:] = [request in plan.resting for request in shape.ids]
-            if plan.reach or (plan.draft and plan.length is None):  # the other ranks take blocks and lengths from here
-                shifts = sources.shifts(shape.ids, shape.each_context)
+            shifts = self.guard.shifts(shape, plan)
         if self._group.world_size > 1:
             torch.distributed.broadcast(
                 torch.from_numpy(message), src=self._group.ranks[0], group=self._group.cpu_group
@@ -92,11 +86,11 @@ class SchedulerSide:
             width=width,
             resting=resting > 0,
             declining=declining,
-            offers=bool(budget) or self.guard is None or self.guard.controller.options.policy != "plain",
+            offers=bool(budget) or self.guard is None or self.guard.options.policy != "plain",
             calibration=table.reshape(len(Kind), 2, -1),
-            copy_calibration=copies.calibration.table if copies else np.ones((len(Kind), 2, side.copy_size)),
+            copy_calibration=np.ones((len(Kind), 2, side.copy_size)) if copy_calibration is None else copy_calibration,
             kinds=kinds,
-            shifts=shifts,
+            shifts=np.zeros((requests, 2)) if shifts is None else shifts,
         )
 
     def _first_ranks_plan(

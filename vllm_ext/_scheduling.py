@@ -54,7 +54,7 @@ class SchedulerSide:
         self._declining = (self._declining & requests.keys()) - joining
         self._declining |= {request for request in joining if _declines(requests[request])}
         declining = self._declining & scheduled.keys()
-        _cut(step, list(drafts) if self.guard and self.guard.controller.options.policy == "plain" else declining, 0)
+        _cut(step, list(drafts) if self.guard and self.guard.options.policy == "plain" else declining, 0)
         step.dspark_padded = padded = joining & drafts.keys()
         _cut(step, padded, self._block_size)
         offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
@@ -73,16 +73,16 @@ class SchedulerSide:
         # That interval holds the drafter's work on the step before, which after a prefill is much.
         as_planned = follows_on and not (self._prefilled or padded & drafts.keys())
         sample = untimed_sample(shape, plan, blocks=shape.blocks - shape.undrafted, as_planned=as_planned)
-        self._prefilled, sources, shifts = sample.timing is Timing.PREFILL, self.guard.controller.sources, {}
-        if plan is not None and (plan.reach or (plan.draft and plan.length is None)):
-            shifts = dict(zip(shape.ids, sources.shifts(shape.ids, shape.each_context).tolist(), strict=True))
+        self._prefilled = sample.timing is Timing.PREFILL
+        shifts = self.guard.shifts(shape, plan)
+        calibration, copy_calibration = self.guard.calibrations
         step.dspark_planned = PlannedStep(
             plan=plan,
             sample=sample,
             follows_on=follows_on,
-            shifts=shifts,
-            calibration=sources.drafter.calibration.table,
-            copy_calibration=sources.copies.calibration.table if sources.copies and plan and plan.reach else None,
+            shifts={} if shifts is None else dict(zip(shape.ids, shifts.tolist(), strict=True)),
+            calibration=calibration,
+            copy_calibration=copy_calibration if plan and plan.reach else None,
             kinds=kinds,
             reports=bool(offered or step.dspark_looked),
         )

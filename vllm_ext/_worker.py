@@ -186,6 +186,9 @@ def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwarg
     original(runner, *rest, **kwargs)
     launch = launch_of(runner.vllm_config)
     if launch and launch.mode is not Mode.WHOLE and runner.speculator is not None:
+        # Copies and cut blocks are broadcast on torch's own group, which takes its memory when it is first used.
+        # This stands outside the guard, since a rank that left it out would leave the others waiting.
+        get_tp_group().broadcast(torch.zeros(1, device=runner.device))
         with AllocationGuard():
             runner.dspark_buffers = WorkerSide(runner, launch)
 

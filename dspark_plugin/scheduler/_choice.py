@@ -60,7 +60,9 @@ def weigh(shape: StepShape, forecast: Forecast, cost: CostModel, freedom: Freedo
     budgets, whole = _budgets(shape, freedom), min(shape.blocks * forecast.block_size, shape.max_drafts)
     if whole < shape.max_drafts:  # copies may fill the graphs, but take no step past their end
         budgets = budgets[(budgets <= whole) | np.logical_not(cost.as_run(shape.anchors + budgets, shape.requests)[1])]
-    gains = forecast.gains[budgets] if shape.blocks == forecast.requests else forecast.at(shape.blocks, budgets)
+    # Blocks in flight may be longer than the forecast, as after copying is turned off. Their last slots gain nothing.
+    same_batch = shape.blocks == forecast.requests
+    gains = forecast.gains.take(budgets, mode="clip") if same_batch else forecast.at(shape.blocks, budgets)
     # Blocks that reach no further than the drafter's are whole at that budget.
     gains[budgets == shape.blocks * forecast.block_size] = shape.blocks * forecast.block_gain
     trims = ((budgets != whole) & (budgets != shape.max_drafts) | (shape.blocks < shape.anchors)) & freedom.ragged

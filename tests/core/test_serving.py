@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.runtime.device._buffers import Calibrator
+from dspark_plugin.runtime.device._buffers import AllocationGuard, Calibrator
 from dspark_plugin.runtime.device._clock import StepClock, _HostEvent
 from dspark_plugin.runtime.serving import _writers
 from dspark_plugin.runtime.serving._cache import Key, fingerprint
@@ -247,3 +247,14 @@ def test_the_device_calibrates_as_the_controller_does():
     shifts = rng.normal(size=8)
     found = calibrate(torch.tensor(logits, dtype=torch.float32), controller.calibration.table, kinds, shifts)
     assert found.numpy() == pytest.approx(controller.calibration.confidences(logits, kinds, shifts), abs=1e-6)
+
+
+def test_a_failure_on_the_device_is_logged_by_its_true_cause_and_each_cause_once(caplog):
+    guard = AllocationGuard()
+    for fail in [lambda: torch.ones(2) + torch.ones(3), lambda: torch.empty(2**60)] * 2:
+        with guard:
+            fail()
+        assert guard.take_failure()
+    mismatch, shortage = caplog.messages
+    assert "must match the size" in mismatch
+    assert ["short of memory" in message for message in (mismatch, shortage)] == [False, True]

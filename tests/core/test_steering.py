@@ -1,15 +1,18 @@
 """Changing a running controller's options, and saying what it does."""
 
+import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from dspark_plugin.commands.steering._status import report, status_text
 from dspark_plugin.runtime.monitoring import GuardedController
 from dspark_plugin.runtime.serving import Steering, declines_drafts, wanted_widths
-from dspark_plugin.scheduler import Controller, Drafting, Options, StepShape
+from dspark_plugin.scheduler import Controller, Copies, Drafting, Options, Outcome, Plan, StepShape
 from dspark_plugin.scheduler.confidence import Calibration
-from dspark_plugin.scheduler.cost import Graphs, LiveCost
+from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost
 
 SHAPE = StepShape.decoding(range(4), 7, 400)
 
@@ -62,6 +65,82 @@ def test_with_one_length_every_policy_has_graphs():
     for fraction, length in ((0.01, 1), (0.6, 3), (0.9, 7)):
         steer({"budget_fraction": fraction}, True)
         assert controller.plan(SHAPE).length == length
+
+
+CHANGES = [
+    *({"policy": policy} for policy in ("auto", "cap-accept", "plain")),
+    {"budget_fraction": 0.4},
+    {"policy": "auto", "copy": False},
+    {"policy": "auto", "copy": True},
+    {"policy": "auto", "min_user_tokens_per_s": 20, "max_p99_step_ms": 50},
+]
+IN_FLIGHT = {
+    "plain": Plan(budget=0, draft=False),
+    "noted copies": Plan(budget=0, draft=False, copy=True),
+    "drafts": Plan(budget=0),
+    "some rest": Plan(budget=0, resting=frozenset([1])),
+    "short copies": Plan(budget=0, copy=True, reach=7),
+    "long copies": Plan(budget=0, copy=True, reach=15, resting=frozenset([1])),
+    "long copies alone": Plan(budget=0, draft=False, copy=True, reach=15),
+}
+
+
+def holding(blocks, requests):
+    """The step whose requests hold the blocks of this plan, and which of them the drafter ran for."""
+    shape = replace(StepShape.decoding(range(requests), 7, 400), reach=15)
+    blocks = replace(blocks, resting=blocks.resting.intersection(shape.ids))
+    drafted = np.array([blocks.draft and request not in blocks.resting for request in shape.ids])
+    return shape.under(blocks) if blocks.draft or blocks.reach else shape.without_blocks(requests), drafted
+
+
+def verified(blocks, requests, rng):
+    drafted, every = holding(blocks, requests)[1], np.ones(requests, bool)
+    offered = np.full(requests, blocks.reach) if blocks.reach else 7 * drafted
+    logits = rng.normal(1, 1, (requests, 7)) if blocks.draft else None
+    accepted = rng.integers(offered + 1)
+    outcome = Outcome(
+        ids=range(requests), proposed=offered, verify_lens=offered, accepted=accepted, confidence_logits=logits
+    )
+    chosen = (~drafted | (accepted > 7)) & (blocks.reach > 0)
+    hits = {"copy_hit": accepted > 0, "draft_hit": accepted > 0}
+    copies = Copies(block_size=7, drafted=drafted, looked=every, matched=16 * every, chosen=chosen, **hits)
+    return outcome.with_copies(copies) if blocks.copy else outcome
+
+
+@pytest.mark.parametrize("ragged", [True, False], ids=["ragged", "one length"])
+@pytest.mark.parametrize("drafting", list(Drafting))
+def test_every_change_of_option_meets_every_kind_of_step_in_flight(drafting, ragged):
+    rng = np.random.default_rng(0)
+    cost = CostModel(fixed_seconds=0.05, verify=Curve((0, 1), (0, 0.001)), draft=Curve((1, 2), (0.01, 0.011)))
+    controller = Controller(
+        options=Options(control=True),
+        calibration=Calibration.identity(7),
+        cost=LiveCost(cost, block_size=7, graphs=Graphs()),
+        ragged=ragged,
+        lengths=() if ragged else (0, 1, 3, 7, 15),
+        drafting=drafting,
+        may_rest=True,
+        copy_size=15,
+    )
+    guard = GuardedController(controller)
+    steer = Steering(guard, 7, lockstep=False, can_cap=True)
+    for (before, change), kind in itertools.product(itertools.permutations(CHANGES, 2), IN_FLIGHT):
+        blocks, requests = IN_FLIGHT[kind], int(rng.choice([1, 2, 5]))
+        for options in (before, change, {}):
+            assert "error" not in steer(options, True)
+            shape = holding(IN_FLIGHT["drafts"] if drafting is Drafting.AT_START else blocks, requests)[0]
+            plan = guard.plan(shape)
+            guard.shifts(shape, plan)
+            guard.observe(verified(blocks, requests, rng))
+            assert guard.errors == 0, (before, change, kind)
+            assert controller.options.copies or not (plan.copy or plan.reach)
+            blocks = plan if options is change else blocks
+
+
+def test_a_controller_that_fails_to_take_a_change_says_so_and_fails_no_server(monkeypatch):
+    _, steer = steerable()
+    monkeypatch.setattr(Controller, "steer", lambda *args: 1 / 0)
+    assert "failed" in steer({"policy": "plain"}, True)["error"]
 
 
 def test_a_trace_may_return_to_the_launchs_own_file_and_to_no_other(tmp_path):

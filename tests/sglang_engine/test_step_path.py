@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.scheduler import allocate, survival
+from dspark_plugin.scheduler import Sources, allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from tests import sparing
@@ -127,6 +127,16 @@ def test_an_exception_in_the_controller_fails_no_request():
         assert sglang.log().count("controller failed") == 1
     assert count["controller_errors"] > 10
     assert count["verified_tokens"] == count["proposed_tokens"]
+
+
+def break_shifts():
+    Sources.shifts = lambda *args: 1 / 0
+
+
+def test_an_exception_in_the_requests_shifts_fails_no_request(steep):
+    with server(*speculation(**steep), env=EAGER, spies=[break_shifts]) as sglang, sglang.counted() as count:
+        assert sglang.generate(PROMPTS[:2]) == OUTPUTS[:2]
+    assert count["controller_errors"] > 0
 
 
 def test_sglangs_own_files_are_honoured_and_the_device_cuts_blocks_as_the_core_says(tmp_path):

@@ -1,5 +1,7 @@
 """Drafts that are copied from a request's own text, under graphs."""
 
+import json
+
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -68,6 +70,34 @@ def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, out
         outcomes.clear()
         copying.check_delivered(greedy(vllm), lambda: outcomes)
     assert "; copies of up to 15 tokens" in plugin_log[-1]
+
+
+@pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
+def test_options_change_while_long_copies_are_in_flight(mode, tmp_path):
+    profile = linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01, draft=1)
+    options = {"profile": str(profile), "learn": False, "control": True}
+    changes = [{"copy": False}, {"policy": "cap-accept"}, {"budget_fraction": 0.5}, {"policy": "plain"}]
+    prompts, outputs = ([row[name] for row in repeating()] for name in ("prompt_ids", "output_ids"))
+    with engine(speculation("weak", options=options), **mode) as vllm, counted() as count:
+        side, waiting = vllm.core.scheduler.dspark, []
+        plan = side.plan
+
+        def steer(change):
+            assert "error" not in vllm.core.dspark_steer(json.dumps(change), True)
+
+        def changing(step, requests):
+            if waiting and any(len(block) == SIZE for block in step.scheduled_spec_decode_tokens.values()):
+                steer(waiting.pop())
+            plan(step, requests)
+
+        side.plan = changing
+        for change in changes:
+            steer({"policy": "auto", "copy": True})
+            assert greedy(vllm)(prompts, NEW_TOKENS) == outputs
+            waiting.append(change)
+            assert greedy(vllm)(prompts, NEW_TOKENS) == outputs
+            assert not waiting
+    assert count["controller_errors"] == 0
 
 
 def answers(vllm):

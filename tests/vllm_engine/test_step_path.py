@@ -10,11 +10,12 @@ import torch
 from vllm import SamplingParams
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector
 
 from dspark_plugin.runtime.device._clock import _HostEvent
-from dspark_plugin.scheduler import allocate, survival
+from dspark_plugin.scheduler import Sources, allocate, survival
 from dspark_plugin.scheduler._controller import Controller
 from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
@@ -91,6 +92,13 @@ def test_the_check_catches_a_fault(fault, caught, steep, monkeypatch):
     monkeypatch.setattr(WorkerSide, "begin", lambda side, plan: (fault(side), begin(side, plan)))
     with engine(speculation(options=steep)) as vllm:
         assert violations(vllm, allowed) == {caught}
+
+
+def test_an_exception_in_the_requests_shifts_fails_no_request(steep, monkeypatch):
+    monkeypatch.setattr(Sources, "shifts", lambda *args: 1 / 0)
+    with engine(speculation(options=steep)) as vllm, counted() as count:
+        assert vllm.generate(PROMPTS[:2]) == OUTPUTS[:2]
+    assert count["controller_errors"] > 0
 
 
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
@@ -186,6 +194,17 @@ def test_ranks_exchange_nothing_unless_blocks_are_cut(steep, monkeypatch):
             sent.clear()
             assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
         assert bool(sent) == cuts
+
+
+def test_the_ranks_group_is_opened_before_the_kv_cache_is_sized_even_by_a_rank_with_no_buffers(monkeypatch):
+    events, broadcast, size = [], GroupCoordinator.broadcast, EngineCore._initialize_kv_caches
+    monkeypatch.setattr(
+        GroupCoordinator, "broadcast", lambda *args, **more: (events.append("broadcast"), broadcast(*args, **more))[1]
+    )
+    monkeypatch.setattr(EngineCore, "_initialize_kv_caches", lambda *args: (events.append("sized"), size(*args))[1])
+    monkeypatch.setattr(WorkerSide, "__init__", lambda *args: torch.empty(2**60))
+    with engine(speculation()):
+        assert events[:2] == ["broadcast", "sized"]
 
 
 def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatch):

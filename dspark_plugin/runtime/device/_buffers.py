@@ -1,6 +1,7 @@
 """What passes between the controller and the device on each step. Buffers are made once, and nothing waits."""
 
 import logging
+import re
 
 import numpy as np
 import torch
@@ -11,23 +12,30 @@ logger = logging.getLogger(__name__)
 
 # Where an engine hands over probabilities, they are kept this far from 0 and 1, so that their logits are finite.
 CONFIDENCE_EPS = 1e-6
+# The CPU's allocator, CUDA and its libraries report a failed allocation as a plain RuntimeError, in these words.
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|alloc_failed", re.IGNORECASE)
 
 
 class AllocationGuard:
     """Around work that serving can do without. It must hold no collective, which other ranks would wait in."""
 
     def __init__(self) -> None:
-        self._failed = self._logged = False
+        self._failed = False
+        self._logged_causes: set[str] = set()
 
     def __enter__(self) -> None:
         return
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, MemoryError | RuntimeError):  # torch's failed allocations are the second
+        if not isinstance(error, MemoryError | RuntimeError):
             return False
-        if not self._logged:
-            logger.error("dspark-plugin is short of memory. Meanwhile every draft is verified.", exc_info=error)
-        self._failed = self._logged = True
+        no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
+        cause = "is short of memory" if no_memory else "failed in its work on the device"
+        if cause not in self._logged_causes:
+            self._logged_causes.add(cause)
+            message = "dspark-plugin %s (%s: %.200s). Meanwhile every draft is verified."
+            logger.error(message, cause, type(error).__name__, str(error).partition("\n")[0], exc_info=error)
+        self._failed = True
         return True
 
     def take_failure(self) -> bool:

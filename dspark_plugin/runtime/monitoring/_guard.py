@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from dspark_plugin.scheduler import Controller, Outcome, Plan, StepShape
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler import Controller, Options, Outcome, Plan, StepShape
 
 logger = logging.getLogger(__name__)
 
@@ -11,7 +14,7 @@ Watchers = dict[str, Callable[[Outcome], None]]
 
 
 class GuardedController:
-    """Each error is counted, and the first is logged."""
+    """All that an adapter asks of the controller. Each error is counted, and the first is logged."""
 
     def __init__(self, controller: Controller, watchers: Watchers | None = None) -> None:
         """`watchers` are shown each outcome after the controller."""
@@ -19,6 +22,16 @@ class GuardedController:
         self.watchers = watchers or {}
         self.errors = self._taken = 0
         self._blind = self._logged = False
+
+    @property
+    def options(self) -> Options:
+        return self.controller.options
+
+    @property
+    def calibrations(self) -> tuple[NDArray[np.floating], NDArray[np.floating] | None]:
+        """The drafter's table, and that of copies if the launch has them. Both are stored, so this cannot fail."""
+        sources = self.controller.sources
+        return sources.drafter.calibration.table, sources.copies.calibration.table if sources.copies else None
 
     def plan(self, shape: StepShape) -> Plan | None:
         """None stands for stock behaviour: verify every draft."""
@@ -32,6 +45,25 @@ class GuardedController:
             self._note_error()
             return None
         return plan
+
+    def shifts(self, shape: StepShape, plan: Plan | None) -> NDArray[np.floating] | None:
+        """[anchors, 2]: each request's log-odds for its drafts and its copy. None if the device is to add none."""
+        if plan is None or not (plan.reach or (plan.draft and plan.length is None)):
+            return None
+        try:
+            return self.controller.sources.shifts(shape.ids, shape.each_context)
+        except Exception:
+            self._note_error()
+            return None
+
+    def steer(self, options: Options) -> bool:
+        """Returns whether the controller took them."""
+        try:
+            self.controller.steer(options)
+        except Exception:
+            self._note_error()
+            return False
+        return True
 
     def observe(self, outcome: Outcome) -> None:
         self._blind = True  # a controller that cannot observe would go on with what it last knew

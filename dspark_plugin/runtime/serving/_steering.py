@@ -29,24 +29,25 @@ class Steering:
 
     def __init__(self, guard: GuardedController, block_size: int, *, lockstep: bool, can_cap: bool) -> None:
         self._guard, self._block_size, self._lockstep, self._can_cap = guard, block_size, lockstep, can_cap
-        self._launched = guard.controller.options
+        self._launched = guard.options
 
     def __call__(self, changes: Mapping[str, Any], apply: bool) -> Reply:
         """Without `apply` it only checks, so that every rank can agree before any changes."""
-        controller = self._guard.controller
+        before = self._guard.options
         try:
-            options = self._checked(controller.options, changes)
+            options = self._checked(before, changes)
         except InputError as error:
             return {"error": str(error)}
         if apply and changes:
-            if options.trace != controller.options.trace:
+            if not self._guard.steer(options):
+                return {"error": "the controller failed to take the change. See the server's log"}
+            if options.trace != before.trace:
                 self._guard.watchers.pop("trace", None)  # its thread still writes what it holds
                 if options.trace:
                     self._guard.watchers["trace"] = TraceWriter(options.trace, self._block_size)
-            controller.steer(options)
             said = ", ".join(f"{name} is {options.model_dump(mode='json')[name]!r}" for name in changes)
             logger.warning("DSpark was steered: %s.", said)
-        now = controller.options
+        now = self._guard.options
         return {"options": now.model_dump(mode="json", include={*STEERABLE}), "gauges": option_gauges(now)}
 
     def _checked(self, present: Options, changes: Mapping[str, Any]) -> Options:
