@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from dspark_plugin.runtime import swapped
@@ -88,6 +89,20 @@ def plan_graphs_as_stock(manager: Any) -> None:
     for table in (manager._candidates, manager._decode_descs, manager._capture_descs):
         table.clear()
     manager._init_candidates()
+
+
+def fit_inputs_to_graph(
+    original: Callable[..., Any], runner: Any, step: Any, requests: Any, graph: Any, *rest: Any, **kwargs: Any
+) -> Any:
+    """Build a replay's attention metadata for the query length that its graph was captured with.
+
+    vLLM builds it for the batch's longest query, which in a plain or trimmed step is shorter. FlashAttention 3 lays
+    out its schedule by that length, and the captured kernel would misread it.
+    """
+    batch = original(runner, step, requests, graph, *rest, **kwargs)
+    if graph.cg_mode is CUDAGraphMode.FULL and not graph.uniform_token_count and launch_of(runner.vllm_config):
+        batch.max_query_len = graph.max_query_len or graph.num_tokens  # the second is a graph that takes prefills too
+    return batch
 
 
 def note_replay(original: Callable[..., Any], manager: Any, desc: Any) -> Any:

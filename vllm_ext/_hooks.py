@@ -85,7 +85,13 @@ HOOKS = (
         "cudagraph_capture_sizes decode_cudagraph_capture_request_sizes max_decode_cudagraph_capture_requests",
     ),
     Hook(f"{_GRAPHS}:decode_cudagraph_capture_shapes", "sizes query_lens max_tokens"),
-    Hook(f"{_GRAPHS}:BatchExecutionDescriptor", "uniform_token_count num_reqs"),
+    Hook(f"{_GRAPHS}:BatchExecutionDescriptor", "cg_mode uniform_token_count num_reqs num_tokens max_query_len"),
+    Hook(
+        f"{_RUNNER}.prepare_inputs",
+        "scheduler_output batch_req_state batch_desc",
+        "vllm_ext._graphs:fit_inputs_to_graph",
+    ),
+    Hook(f"{_GPU}.input_batch:InputBatch", "max_query_len"),
     Hook(
         f"{_GRAPHS}:CudaGraphManager",
         "graphs varlen_decode max_num_reqs needs_capture captured_token_counts "

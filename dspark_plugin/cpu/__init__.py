@@ -4,5 +4,6 @@ from ._attention import Group, Span, bits, group_spans
 from ._graph import Graph, capture, capturing, kernel, kernel_with_result
 from ._layers import argmax, rms_norm, rotate_
 from ._linear import PackedLinear
+from ._metadata import MetadataCheck
 from ._paged import paged_attention, store_in_pages
 from ._triton import prepare_interpreter

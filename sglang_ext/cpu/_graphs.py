@@ -18,6 +18,9 @@ _RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
 _ATTENTION = "sglang.srt.layers.attention"
 _KERNELS = "sglang.kernels.ops.attention"
 _GPU_ATTENTION = "sglang_ext.cpu._gpu_attention"
+_METADATA = "sglang_ext.cpu._metadata"
+_FLASH = f"{_ATTENTION}.flashattention_backend:FlashAttentionBackend"
+_TRITON = f"{_ATTENTION}.triton_backend:TritonAttnBackend"
 
 GRAPH_HOOKS = (
     Hook(
@@ -41,10 +44,7 @@ GRAPH_HOOKS = (
     # The attention back ends keep their metadata, and lose only their kernels.
     Hook(f"{_ATTENTION}.attention_registry:get_device_capability", wrapper=f"{_GPU_ATTENTION}:hopper"),
     Hook(f"{_ATTENTION}.flashattention_backend:get_device_capability", wrapper=f"{_GPU_ATTENTION}:hopper"),
-    Hook(
-        f"{_ATTENTION}.flashattention_backend:FlashAttentionBackend._init_flash_attention_functions",
-        wrapper=f"{_GPU_ATTENTION}:bind_flash_attention",
-    ),
+    Hook(f"{_FLASH}._init_flash_attention_functions", wrapper=f"{_GPU_ATTENTION}:bind_flash_attention"),
     Hook(
         f"{_ATTENTION}.flashattention_backend:normal_decode_set_metadata",
         "cache_seqlens_int32 cu_seqlens_k page_table req_to_token req_pool_indices max_seq_pages seq_lens "
@@ -62,6 +62,11 @@ GRAPH_HOOKS = (
         "q k_buffer v_buffer o kv_indptr kv_indices attn_logits attn_lse num_kv_splits max_kv_splits sm_scale",
         f"{_GPU_ATTENTION}:triton_decode",
     ),
+    # Each replay checks that its metadata fits what the graph's kernels were given.
+    Hook(f"{_FLASH}.init_forward_metadata_out_graph", "forward_batch", f"{_METADATA}:note_flash_attention"),
+    Hook(f"{_TRITON}.init_forward_metadata_out_graph", "forward_batch", f"{_METADATA}:note_triton"),
+    Hook(f"{_FLASH}.init_forward_metadata_in_graph", "forward_batch", f"{_METADATA}:check_in_graph"),
+    Hook(f"{_TRITON}.init_forward_metadata_in_graph", "forward_batch", f"{_METADATA}:check_in_graph"),
 )
 
 

@@ -12,6 +12,7 @@ import torch
 from dspark_plugin.cpu._graph import CaptureError, Graph, capture, kernel, kernel_with_result
 from dspark_plugin.cpu._layers import rms_norm
 from dspark_plugin.cpu._linear import PackedLinear
+from dspark_plugin.cpu._metadata import MetadataCheck, ReplayError
 from dspark_plugin.cpu._paged import paged_attention, store_in_pages
 from tests.graph_rules import HOST_READS, RULES, a_read_on_the_host_aborts_the_capture, captured
 from tests.support import CLEAN_ENV, ROOT
@@ -31,6 +32,23 @@ def test_it_keeps_a_graphs_rules(rule, either_mode):
 @pytest.mark.parametrize("read", HOST_READS)
 def test_a_read_on_the_host_aborts_the_capture(read, either_mode):
     a_read_on_the_host_aborts_the_capture(read, "cpu")
+
+
+def test_a_replay_fails_with_attention_metadata_that_its_capture_was_not_given():
+    check, graph, lengths = MetadataCheck(), Graph(), torch.ones(4)
+    metadata = {"splits": 2, "lengths": lengths[:2]}
+    check.note(metadata)
+    with capture(graph):
+        check.launch()
+    check.note(metadata | {"lengths": lengths.add_(1)[:2]})
+    graph.replay()
+    for name, value in [("splits", 1), ("lengths", lengths[:3]), ("lengths", lengths[:2].clone()), ("mask", lengths)]:
+        check.note(metadata | {name: value})
+        with pytest.raises(ReplayError, match=f"graph: {name} is"):
+            graph.replay()
+    check.note(metadata | {"splits": 1})
+    check.launch()  # an eager pass uses it, so it is not the next replay's
+    graph.replay()
 
 
 def test_a_replay_waits_for_a_rank_that_is_late():

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from vllm import SamplingParams
 
 from dspark_plugin.cpu._graph import CaptureError, Graph
+from dspark_plugin.cpu._metadata import ReplayError
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Plan
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
@@ -127,13 +128,31 @@ def test_the_counter_counts_the_replays_of_the_targets_graphs(spec, more, replay
     assert bool(of_the_target) == (not more)
 
 
-@pytest.mark.parametrize("spec", [None, speculation()], ids=["plain", "stock DSpark"])
+@pytest.mark.parametrize(
+    "spec",
+    [None, speculation(), speculation(enable_adaptive_verification=True)],
+    ids=["plain", "stock DSpark", "stock adaptive"],
+)
 def test_the_stand_in_serves_the_stock_engine(spec, replays):
     with engine(spec, env={"DSPARK_PLUGIN": "off"}, **GRAPHS) as vllm:
         assert at(3, vllm) == OUTPUTS
         targets = set(vllm.runner.cudagraph_manager.graphs.values())
     assert targets & replays.keys()
     assert bool(replays.keys() - targets) == bool(spec), "the drafter's"
+
+
+@pytest.mark.every_release
+def test_attention_metadata_is_built_for_the_graph_that_a_step_replays(steep, plain_every_third_step, monkeypatch):
+    with engine(speculation(options=steep), async_scheduling=False) as vllm:
+        with counted() as count:
+            assert vllm.generate(PROMPTS[:3]) == OUTPUTS[:3]
+        assert count["replayed_steps"] == count["steps"] > 0 < count["plain_rounds"]
+        # The control: left to itself, vLLM builds a plain step's metadata for queries of one token.
+        runner = type(vllm.runner)
+        monkeypatch.setattr(runner, "prepare_inputs", runner.prepare_inputs.__wrapped__)
+        vllm.controller.plan = lambda shape: Plan(budget=0, length=0, draft=False)
+        with pytest.raises(ReplayError, match="max_query_len is 1, and was over 8 at capture"):
+            vllm.generate(PROMPTS[:1])
 
 
 def confidences_are_deepspecs(vllm, monkeypatch):

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ from vllm.v1.attention.backends import triton_attn
 from vllm.v1.worker.cpu import shm
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from dspark_plugin.cpu import Graph, capture, kernel, paged_attention, store_in_pages
+from dspark_plugin.cpu import Graph, MetadataCheck, capture, kernel, paged_attention, store_in_pages
 
 _shrink, _expand, _expand_slice = map(kernel, (bgmv_shrink, bgmv_expand, bgmv_expand_slice))
 
@@ -37,6 +38,34 @@ def prepare_capture() -> None:
     # vLLM's own would ready a GPU's communicator and streams.
     cudagraph_utils.graph_capture = lambda device, stream=None: nullcontext(SimpleNamespace(stream=stream))
     triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = _attend, _store
+    builder, attention = triton_attn.TritonAttentionMetadataBuilder, triton_attn.TritonAttentionImpl
+    builder.build = functools.partialmethod(_build_and_note, builder.build)
+    attention.forward = functools.partialmethod(_check_and_attend, attention.forward)
+
+
+def _build_and_note(builder: Any, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    metadata = build(builder, *args, **kwargs)
+    frozen = vars(metadata) | {"max_query_len": _query_class(metadata.max_query_len)}
+    del frozen["max_seq_len"]  # a graph is captured for the longest context, and serves any shorter one
+    metadata.check = vars(builder).setdefault("check", MetadataCheck())
+    metadata.check.note(frozen)
+    return metadata
+
+
+def _query_class(length: int) -> str:
+    """The lengths that a GPU's kernels treat alike.
+
+    At 1, FlashAttention 3 may drop the causal mask and lay out its schedule without it. Past 8, it takes a larger tile
+    for the usual ratios of heads, and Triton's kernel stops splitting the context.
+    """
+    return "1" if length == 1 else "2 to 8" if length <= 8 else "over 8"
+
+
+def _check_and_attend(attention: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    _layer, _query, _key, _value, _kv_cache, metadata, *_ = args
+    if metadata is not None:  # a memory-profiling run has none
+        metadata.check.launch()
+    return forward(attention, *args, **kwargs)
 
 
 def _attend(
