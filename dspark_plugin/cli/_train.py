@@ -48,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--temperature", type=temperature, help="default 0.7")
     group.add_argument("--max-new-tokens", type=count(2**16), help="default 256")
     group.add_argument("--answers-per-prompt", type=count(10**4), help="as time allows; default 4")
+    group.add_argument(
+        "--keep-answers",
+        action=argparse.BooleanOptionalAction,
+        help="keep the run's copy of the prompts and answers when it ends; by default that is deleted",
+    )
 
     group = parser.add_argument_group("steps")
     group.add_argument("--batch-size", type=count(2**16), help="answers in a step, over all processes; default 8")
@@ -68,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}
     recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
     options = {"url": args.url, "dtype": args.dtype, "device": args.device, "cache_gb": args.cache_gb}
-    options["embeddings"] = not args.no_embeddings
+    options |= {"embeddings": not args.no_embeddings, "keep_answers": args.keep_answers}
     facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), **options)
     if facts is None:
         return 0

@@ -66,9 +66,13 @@ def holders(folder, prompts):
     return [path for path, content in files.items() if any(trace in content for trace in traces)]
 
 
+def private_folder(folder):
+    run = json.loads((folder / "training/run.json").read_text())
+    return Path(os.environ["XDG_STATE_HOME"], "dspark-plugin/training", run["id"])
+
+
 def check_prompts_stay_private(folder):
-    private = Path(os.environ["XDG_STATE_HOME"], "dspark-plugin/training")
-    private /= json.loads((folder / "training/run.json").read_text())["id"]
+    private = private_folder(folder)
     tokenizer = AutoTokenizer.from_pretrained(QWEN3)
     prompts = [tokens_of(tokenizer, prompt, 0) for prompt in read_prompts(folder.parent / "prompts.json")]
     assert holders(folder, prompts) == [] != holders(private, prompts)
@@ -77,13 +81,14 @@ def check_prompts_stay_private(folder):
 
 
 def test_it_learns_and_leaves_a_calibrated_checkpoint_in_deepspecs_format(train, tmp_path):
-    facts = train("d", "--steps=40", "--anchors=24", "--max-new-tokens=72", "--device=cpu")
+    facts = train("d", "--steps=40", "--anchors=24", "--max-new-tokens=72", "--device=cpu", "--keep-answers")
     folder, theirs = tmp_path / "d", PAIRS / "qwen3/drafter-markov"
     assert accepted_length(folder) > 1.3 * accepted_length(PAIRS / "qwen3/drafter-weak")
     assert load_file(folder / "model.safetensors").keys() == load_file(theirs / "model.safetensors").keys()
     assert load_calibration(folder / "calibration.json", 7).bias != (0,) * 7
     assert facts["held_out"]["prompts"] > 0
     assert facts["target_revision"] in (folder / "README.md").read_text()
+    assert "Weights can memorise" in (folder / "README.md").read_text()
     assert b"loss/l1" in next(folder.glob("training/logs/events.*")).read_bytes()
     check_prompts_stay_private(folder)
     assert main(["doctor", f"--target={QWEN3}", f"--drafter={folder}"]) == 0
@@ -141,7 +146,7 @@ def test_fine_tuning_keeps_another_dialect(train, tmp_path):
 
 
 def test_a_run_that_is_killed_and_resumed_ends_where_an_unbroken_one_does(arguments, train, tmp_path, capsys):
-    flags = "--steps=24", *SHORT
+    flags = "--steps=24", *SHORT, "--keep-answers"
     program = f"""
 import os, sys, torch
 from dspark_plugin.cli import main
@@ -191,10 +196,36 @@ def test_a_stored_run_of_each_version_resumes_and_its_data_is_private(version, t
     monkeypatch.chdir(ROOT)
     [answers] = (path.read_bytes() for path in stored.rglob("*.npy"))
     flags = f"--prompts={stored / 'prompts.json'}", f"--out={stored / 'out'}", "--steps=2", "--max-new-tokens=8"
-    assert main(["train", f"--target={QWEN3.relative_to(ROOT)}", *flags, "--device=cpu"]) == 0
+    assert main(["train", f"--target={QWEN3.relative_to(ROOT)}", *flags, "--device=cpu", "--keep-answers"]) == 0
     private = check_prompts_stay_private(stored / "out")
     assert (private / "answers/0.npy").read_bytes() == answers
     assert str(private) in capsys.readouterr().err
+
+
+def test_a_finished_runs_prompts_are_deleted_unless_it_was_asked_to_keep_them(train, tmp_path):
+    flags, folder = ("--steps=1", *SHORT), tmp_path / "d"
+    facts = train("d", *flags, "--keep-answers")
+    assert train("d", *flags) == facts, "the choice is remembered"
+    private, weights = check_prompts_stay_private(folder), (folder / "model.safetensors").read_bytes()
+    train("longer", *flags, f"--init={folder}")
+    assert not private_folder(tmp_path / "longer").exists()
+    assert check_prompts_stay_private(folder), "another run's are left alone"
+    assert train("d", *flags, "--no-keep-answers") == facts == train("d", *flags)
+    assert not private.exists()
+    assert (folder / "model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_that_an_earlier_release_finished_opens_and_loses_its_prompts(version, tmp_path, monkeypatch, capsys):
+    stored = shutil.copytree(ROOT / f"tests/data/formats/training-{version}", tmp_path / "stored")
+    run, facts = stored / "out/training/run.json", {"steps": 2, "served_by": "vLLM", "held_out": None}
+    run.write_text(json.dumps(json.loads(run.read_text()) | {"finished": True}))
+    run.with_name("summary.json").write_text(json.dumps(facts))
+    monkeypatch.setenv("XDG_STATE_HOME", str(stored / "state"))
+    flags = f"--prompts={stored / 'prompts.json'}", f"--out={stored / 'out'}", "--steps=2", "--max-new-tokens=8"
+    assert main(["train", f"--target={QWEN3.relative_to(ROOT)}", *flags, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == facts
+    assert not list(stored.rglob("*.npy"))
 
 
 def test_a_folder_that_would_hold_the_private_one_is_refused(arguments, tmp_path, monkeypatch, capsys):
@@ -261,7 +292,8 @@ def test_it_overwrites_neither_a_model_nor_another_run(arguments, train, tmp_pat
     assert "would be overwritten" in capsys.readouterr().err
     first = train("d", "--steps=1", *SHORT)
     assert main(arguments("d", "--steps=2", *SHORT)) == 2
-    assert "another --steps" in capsys.readouterr().err
+    assert "another --steps" in (said := capsys.readouterr().err)
+    assert f"--init {tmp_path / 'd'}" in said
     assert train("d", "--steps=1", *SHORT) == first
 
 

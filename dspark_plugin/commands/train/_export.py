@@ -17,6 +17,11 @@ from dspark_plugin.drafter import Description, describe_config
 from dspark_plugin.drafter.model import padded_heads
 from dspark_plugin.support import write_bytes, write_object
 
+_MAY_MEMORISE = (
+    "These weights were trained on prompts and on the target's answers to them. Weights can memorise such text and "
+    "give parts of it away, so share this drafter only with those who may read those prompts and answers."
+)
+
 
 def save_drafter(
     folder: Path, student: Student, config: dict[str, Any], recipe: Recipe, *, embeddings: bool
@@ -100,5 +105,6 @@ def save_card(folder: Path, description: Description, facts: dict[str, Any], opt
             "|---|---|",
         ),
         *(f"| {name} | {value} |" for name, value in rows.items()),
+        *("", _MAY_MEMORISE),
     ]
     write_bytes(folder / "README.md", "\n".join([*lines, ""]).encode(errors="replace"))

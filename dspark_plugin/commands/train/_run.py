@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from dspark_plugin.commands.train._held_out import calibrate_saved, compare_with
 from dspark_plugin.commands.train._loop import Loop
 from dspark_plugin.commands.train._ranks import joined
 from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_token
-from dspark_plugin.commands.train._store import Clock, Corpus, Store
+from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store
 from dspark_plugin.commands.train._teacher import Teacher
 from dspark_plugin.decoding import Prompt, Target
 from dspark_plugin.drafter import Checkpoint, describe_config
@@ -37,9 +37,13 @@ def train(
     device: str,
     embeddings: bool,
     cache_gb: float,
+    keep_answers: bool | None,
     clock: Clock,
 ) -> dict[str, Any] | None:
-    """What the model card says, on the first rank. `clock` has run since this start."""
+    """What the model card says, on the first rank. `clock` has run since this start.
+
+    Where `keep_answers` is None, the choice of the run's earlier starts holds.
+    """
     run = (store := Store(folder)).open(recipe)
     if recipe.init and (flags := recipe.shape_flags):
         raise InputError(f"{flags[0]} cannot change the drafter that --init names. Leave one of them out")
@@ -47,12 +51,19 @@ def train(
         say = progress if ranks.first else lambda message: None
         run.id = ranks.agreed(run.id)
         store.attach(run)
+        if ranks.first and keep_answers not in (None, run.keep_answers):
+            run.keep_answers = bool(keep_answers)
+            store.update(run)
         if ranks.agreed(ranks.first and store.move_data_out(run)):
             say(f"Moved your prompts and their answers out of {store.folder}")
-        say(f"Your prompts and their answers are kept in {store.private}, which you may delete once the run has ended")
         if run.finished:
+            if not ranks.first:
+                return None
             say(f"{store.folder} is already trained")
-            return read_object(store.summary) if ranks.first else None
+            _clear_up(run, store, say)  # an earlier release, or a start that was killed, may have left them
+            return read_object(store.summary)
+        how_long = "" if run.keep_answers else " until the run finishes"
+        say(f"Your prompts and their answers are kept in {store.private}{how_long}")
         if recipe.batch_size < ranks.size:
             raise InputError(f"--batch-size counts all processes, so it must be at least {ranks.size}")
         target = Target(recipe.target, dtype=dtype, device=ranks.device, revision=recipe.target_revision)
@@ -100,8 +111,20 @@ def train(
     )
     write_object(store.summary, facts)
     store.save(run.model_copy(update={"finished": True}))
-    store.drop_state()
+    _clear_up(run, store, say)
     return facts
+
+
+def _clear_up(run: Run, store: Store, say: Callable[[str], None]) -> None:
+    """Call only once the run is saved as finished, since it cannot be resumed without its answers."""
+    if not store.private.exists():
+        return
+    if run.keep_answers:
+        store.drop_state()
+        say(f"Your prompts and their answers stay in {store.private}, as --keep-answers asks")
+    else:
+        store.delete_private()
+        say(f"Deleted this run's copy of your prompts and their answers, in {store.private}")
 
 
 def _config(recipe: Recipe, target: Target) -> dict[str, Any]:

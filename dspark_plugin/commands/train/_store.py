@@ -1,4 +1,4 @@
-"""A run's own files. Its folder is for sharing, so the answers and the optimiser are kept in a private one."""
+"""A run's own files. Its folder is copied to servers, so the answers and the optimiser are kept in a private one."""
 
 import io
 import os
@@ -19,6 +19,7 @@ from dspark_plugin.support import (
     InputError,
     make_folder,
     read_object,
+    remove_stale_parts,
     validate,
     without_header,
     write_bytes,
@@ -43,6 +44,8 @@ class Run(BaseModel):
     seconds: float = 0.0
     """Spent before the first step."""
     finished: bool = False
+    keep_answers: bool = False
+    """Whether its private folder stays once it has finished."""
 
 
 class Store:
@@ -69,10 +72,12 @@ class Store:
             Run, without_header(read_object(self._run), self._run, format=_FORMAT, version=_VERSION), self._run
         )
         if changed := [name for name, value in recipe if value != getattr(run.recipe, name)]:
-            raise InputError(
-                f"{self.folder} holds a run with another {', '.join(map(flag, changed))}. Repeat its command to resume "
-                f"it ({self._run} has its options), or name a new folder"
+            fix = (
+                f"It has finished. Name a new folder, and to train this drafter further, add --init {self.folder}"
+                if run.finished
+                else f"Repeat its command to resume it ({self._run} has its options), or name a new folder"
             )
+            raise InputError(f"{self.folder} holds a run with another {', '.join(map(flag, changed))}. {fix}")
         return run
 
     def attach(self, run: Run) -> None:
@@ -111,6 +116,11 @@ class Store:
             make_folder(self._own) / self._run.name, {"format": _FORMAT, "version": _VERSION, **run.model_dump()}
         )
 
+    def update(self, run: Run) -> None:
+        """Save a run that has been saved before. A new one leaves nothing behind until its work starts."""
+        if self._run.exists():
+            self.save(run)
+
     def shards(self) -> list[int]:
         return sorted(int(path.stem) for path in self.private.glob("answers/[0-9]*.npy"))
 
@@ -137,8 +147,6 @@ class Store:
             torch.save(state, file)
 
     def load_state(self) -> dict[str, Any] | None:
-        for partial in self.private.glob(".state.pt.*.partial"):  # of a run that was killed while it saved
-            partial.unlink(missing_ok=True)
         try:
             return torch.load(self._state, map_location="cpu", weights_only=True) if self._state.exists() else None
         except Exception as error:  # torch raises many kinds for a damaged file
@@ -149,6 +157,16 @@ class Store:
 
     def drop_state(self) -> None:
         self._state.unlink(missing_ok=True)
+        remove_stale_parts(self._state)
+
+    def delete_private(self) -> None:
+        try:
+            shutil.rmtree(self.private)
+        except OSError as error:
+            raise InputError(
+                f"{self.folder} is trained, but its prompts and answers in {self.private} cannot be deleted "
+                f"({error.strerror or error}). Delete that folder yourself"
+            ) from None
 
 
 class Corpus:
