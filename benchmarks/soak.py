@@ -3,7 +3,8 @@
     python -m benchmarks.soak --engine E [--target T --drafter D --prompts FILE] [--minutes 10]
 
 Run it in that engine's environment. The plugin's memory is what Python and NumPy hold from its code, by tracemalloc.
-A tensor shows there by its handle. The server's as a whole also grows as its KV cache and allocators fill.
+A tensor shows there by its handle. The server's as a whole also grows as its KV cache and allocators fill, and with
+tracemalloc's own tables. So stock DSpark then serves the same load as a control, read after as many requests.
 """
 
 import argparse
@@ -14,10 +15,13 @@ import re
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +32,9 @@ from dspark_plugin.commands import EngineCommand
 from dspark_plugin.commands.audit import Client
 from dspark_plugin.drafter import DRAFTER, TARGET
 from dspark_plugin.support.prompts import PROMPTS, Prompt, read_prompts
-from dspark_plugin.support.servers import EngineServer
+from dspark_plugin.support.servers import EngineServer, engine_server
 
-_USERS, _SECONDS_PER_LOAD = 12, 20
+_USERS, _REQUESTS_PER_LOAD = 12, 50
 _MOST_GROWTH_KIB = 128
 _SCHEMA = {"type": "object", "properties": {"age": {"enum": [3, 41]}}, "required": ["age"]}
 KINDS: dict[str, dict[str, Any]] = {
@@ -57,21 +61,35 @@ def stream(server: EngineServer, body: dict[str, Any], *, cancel_after: int | No
     return ended == body.get("n", 1)
 
 
-def user(number: int, server: EngineServer, model: str, prompts: list[list[int]], until: float) -> Counter[str]:
-    """The number of users at work changes every so often, from one to all."""
-    rng, tally = random.Random(number), Counter[str]()
-    while (now := time.monotonic()) < until:
-        if number >= random.Random(now // _SECONDS_PER_LOAD).choice([1, _USERS // 3, _USERS]):
-            time.sleep(0.5)
-            continue
-        kind = rng.choice(list(KINDS))
-        body = {"model": model, "prompt": rng.choice(prompts), "max_tokens": rng.randint(1, 96), **KINDS[kind]}
+@contextmanager
+def mixed_load(server: EngineServer, texts: Sequence[Prompt]) -> Iterator[list[str]]:
+    """The kind of each request that has ended so far. The users at work change every so many, from one to all."""
+    client, served, over = Client.connect(server.url), list[str](), threading.Event()
+    prompts = [client.encode(text) for text in texts[:64]]
+
+    def user(number: int) -> None:
+        rng = random.Random(number)
+        while not over.is_set():
+            if number >= random.Random(len(served) // _REQUESTS_PER_LOAD).choice([1, _USERS // 3, _USERS]):
+                time.sleep(0.5)
+                continue
+            kind = rng.choice(list(KINDS))
+            body = {"model": client.model, "prompt": rng.choice(prompts), "max_tokens": rng.randint(1, 96)}
+            cancel_after = rng.randrange(6) if kind == "cancelled" else None
+            try:
+                whole = stream(server, body | KINDS[kind], cancel_after=cancel_after)
+            except (httpx.HTTPError, KeyError):
+                whole = False
+            served.append(kind if whole else "LOST")
+
+    with ThreadPoolExecutor(_USERS) as pool:
+        users = [pool.submit(user, number) for number in range(_USERS)]
         try:
-            whole = stream(server, body, cancel_after=rng.randrange(6) if kind == "cancelled" else None)
-        except (httpx.HTTPError, KeyError):
-            whole = False
-        tally[kind if whole else "LOST"] += 1
-    return tally
+            yield served
+        finally:
+            over.set()
+    for each in users:
+        each.result()
 
 
 def memory_mib(server: EngineServer) -> float:
@@ -91,39 +109,70 @@ def main() -> int:
     args = parser.parse_args()
     texts = read_prompts(args.prompts) if args.prompts else [text for _, text in PROMPTS]
     launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter)
+    with _traced_server(launch, args.engine_arguments, plugin="on") as (server, readings):
+        with mixed_load(server, texts) as served:
+            tenths = [_read(server, served, readings / str(tenth), seconds=6 * args.minutes) for tenth in range(10)]
+        passed = _report(server, Counter(served), readings)
+    _print_memory("With the plugin", tenths)
+    with _traced_server(launch, args.engine_arguments, plugin="off") as (server, readings):
+        with mixed_load(server, texts) as served:
+            control = [
+                _read(server, served, readings / str(tenth), requests=reading.requests)
+                for tenth, reading in enumerate(tenths)
+            ]
+        print(f"Stock DSpark lost {served.count('LOST')} of {len(served)} requests")
+    _print_memory("Stock DSpark", control)
+    return int(not passed)
+
+
+@contextmanager
+def _traced_server(launch: EngineCommand, flags: Sequence[str], *, plugin: str) -> Iterator[tuple[EngineServer, Path]]:
+    """The server, and the folder in which its processes note their memory."""
+    from huggingface_hub.constants import HF_HOME
+
+    path = [str(Path(__file__).with_name("traced")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    arguments = [*launch.serving(max_requests=_USERS, max_length=512), *launch.speculation(launch.block_size), *flags]
     with tempfile.TemporaryDirectory() as folder:
-        from huggingface_hub.constants import HF_HOME
-
-        path = [str(Path(__file__).with_name("traced")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        os.environ.update(
-            HF_HOME=HF_HOME, XDG_CACHE_HOME=folder, SOAK_READINGS=folder, PYTHONPATH=os.pathsep.join(path)
-        )
-        serving = launch.serve(max_requests=_USERS, max_length=512, more=args.engine_arguments)
-        with serving as (server, _):
-            return _soak(server, texts, args.minutes, Path(folder))
+        env = launch.environment() | {"DSPARK_PLUGIN": plugin, "PYTHONPATH": os.pathsep.join(path)}
+        env |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": folder, "SOAK_READINGS": folder}
+        with engine_server(launch.engine, arguments, env=env) as server:
+            yield server, Path(folder)
 
 
-def _soak(server: EngineServer, texts: Sequence[Prompt], minutes: float, readings: Path) -> int:
-    client, until, whole = Client.connect(server.url), time.monotonic() + 60 * minutes, []
-    prompts = [client.encode(text) for text in texts[:64]]
-    with ThreadPoolExecutor(_USERS) as pool:
-        users = [pool.submit(user, number, server, client.model, prompts, until) for number in range(_USERS)]
-        for tenth in range(10):
-            (readings / str(tenth)).mkdir()
-            time.sleep(6 * minutes)
-            whole.append(memory_mib(server))
-    tally, count = sum((each.result() for each in users), Counter[str]()), server.counters()
+@dataclass(frozen=True)
+class _Reading:
+    requests: int
+    server_mib: float
+
+
+def _read(server: EngineServer, served: list[str], notes: Path, *, seconds: float = 0, requests: int = 0) -> _Reading:
+    """Ask for the processes' notes, and read the whole server once so many seconds and requests have passed."""
+    notes.mkdir()
+    time.sleep(seconds)
+    while len(served) < requests:
+        time.sleep(0.1)
+    return _Reading(len(served), memory_mib(server))
+
+
+def _print_memory(name: str, tenths: Sequence[_Reading]) -> None:
+    growth = tenths[-1].server_mib - tenths[0].server_mib
+    sizes = (f"{reading.requests}: {reading.server_mib:.0f}" for reading in tenths)
+    print(f"{name}, the server's MiB by requests served: {', '.join(sizes)} ({growth:+.0f})", flush=True)
+
+
+def _report(server: EngineServer, tally: Counter[str], readings: Path) -> bool:
+    """Whether the plugin passed."""
+    count = server.counters()
     ours = [sum(int(file.read_text()) for file in (readings / str(tenth)).iterdir()) / 1024 for tenth in range(1, 10)]
     growth = statistics.median(ours[-3:]) - statistics.median(ours[2:5])
     print(f"Requests: {dict(tally)}; {tally['LOST']} of {tally.total()} lost")
     print({name: count[f"dspark_{name}_total"] for name in ("steps", "rounds", "plain_rounds", "controller_errors")})
-    print("The server's MiB, after each tenth of the run:", *(f"{size:.0f}" for size in whole))
     print("The plugin's KiB:", *(f"{size:.0f}" for size in ours), f"({growth:+.0f} from the middle to the end)")
     if count["dspark_controller_errors_total"]:
         print(*re.findall(r"(?:controller failed|monitoring failed|short of memory)(?:.*\n){1,30}", server.log()))
     drafted = count["dspark_verified_tokens_total"]  # or nothing of the plugin was tested
     flat = min(ours) > 0 and growth < _MOST_GROWTH_KIB
-    return int(bool(tally["LOST"] or count["dspark_controller_errors_total"] or not (flat and drafted)))
+    return bool(flat and drafted) and not (tally["LOST"] or count["dspark_controller_errors_total"])
 
 
 if __name__ == "__main__":
