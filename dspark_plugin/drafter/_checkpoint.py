@@ -104,7 +104,7 @@ class Checkpoint:
         if self.revision is not None:
             raise InputError(f"{self.name} is on this machine, so it has no revision {self.revision!r}; leave that out")
         path = (self._local.parent if self._local.is_file() else self._local) / filename
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None  # `is_file` raises for a name that is too long
 
     def _download(self, filename: str) -> Path | None:
         if self.name.endswith(".json") or self.name.startswith(("/", ".", "~")):

@@ -22,6 +22,7 @@ Config = Mapping[str, Any]
 _DEEPSPEC_ARCHITECTURES = {"Qwen3DSparkModel", "Gemma4DSparkModel"}
 _SPECFORGE_ARCHITECTURES = {"DSparkDraftModel", "DFlashDraftModel"}
 _REQUIRED: Any = object()
+_MOST_LAYERS = 4096
 
 
 class _Keys:
@@ -41,10 +42,13 @@ class _Keys:
             for name in (key, *aliases)
             if place.get(name) is not None
         ]
+        for name, value in stated:
+            if isinstance(value, list) and len(value) > _MOST_LAYERS:  # each list in a config is of layers
+                raise InputError(f"{name!r} lists {len(value):,} values, where at most {_MOST_LAYERS:,} make sense")
         for name, value in stated[1:]:
             if value != stated[0][1]:
                 raise InputError(
-                    f"{stated[0][0]!r} is {stated[0][1]!r}, but {name!r} is {value!r}; remove the wrong one"
+                    f"{stated[0][0]!r} is {stated[0][1]!r:.60}, but {name!r} is {value!r:.60}; remove the wrong one"
                 )
         if not stated and default is _REQUIRED:
             raise InputError(f"{key!r} is missing")
@@ -236,7 +240,7 @@ def _rope(keys: _Keys) -> dict[str, Any]:
 def _attention(keys: _Keys) -> dict[str, Any]:
     """A sliding layer is causal within the block, and a full one is not, unless the config says otherwise."""
     kinds = keys.typed(list, "layer_types", None) or ["full_attention"] * min(
-        keys.typed(int, "num_hidden_layers"), 4096
+        keys.typed(int, "num_hidden_layers"), _MOST_LAYERS
     )
     kinds = [str(kind).lower() for kind in kinds]
     if unknown := [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dspark_plugin.support import shortened
+
 Severity = Literal["fault", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "note")
 INCONCLUSIVE = "inconclusive"
+_LONGEST_CAUSE = 10_000  # characters, enough for the end of an engine's log
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,9 @@ class Finding:
     """One word for what was looked at."""
     cause: str
     fix: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", shortened(self.cause, _LONGEST_CAUSE))  # it may quote any value of a file
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.fix}."

@@ -1,11 +1,13 @@
 """Files and errors. Nothing here or below knows of DSpark."""
 
-from ._errors import EngineError, InputError, describe
+from ._errors import EngineError, InputError, describe, shortened
 from ._files import (
     MAX_BYTES,
+    check_depth,
     make_folder,
     parse_object,
     read_bytes,
+    read_lines,
     read_object,
     read_text,
     remove_stale_parts,

@@ -6,7 +6,7 @@ import pytest
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support._errors import InputError
-from dspark_plugin.support._files import MAX_BYTES, read_object
+from dspark_plugin.support._files import MAX_BYTES, read_object, write_bytes, writing
 from dspark_plugin.support.prompts._reading import read_prompts
 
 CURVE = {"at": [1, 8], "seconds": [0.01, 0.02]}
@@ -55,6 +55,20 @@ def test_a_missing_file_or_a_folder(tmp_path):
     for path in (tmp_path / "absent.json", tmp_path):
         with pytest.raises(InputError, match="cannot read"):
             read_object(path)
+
+
+def test_a_write_removes_the_parts_of_dead_writers_and_no_others(tmp_path):
+    path, link = tmp_path / "f[1].json", tmp_path / "link"
+    link.symlink_to(path)
+    dead, users_own = (tmp_path / f".{path.name}.{middle}.partial" for middle in ("a" * 32, "mine"))
+    dead.touch()
+    users_own.touch()
+    with writing(link) as slow:
+        assert not dead.exists()
+        write_bytes(path, b"quick")
+        slow.write(b"slow")
+    assert path.read_bytes() == b"slow"
+    assert list(tmp_path.glob(".*.partial")) == [users_own]
 
 
 def damaged(rng, value):

@@ -8,6 +8,11 @@ def test_defaults():
     assert (Options.parse({}).policy, Options.parse({"policy": "fixed"}).budget_fraction) == ("auto", 1)
 
 
+def test_only_the_first_few_of_many_bad_options_are_named():
+    with pytest.raises(InputError, match=r"unknown key 'k2' [^;]*; and 1,497 more$"):
+        Options.parse({f"k{number}": 0 for number in range(1500)})
+
+
 def test_a_fraction_alone_selects_fixed():
     assert Options.parse({"budget_fraction": 0.4}).policy == "fixed"
 

@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +16,7 @@ from dspark_plugin.runtime.serving._recording import append, open_trace
 from dspark_plugin.scheduler import Outcome
 from dspark_plugin.scheduler.confidence._trace import Trace, load_recording, load_trace
 from dspark_plugin.support._errors import InputError
-from tests.support import ROOT, eventually
+from tests.support import CLEAN_ENV, ROOT, eventually
 
 FORMATS = ROOT / "tests/data/formats"
 
@@ -102,6 +106,47 @@ def test_at_its_limit_it_keeps_the_latest_rounds_and_says_so_once(path, monkeypa
         assert path.stat().st_size <= 4000
         assert number < 30 or path.stat().st_size > 1700
     assert caplog.text.count("older half is dropped") == 1
+
+
+@pytest.mark.parametrize("then", ["a launch", "another server's rotation"])
+def test_the_part_that_a_kill_during_rotation_leaves_is_removed(then, path, monkeypatch):
+    lines = numbered(*range(60)).lines().encode()
+    append(path, 3, lines)
+    program = f"""
+import os, pathlib
+from dspark_plugin.runtime.serving import _recording
+_recording.MAX_BYTES, os.fsync = 4000, lambda file: os.kill(os.getpid(), 9)
+_recording.append(pathlib.Path({str(path)!r}), 3, {lines!r})
+"""
+    assert subprocess.run([sys.executable, "-c", program], env=CLEAN_ENV, cwd=ROOT).returncode == -signal.SIGKILL
+    assert len(list(path.parent.glob(".*.partial"))) == 1
+    assert numbers_in(path) == list(range(60))
+    monkeypatch.setattr(_recording, "MAX_BYTES", 4000)
+    open_trace(path, 3) if then == "a launch" else append(path, 3, lines)
+    assert not list(path.parent.glob(".*.partial"))
+
+
+def test_reading_takes_little_more_memory_than_the_arrays(path):
+    append(path, 3, numbered(*range(20_000)).lines(copies=[(4, 15, 2)] * 20_000).encode())
+    tracemalloc.start()
+    recording = load_recording(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    arrays = *vars(recording.drafted).values(), *vars(recording.copied).values()
+    arrays += recording.plain_after, recording.beside, recording.matched
+    assert recording.drafted.logits[:, 0].tolist() == list(range(20_000))
+    assert (recording.copied.logits == recording.copied.logits[0]).all()
+    assert peak < 1.3 * sum(array.nbytes for array in arrays)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_only_the_last_line_may_be_unfinished(encoding, path):
+    text = (numbered(*range(3000)).lines() + '\n{"logits": [1.0, \n\n').replace("\n", "\r\n")
+    path.write_bytes(text.encode(encoding))
+    assert numbers_in(path) == list(range(3000))
+    path.write_bytes((text + numbered(0).lines()).encode(encoding))
+    with pytest.raises(InputError, match="line 3002 is not valid JSON"):
+        load_trace(path)
 
 
 def test_servers_that_share_a_file_lose_nothing_while_it_is_moved(path):

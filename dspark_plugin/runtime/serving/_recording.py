@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dspark_plugin.scheduler.confidence import block_size_in, header
-from dspark_plugin.support import InputError, parse_object, write_bytes
+from dspark_plugin.support import InputError, parse_object, remove_stale_parts, write_bytes
 
 MAX_BYTES = 32 * 2**20
 _LONGEST_LINE = 4096
@@ -35,6 +35,7 @@ def append(path: Path, block_size: int, lines: bytes = b"") -> bool:
 
 def open_trace(path: Path, block_size: int) -> None:
     """For a launch, so that a file that cannot be used stops it."""
+    remove_stale_parts(path)
     try:
         append(path, block_size)
     except OSError as error:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from dspark_plugin.runtime.serving._steering import Reply
-from dspark_plugin.support import CONTROL_ROUTE
+from dspark_plugin.support import CONTROL_ROUTE, check_depth
 
 Ask = Callable[[dict[str, Any], bool], Awaitable[list[Reply]]]
 """Calls each rank's `Steering`."""
@@ -37,6 +37,7 @@ def add_route(app: Any, ask: Ask) -> None:
                 return JSONResponse({"error": f"the request is over {_MOST_BYTES} bytes"}, 413)
         try:
             changes = json.loads(body)
+            check_depth(changes)  # a rank parses it again, deeper in its own stack
             json.dumps(changes, ensure_ascii=False).encode()  # half of a surrogate pair is no text
         except (ValueError, RecursionError):
             changes = None

@@ -25,8 +25,8 @@ class Calibration(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    scale: tuple[Positive, ...] = Field(min_length=1)
-    bias: tuple[FiniteFloat, ...]
+    scale: tuple[Positive, ...] = Field(min_length=1, fail_fast=True)
+    bias: tuple[FiniteFloat, ...] = Field(fail_fast=True)
     copies: "Calibration | None" = None
     """The same for the slots of a copy."""
 
@@ -54,7 +54,7 @@ class Calibration(BaseModel):
 
 
 class _SglangTemperatures(BaseModel):
-    temperatures: tuple[Annotated[FiniteFloat, Field(ge=1e-6)], ...] = Field(min_length=1)
+    temperatures: tuple[Annotated[FiniteFloat, Field(ge=1e-6)], ...] = Field(min_length=1, fail_fast=True)
 
 
 def save_calibration(path: Path, calibration: Calibration, sts: Calibration) -> None:

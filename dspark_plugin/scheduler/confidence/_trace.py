@@ -2,7 +2,8 @@
 
 import enum
 import json
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,10 +14,11 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from dspark_plugin.scheduler.confidence._calibration import COPY_SIZE
 from dspark_plugin.scheduler.confidence._copies import copy_logits
-from dspark_plugin.support import InputError, parse_object, read_text, validate, without_header
+from dspark_plugin.support import InputError, parse_object, read_lines, validate, without_header
 
 _FORMAT, _VERSION = "dspark-trace", 2
 _MAX_READ_BYTES = 256 * 2**20
+_COPIES_AT_ONCE = 1024
 
 CopyLabel = tuple[int, int, int]
 """The length of the match, the slots whose fate is known, and those of them that were right."""
@@ -57,14 +59,14 @@ class _CopyRound(BaseModel):
 
 class _Round(_CopyRound):
     source: Literal["drafter"] = "drafter"
-    logits: list[FiniteFloat]
+    logits: list[FiniteFloat] = Field(fail_fast=True)
     verified: NonNegativeInt
     accepted: NonNegativeInt
     copied: _Copy | None = None  # type: ignore[assignment]
 
 
 class _PlainRounds(BaseModel):
-    rounds: PositiveInt
+    rounds: Annotated[int, Field(gt=0, le=2**63)]
 
 
 @dataclass(frozen=True)
@@ -147,16 +149,16 @@ def load_trace(path: Path) -> Trace:
 
 
 def load_recording(path: Path) -> Recording:
-    text = read_text(path, _MAX_READ_BYTES)
-    lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    if lines and not lines[-1][1].rstrip().endswith("}"):  # its server is in the middle of writing it
-        lines.pop()
-    rounds: list[_Round] = []
-    block_size, steps, copies, plain_after = None, [], [], [0]  # the first count is of those before any block
-    for where, line in lines:
-        content, found = parse_object(line, where), None
+    """Each line goes straight into the columns, so a trace takes little more memory than its arrays."""
+    logits, verified, accepted, kinds = array("d"), array("q"), array("q"), array("q")
+    copy_columns = [array("q") for _ in range(5)]  # as they are unpacked below
+    # For each step that drafted: its rounds with a draft, and the plain rounds that followed it.
+    step_rounds, step_plain = array("q"), array("d", [0])
+    block_size, last_step = None, None
+    for where, content in _objects(path):
+        found = None
         if content.get("source") == "none":
-            plain_after[-1] += validate(_PlainRounds, content, where).rounds
+            step_plain[-1] += validate(_PlainRounds, content, where).rounds
         elif content.get("source") == "copy":
             found = validate(_CopyRound, content, where)
         elif "logits" not in content:  # parts may have been joined, so a header can stand anywhere
@@ -166,27 +168,54 @@ def load_recording(path: Path) -> Recording:
             block_size = _same(block_size, len(found.logits), where)
             if not found.accepted <= found.verified <= len(found.logits):
                 raise InputError(f"{where}: a round needs accepted <= verified <= {block_size}")
-            if not rounds or found.step is None or found.step != rounds[-1].step:
-                plain_after.append(0)
-            rounds.append(found)
-            steps.append(len(plain_after) - 1)
+            if found.step is None or found.step != last_step:
+                if step_rounds:  # the first step also gets the plain rounds that came before it
+                    step_plain.append(0)
+                step_rounds.append(0)
+            step_rounds[-1] += 1
+            last_step = found.step
+            logits.extend(found.logits)
+            verified.append(found.verified)
+            accepted.append(found.accepted)
+            kinds.append(Kind[found.kind.upper()])
         if found and (copy := found.copied):
             if copy.accepted > copy.verified:
                 raise InputError(f"{where}: a copy needs accepted <= verified")
-            copies.append((copy.match, copy.verified, copy.accepted, Kind[found.kind.upper()], len(rounds) - 1))
-    if not rounds:
+            slots = COPY_SIZE if copy.match else 0
+            label = copy.match, min(copy.verified, slots), min(copy.accepted, slots)
+            row = *label, Kind[found.kind.upper()], max(len(kinds) - 1, 0)
+            for column, value in zip(copy_columns, row, strict=True):
+                column.append(value)
+    if not kinds:
         raise InputError(f"{path} holds no rounds with a draft. Record some with the 'trace' option of a server")
-    plain_after[1] += plain_after[0]
-    columns = zip(*((r.logits, r.verified, r.accepted, Kind[r.kind.upper()]) for r in rounds), strict=True)
-    matched, known, right, kinds, beside = np.array(copies, np.intp).reshape(-1, 5).T
-    known, right = np.minimum([known, right], COPY_SIZE) * (matched > 0)
+    matched, known, right, copy_kinds, beside = map(np.asarray, copy_columns)
+    plain_shares = np.asarray(step_plain)
+    plain_shares /= step_rounds
     return Recording(
-        Trace(*map(np.array, columns)),
-        np.array(plain_after, dtype=float)[steps] / np.bincount(steps)[steps],
-        Trace(copy_logits(matched, COPY_SIZE), known, right, kinds) if copies else None,
-        np.maximum(beside, 0),
+        Trace(np.asarray(logits).reshape(len(kinds), -1), *map(np.asarray, (verified, accepted, kinds))),
+        np.repeat(plain_shares, step_rounds),
+        Trace(_logits_of_copies(matched), known, right, copy_kinds) if len(matched) else None,
+        beside,
         matched,
     )
+
+
+def _objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each line with where it stands, less a last one that its server is in the middle of writing."""
+    lines, name = read_lines(path, _MAX_READ_BYTES), str(path)
+    for number, line in lines:
+        if line.rstrip().endswith("}") or next(lines, None):  # an unfinished line before another fails to parse
+            where = f"{name}, line {number}"
+            yield where, parse_object(line, where)
+
+
+def _logits_of_copies(matched: NDArray[np.integer]) -> NDArray[np.float64]:
+    """A part at a time, since the formula's intermediate arrays are each as large as its result."""
+    logits = np.empty((len(matched), COPY_SIZE))
+    for start in range(0, len(matched), _COPIES_AT_ONCE):
+        part = slice(start, start + _COPIES_AT_ONCE)
+        logits[part] = copy_logits(matched[part], COPY_SIZE)
+    return logits
 
 
 def _same(block_size: int | None, found: int | None, where: str) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, field_validator
 
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
@@ -19,8 +19,17 @@ logger = logging.getLogger(__name__)
 _FORMAT, _VERSION = "dspark-profile", 2
 _TABLE_REQUESTS, _TABLE_BLOCK_SIZE = 512, 7
 
-Numbers = Annotated[list[FiniteFloat], Field(min_length=1)]
-Sizes = Annotated[tuple[PositiveInt, ...], AfterValidator(lambda sizes: tuple(sorted(set(sizes))))]
+Numbers = Annotated[list[FiniteFloat], Field(min_length=1, fail_fast=True)]
+Sizes = Annotated[
+    tuple[PositiveInt, ...], Field(fail_fast=True), AfterValidator(lambda sizes: tuple(sorted(set(sizes))))
+]
+
+
+class _Points(BaseModel):
+    """A curve's lists, each checked only up to its first bad value."""
+
+    at: list[float] = Field(default=[], fail_fast=True)
+    seconds: list[float] = Field(default=[], fail_fast=True)
 
 
 class Profile(BaseModel):
@@ -51,6 +60,13 @@ class Profile(BaseModel):
     widths: dict[PositiveInt, Sizes] = {}
     draft_requests: PositiveInt | None = None
 
+    @field_validator("requests", "verify", "draft", mode="before")
+    @classmethod
+    def _stop_at_the_first_bad_point(cls, curve: Any) -> Any:
+        if isinstance(curve, dict):
+            _Points.model_validate(curve)
+        return curve
+
     @classmethod
     def of(cls, model: CostModel, **about: Any) -> Self:
         return cls(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model)}, **about)
@@ -70,7 +86,7 @@ class Profile(BaseModel):
 
 class _SglangTokenTable(BaseModel):
     sample_batch_tokens: Numbers
-    sample_steps_per_sec: list[Annotated[FiniteFloat, Field(gt=1e-9)]]
+    sample_steps_per_sec: list[Annotated[FiniteFloat, Field(gt=1e-9)]] = Field(fail_fast=True)
 
 
 class _SglangAdditiveTable(BaseModel):

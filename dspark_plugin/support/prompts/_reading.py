@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dspark_plugin.support._errors import InputError
+from dspark_plugin.support.prompts._limits import Fruitless, Meter
 from dspark_plugin.support.prompts._records import Damaged, rows_of
 from dspark_plugin.support.prompts._rows import Chat, Completion, Empty, Prompt, Unusable, domain_of, prompt_of
 from dspark_plugin.support.prompts._samples import PROMPTS
@@ -21,6 +22,8 @@ Item = TypeVar("Item")
 
 _IN_MEMORY_BYTES = 16 * 2**20
 _MOST_REASONS = 5
+_MOST_EXCESS_UNUSABLE = 100_000
+"""Once the unusable rows outnumber the prompts by this many, the rest of the file is not read."""
 
 
 class View(Sequence[Item]):
@@ -47,7 +50,7 @@ class _Spool:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def add(self, domain: str, prompt: Prompt) -> None:
+    def add(self, prompt: Prompt, domain: str) -> None:
         row = [domain, prompt, getattr(prompt, "options", None), isinstance(prompt, Completion)]
         self._ends.append(self._ends[-1] + self._file.write(json.dumps(row, default=str).encode()))
 
@@ -56,6 +59,27 @@ class _Spool:
             self._file.seek(self._ends[at], os.SEEK_SET)
             domain, prompt, options, is_completion = json.loads(self._file.read(self._ends[at + 1] - self._ends[at]))
         return domain, Completion(prompt) if is_completion else Chat(prompt, options) if options else prompt
+
+
+class _Skipped:
+    """The rows that gave no prompt, by cause."""
+
+    def __init__(self) -> None:
+        self.count = self.unusable = 0
+        self._counts, self._firsts = Counter[str](), dict[str, str]()
+
+    def add(self, where: str, error: Unusable) -> None:
+        reason = str(error) if str(error) in self._counts or len(self._counts) < _MOST_REASONS else "another cause"
+        self._firsts.setdefault(reason, where)
+        self._counts[reason] += 1
+        self.count += 1
+        self.unusable += not isinstance(error, Empty)
+
+    def reasons(self) -> str:
+        return "; ".join(
+            f"{self._firsts[reason]}{f' and {count - 1:,} more' * (count > 1)}: {reason}"
+            for reason, count in self._counts.most_common()
+        )
 
 
 def read_prompts(path: Path | None) -> Sequence[Prompt]:
@@ -67,33 +91,44 @@ def read_domains(path: Path | None) -> Sequence[tuple[str, Prompt]]:
     """Each prompt with its row's `domain` or `category`, or with an empty one. With no file, the samples."""
     if path is None:
         return PROMPTS
-    spool, skipped, firsts, unusable = _Spool(), Counter[str](), dict[str, str](), 0
-    for where, row in rows_of(path):
+    spool, skipped = _Spool(), _Skipped()
+    try:
+        _fill(spool, skipped, path)
+    except Fruitless:
+        raise InputError(
+            f"{path} has a long stretch without a prompt, after {len(spool):,} prompts, so the rest was not read "
+            f"({skipped.reasons() or 'it holds no rows there'}). Is it the right file? If so, take that stretch out"
+        ) from None
+    rows = f"{skipped.count:,} of {skipped.count + len(spool):,} rows"
+    if skipped.unusable > len(spool):
+        raise InputError(f"{path}: {rows} cannot be used ({skipped.reasons()}). Is it the right file?")
+    if not len(spool):
+        raise InputError(f"{path} holds no prompts")
+    if skipped.count:
+        print(f"Skipped {rows} of {path} ({skipped.reasons()}).", file=sys.stderr)
+    return View(len(spool), spool.get)
+
+
+def _fill(spool: _Spool, skipped: _Skipped, path: Path) -> None:
+    meter = Meter(path)
+    for where, row in rows_of(path, meter):
         try:
             if isinstance(row, Damaged):
                 raise Unusable(row.reason)
-            spool.add(domain_of(row), prompt_of(row))
+            spool.add(prompt_of(row), domain_of(row))
+            meter.count_prompt()
         except Unusable as error:
-            reason = str(error) if str(error) in skipped or len(skipped) < _MOST_REASONS else "another cause"
-            firsts.setdefault(reason, where)
-            skipped[reason] += 1
-            unusable += not isinstance(error, Empty)
+            skipped.add(where, error)
+            meter.count_skipped_row()
+            if skipped.unusable > len(spool) + _MOST_EXCESS_UNUSABLE:
+                raise InputError(
+                    f"{path}: {skipped.count:,} of the first {skipped.count + len(spool):,} rows cannot be used "
+                    f"({skipped.reasons()}). Is it the right file? If so, take those rows out"
+                ) from None
         except OSError as error:
             raise InputError(
                 f"cannot keep the prompts of {path}: {error.strerror}. Set TMPDIR to a larger folder"
             ) from None
-    reasons = "; ".join(
-        f"{firsts[reason]}{f' and {count - 1:,} more' * (count > 1)}: {reason}"
-        for reason, count in skipped.most_common()
-    )
-    rows = f"{skipped.total():,} of {skipped.total() + len(spool):,} rows"
-    if unusable > len(spool):
-        raise InputError(f"{path}: {rows} cannot be used ({reasons}). Is it the right file?")
-    if not len(spool):
-        raise InputError(f"{path} holds no prompts")
-    if skipped:
-        print(f"Skipped {rows} of {path} ({reasons}).", file=sys.stderr)
-    return View(len(spool), spool.get)
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dspark_plugin.support._files import check_depth
+from dspark_plugin.support.prompts._limits import MAX_ROW_VALUES, values_in
+
 Fields = dict[str, Any]
 
 _CHATS = ("messages", "conversations", "conversation", "dialog", "chosen")
@@ -97,10 +100,13 @@ def _is_blank(value: Any) -> bool:
 
 def _parsed(value: Any) -> Any:
     """Tables and some logs hold JSON as text."""
+    if not (isinstance(value, str) and value.startswith(("[", "{"))) or values_in(value) > MAX_ROW_VALUES:
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) and value.startswith(("[", "{")) else value
+        check_depth(parsed := json.loads(value))
     except (ValueError, RecursionError):
         return value
+    return parsed
 
 
 def _request(row: Fields) -> Fields | None:
