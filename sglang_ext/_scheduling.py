@@ -4,26 +4,26 @@ Each tensor rank has a scheduler of its own. The first holds the controller and 
 """
 
 import dataclasses
-import logging
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sglang.srt.managers.scheduler_components import batch_result_processor
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import UPKEEP, read_notes
 from dspark_plugin.runtime.monitoring import Exporter, GuardedController, Monitor
-from dspark_plugin.runtime.serving import Steering, declines_drafts
+from dspark_plugin.runtime.serving import Steering
 from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
 from sglang_ext._layout import has_room_for, pads_past_the_context
-from sglang_ext._worker import Step, WorkerSide
-
-logger = logging.getLogger(__name__)
+from sglang_ext._worker import Step, WorkerSide, declining_rows
 
 _PREFILL = dataclasses.replace(UPKEEP, timing=Timing.PREFILL)
 
@@ -41,7 +41,8 @@ class SchedulerSide:
     ) -> None:
         """All but `worker_side` are only on the first rank. Without that one, whole blocks are verified."""
         self.guard, self.worker_side, self._monitor, self.export = guard, worker_side, monitor, export
-        self.steering, self._told_of_opt_out = steering, False
+        self.steering = steering
+        worker._proposer.dspark_worker = worker  # a request may opt out of whole blocks too
         self.max_requests: int | None = None
         self._block_size, self._planner, self._group = worker.gamma, worker._verify_planner, worker._tp_sync._tp_group
         self._table_size = len(Kind) * 2 * self._block_size
@@ -56,7 +57,7 @@ class SchedulerSide:
             return None
         message, plan = np.zeros(5 + self._table_size + requests), Plan(budget=0)
         shifts = copy_calibration = None  # the other ranks take their blocks and lengths from the first
-        declining, kinds = _declining(batch.reqs), _kinds(batch.reqs)
+        declining, kinds = declining_rows(batch.reqs), _kinds(batch.reqs)
         head, table, resting = message[:5], message[5:-requests], message[-requests:]
         if self.guard is not None:
             sampled = float(np.mean(kinds == Kind.SAMPLED))
@@ -119,20 +120,42 @@ class SchedulerSide:
         side.sample = untimed_sample(offered, plan, blocks=blocks, as_planned=not (whole or side.waited))
         return plan, shape
 
-    def observe(self, step: Step | None, result: Any, requests: list[Any]) -> None:
-        """Call once SGLang has waited for the step's tokens, and before the requests take them."""
-        if self._monitor is None:
+    @contextmanager
+    def observing(self, step: Step | None, result: Any, requests: list[Any]) -> Iterator[None]:
+        """Around SGLang's work on a step's result, once the step's tokens are on the host.
+
+        The step is observed when the requests have taken those tokens, and before they are sent. So whoever has an
+        answer finds it in the metrics.
+        """
+        if (monitor := self._monitor) is None:
+            yield
             return
         # The overlap scheduler runs a request one step past its end, which is no round.
         rows = np.flatnonzero([not (request.finished() or request.is_retracted) for request in requests])
+        outcome, send = self._outcome(step, result, requests, rows), batch_result_processor.stream_then_release
+        lengths_before = [(requests[row], len(requests[row].output_ids)) for row in rows]
+
+        @functools.cache
+        def observe_once() -> None:
+            report = monitor.observe(outcome.as_taken(_last_tokens(lengths_before)))
+            if self.export is not None:
+                self.export(report)
+
+        def observe_and_send(*given: Any, **more: Any) -> None:
+            observe_once()
+            send(*given, **more)
+
+        with swapped(batch_result_processor, "stream_then_release", observe_and_send):
+            yield
+        observe_once()
+
+    def _outcome(self, step: Step | None, result: Any, requests: list[Any], rows: NDArray[np.intp]) -> Outcome:
         side, block_size = self.worker_side, self._block_size
         drafted = np.ones(len(rows), bool) if step is None else step.draft & ~step.resting[rows]
         caps = accepted = proposed = np.full(len(rows), step.reach) if step and step.reach else block_size * drafted
-        if step is None and not self._told_of_opt_out and _declining(requests).any():
-            self._told_of_opt_out = True
-            logger.warning("A request asks for no drafts, but this launch verifies only whole blocks. It gets them.")
-        if step is not None and (step.declining.any() or not step.offers):
-            drafted &= (takes := ~step.declining[rows] & step.offers)
+        declining, offers = (declining_rows(requests), True) if step is None else (step.declining, step.offers)
+        if declining.any() or not offers:
+            drafted &= (takes := ~declining[rows] & offers)
             caps = accepted = proposed = proposed * takes
         if proposed.any():
             verified = result.speculative_num_draft_tokens if result.cap_lens is None else result.cap_lens.numpy()[rows]
@@ -159,13 +182,16 @@ class SchedulerSide:
                 step.notes[rows], came, drafted=drafted, looked=~step.declining[rows], block_size=block_size
             )
             outcome = outcome.with_copies(copies)
-        report = self._monitor.observe(outcome)
-        if self.export is not None:
-            self.export(report)
+        return outcome
 
 
-def _declining(requests: list[Any]) -> NDArray[np.bool_]:
-    return np.array([declines_drafts(request.sampling_params.custom_params) for request in requests])
+def _last_tokens(lengths_before: list[tuple[Any, int]]) -> dict[int, int]:
+    """By row, the tokens that each request took which has now ended, or whose output SGLang has dropped."""
+    return {
+        row: (len(request.output_ids) if request.finished_len is None else request.finished_len) - before
+        for row, (request, before) in enumerate(lengths_before)
+        if request.finished() or len(request.output_ids) == before
+    }
 
 
 def _kinds(requests: list[Any]) -> NDArray[np.integer]:
@@ -203,7 +229,8 @@ def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, res
         return original(scheduler, batch, result)
     if result.copy_done is not None and result.accept_lens is not None and result.accept_lens.is_cpu:
         result.copy_done.synchronize()  # SGLang's own first move
-        side.observe(getattr(result, "dspark_step", None), result, batch.reqs)
+        with side.observing(getattr(result, "dspark_step", None), result, batch.reqs):
+            return original(scheduler, batch, result)
     return original(scheduler, batch, result)
 
 

@@ -31,6 +31,7 @@ from dspark_plugin.runtime.device import (
     HostRing,
     StepClock,
 )
+from dspark_plugin.runtime.serving import declines_drafts
 from dspark_plugin.scheduler.cost import StepSample
 from sglang_ext import _drafting
 from sglang_ext._copies import History, with_blocks
@@ -140,6 +141,7 @@ class WorkerSide:
             rested = async_h2d(step.resting.tolist(), dtype=torch.bool, device=given["device"])
         blocks = self._copier(
             self.history.texts(given["batch"]),
+            [self._stop_row(request) for request in given["batch"].reqs],
             (step.copy_calibration, step.kinds, step.shifts[:, 1]) if step.reach else None,
             proposal.draft_block.draft_tokens if step.draft else None,
             confidences,
@@ -153,24 +155,13 @@ class WorkerSide:
             return proposal
         if self.worker._verify_planner.schedules_verify_budget:
             step.confidences = self.agreed(blocks.confidences.contiguous())
-        proposal = self._with_blocks(step, proposal, blocks.tokens, blocks.copied, given)
+        proposal = _with_blocks(self.worker, step, proposal, blocks.tokens, blocks.copied, given)
         return msgspec.structs.replace(proposal, acceptance_features=None) if step.width else proposal
 
-    def voided(self, step: Step, proposal: Any, given: dict[str, Any]) -> Any:
-        """Every request has a block. For one that wants none it is of mask tokens, which rank last and never come."""
-        rows = async_h2d(step.declining.tolist(), dtype=torch.bool, device=given["device"])[:, None]
-        tokens = proposal.draft_block.draft_tokens.masked_fill(rows, self.worker._mask_token_id)
-        if step.confidences is not None:
-            step.confidences = step.confidences.masked_fill(rows, 0)
-        confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(rows, 0)
-        proposal = self._with_blocks(step, proposal, tokens, rows[:, 0], given)
-        return msgspec.structs.replace(proposal, confidence=confidence)
-
-    def _with_blocks(
-        self, step: Step, proposal: Any, tokens: torch.Tensor, copied: torch.Tensor, given: dict[str, Any]
-    ) -> Any:
-        epilogue = None if step.width else self.worker._verify_epilogue
-        return with_blocks(proposal, tokens, copied, epilogue, samples=not given["sampling_info"].facts.all_greedy)
+    def _stop_row(self, request: Any) -> NDArray[np.float32]:
+        if (row := vars(request).get("dspark_stop_row")) is None:
+            row = request.dspark_stop_row = self._copier.stop_row(_stop_tokens(request))
+        return row
 
     def no_proposal(self, length: int, *, bs: int, draft_input: Any, sampling_info: Any, **_: Any) -> Any:
         """A block that no budget goes to. Verification still hands the drafter the target's states."""
@@ -186,6 +177,41 @@ class WorkerSide:
         return DraftProposal(
             draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs] if length else None
         )
+
+
+def _stop_tokens(request: Any) -> list[int | None]:
+    """Under `ignore_eos`, SGLang ignores the request's own stop tokens too."""
+    params, tokenizer = request.sampling_params, request.tokenizer
+    if params.ignore_eos:
+        return []
+    of_tokenizer = [] if tokenizer is None else [tokenizer.eos_token_id, *(tokenizer.additional_stop_token_ids or ())]
+    return [*(request.eos_token_ids or ()), *of_tokenizer, *(params.stop_token_ids or ())]
+
+
+def declining_rows(requests: list[Any]) -> NDArray[np.bool_]:
+    """[requests]: those that have asked for no drafts."""
+    return np.array([declines_drafts(request.sampling_params.custom_params) for request in requests], bool)
+
+
+def _voided(worker: Any, step: Step | None, proposal: Any, declining: NDArray[np.bool_], given: dict[str, Any]) -> Any:
+    """Every request has a block. For one that wants none it is of mask tokens, which rank last and never come."""
+    rows, block = async_h2d(declining.tolist(), dtype=torch.bool, device=given["device"])[:, None], proposal.draft_block
+    if block.vocab_shard is not None:  # a rank has only part of the drafts' law, so each is verified as a copy would be
+        block = msgspec.structs.replace(block, greedy_draft=True, vocab_shard=None)
+        proposal = msgspec.structs.replace(proposal, draft_block=block)
+    tokens = block.draft_tokens.masked_fill(rows, worker._mask_token_id)
+    if step and step.confidences is not None:
+        step.confidences = step.confidences.masked_fill(rows, 0)
+    confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(rows, 0)
+    proposal = _with_blocks(worker, step, proposal, tokens, rows[:, 0], given)
+    return msgspec.structs.replace(proposal, confidence=confidence)
+
+
+def _with_blocks(
+    worker: Any, step: Step | None, proposal: Any, tokens: torch.Tensor, copied: torch.Tensor, given: dict[str, Any]
+) -> Any:
+    epilogue = None if step and step.width else worker._verify_epilogue
+    return with_blocks(proposal, tokens, copied, epilogue, samples=not given["sampling_info"].facts.all_greedy)
 
 
 def step_of(owner: Any) -> Step | None:
@@ -232,7 +258,10 @@ def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
 
 def _proposal(original: Callable[..., Any], proposer: Any, given: dict[str, Any]) -> Any:
     if (step := step_of(proposer)) is None:
-        return original(proposer, **given)
+        proposal, worker = original(proposer, **given), vars(proposer).get("dspark_worker")
+        if worker is not None and (declining := declining_rows(given["batch"].reqs)).any():
+            return _voided(worker, None, proposal, declining, given)
+        return proposal
     side, draft, confidences = proposer.dspark, functools.partial(original, proposer), None
     if not step.draft:
         proposal = side.no_proposal(0 if step.width else proposer.gamma, **given)
@@ -249,7 +278,9 @@ def _proposal(original: Callable[..., Any], proposer: Any, given: dict[str, Any]
             proposal = msgspec.structs.replace(proposal, confidence=side.agreed(confidences))
         proposal = _drafting.shortened(proposal, step.width.tokens - 1) if step.width and step.draft else proposal
     voids = step.declining.any() and side.can_void and (step.draft or step.reach)
-    return side.voided(step, proposal, given) if voids and proposal.draft_block.draft_tokens.numel() else proposal
+    if voids and proposal.draft_block.draft_tokens.numel():
+        return _voided(side.worker, step, proposal, step.declining, given)
+    return proposal
 
 
 def verify(original: Callable[..., Any], executor: Any, **given: Any) -> Any:

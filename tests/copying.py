@@ -11,6 +11,7 @@ from dspark_plugin.scheduler import Plan
 from tests.support import PAIRS, expected
 
 BLOCK, SIZE, NEW_TOKENS = 7, 15, 48
+FULL_STOP = 268
 
 
 @functools.cache
@@ -87,6 +88,63 @@ def check_delivered(generate, outcomes):
     assert [len(generate([repeating()[3]["prompt_ids"]], length)[0]) for length in lengths] == [*lengths]
     delivered = sum(outcome["delivered"] for outcome in outcomes())
     assert sum(lengths) - len(lengths) == delivered < sum(1 + n for each in outcomes() for n in each["accepted"])
+
+
+@functools.cache
+def short_turns():
+    """Chats and their next answers. A turn is a sentence that ends in `FULL_STOP`, and the answer repeats one.
+
+    Left to go on, the target would also repeat the turn that followed it.
+    """
+    found = []
+    for row in repeating():
+        text = row["prompt_ids"] + row["output_ids"]
+        ends = [at + 1 for at in range(len(row["prompt_ids"]), len(text) - 3) if text[at] == FULL_STOP]
+        for start, end in itertools.pairwise(ends):
+            quoted = text[start - 1 : end + 3]
+            if any(text[at : at + len(quoted)] == quoted for at in range(start - len(quoted) + 4)):
+                found.append((text[:start], text[start:end]))
+    assert len(found) >= 4
+    return tuple(map(list, zip(*found[-4:], strict=True)))
+
+
+def check_only_returned_tokens_count(generate, counted):
+    """`generate` takes prompts, and ends each answer in its own way. The prefill gives each answer's first token."""
+    prompts, _ = short_turns()
+    with counted() as count:
+        answers = generate(prompts)
+    returned = sum(map(len, answers))
+    assert 0 < count["accepted_tokens"] <= returned
+    assert count["rounds"] + count["accepted_tokens"] == returned - len(prompts), "the accepted length is the true one"
+    assert count["position_accepted"] == count["accepted_tokens"] >= count["copied_accepted_tokens"]
+    assert count["wasted_tokens"] == count["verified_tokens"] - count["accepted_tokens"]
+    assert count["controller_errors"] == 0
+    return answers, count
+
+
+def check_a_copy_stops_at_a_stop_token(generate, counted, outcomes):
+    """For an engine that verifies whole copies and nothing else. `generate` also takes a length and a stop token."""
+
+    def accepted_by_the_target(*ending):
+        before = len(outcomes())
+        answers, count = check_only_returned_tokens_count(lambda prompts: generate(prompts, *ending), counted)
+        return answers, count["accepted_tokens"], sum(sum(each["accepted"]) for each in outcomes()[before:])
+
+    answers, gained, accepted = accepted_by_the_target(NEW_TOKENS, FULL_STOP)
+    assert answers == short_turns()[1]
+    assert accepted == gained
+    _, gained, accepted = accepted_by_the_target(max(map(len, answers)))  # with no stop token, copies run on
+    assert accepted > gained
+
+
+def ending_again():
+    """A chat whose answer has four tokens to go, the last of them the model's own stop token, as in the turn before."""
+    row = next(row for row in expected() if row["kind"] == "record")
+    return row["prompt_ids"] + row["output_ids"] + row["prompt_ids"] + row["output_ids"][:-4]
+
+
+def first_copys_length(outcomes):
+    return next(length for outcome in outcomes for length in outcome["copy_lengths"])
 
 
 def strangers():

@@ -64,7 +64,8 @@ def miscounted_rounds(outcome, block_size=7, copy_size=15):
     """A round proposes a block or a copy. With neither, it proposes only the empty slots that were verified."""
     copies, proposed = outcome.copies, outcome.proposed
     filled = outcome.has_drafts | (copies.chosen & (copies.matched > 0) if copies else False)
-    right = np.where(filled, (block_size <= proposed) & (proposed <= copy_size), proposed == outcome.verify_lens)
+    least = np.where(outcome.has_drafts, block_size, np.minimum(copies.lengths, block_size)) if copies else block_size
+    right = np.where(filled, (least <= proposed) & (proposed <= copy_size), proposed == outcome.verify_lens)
     return int((~right).sum())
 
 

@@ -41,6 +41,17 @@ def count_trimmed_drafts(stats: Any, outcome: Outcome, block_size: int) -> None:
     spec.num_draft_tokens_per_pos = (drafted[:, None] > np.arange(block_size)).sum(axis=0).tolist()
 
 
+def discount_drafts_past_the_end(stats: Any, outcome: Outcome) -> None:
+    """vLLM counts every draft that the target accepted, also those that the answer had no room for."""
+    if (spec := stats.spec_decoding_stats) is None:
+        return
+    gained = outcome.gained
+    for row in np.flatnonzero(gained < outcome.accepted):
+        for slot in range(gained[row], outcome.accepted[row]):
+            spec.num_accepted_tokens -= 1
+            spec.num_accepted_tokens_per_pos[slot] -= 1
+
+
 def send_info(original: Callable[[Any], Any], core: Any) -> Any:
     launch = launch_of(core.vllm_config)
     return extend(original(core), ReadyWithInfo, dspark_info=launch.info) if launch else original(core)

@@ -173,6 +173,16 @@ class SchedulerSide:
         return outcome.with_copies(read_notes(notes, came, drafted=drafted, looked=looked, block_size=self._block_size))
 
 
+def _last_tokens(outcome: Outcome, outputs: dict[int, Any]) -> dict[int, int]:
+    """By row, the tokens that vLLM sends to each request that has ended, or whose output it has dropped."""
+    sent = {each.request_id: each for client in outputs.values() for each in client.outputs if each.new_token_ids}
+    return {
+        row: 0 if output is None else len(output.new_token_ids)
+        for row, output in enumerate(map(sent.get, outcome.ids))
+        if output is None or output.finish_reason is not None
+    }
+
+
 def _take(known: set[Any], scheduled: Any, joining: set[Any], requests: Any) -> tuple[set[Any], set[Any]]:
     """Those of this step that have kept their state, and those of other steps that still live."""
     return (known & scheduled.keys()) - joining, known.difference(scheduled) & requests.keys()
@@ -221,11 +231,13 @@ def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any,
     if not (side := getattr(scheduler, "dspark", None)):
         return original(scheduler, scheduler_output, model_runner_output)
     outcome = side.outcome(scheduler_output, model_runner_output, scheduler.requests)
-    report = side.monitor.observe(outcome) if scheduler_output.num_scheduled_tokens else {}
     outputs = original(scheduler, scheduler_output, model_runner_output)
+    outcome = outcome.as_taken(_last_tokens(outcome, outputs))
+    report = side.monitor.observe(outcome) if scheduler_output.num_scheduled_tokens else {}
     for output in outputs.values():
         if report and (stats := output.scheduler_stats) is not None:
             if "dspark_rounds_total" in report:
                 _metrics.count_trimmed_drafts(stats, outcome, scheduler.num_spec_tokens)
+                _metrics.discount_drafts_past_the_end(stats, outcome)
             output.scheduler_stats = _metrics.with_report(stats, report)
     return outputs

@@ -88,6 +88,7 @@ class WorkerSide:
                 allocations=self._allocations,
                 broadcast=get_tp_group().broadcast,
             )
+        self._stop_rows: dict[str, NDArray[np.float32]] = {}
         self._planned: PlannedStep | None = None
         self._holds_drafts = self._proposes = False
         self._rounds: NDArray[np.float32] | None = None
@@ -105,6 +106,11 @@ class WorkerSide:
         self._planned = getattr(step, "dspark_planned", None)
         if self._planned and not self._planned.follows_on:
             self._clock.mark(None)
+        if self._copier:
+            for request_id in step.finished_req_ids:
+                self._stop_rows.pop(request_id, None)
+            for request in step.scheduled_new_reqs:
+                self._stop_rows[request.req_id] = self._copier.stop_row(_stop_tokens(request.sampling_params))
         if self.backlog is not None:
             requests = list(step.num_scheduled_tokens)
             plain = not (step.num_spec_tokens_to_schedule or step.scheduled_new_reqs)
@@ -166,6 +172,7 @@ class WorkerSide:
             rested = np.array([request in plan.resting for request in batch.req_ids]) if plan.resting else None
             blocks = self._copier(
                 _copies.texts(self._states, batch),
+                [self._stop_rows[request] for request in batch.req_ids],
                 None if table is None else (table, kinds, shifts[:, 1]),
                 drafts if drafted else None,
                 confidences,
@@ -179,6 +186,11 @@ class WorkerSide:
         if self.manager is not None and confidences is not None and self._proposes:
             self.manager.confidences[rows] = _copies.widened(confidences, self.manager.confidences.shape[1])
         return drafts
+
+
+def _stop_tokens(params: Any) -> list[int | None]:
+    """Under `ignore_eos`, vLLM leaves the model's own out of both."""
+    return [params.eos_token_id, *(params.stop_token_ids or ())] if params else []
 
 
 def make_buffers(original: Callable[..., None], runner: Any, *rest: Any, **kwargs: Any) -> None:

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
-from dspark_plugin.drafter.copies import find_copies
+from dspark_plugin.drafter.copies import before_a_stop, find_copies
 from dspark_plugin.drafter.model import Drafter
 from dspark_plugin.scheduler import Copies, Outcome, StepShape
 from dspark_plugin.scheduler.confidence import COPY_SIZE
@@ -41,8 +41,13 @@ class Request:
     copied: list[bool] = field(default_factory=list)
 
     @property
+    def room(self) -> int:
+        """The tokens that its limit on length still allows."""
+        return self.max_new_tokens - len(self.output)
+
+    @property
     def done(self) -> bool:
-        return len(self.output) >= self.max_new_tokens or self.output[-1] in self.stop_tokens
+        return self.room <= 0 or self.output[-1] in self.stop_tokens
 
     def emit(self, tokens: list[int]) -> int:
         """Append tokens up to the first stop token or the length limit, and return how many fitted."""
@@ -80,8 +85,9 @@ class Batch:
         cached = self._caches.lengths.tolist()
         shape = StepShape.decoding(ids, block_size, cached)
         blocks, draft_probs, confidence_logits = self._draft()
-        copies, matched = self._copies(block_size) if policy.copies else (blocks, np.zeros(requests, np.intp))
-        copied, verify_lens, caps = policy.choose(shape, confidence_logits, matched)
+        no_copies = np.zeros(requests, np.intp)
+        copies, matched, copy_lengths = self._copies(block_size) if policy.copies else (blocks, no_copies, no_copies)
+        copied, verify_lens, caps = policy.choose(shape, confidence_logits, matched, copy_lengths)
         drafts = [
             (copies[row] if copied[row] else blocks[row] + copies[row][block_size:])[:length]
             for row, length in enumerate(verify_lens)
@@ -91,12 +97,15 @@ class Batch:
         self._lap("verify")
 
         accepted, came = np.zeros((2, requests), dtype=np.intp)
+        room, last_tokens = np.array([request.room for request in self.live]), {}
         for row, request in enumerate(self.live):
             target_probs = self._law(request, logits[row], drafts[row])
             drawn = draft_probs[row, : 0 if copied[row] else block_size]
             tokens = verify(target_probs, drawn, drafts[row], request.generator)[: caps[row] + 1]
             request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist(), copied=bool(copied[row]))
             accepted[row], came[row] = len(tokens) - 1, tokens[0]
+            if request.done:
+                last_tokens[row] = room[row] - request.room
         self._lap("sample")
         self._roll_back()
         self._lap("commit")
@@ -108,23 +117,35 @@ class Batch:
             accepted=accepted,
             confidence_logits=confidence_logits,
             contexts=np.add(cached, 1),
+            room=room,
         )
         if policy.copies:
             every = np.ones(requests, bool)
             hits = {"copy_hit": np.array(copies)[:, 0] == came, "draft_hit": np.array(blocks)[:, 0] == came}
             outcome = outcome.with_copies(
-                Copies(block_size=block_size, drafted=every, looked=every, matched=matched, chosen=copied, **hits)
+                Copies(
+                    block_size=block_size,
+                    drafted=every,
+                    looked=every,
+                    matched=matched,
+                    chosen=copied,
+                    lengths=copy_lengths,
+                    **hits,
+                )
             )
-        policy.observe(outcome)
+        policy.observe(outcome.as_taken(last_tokens))
         self._lap("schedule")
 
-    def _copies(self, block_size: int) -> tuple[list[list[int]], NDArray[np.intp]]:
+    def _copies(self, block_size: int) -> tuple[list[list[int]], NDArray[np.intp], NDArray[np.intp]]:
+        """Each request's copy, the length of its match, and its slots before a stop token."""
         texts = [torch.tensor(request.prompt + request.output) for request in self.live]
         lengths, history = torch.tensor(list(map(len, texts))), pad_sequence(texts, batch_first=True)
         tokens, matched = find_copies(
             history, torch.arange(len(texts)), lengths, lengths.numpy(), max(COPY_SIZE, block_size)
         )
-        return tokens.tolist(), matched.numpy()
+        stops = [torch.tensor(list(request.stop_tokens), dtype=torch.long) for request in self.live]
+        filled = before_a_stop(tokens, pad_sequence(stops, batch_first=True, padding_value=-1))
+        return tokens.tolist(), matched.numpy(), filled.sum(1).numpy()
 
     def _draft(self) -> tuple[list[list[int]], Tensor, NDArray[np.float64]]:
         """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""

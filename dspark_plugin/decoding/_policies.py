@@ -29,7 +29,9 @@ class Policy(Protocol):
     def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
         """For each request: the drafts to verify, and the most that may be accepted."""
 
-    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+    def choose(
+        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
+    ) -> Choice:
         """The same where each request has a copy too, after a match of so many tokens."""
         return np.zeros(shape.requests, bool), *self.cut(shape, confidence_logits)
 
@@ -53,12 +55,16 @@ class Controlled(Policy):
         lengths = allocate(survival(self.controller.calibration.confidences(confidence_logits)), plan.budget)
         return np.full_like(lengths, confidence_logits.shape[1]) if plan.cap_only else lengths, lengths
 
-    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+    def choose(
+        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
+    ) -> Choice:
         if not self.copies:
-            return super().choose(shape, confidence_logits, matched)
+            return super().choose(shape, confidence_logits, matched, copy_lengths)
         plan = self.controller.plan(replace(shape, reach=max(COPY_SIZE, confidence_logits.shape[1])))
-        copied, confidences = self.controller.sources.blocks(shape, plan, confidence_logits, matched)
-        lengths = allocate(survival(confidences), plan.budget)
+        copied, confidences = self.controller.sources.blocks(
+            shape, plan, confidence_logits, matched, None, copy_lengths
+        )
+        lengths = allocate(survival(confidences), plan.budget, np.where(copied, copy_lengths, confidences.shape[1]))
         return copied, lengths, lengths
 
     def observe(self, outcome: Outcome) -> None:
@@ -72,11 +78,13 @@ class Controlled(Policy):
 class WholeCopies(Controlled):
     """The controller's choice of source, with every block verified whole: what drafts give if verifying is free."""
 
-    def choose(self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths) -> Choice:
+    def choose(
+        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
+    ) -> Choice:
         block_size = confidence_logits.shape[1]
         plan = Plan(budget=0, copy=True, reach=max(COPY_SIZE, block_size))
         copied, _ = self.controller.sources.blocks(shape, plan, confidence_logits, matched)
-        lengths = np.where(copied, plan.reach, block_size)
+        lengths = np.where(copied, copy_lengths, block_size)
         return copied, lengths, lengths
 
     @classmethod

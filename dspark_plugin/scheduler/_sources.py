@@ -97,6 +97,7 @@ class Sources:
         logits: NDArray[np.floating],
         matched: NDArray[np.integer],
         kinds: NDArray[np.integer] | None = None,
+        copy_lengths: NDArray[np.integer] | None = None,
     ) -> tuple[NDArray[np.bool_], Floats]:
         """Which requests take their copy, and [requests, reach] confidences: what an engine works out on its device."""
         assert self.copies is not None
@@ -105,6 +106,7 @@ class Sources:
         copies = self.copies.calibration.confidences(copy_logits(matched, self._width), kinds, shifts[:, 1])[:, :reach]
         rested = [not plan.draft or request in plan.resting for request in shape.ids]
         copied = prefers_copy(copies, drafts, plan.price) | rested
+        copies = _within(copies, copy_lengths)
         return copied, np.where(copied[:, None], copies, np.pad(drafts, ((0, 0), (0, reach - drafts.shape[1]))))
 
     def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], *, copies: bool) -> Expected:
@@ -120,7 +122,7 @@ class Sources:
         for source in filter(None, (self.drafter, self.copies)):
             source.yields.count_step()
         self.runs.count_step()
-        tokens = len(outcome.ids) + int(outcome.accepted.sum())
+        tokens = outcome.delivered
         kept = (1 - 1 / tuning.COST_MEMORY_STEPS) ** tokens
         self._tokens, self._overruns = kept * self._tokens + tokens, kept * self._overruns + outcome.overruns
         self._waiting.count_step()
@@ -151,26 +153,34 @@ class Sources:
         def of(rows: NDArray[np.bool_]) -> tuple[list[Hashable], list[int]]:
             return list(compress(outcome.ids, rows)), contexts[rows].tolist()
 
-        copies = None
+        # A slot past the end of a copy or of the answer gains nothing, however sure its source is.
+        copies = copy_survivals = None
         if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
             copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
             copies[looked] = self.copies.judge(*own, rounds, learns=learns, steps=steps)
+            copy_survivals = _within(_within(survival(copies), outcome.copies.lengths), outcome.useful_slots)
             # Short steps meet one long copy again and again, where a step that verified it would meet it once.
-            chances = survival(copies[looked])
-            worth = (1 + outcome.accepted[looked]) / (1 + chances.sum(axis=1))
+            chances = copy_survivals[looked]
+            worth = (1 + outcome.gained[looked]) / (1 + chances.sum(axis=1))
             self.copies.yields.add(*own, as_blocks(chances), runs[looked], worth)
         if not (rounds := outcome.drafted()):
             return
-        own = of(outcome.has_drafts)
+        own = of(drafted := outcome.has_drafts)
         drafts = self.drafter.judge(*own, rounds, learns=learns, steps=steps)
-        survivals = np.zeros((len(drafts), self._width))
-        survivals[:, : drafts.shape[1]] = survival(drafts)
-        if copies is None:
+        survivals = np.zeros((len(contexts), self._width))
+        survivals[drafted, : drafts.shape[1]] = survival(drafts)
+        survivals = _within(survivals, outcome.useful_slots)[drafted]
+        if copies is None or copy_survivals is None:
             self.drafter.yields.add(*own, as_blocks(survivals))
         else:
-            alone = survival(copies := copies[outcome.has_drafts])
-            together = np.where(prefers_copy(copies, drafts, price)[:, None], alone, survivals)
+            alone = copy_survivals[drafted]
+            together = np.where(prefers_copy(copies[drafted], drafts, price)[:, None], alone, survivals)
             self.drafter.yields.add(*own, as_blocks(together) - as_blocks(alone))
+
+
+def _within(chances: Floats, slots: NDArray[np.integer] | None) -> Floats:
+    """[rounds, width] chances, with zero past each round's first `slots`."""
+    return chances if slots is None else chances * (np.arange(chances.shape[1]) < slots[:, None])
 
 
 def _contexts(outcome: Outcome) -> NDArray[np.integer]:

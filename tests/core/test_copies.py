@@ -152,6 +152,53 @@ def test_a_run_of_copies_is_worth_the_same_however_many_steps_it_takes(verified)
     assert sources.expect(["new"], [0], copies=True).resting[0, :COPY_SIZE].sum() == pytest.approx(15 / 17, rel=0.1)
 
 
+def sure_rounds(**more):
+    """Two requests, one with the drafter's block and one with a copy. The target accepts every slot."""
+    lengths, every = np.array([5, 15]), np.ones(2, bool)
+    copies = Copies(
+        block_size=5,
+        drafted=every,
+        looked=every,
+        matched=np.array([0, 16]),
+        chosen=np.array([False, True]),
+        copy_hit=every,
+        draft_hit=every,
+        **more,
+    )
+    given = {"proposed": lengths, "verify_lens": lengths, "accepted": lengths, "contexts": lengths}
+    return Outcome(ids="ab", confidence_logits=np.full((2, 5), 5.0), copies=copies, **given)
+
+
+def test_slots_after_the_end_of_an_answer_are_no_gain_and_no_rejection():
+    ended, sources = sure_rounds().as_taken({0: 3, 1: 3}), Sources(Calibration.identity(5), COPY_SIZE)
+    assert (ended.delivered, ended.gained.tolist()) == (6, [2, 2])
+    assert [each[0] for each in ended.drafter_labels()] == [each[1] for each in ended.copy_labels()] == [3, 3]
+    before = sources.copies.calibration.table
+    for _ in range(300):
+        sources.count_step(ended)
+        sources.learn(ended, 0.0, learns=True)
+    for request in "ab":
+        assert sources.expect([request], [0], copies=True).drafting[0, :COPY_SIZE].sum() == pytest.approx(2, abs=0.1)
+    assert (sources.copies.calibration.table[..., 3:] == before[..., 3:]).all()
+
+
+def test_a_copy_is_worth_only_its_slots_before_a_stop_token_even_while_it_is_not_verified():
+    rounds, none = sure_rounds(lengths=np.array([0, 2])), np.zeros(2, int)
+    noted = dataclasses.replace(rounds.copies, drafted=none > 0, chosen=none > 0)
+    outcome = Outcome(ids="ab", proposed=none, verify_lens=none, accepted=none, copies=noted)
+    sources = Sources(Calibration.identity(5), COPY_SIZE)
+    for _ in range(300):
+        sources.count_step(outcome)
+        sources.learn(outcome, 0.0, learns=True)
+    assert 1.5 < sources.expect(["b"], [0], copies=True).resting[0, :COPY_SIZE].sum() < 2
+
+
+def test_a_request_whose_output_is_thrown_away_has_had_no_round():
+    outcome = sure_rounds().as_taken({0: 0})
+    assert (outcome.ids, outcome.delivered, outcome.overruns) == (["b"], 16, 1)
+    assert (outcome.copies.matched.tolist(), len(outcome.drafted())) == ([16], 1)
+
+
 def test_copy_belongs_to_auto():
     assert [Options.parse(given).copies for given in ({}, {"copy": "False"}, {"policy": "fixed"})] == [1, 0, 0]
     assert not Options.parse({"policy": "cap-accept", "copy": False}).copies

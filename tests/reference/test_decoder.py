@@ -17,6 +17,7 @@ from transformers import (
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder, InputError, Sampling, _batch
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
+from dspark_plugin.scheduler import Controller
 from tests import copying, laws
 from tests.reference.test_drafter import target
 from tests.support import (
@@ -231,6 +232,21 @@ def test_copies_keep_greedy_output_and_pass_the_block(tmp_path):
     assert [each.output_ids for each in with_copies] == [each.output_ids for each in without] == outputs
     assert max(max(each.accepted_drafts_per_round) for each in with_copies) > copying.BLOCK
     assert not any(any(each.copied_per_round) for each in without)
+
+
+def test_a_copy_stops_at_a_stop_token_and_the_controller_hears_only_of_returned_tokens(tmp_path, monkeypatch):
+    decoder, outcomes = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak", device="cpu"), []
+    monkeypatch.setattr(Controller, "plan", copying.copies_alone())
+    monkeypatch.setattr(Controller, "observe", lambda controller, outcome: outcomes.append(outcome))
+    prompts, answers = copying.short_turns()
+    profile = linear_profile(tmp_path / "p.json", fixed=1, per_token=0.01)
+    for ending in ({"stop_token_ids": [copying.FULL_STOP]}, {"stop_token_ids": [], "max_new_tokens": 5}):
+        outcomes.clear()
+        runs = list(decoder.generate(prompts, profile=profile, **ending))
+        assert [run.output_ids for run in runs] == [answer[: ending.get("max_new_tokens")] for answer in answers]
+        assert sum(outcome.delivered for outcome in outcomes) == sum(len(run.output_ids) - 1 for run in runs)
+        ran_on = any((outcome.accepted > outcome.gained).any() for outcome in outcomes)
+        assert ran_on == ("max_new_tokens" in ending)
 
 
 def test_copies_keep_the_law_of_sampled_drafts(tmp_path):

@@ -26,6 +26,7 @@ def on_controller():
         fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
         rounds["miscounted"] = miscounted_rounds(outcome)
+        rounds["copy_lengths"] = outcome.copies.lengths.tolist() if outcome.copies else []
         note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)
 

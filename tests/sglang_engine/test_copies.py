@@ -63,6 +63,20 @@ def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path):
         copying.check_delivered(greedy(sglang), lambda: sglang.notes("outcome")[before:])
 
 
+def test_on_short_answers_only_the_tokens_that_are_returned_count(steep):
+    watching = [functools.partial(planning, copying.copies_alone), spies.on_controller]
+    with server(*speculation(**steep), spies=watching) as sglang:
+        outcomes = functools.partial(sglang.notes, "outcome")
+        copying.check_a_copy_stops_at_a_stop_token(greedy(sglang), sglang.counted, outcomes)
+        for ending in ({"stop": "."}, {"stop_regex": "[.]"}, {"regex": "[a-z ]+[.]"}):
+            params = {"temperature": 0, "max_new_tokens": NEW_TOKENS} | ending
+            copying.check_only_returned_tokens_count(functools.partial(sglang.generate, params=params), sglang.counted)
+        for ignored in (False, True):
+            before = len(outcomes())
+            sglang.generate([copying.ending_again()], {"temperature": 0, "max_new_tokens": 4, "ignore_eos": ignored})
+            assert copying.first_copys_length(outcomes()[before:]) == (SIZE if ignored else 2)
+
+
 def answers(sglang):
     prompt = repeating()[3]["prompt_ids"]
     requests = [

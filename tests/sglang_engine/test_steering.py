@@ -4,8 +4,9 @@ import httpx
 import pytest
 
 from dspark_plugin.support import CONTROL_ROUTE
-from tests import logs, steering
-from tests.sglang_engine.servers import note, server, speculation
+from tests import copying, logs, steering
+from tests.sglang_engine.servers import GREEDY, note, server, speculation
+from tests.support import expected
 
 key, folder = steering.key, steering.folder
 
@@ -38,6 +39,22 @@ def test_a_trace_starts_and_stops(sglang, folder, capsys):
 
 def test_a_request_opts_out(sglang, plain):
     steering.check_a_request_opts_out(sglang, plain, "custom_params")
+
+
+def test_under_whole_blocks_a_request_opts_out_and_only_returned_tokens_count():
+    with server(*speculation(), env={"SGLANG_RAGGED_VERIFY_MODE": "static"}) as sglang:
+        assert "whole blocks" in sglang.startup_line
+        row, out = expected()[0], {"custom_params": {"dspark": False}}
+        for more in ({}, {"temperature": 0.01}):
+            declined, drafted = sglang.outputs([row["prompt_ids"]] * 2, [GREEDY | more | out, GREEDY])
+            assert declined["output_ids"] == drafted["output_ids"] == row["output_ids"]
+            assert declined["meta_info"]["spec_verify_ct"] == len(row["output_ids"]) - 1
+            assert drafted["meta_info"]["spec_verify_ct"] == len(row["accepted_drafts_per_round"])
+        with sglang.counted() as count:
+            sglang.generate([row["prompt_ids"]], GREEDY | out)
+        assert (count["plain_rounds"], count["proposed_tokens"]) == (count["rounds"], 0)
+        params = GREEDY | {"stop_token_ids": [copying.FULL_STOP]}
+        copying.check_only_returned_tokens_count(lambda prompts: sglang.generate(prompts, params), sglang.counted)
 
 
 def test_where_there_is_an_admin_key_only_that_steers(steep):

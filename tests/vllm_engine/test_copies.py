@@ -1,12 +1,13 @@
 """Drafts that are copied from a request's own text, under graphs."""
 
+import itertools
 import json
 
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from dspark_plugin.scheduler import Controller
+from dspark_plugin.scheduler import Controller, Plan
 from tests import copying
 from tests.copying import NEW_TOKENS, SIZE, both_sources, copies_alone, every_kind, repeating
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
@@ -29,7 +30,8 @@ def outcomes(monkeypatch):
     found, observe = [], Controller.observe
 
     def noted(controller, outcome):
-        found.append({"accepted": outcome.accepted, "delivered": outcome.delivered})
+        lengths = outcome.copies.lengths if outcome.copies else []
+        found.append({"accepted": outcome.accepted, "delivered": outcome.delivered, "copy_lengths": lengths})
         observe(controller, outcome)
 
     monkeypatch.setattr(Controller, "observe", noted)
@@ -70,6 +72,45 @@ def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path, out
         outcomes.clear()
         copying.check_delivered(greedy(vllm), lambda: outcomes)
     assert "; copies of up to 15 tokens" in plugin_log[-1]
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("mode", [{}, UNIFORM | SYNC], ids=["ragged", "uniform and sync"])
+def test_on_short_answers_only_the_tokens_that_are_returned_count(mode, steep, outcomes, monkeypatch):
+    with engine(speculation(options=steep), enable_prefix_caching=False, **mode) as vllm:
+        monkeypatch.setattr(Controller, "plan", copies_alone())
+        copying.check_a_copy_stops_at_a_stop_token(greedy(vllm), counted, lambda: outcomes)
+        check_the_models_own_stop_token_ends_a_copy_unless_it_is_ignored(vllm, outcomes)
+        monkeypatch.setattr(Controller, "plan", lambda controller, shape: Plan(budget=shape.max_drafts))
+        _, count = copying.check_only_returned_tokens_count(
+            lambda prompts: greedy(vllm)(prompts, NEW_TOKENS, copying.FULL_STOP), counted
+        )
+        assert count["vllm:spec_decode_num_accepted_tokens"] == count["accepted_tokens"]
+
+
+def check_the_models_own_stop_token_ends_a_copy_unless_it_is_ignored(vllm, outcomes):
+    for ignored in (False, True):
+        outcomes.clear()
+        vllm.generate([copying.ending_again()], SamplingParams(temperature=0, max_tokens=4, ignore_eos=ignored))
+        assert copying.first_copys_length(outcomes) == (SIZE if ignored else 2)
+
+
+def test_output_that_vllm_throws_away_is_no_gain(steep, monkeypatch):
+    monkeypatch.setattr(Controller, "plan", both_sources())
+    prompts, outputs = ([row[name] for row in repeating()] for name in ("prompt_ids", "output_ids"))
+    with engine(speculation(options=steep)) as vllm, counted() as count:
+        step, steps = vllm.llm.llm_engine.step, itertools.count(1)
+
+        def resetting():
+            if next(steps) % 4 == 0:
+                vllm.core.scheduler.reset_prefix_cache(reset_running_requests=True)
+            return step()
+
+        vllm.llm.llm_engine.step = resetting
+        assert greedy(vllm)(prompts, NEW_TOKENS) == outputs
+    prefills = len(prompts) + count["vllm:num_preemptions"]  # each gives a token
+    assert prefills > 2 * len(prompts)
+    assert count["rounds"] + count["accepted_tokens"] == sum(map(len, outputs)) - prefills
 
 
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])

@@ -1,3 +1,3 @@
 """Drafts that are copied from a request's own text. It needs torch."""
 
-from ._matching import LONGEST_MATCH, find_copies
+from ._matching import LONGEST_MATCH, before_a_stop, find_copies

@@ -47,3 +47,11 @@ def find_copies(
     first = (best % 2**_POSITION_BITS + 1).minimum(last)
     tokens = history[rows, first + back[:size] % (last + 1 - first)]
     return tokens.long(), best[:, 0] >> _POSITION_BITS
+
+
+def before_a_stop(copies: Tensor, stop_tokens: Tensor) -> Tensor:
+    """[requests, size]: 1 for each slot before the first of its request's [requests, any] `stop_tokens`, and then 0.
+
+    What follows that token is the next turn of a chat. The token itself needs no draft, since the target adds one.
+    """
+    return (copies[:, :, None] != stop_tokens[:, None]).all(2).cumprod(1)

@@ -1,7 +1,9 @@
 """Filling each request's block from the better source: the drafter, or a copy. Nothing here waits for the device."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -9,13 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dspark_plugin.drafter.copies import LONGEST_MATCH, find_copies
-from dspark_plugin.runtime.device._buffers import AllocationGuard, Calibrator
+from dspark_plugin.drafter.copies import LONGEST_MATCH, before_a_stop, find_copies
+from dspark_plugin.runtime.device._buffers import AllocationGuard, Calibrator, HostRing
 from dspark_plugin.scheduler import Copies
 from dspark_plugin.scheduler.confidence import copy_logits, prefers_copy
 
-NOTES = 4
-"""What the host hears of each block: whether it is the copy, the match's length, and each source's first token."""
+NOTES = 5
+"""What the host hears of each block: whether it is the copy, the match's length, each source's first token, and the
+copy's length."""
+_MOST_STOP_TOKENS = 16  # a copy may run past any others of a request, which only wastes its slots
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,10 +66,31 @@ class Copier:
         self._logits = torch.tensor(copy_logits(np.arange(LONGEST_MATCH + 1), size), dtype=torch.float32, device=device)
         self._packed = torch.zeros(requests, size + NOTES, dtype=torch.int64, device=device)
         self._confidences = torch.zeros(requests, size, dtype=torch.float32, device=device)
+        self._stop_ring = HostRing(slots, (requests, _MOST_STOP_TOKENS), device)
+        self._stop_tokens = torch.zeros(requests, _MOST_STOP_TOKENS, dtype=torch.float32, device=device)
+        self._sent_stop_rows: Sequence[NDArray[np.float32]] = ()
+
+    def stop_row(self, stop_tokens: Iterable[int | None]) -> NDArray[np.float32]:
+        """The tokens that end a request, as a call takes them. Make it once for each request, and keep it."""
+        known = (token for token in stop_tokens if token is not None and 0 <= token < self._vocab_size)
+        row, tokens = np.full(_MOST_STOP_TOKENS, -1, np.float32), list(islice(known, _MOST_STOP_TOKENS))
+        row[: len(tokens)] = tokens
+        return row
+
+    def _on_device(self, stop_rows: Sequence[NDArray[np.float32]]) -> Tensor:
+        """They are sent only when the batch has changed."""
+        count, sent = len(stop_rows), self._sent_stop_rows
+        if count > len(sent) or any(map(operator.is_not, stop_rows, sent)):
+            pinned, array = self._stop_ring.next(count)
+            array[:] = stop_rows
+            self._stop_tokens[:count].copy_(pinned, non_blocking=True)
+            self._sent_stop_rows = stop_rows
+        return self._stop_tokens[:count]
 
     def __call__(
         self,
         texts: Texts,
+        stop_rows: Sequence[NDArray[np.float32]],
         calibration: tuple[NDArray[np.floating], NDArray[np.integer], NDArray[np.floating]] | None,
         drafts: Tensor | None = None,
         confidences: Tensor | None = None,
@@ -80,15 +105,23 @@ class Copier:
         count, size = len(texts.rows), self.size
         packed, chances = self._packed[:count], self._confidences[:count]
         blocks = Blocks(tokens=packed[:, :size], notes=packed[:, size:], confidences=chances)
-        (copied, matched, first_copy, first_draft), done = blocks.notes.unbind(1), False
+        copied, matched, first_copy, first_draft, copy_length = blocks.notes.unbind(1)
+        done = False
         with self._allocations:
             tokens, matched[:] = find_copies(texts.history, texts.rows, texts.lengths, texts.bounds, size)
-            blocks.tokens[:] = tokens.clamp_(0, self._vocab_size - 1)  # a prompt's image may have ids beyond it
-            first_copy[:], copied[:] = blocks.tokens[:, 0], calibration is not None
+            tokens.clamp_(0, self._vocab_size - 1)  # a prompt's image may have ids beyond it
+            # From a stop token on, a copy holds token 0 and has no chance. The target verifies it like any other.
+            filled = before_a_stop(tokens, self._on_device(stop_rows))
+            torch.mul(tokens, filled, out=blocks.tokens)
+            torch.sum(filled, 1, out=copy_length)
+            first_copy[:], copied[:] = tokens[:, 0], calibration is not None
+            # The source is chosen by the whole copy's chances, since the answer's end would cut a drafted block too.
+            whole = chances
             if calibration is not None:
-                chances[:] = self._calibrate(self._logits[matched], *calibration)
+                whole = self._calibrate(self._logits[matched], *calibration)
+                torch.mul(whole, filled, out=chances)
             if drafts is not None and confidences is not None:
-                own, wins = drafts.shape[1], prefers_copy(chances[:, :reach], confidences, price)
+                own, wins = drafts.shape[1], prefers_copy(whole[:, :reach], confidences, price)
                 wins = wins if rested is None else wins | rested
                 first_draft[:], copied[:] = drafts[:, 0], wins
                 blocks.tokens[:, :own] = blocks.tokens[:, :own].where(wins[:, None], drafts)
@@ -113,7 +146,7 @@ def read_notes(
     block_size: int,
 ) -> Copies:
     """[rounds, NOTES] on the host, with the first token that came out of each round."""
-    chosen, matched, first_copy, first_draft = notes.T
+    chosen, matched, first_copy, first_draft, copy_length = notes.T
     return Copies(
         block_size=block_size,
         drafted=drafted,
@@ -122,4 +155,5 @@ def read_notes(
         chosen=(chosen > 0) & looked,
         copy_hit=first_copy == came,
         draft_hit=first_draft == came,
+        lengths=copy_length.astype(np.intp),
     )

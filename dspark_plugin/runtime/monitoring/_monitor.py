@@ -86,22 +86,23 @@ class Monitor:
             self._refresh(report)
 
     def _count_drafts(self, outcome: Outcome, report: MetricUpdates) -> None:
-        caps = outcome.label_lens
-        lengths = np.array([outcome.verify_lens, np.minimum(caps, outcome.accepted + 1), outcome.accepted])
+        gained, useful = outcome.gained, outcome.useful_slots
+        reached = np.minimum(outcome.label_lens, gained + 1).clip(gained, useful)
+        lengths = np.array([outcome.verify_lens, reached, gained])
         by_position = (lengths[..., None] > self._positions).sum(axis=1).tolist()
         for name, counts in zip(("verified", "reached", "accepted"), by_position, strict=True):
             report.update({f"dspark_position_{name}_total:{at}": count for at, count in enumerate(counts, 1) if count})
         verified, accepted = sum(by_position[0]), sum(by_position[2])
         report.update(
             dspark_proposed_tokens_total=int(outcome.proposed.sum()),
-            dspark_budget_tokens_total=int(caps.sum()),
+            dspark_budget_tokens_total=int(outcome.budgets.sum()),
             dspark_verified_tokens_total=verified,
             dspark_accepted_tokens_total=accepted,
             dspark_wasted_tokens_total=max(verified - accepted, 0),
         )
         if outcome.copies is not None:
             report["dspark_copied_tokens_total"] = int(outcome.of_copies(outcome.verify_lens).sum())
-            report["dspark_copied_accepted_tokens_total"] = int(outcome.of_copies(outcome.accepted).sum())
+            report["dspark_copied_accepted_tokens_total"] = int(outcome.of_copies(gained).sum())
         if self._controller and (drafted := outcome.drafted()):
             some = slice(self._steps % (stride := -(-len(drafted.kinds) // _SCORED_ROUNDS)), None, stride)
             confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])
