@@ -9,6 +9,7 @@ from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
 from dspark_plugin.runtime.device import Texts
+from sglang_ext._laws import make_certain, with_slots
 
 
 class History:
@@ -43,9 +44,10 @@ def with_blocks(proposal: Any, tokens: Tensor, copied: Tensor, epilogue: Any, *,
     block, tokens = proposal.draft_block, tokens.contiguous()
     logits = block.corrected_logits if samples and not block.greedy_draft else None
     if logits is not None:  # a copied token is a draw from a law that is all on it
-        drafted, own = logits[:, : tokens.shape[1]], min(logits.shape[1], tokens.shape[1])
-        logits = logits.new_full((*tokens.shape, logits.shape[2]), -torch.inf).scatter_(2, tokens[..., None], 0)
-        torch.where(copied[:, None, None], logits[:, :own], drafted, out=logits[:, :own])
+        logits, drafted = with_slots(logits, tokens.shape[1]), block.draft_tokens.shape[1]
+        make_certain(logits[:, :drafted], tokens[:, :drafted], copied[:, None])
+        if drafted < tokens.shape[1]:
+            logits[:, drafted:].fill_(-torch.inf).scatter_(2, tokens[:, drafted:, None], 0)
     if folded := proposal.folded and epilogue is not None and len(tokens) <= epilogue.max_bs:
         epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
     return msgspec.structs.replace(

@@ -15,10 +15,12 @@ from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
 from dspark_plugin.runtime.device import Backlog, StepClock
+from sglang_ext._laws import spare, with_slots
 
 # With any of these, something beside the worker moves the drafter's cache or copies it.
 _READERS_OF_THE_CACHE = (
     "enable_hierarchical_cache",
+    "enable_unified_cache_external_linker",
     "enable_unified_memory",
     "enable_lmcache",
     "enable_flexkv",
@@ -40,7 +42,9 @@ def can_leave_requests_out(worker: Any) -> bool:
 def make_backlog(worker: Any, args: Any, clock: StepClock) -> Backlog | None:
     injector, target = worker._kv_injector, worker.model_runner
     slides = worker.draft_model_runner.runner_ids.space(IdSpaceKind.SLIDING_WINDOW) or injector.swa_ring_size
-    if slides or not _is_ordinary(worker) or any(getattr(args, name) for name in _READERS_OF_THE_CACHE):
+    # A server that only decodes fills the cache by transfers, and copies it to the host when it retracts a request.
+    shared = args.disaggregation_mode == "decode" or any(getattr(args, name) for name in _READERS_OF_THE_CACHE)
+    if slides or shared or not _is_ordinary(worker):
         return None
 
     def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:
@@ -72,7 +76,7 @@ def shortened(proposal: Any, length: int) -> Any:
     block = msgspec.structs.replace(
         block,
         draft_tokens=block.draft_tokens[:, :length].contiguous(),
-        corrected_logits=None if logits is None else logits[:, :length].contiguous(),
+        corrected_logits=None if logits is None else with_slots(logits, length),
     )
     return msgspec.structs.replace(proposal, draft_block=block, verify_ids=None, folded=False)
 
@@ -100,9 +104,11 @@ def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], 
         epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
     if block.corrected_logits is not None and not info.facts.all_greedy:
         # Token 0 is then a true draw from its row, and may be verified like any other.
-        logits = block.corrected_logits.new_full((requests, *block.corrected_logits.shape[1:]), -torch.inf)
+        # They get the step's own width at once, since the spare buffer cannot be resized into itself.
+        slots = side.step.width.tokens - 1 if side.step.width else tokens.shape[1]
+        logits = spare(block.corrected_logits, requests, slots).fill_(-torch.inf)
         logits[..., 0] = 0
-        logits.index_copy_(0, rows, block.corrected_logits)
+        logits[:, : tokens.shape[1]].index_copy_(0, rows, block.corrected_logits[:, :slots])
     params = resolve_draft_params(sampling_info=info, bs=requests, device=rows.device)
     block = msgspec.structs.replace(
         block,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
-from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.hybrid_arch import hybrid_kda_config, mambaish_config
 from sglang.srt.environ import envs
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
@@ -149,18 +149,25 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
         launch.copy_size = (
             block_size if no_widths or _keeps_to_the_block(resolved, target) else max(block_size, COPY_SIZE)
         )
-        args._max_speculative_num_draft_tokens = launch.copy_size + 1  # what its pools and look-ahead are sized by
+
+
+def widest_window(original: Callable[[Any, Any], int | None], algorithm: Any, server_args: Any) -> int | None:
+    """SGLang sizes its pools and each request's look-ahead by this."""
+    tokens, launch = original(algorithm, server_args), launch_of(server_args)
+    return max(tokens, launch.copy_size + 1) if tokens and launch else tokens
 
 
 def _keeps_to_the_block(args: Any, target: Any) -> bool:
     """These keep a state for each slot, or have kernels and buffers that are built for the block's size."""
     back_ends = {args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend}
     special = mambaish_config(target) is not None or target.attention_arch.name == "MLA"
-    return bool(special or args.enable_lora or args.lora_paths or back_ends - _ANY_LENGTH)
+    dispatches = args.moe_a2a_backend != "none"  # SGLang has checked the dispatcher's capacity only for the block
+    return bool(special or dispatches or args.enable_lora or args.lora_paths or back_ends - _ANY_LENGTH)
 
 
 def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:
     model_type = target.hf_config.model_type
+    linear_kernel = args.linear_attn_verify_backend or args.linear_attn_decode_backend or args.linear_attn_backend
     in_the_way = {
         f"the kernels of {model_type} may expect": model_type.startswith(SPECIAL_MODELS),
         "DeepSeek-V4's attention is built for one window": model_type.startswith("deepseek_v4"),
@@ -171,6 +178,10 @@ def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:
         "context parallelism splits a batch by its lengths": max(args.attn_cp_size, args.dcp_size) > 1,
         "HiSparse prepares a full window": args.enable_hisparse,
         "two-batch overlap is built for one window": args.enable_two_batch_overlap,
+        # It keeps each request's place in its states in the attention back end, of which each width has its own.
+        "FlashInfer's KDA kernel is built for one window": linear_kernel == "flashinfer"
+        and hybrid_kda_config(target) is not None,
+        "a saved set of CUDA graphs holds one window": args.cuda_graph_persistence is not None,
         "policy cap-accept needs SGLang's mode of that name": options.policy == "cap-accept",
     }
     return next((reason for reason, applies in in_the_way.items() if applies), None)

@@ -20,11 +20,12 @@ from sglang_ext._worker import Step, accept_anchors, step_of
 
 
 def prepare_budget(original: Callable[..., None], planner: Any, batch: Any, future_map: Any) -> None:
-    """SGLang would wait for earlier confidences to reach the host, and a planned budget needs none."""
-    if step_of(planner) is None:
-        return original(planner, batch, future_map)
-    with swapped(future_map, "needs_confidence_relay", False):
-        return original(planner, batch, future_map)
+    """SGLang would send each step's confidences to the host and wait for them, and a planned budget needs none.
+
+    It calls this before every step, and only where it has that relay. So the switch holds for the whole step.
+    """
+    future_map.needs_confidence_relay = step_of(planner) is None
+    return original(planner, batch, future_map)
 
 
 def budget(original: Callable[..., int | None], planner: Any, **given: Any) -> int | None:

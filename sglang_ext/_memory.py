@@ -7,19 +7,25 @@ that stay, and outside them into a copy for the step. Each further width has gra
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_spec
+import torch
+from sglang.srt.arg_groups.model_override_base import resolved_view
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import get_batch_sizes_to_capture
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args, get_spec
+from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from sglang_ext._launch import launch_of
+from sglang_ext._attention_memory import attention_bytes
+from sglang_ext._launch import SglangLaunch, launch_of
+from sglang_ext._laws import make_spare, needs_spare, spare_rows
 from sglang_ext._modes import uses_graphs
 from sglang_ext._widths import request_sizes, wide_requests
 
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = _TOKEN_BYTES = 4
-# Upper bounds, from reading: FlashInfer keeps 8 MiB for each graph, and Triton an index and a mask for each position.
-_GRAPH_BYTES, _POSITION_BYTES = 16 * 2**20, 9
+_GRAPH_BYTES = 16 * 2**20
+"""An upper bound, from reading. It is for the graph itself, and the 8 MiB that FlashInfer keeps for each."""
 
 
 class NoRoom(Exception):
@@ -33,9 +39,14 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
     block_size = get_spec().speculative_num_draft_tokens - 1
     needed = _width_bytes(configurator, launch.widths(block_size), block_size)
     needed += _ragged_bytes(configurator) if launch.mode is Mode.COMPACT else 0
-    copies = _copy_bytes(configurator, launch.copy_size, block_size)
-    if needed + copies > _MOST_OF_THE_KV_CACHE * available and launch.copy_size > block_size:
+    needed += _spare_bytes(configurator, launch, block_size)
+    copies = _copy_bytes(configurator, launch, block_size)
+    has_no_room = needed + copies > _MOST_OF_THE_KV_CACHE * available or launch.verifying is Verifying.WHOLE
+    if launch.copy_size > block_size and (
+        has_no_room or get_spec().max_speculative_num_draft_tokens <= launch.copy_size
+    ):
         launch.copy_size = block_size  # the first thing to give up
+        get_spec()._set("max_speculative_num_draft_tokens", block_size + 1)
         return kv_bytes(lambda *_, **__: available, configurator)
     if not needed or needed <= _MOST_OF_THE_KV_CACHE * available:
         return available - needed - copies * (launch.verifying is not Verifying.WHOLE)
@@ -47,21 +58,37 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
     )
 
 
-def _width_bytes(configurator: Any, widths: list[int], block_size: int) -> int:
-    if not uses_graphs() or configurator.device == "cpu":
-        return 0
+def _graph_sizes() -> list[int]:
     running = get_schedule().max_running_requests
-    sizes = sorted({min(size, running) for size in get_exec().graph.cuda_graph_config.decode.bs})
-    own = {width: request_sizes(width, sizes, block_size) for width in widths}
-    positions = sum(width * each[-1] for width, each in own.items()) * configurator.model_config.context_len
-    return positions * _POSITION_BYTES + sum(map(len, own.values())) * _GRAPH_BYTES
+    return sorted({min(size, running) for size in get_exec().graph.cuda_graph_config.decode.bs})
 
 
-def _copy_bytes(configurator: Any, copy_size: int, block_size: int) -> int:
-    """Each request's text, and a wide step's own logits, which no graph keeps a buffer for."""
-    model, running = configurator.model_config, get_schedule().max_running_requests
-    rows = wide_requests(block_size, copy_size + 1) * (copy_size + 1) if copy_size > block_size else 0
-    return bool(copy_size) * running * model.context_len * _TOKEN_BYTES + rows * model.vocab_size * _LOGIT_BYTES
+def _width_bytes(configurator: Any, widths: list[int], block_size: int) -> int:
+    if configurator.device == "cpu":
+        return 0
+    args, total = resolved_view(configurator.server_args), 0
+    for width in widths:
+        sizes = request_sizes(width, _graph_sizes(), block_size) if uses_graphs() else []
+        total += len(sizes) * _GRAPH_BYTES
+        total += attention_bytes(args, configurator.model_config, width, max(sizes, default=0))
+    return total
+
+
+def _spare_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int:
+    model = configurator.model_config
+    row_bytes = model.vocab_size * torch.promote_types(model.dtype, torch.bfloat16).itemsize
+    return needs_spare(launch, block_size) * spare_rows(launch, block_size) * row_bytes
+
+
+def _copy_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int:
+    """Each request's text, a wide step's own logits, and the rows that its graphs add to SGLang's buffer for logits."""
+    model, running, rows = configurator.model_config, get_schedule().max_running_requests, 0
+    if (width := launch.copy_size + 1) > block_size + 1:
+        rows = wide_requests(block_size, width) * width
+        if uses_graphs():
+            sizes = _graph_sizes()
+            rows += max(request_sizes(width, sizes, block_size)[-1] * width - sizes[-1] * (block_size + 1), 0)
+    return bool(launch.copy_size) * running * model.context_len * _TOKEN_BYTES + rows * model.vocab_size * _LOGIT_BYTES
 
 
 def _ragged_bytes(configurator: Any) -> int:
@@ -72,6 +99,27 @@ def _ragged_bytes(configurator: Any) -> int:
     rows = (in_graphs + (running if running > in_graphs else 0)) * get_spec().speculative_num_draft_tokens
     hidden_width = len(configurator.spec_aux_config.dflash_target_layer_ids or [None]) * model.hidden_size
     return rows * (model.vocab_size * _LOGIT_BYTES + hidden_width * model.dtype.itemsize)
+
+
+def shared_logits_rows(original: Callable[[Any], int], runner: Any) -> int:
+    """SGLang would size its buffer for the widest window at the largest batch, which no graph has both of."""
+    if not (launch := launch_of(get_server_args())):
+        return original(runner)
+    window = get_spec().speculative_num_draft_tokens
+    with get_spec().override(max_speculative_num_draft_tokens=window):
+        rows = original(runner)
+    for width in () if runner.is_draft_worker else launch.widths(window - 1):
+        if width > window:
+            sizes, _ = get_batch_sizes_to_capture(runner, width)
+            rows = max(rows, request_sizes(width, sizes, window - 1)[-1] * width)
+    return rows
+
+
+def make_buffers(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+    launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
+    if launch and isinstance(worker, DSparkWorkerV2) and worker._hosts_draft:
+        make_spare(launch, worker)
 
 
 def capture_epilogue(original: Callable[..., None], epilogue: Any, runner: Any, *rest: Any) -> None:

@@ -55,10 +55,13 @@ def obstacle(mode: Mode, args: Any, model_config: Any, *, graphs: bool, has_conf
     return reason or (_backend_obstacle(args, model_config, graphs) if ragged else None)
 
 
+def verifying_backend(args: Any) -> str:
+    decodes = args.speculative_attention_mode == "decode"
+    return (args.decode_attention_backend if decodes else args.prefill_attention_backend) or args.attention_backend
+
+
 def _backend_obstacle(args: Any, model_config: Any, graphs: bool) -> str | None:
-    verifying = args.decode_attention_backend if args.speculative_attention_mode == "decode" else None
-    name = verifying or (args.speculative_attention_mode != "decode" and args.prefill_attention_backend)
-    name = name or args.attention_backend
+    name = verifying_backend(args)
     if name == "flashinfer" and model_config.attention_arch.name == "MLA":
         name = "flashinfer with MLA"
     if not (flaw := _backend_flaw(name, graphs)):

@@ -31,6 +31,10 @@ def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
 def attach_head(original: Callable[..., None], drafter: Any, **given: Any) -> None:
     """Copy out the rows that count, so that a draft reads no others."""
     original(drafter, **given)
+    if hasattr(drafter, "dspark_vocabulary"):
+        # The ids were loaded among the weights, whose memory SGLang may release. An update need not bring them again.
+        ids, own_head = drafter.dspark_vocabulary
+        drafter.dspark_vocabulary = ids.clone(), own_head
     head, markov = drafter.lm_head, drafter.markov_head
     if not (
         hasattr(drafter.config, "dspark_plugin_description")

@@ -25,6 +25,7 @@ from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import RankFailure, together
 from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS, thinned
 from dspark_plugin.scheduler.cost import Graphs
+from sglang_ext._launch import launch_of
 from sglang_ext._modes import uses_graphs
 
 logger = logging.getLogger(__name__)
@@ -124,6 +125,23 @@ def build_widths(worker: Any, wanted: Sequence[int]) -> dict[int, Width]:
         if tokens not in built:
             gc.collect()  # out here, the error no longer holds the memory of the frames that it passed through
     return built
+
+
+def close_capture_last(original: Callable[[Any], None], scheduler: Any) -> None:
+    """SGLang would register the user's forward hooks before the widths are captured, and so trace them into those."""
+    finalize = cuda_graph_setup.finalize_cuda_graph_capture
+    targets: list[Any] = []
+
+    def put_off(runner: Any) -> None:
+        return finalize(runner) if runner.is_draft_worker else targets.append(runner)
+
+    if not launch_of(scheduler.server_args):
+        return original(scheduler)
+    with swapped(cuda_graph_setup, "finalize_cuda_graph_capture", put_off):
+        original(scheduler)
+    for runner in targets:
+        finalize(runner)
+    return None
 
 
 def on_any_rank(happened: bool, group: Any) -> bool:

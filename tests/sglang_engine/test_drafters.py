@@ -1,5 +1,6 @@
 """Every dialect in SGLang, against DeepSpec, speculators and the reference decoder."""
 
+import gc
 import re
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import expit
 
 from dspark_plugin.decoding import Decoder
@@ -54,10 +56,26 @@ def test_a_drafter_with_no_head_of_either_kind_is_scheduled(tmp_path, steep):
     assert 0 < count["accepted_tokens"] <= count["verified_tokens"] < count["proposed_tokens"]
 
 
+def lose_the_ids_that_were_loaded():
+    """As when the weights' memory is released and resumed, and an update then brings only parameters."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    def integers():
+        return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor and each.dtype == torch.int64}
+
+    def noted(runner):
+        before = integers()
+        load(runner)
+        loaded.extend(each for key, each in integers().items() if key not in before)
+
+    load, loaded, ModelRunner.load_model = ModelRunner.load_model, [], noted
+    spies.once_started(lambda scheduler: [each.fill_(10**9) for each in loaded])
+
+
 @pytest.mark.parametrize("name", SPECULATORS_DRAFTERS)
 def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
     flags = *speculation(SPECULATORS / name, policy="fixed"), "--disable-overlap-schedule"
-    with server(*flags, spies=[spies.on_drafts]) as sglang:
+    with server(*flags, spies=[spies.on_drafts, lose_the_ids_that_were_loaded]) as sglang:
         # Within the sliding window, at whose far edge the engines and speculators differ.
         for wanted in [block for block in speculators_blocks(name) if len(block["ids"]) < 20]:
             before = len(sglang.notes("block"))

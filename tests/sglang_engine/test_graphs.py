@@ -5,7 +5,9 @@ are counted as well.
 """
 
 import functools
+import json
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -157,6 +159,39 @@ def test_every_layout_holds_the_total_that_flashinfer_sizes_its_indices_by(flags
         assert sglang.generate(PROMPTS[:8]) == OUTPUTS[:8]
         steps = sglang.notes("indices")
     assert [step["size"] for step in steps] == [step["needed"] for step in steps] != []
+
+
+def hook_that_reads_on_the_host(config):
+    return lambda module, inputs, output: note("hook", value=output.sum().item())
+
+
+def on_the_confidence_relay():
+    from sglang.srt.managers.overlap_utils import ConfidenceRelay
+
+    scatter = ConfidenceRelay.scatter
+    ConfidenceRelay.scatter = lambda *args: (note("relayed"), scatter(*args))[1]
+
+
+def test_a_forward_hook_is_traced_into_no_graph():
+    hook = {"target_modules": ["model.embed_tokens"], "hook_factory": f"{__name__}:hook_that_reads_on_the_host"}
+    flags = *speculation(), "--cuda-graph-bs-decode", 1, "--forward-hooks", json.dumps([hook])
+    with server(*flags) as sglang:
+        assert "goes without steps" not in sglang.log()
+        assert "copies of up to 15" in sglang.startup_line
+        before = len(sglang.notes("hook"))
+        assert sglang.generate(PROMPTS[:1]) == OUTPUTS[:1]
+        assert len(sglang.notes("hook")) > before  # in the prefill
+
+
+def test_sglang_relays_confidences_to_the_host_only_while_its_profiler_pins_the_budget():
+    flags = *speculation(budget_fraction=0.5), "--cuda-graph-bs-decode", 1, 2, 4, "--admin-api-key=test"
+    pinned, headers = {"server_args": {"dspark_force_budget_frac": 0.5}}, {"Authorization": "Bearer test"}
+    with server(*flags, spies=[on_the_confidence_relay]) as sglang:
+        assert sglang.generate(PROMPTS[:4]) == OUTPUTS[:4]
+        assert sglang.notes("relayed") == []
+        httpx.post(f"{sglang.url}/set_internal_state", json=pinned, headers=headers, trust_env=False).raise_for_status()
+        assert sglang.generate(PROMPTS[:4]) == OUTPUTS[:4]
+        assert sglang.notes("relayed")
 
 
 # The controls. Each fault is one that only a graph shows, or shows for certain.

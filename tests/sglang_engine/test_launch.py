@@ -200,6 +200,41 @@ def test_what_sglang_would_refuse_only_later_is_foreseen():
         assert "linear attention" in obstacle_for(graphs=False)
 
 
+def widths_with(*flags, target=PAIRS / "qwen3/target", **changes):
+    """`changes` are to arguments that SGLang would refuse on a CPU."""
+    from sglang.srt.arg_groups.model_override_base import resolved_view
+
+    def view(args):
+        return argparse.Namespace(
+            **{name: getattr(resolved_view(args), name) for name in args.__struct_fields__} | changes
+        )
+
+    with mock.patch("sglang_ext._launch.resolved_view", view):
+        return launch(*speculation(), *flags, target=target).widths(7)
+
+
+@in_sglang
+def test_no_width_is_added_to_what_is_built_or_checked_for_one_window(tmp_path):
+    assert widths_with() == [1, 16]
+    assert widths_with(moe_a2a_backend="deepep") == [1]
+    assert widths_with(cuda_graph_persistence="save") == []
+    layers = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 2, "head_dim": 64}
+    latent = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    kda = with_config(
+        PAIRS / "qwen3/target",
+        tmp_path / "kda",
+        architectures=["KimiLinearForCausalLM"],
+        model_type="kimi_linear",
+        linear_attn_config=layers | {"short_conv_kernel_size": 4},
+        **latent,
+    )
+    assert 1 in widths_with("--disable-radix-cache", target=kda)
+    for flag in ("linear_attn_backend", "linear_attn_decode_backend", "linear_attn_verify_backend"):
+        kernels = {"linear_attn_verify_backend": None, flag: "flashinfer"}
+        assert widths_with("--disable-radix-cache", target=kda, **kernels) == []
+    assert widths_with(linear_attn_backend="flashinfer") == [1, 16]
+
+
 def test_every_back_end_in_the_table_exists_and_none_that_takes_ragged_graphs_is_left_out():
     import ast
     import importlib.util

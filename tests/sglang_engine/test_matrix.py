@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.deepseek_v4 import tiny_checkpoint
 from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
@@ -53,6 +54,7 @@ LAUNCHES = {
 }
 # Prefill graphs run the model, and are none of the plugin's business.
 SMALL = "--context-length=256", "--max-total-tokens=16384", "--disable-prefill-cuda-graph"
+LONGER_CONTEXT = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
 
 @contextmanager
@@ -136,6 +138,47 @@ def test_the_back_end_that_the_start_up_line_advises_trims_on_that_device():
         "B200": "trtllm_mha",
     }
     assert advised["B200", "MLA target"].back_end == "trtllm_mla"
+
+
+def bytes_in(*values):
+    """Of the tensors among these, and in their containers."""
+    storages, waiting = {}, list(values)
+    while waiting:
+        if isinstance(value := waiting.pop(), torch.Tensor):
+            storages[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+        elif isinstance(value, dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif type(value).__name__ == "VerifyMask":
+            waiting.append(value.buffer)
+    return sum(storages.values())
+
+
+def print_memory_of_widths(scheduler):
+    from sglang.kernels.ops.attention.verify_splitkv import VerifySplitKV
+    from sglang.srt.arg_groups.model_override_base import resolved_view
+
+    from sglang_ext._attention_memory import attention_bytes
+
+    runner, args = scheduler.tp_worker.model_runner, resolved_view(scheduler.server_args)
+    model, shared = runner.model_config, list(vars(runner.attn_backend).values())
+    for tokens, width in scheduler.draft_worker.dspark_widths.items():
+        # Triton's buffers for its lean kernel are small beside what is reserved for each graph.
+        own = [value for name, value in vars(width.attention).items() if "lean" not in name]
+        if args.attention_backend == "triton":  # the kernel makes this in its first run
+            shape = model.num_attention_heads, model.num_key_value_heads, model.head_dim, model.v_head_dim
+            own.append(vars(VerifySplitKV(runner.req_to_token_pool.size, *shape, tokens, "cpu", n_splits=16)))
+        taken = bytes_in(own, shared) - bytes_in(shared)
+        print(f"share of the reserve: {taken / attention_bytes(args, model, tokens, width.graphs.max_bs)}", flush=True)
+
+
+def test_the_reserve_for_a_width_is_what_its_back_end_takes():
+    flags = "--context-length=8192 --cuda-graph-max-bs-decode=8 --attention-backend="
+    with launcher("H100") as launch:
+        for back_end in ("fa3", "triton"):
+            cell, log = launch("dense", flags + back_end, LONGER_CONTEXT, print_memory_of_widths)
+            assert cell.stage == "examined", log[-3000:]
+            shares = list(map(float, re.findall(r"share of the reserve: (.*)", log)))
+            assert shares == [pytest.approx(1, abs=0.15)] * (2 if back_end == "fa3" else 4)
 
 
 def test_the_matrix_reaches_the_check_that_refuses_ragged_graphs_on_xqa():

@@ -1,10 +1,14 @@
 """Narrower steps, requests that leave the draft batch, upkeep that is put off, and a window."""
 
+import argparse
 import functools
 from collections import defaultdict
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import Backlog
 from dspark_plugin.scheduler import Controller, Plan
 from tests import sparing
@@ -152,6 +156,92 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
         rounds = rounds_of(sglang)
     assert cached >= len(row["prompt_ids"]) + 19
     assert (sparing.wrong_blocks(rounds[0] + rounds[2], row, at_least=3) > 0) == loses_rows
+
+
+def with_other_readers_of_the_cache():
+    from sglang.srt.arg_groups.model_override_base import resolved_view
+
+    from sglang_ext._drafting import make_backlog
+
+    def try_each(scheduler):
+        args, side = scheduler.server_args, scheduler.dspark.worker_side
+        own = {name: getattr(resolved_view(args), name) for name in args.__struct_fields__}
+        for changes in ({}, {"enable_unified_cache_external_linker": True}, {"disaggregation_mode": "decode"}):
+            backlog = make_backlog(side.worker, argparse.Namespace(**own | changes), side.clock)
+            note("backlog", puts_off=backlog is not None)
+
+    spies.once_started(try_each)
+
+
+def test_upkeep_is_not_put_off_where_something_else_reads_the_drafters_cache():
+    with server(*speculation(policy="plain"), env=EAGER, spies=[with_other_readers_of_the_cache]) as sglang:
+        assert sglang.generate(PROMPTS[:1]) == OUTPUTS[:1]
+        assert [each["puts_off"] for each in sglang.notes("backlog")] == [True, False, False]
+
+
+class NewLogits(TorchDispatchMode):
+    """Notes each new tensor that spans the vocabulary for several slots, unless the drafter's own pass makes it."""
+
+    drafting = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        made = func(*args, **(kwargs or {}))
+        if not self.drafting and getattr(made, "ndim", 0) == 3 and made.shape[2] == 640 and made.numel():
+            given = {each.untyped_storage().data_ptr() for each in tree_leaves((args, kwargs)) if hasattr(each, "ndim")}
+            note("logits", new=made.untyped_storage().data_ptr() not in given, slots=made.shape[1])
+        return made
+
+
+def on_new_logits():
+    from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockProposer
+
+    watch, stock = NewLogits(), DraftBlockProposer.propose
+
+    @functools.wraps(stock)
+    def unwatched(*args, **given):
+        with swapped(watch, "drafting", True):
+            return stock(*args, **given)
+
+    def watch_proposals(scheduler):
+        hooked = DraftBlockProposer.propose
+
+        def watched(*args, **given):
+            with watch:
+                return hooked(*args, **given)
+
+        DraftBlockProposer.propose = watched
+
+    DraftBlockProposer.propose = unwatched
+    spies.once_started(watch_proposals)
+
+
+def every_kind_of_block():
+    """Whole, with room for long copies, and both again with the first request at rest."""
+    steps = iter(range(10**9))
+
+    def plan(controller, shape):
+        step = next(steps)
+        reach, resting = max(shape.reach, 7) if step % 2 else 7, frozenset(shape.ids[:1] * (step % 4 > 1))
+        resting = resting if shape.requests > 1 else frozenset()
+        return Plan(budget=reach * shape.requests, copy=True, reach=reach, resting=resting)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("plan", "flags", "slots"),
+    [(every_kind_of_block, [], {7, 15}), (every_width, [TRITON], {1, 3})],
+    ids=["ragged", "one length"],
+)
+def test_a_sampled_step_allocates_no_logits_for_copies_resting_or_its_width(plan, flags, slots):
+    watching = [functools.partial(planning, plan), unnoted, on_new_logits]
+    with server(*speculation(), *flags, "--cuda-graph-bs-decode", 2, spies=watching) as sglang:
+        # So cold that only the likeliest token is ever drawn, and yet by rejection sampling.
+        outputs = sglang.generate(PROMPTS[:2], {"temperature": 0.01, "max_new_tokens": 48})
+        written = sglang.notes("logits")
+    assert outputs == [each[:48] for each in OUTPUTS[:2]]
+    assert slots <= {each["slots"] for each in written}
+    assert not any(each["new"] for each in written)
 
 
 def test_a_window_gives_the_reference_decoders_rounds():

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from datetime import timedelta
 
 import pytest
 
@@ -26,6 +27,7 @@ def check_whole_blocks(sglang, reason, mode="whole blocks, as in stock SGLang"):
 
 def on_a_device_with(kv_bytes):
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+    from sglang.srt.runtime_context import max_speculative_num_draft_tokens
 
     def measure(scheduler):
         gc.collect()
@@ -35,6 +37,8 @@ def on_a_device_with(kv_bytes):
             "memory",
             kv_cache=scheduler.max_total_num_tokens * KV_BYTES_PER_TOKEN,
             ragged=epilogue.strided_logits.nbytes + epilogue.strided_hidden.nbytes if epilogue else 0,
+            logits_rows=scheduler.tp_worker.model_runner.graph_shared_output.max_rows,
+            window=max_speculative_num_draft_tokens(),
             drafters=sum(type(each) is type(worker.draft_model) for each in gc.get_objects()),
         )
 
@@ -68,6 +72,16 @@ def test_with_no_room_for_them_the_launch_takes_stocks_memory():
     assert memory_of(800_000, "on", check) == memory_of(800_000, "off")
 
 
+@pytest.mark.parametrize(("kv_bytes", "window"), [(2**25, 16), (2**23, 8)], ids=["long copies", "given up"])
+def test_room_for_long_copies_takes_no_more_logits_than_the_widest_graph_has(kv_bytes, window):
+    flags = *speculation(), "--mem-fraction-static=0.5", "--max-running-requests=32", "--cuda-graph-bs-decode", 32
+    with server(*flags, spies=[functools.partial(on_a_device_with, kv_bytes)]) as sglang:
+        assert sglang.generate([ROWS[0]["prompt_ids"]]) == [ROWS[0]["output_ids"]]
+        assert ("copies of up to 15" in sglang.startup_line) == (window == 16)
+        (noted,) = sglang.notes("memory")
+    assert (noted["logits_rows"], noted["window"]) == (32 * 8, window)
+
+
 def test_a_drafter_that_sglang_loads_only_without_its_head_gets_one_length(tmp_path):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"])
     with_tensors(drafter, drop=["confidence_head.proj.weight", "confidence_head.proj.bias"])
@@ -99,6 +113,23 @@ def without_widths():
 def test_where_narrower_steps_cannot_be_captured_the_launch_is_stocks():
     with server(*speculation(), "--attention-backend=triton", spies=[without_widths]) as sglang:
         check_whole_blocks(sglang, "the graphs of a narrower step could not be captured")
+
+
+def without_widths_on_the_second_rank():
+    from dspark_plugin.runtime.device import _ranks
+    from sglang_ext import _widths
+
+    build, _ranks._PATIENCE = _widths._build, timedelta(seconds=1)
+    _widths._build = lambda worker, tokens: 1 / 0 if worker._tp_sync._tp_group.rank_in_group else build(worker, tokens)
+
+
+def test_a_width_that_fails_on_one_rank_alone_stops_the_launch_and_does_not_hang_it():
+    flags = *speculation(), "--tp-size=2", "--cuda-graph-bs-decode", 1
+    with (
+        pytest.raises(EngineError, match="ZeroDivisionError"),
+        server(*flags, spies=[without_widths_on_the_second_rank]),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(
