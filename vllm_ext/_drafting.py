@@ -1,6 +1,7 @@
 """Sparing the drafter work: resting requests leave its pass, and in plain steps its upkeep is put off."""
 
 import copy
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -19,6 +20,8 @@ def is_ordinary(runner: Any) -> bool:
     config, speculator = runner.vllm_config, runner.speculator
     parallel = config.parallel_config
     split = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
+    # Sharded sampling gives a request its rank by its place in the batch, which `without` would change.
+    split = split or runner.batch_sharder is not None
     own = type(speculator) is DSparkSpeculator and hasattr(speculator.speculative_config, "dspark_description")
     return own and not split and speculator.draft_watermarker is None
 
@@ -41,6 +44,22 @@ def make_backlog(runner: Any) -> Backlog | None:
     width = len(drafter.target_layer_ids) * drafter.target_hidden_size
     like = torch.empty(0, width, dtype=config.model_config.dtype, device=runner.device)
     return Backlog(write, like, len(speculator._context_slot_mappings))
+
+
+def write_backlog_before_pauses(worker: Any) -> None:
+    """While an engine is paused, its weights and its KV cache may be unmapped or replaced. So no rows may wait then.
+
+    Each of vLLM's pauses ends by waiting for the device. A trainer may also put a worker to sleep with no pause.
+    """
+    for name in ("synchronize_device", "sleep", "discard"):
+        if method := getattr(worker, name, None):  # another platform's worker may be unable to sleep
+            setattr(worker, name, functools.partial(_after_backlog, worker, method))
+
+
+def _after_backlog(worker: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (side := getattr(worker.model_runner, "dspark", None)) and side.backlog is not None:
+        side.backlog.begin(())
+    return method(*args, **kwargs)
 
 
 def put_off(propose: Callable[..., Tensor], speculator: Any, backlog: Backlog, *given: Any, **more: Any) -> Tensor:

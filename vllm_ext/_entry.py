@@ -92,9 +92,11 @@ def start_worker(original: Callable[..., None], worker: Any, vllm_config: Any, *
     ours = _activate_for(vllm_config)
     original(worker, vllm_config, *rest, **kwargs)
     if ours:
+        from vllm_ext._drafting import write_backlog_before_pauses
         from vllm_ext._fallback import guard_worker
 
         guard_worker(worker)
+        write_backlog_before_pauses(worker)
 
 
 def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: Any) -> Any:

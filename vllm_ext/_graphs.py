@@ -65,6 +65,17 @@ def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
         return original(manager)
 
 
+def capture_mamba_at_any_length(original: Callable[..., Any], builder: Any, common_attn_metadata: Any) -> Any:
+    """Mamba's builder refuses to capture a graph whose longest query is shorter than a whole block.
+
+    Its kernels read each request's length from offsets on the device, and take that length only as a bound.
+    """
+    if launch_of(builder.vllm_config):
+        longest = max(common_attn_metadata.max_query_len, 1 + builder.num_spec_tokens)
+        common_attn_metadata = common_attn_metadata.replace(max_query_len=longest)
+    return original(builder, common_attn_metadata)
+
+
 def captured(runner: Any) -> Graphs:
     manager, drafter = runner.cudagraph_manager, runner.speculator.query_cudagraph_manager
     draft_requests = max((graph.num_reqs for graph in drafter.graphs), default=None)

@@ -18,6 +18,7 @@ DOORS = (
 )
 
 _CONFIG = "vllm.config.vllm:VllmConfig"
+_MAMBA = "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _GPU = "vllm.v1.worker.gpu"
 _RUNNER = f"{_GPU}.model_runner:GPUModelRunner"
@@ -33,6 +34,35 @@ HOOKS = (
     # That the modules which no wrapper names can import what they use.
     Hook("vllm_ext._start:prepare"),
     Hook("vllm_ext._fallback:guard_worker"),
+    # The configuration, which all parts read.
+    Hook(
+        "vllm.engine.arg_utils:EngineArgs",
+        "attention_backend attention_config disable_hybrid_kv_cache_manager kv_transfer_config watermark_config",
+    ),
+    Hook(
+        _CONFIG,
+        "cache_config compilation_config kv_transfer_config model_config parallel_config scheduler_config "
+        "speculative_config max_concurrent_batches num_speculative_tokens",
+    ),
+    Hook(
+        "vllm.config.speculative:SpeculativeConfig",
+        "method model num_speculative_tokens draft_model_config target_model_config target_parallel_config",
+    ),
+    Hook(
+        "vllm.config.model:ModelConfig",
+        "model revision dtype quantization architecture registry hf_config hf_text_config speculator_config_class "
+        "is_moe attention_chunk_size get_sliding_window enable_sleep_mode",
+    ),
+    Hook(
+        "vllm.config.parallel:ParallelConfig",
+        "tensor_parallel_size pipeline_parallel_size data_parallel_size decode_context_parallel_size "
+        "prefill_context_parallel_size use_ubatching enable_elastic_ep",
+    ),
+    Hook("vllm.config.cache:CacheConfig", "cache_dtype kv_cache_size_tokens num_gpu_blocks"),
+    Hook("vllm.config.scheduler:SchedulerConfig", "async_scheduling max_num_batched_tokens"),
+    Hook("vllm.config.compilation:CompilationConfig", "cudagraph_mode static_forward_context"),
+    Hook("vllm.config.compilation:CUDAGraphMode.has_full_cudagraphs"),
+    Hook("vllm.platforms.interface:Platform", "device_name is_cuda is_tpu is_out_of_tree"),
     # Checkpoints: every dialect and every head.
     Hook(
         f"{_GPU}.spec_decode.speculator_config:_resolve_checkpoint_config_class",
@@ -55,7 +85,14 @@ HOOKS = (
         "target_model vllm_config",
         "vllm_ext._vocabulary:load_drafter",
     ),
-    Hook(_DRAFTER, "lm_head logits_processor draft_id_to_target_id target_vocab_size"),
+    Hook(_DRAFTER, "model config draft_model_config lm_head logits_processor draft_id_to_target_id target_vocab_size"),
+    Hook("vllm.model_executor.models.qwen3_dspark:Qwen3DSparkModel", "markov_head"),
+    Hook("vllm.model_executor.models.qwen3_dspark:DSparkMarkovHead", "markov_w1 markov_w2"),
+    Hook("vllm.model_executor.layers.logits_processor:LogitsProcessor", "org_vocab_size scale"),
+    Hook(
+        "vllm.model_executor.layers.vocab_parallel_embedding:ParallelLMHead", "embedding_dim quant_method weight_loader"
+    ),
+    Hook(_SPECULATOR, "model sample_indices use_confidence_head"),
     Hook("vllm_ext._models:Gemma4Drafter.__init__", "vllm_config prefix"),  # that its bases can be imported
     # The mode: ragged wherever vLLM allows it, or only lacks graphs.
     Hook(
@@ -99,7 +136,13 @@ HOOKS = (
     ),
     Hook(f"{_GRAPHS}:CudaGraphManager._init_candidates", wrapper="vllm_ext._graphs:choose_graphs"),
     Hook(f"{_GRAPHS}:ModelCudaGraphManager.run_fullgraph", "desc", "vllm_ext._graphs:note_replay"),
+    Hook(_MAMBA, "vllm_config num_spec_tokens"),
+    Hook(
+        f"{_MAMBA}.build_for_cudagraph_capture", "common_attn_metadata", "vllm_ext._graphs:capture_mamba_at_any_length"
+    ),
+    Hook("vllm.v1.attention.backend:CommonAttentionMetadata", "max_query_len replace"),
     # Falling back to stock at start.
+    Hook("vllm.v1.engine.core:EngineCore", "model_executor"),
     Hook("vllm.v1.worker.gpu_worker:Worker", "determine_available_memory compile_or_warm_up_model elastic_ep_executor"),
     Hook("vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor._release_cuda_graphs"),
     Hook(
@@ -118,7 +161,9 @@ HOOKS = (
         "scheduled_new_reqs",
     ),
     Hook("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
-    Hook(_SCHEDULER, "max_num_active_reqs"),
+    Hook("vllm.v1.request:Request", "max_tokens sampling_params"),
+    Hook("vllm.sampling_params:SamplingParams", "temperature extra_args"),
+    Hook(_SCHEDULER, "max_num_active_reqs num_spec_tokens requests vllm_config"),
     Hook(f"{_SCHEDULER}.__init__", "vllm_config", "vllm_ext._scheduling:create"),
     Hook(f"{_SCHEDULER}.set_pause_state", "pause_state", "vllm_ext._scheduling:set_pause_state"),
     Hook(f"{_SCHEDULER}._update_after_schedule", "scheduler_output", "vllm_ext._scheduling:plan"),
@@ -131,7 +176,8 @@ HOOKS = (
     Hook(
         _RUNNER,
         "adaptive_verification speculator rejection_sampler cudagraph_manager main_stream output_copy_stream "
-        "kv_connector eplb max_num_reqs max_num_tokens max_model_len vocab_size",
+        "kv_connector eplb max_num_reqs max_num_tokens max_model_len vocab_size "
+        "attn_groups kv_cache_config req_states use_pp",
     ),
     Hook(f"{_RUNNER}.load_model", wrapper="vllm_ext._worker:make_buffers"),
     Hook(f"{_RUNNER}.execute_model", "scheduler_output", "vllm_ext._worker:execute"),
@@ -176,7 +222,12 @@ HOOKS = (
         "query_cudagraph_manager",
     ),
     Hook(f"{_GPU}.input_batch:InputBatch", "positions query_start_loc num_scheduled_tokens seq_lens_cpu_upper_bound"),
+    Hook(f"{_GPU}.input_batch:InputBatch", "num_tokens idx_mapping_np"),
     Hook(f"{_GPU}.block_table:BlockTables", "input_block_tables"),
+    Hook(_RUNNER, "batch_sharder draft_context"),
+    Hook("vllm.v1.worker.gpu_worker:Worker", "model_runner synchronize_device sleep discard"),
+    Hook("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups num_blocks"),
+    Hook("vllm.v1.kv_cache_interface:KVCacheSpec", "page_size_bytes"),
     Hook("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs block_size"),
     # Copies.
     Hook(f"{_GPU}.model_runner:init_speculator", "vllm_config", "vllm_ext._copies:create_speculator"),
@@ -192,9 +243,23 @@ HOOKS = (
     Hook("vllm.config.speculative:SpeculativeConfig", "num_speculative_tokens_per_batch_size"),
     Hook(f"{_GPU}.states:RequestState", "all_token_ids total_len num_computed_tokens_np"),
     Hook(f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache", "values"),
+    Hook(
+        f"{_GPU}.warmup:_warmup_kernels",
+        "model_runner worker_execute_model worker_sample_tokens greedy",
+        "vllm_ext._narrowing:warm_up",
+    ),
+    Hook(f"{_GPU}.spec_decode.rejection_sampler:get_max_chunk_logits", "vocab_size"),
+    Hook(f"{_SCHEDULER}.get_grammar_bitmask", "scheduler_output", "vllm_ext._narrowing:make_masks"),
+    Hook("vllm.v1.core.sched.output:GrammarOutput", "structured_output_request_ids grammar_bitmask"),
+    Hook(f"{_GPU}.structured_outputs:StructuredOutputsWorker", "mask_stride"),
+    Hook(
+        f"{_GPU}.structured_outputs:StructuredOutputsWorker.apply_grammar_bitmask",
+        "logits input_batch grammar_req_ids grammar_bitmask",
+        "vllm_ext._narrowing:apply_masks",
+    ),
     # Sampled traffic.
     Hook("vllm.config.speculative:SpeculativeConfig", "draft_sample_method"),
-    Hook(_SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf"),
+    Hook(_SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf _fuse_markov_bias"),
     # Seeds.
     Hook(f"{_VERIFIER}.__init__", "sampler spec_config", "vllm_ext._seeds:create_sampler"),
     Hook(
@@ -207,6 +272,8 @@ HOOKS = (
         "target_logits draft_logits_cache draft_sampled cu_num_logits pos idx_mapping expanded_idx_mapping "
         "expanded_local_pos temperature seed",
     ),
+    Hook(_VERIFIER, "sampler"),
+    Hook(f"{_GPU}.sample.sampler:Sampler", "sampling_states"),
     Hook(f"{_GPU}.sample.states:SamplingStates", "seeds_set any_explicit_seed temperature"),
     Hook(
         f"{_GPU}.sample.gumbel:gumbel_sample",
@@ -221,7 +288,19 @@ HOOKS = (
     # Timing steps at start.
     Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
     Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
+    Hook("vllm.v1.core.sched.output:SchedulerOutput", "make_empty scheduled_cached_reqs finished_req_ids"),
+    Hook("vllm.v1.core.sched.output:CachedRequestData", "req_ids new_block_ids num_computed_tokens num_output_tokens"),
+    Hook(
+        "vllm.v1.core.sched.output:NewRequestData",
+        "req_id prompt_token_ids prefill_token_ids num_computed_tokens block_ids sampling_params pooling_params "
+        "mm_features lora_request",
+    ),
+    Hook(f"{_GPU}.kv_connector:KVConnector.set_disabled", "disabled"),
+    Hook(f"{_GPU}.eplb_utils:EPLBController.suppress"),
+    Hook("vllm.v1.outputs:AsyncModelRunnerOutput.get_output"),
+    Hook("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group broadcast"),
     # Metrics.
+    Hook("vllm.v1.metrics.stats:SchedulerStats", "spec_decoding_stats"),
     Hook("vllm.v1.engine.core:EngineCoreProc._make_ready_response", wrapper="vllm_ext._metrics:send_info"),
     Hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload", "vllm_ext._metrics:receive_info"),
     Hook("vllm.v1.engine:EngineCoreOutputs", "scheduler_stats"),

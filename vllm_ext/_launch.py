@@ -134,7 +134,10 @@ def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) 
     for name, value in launch.sampling_defaults.items():
         setattr(spec, name, value)
     shares = may_share_blocks(spec, args)
-    if launch.window and ("draft_window" in launch.settings.typed or (shares and launch.mode is not Mode.WHOLE)):
+    # Servers that pass each other KV blocks must agree on the hybrid manager, whatever their modes and plugins.
+    may_switch = args.kv_transfer_config is None or args.disable_hybrid_kv_cache_manager
+    by_default = shares and may_switch and launch.mode is not Mode.WHOLE
+    if launch.window and (by_default or "draft_window" in launch.settings.typed):
         add_window(spec, launch.window)
         if shares:
             args.disable_hybrid_kv_cache_manager = True

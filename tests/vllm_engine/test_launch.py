@@ -1,5 +1,7 @@
 """Options, the switch, and the check of vLLM's hooks."""
 
+import ast
+import re
 import subprocess
 import sys
 
@@ -146,6 +148,21 @@ def test_stock_refusals_stand_where_the_plugin_is_not_in_charge(monkeypatch):
 @pytest.mark.every_release
 def test_every_hook_fits_this_vllm():
     assert [mismatch for hook in (*DOORS, *HOOKS) if (mismatch := hook.mismatch())] == []
+
+
+def test_every_attribute_that_the_adapter_writes_in_vllm_is_declared():
+    """A write to an attribute that a release has renamed raises nothing, and so would be lost in silence."""
+    declared = {name for hook in (*DOORS, *HOOKS) for name in (*hook.needs.split(), re.split("[.:]", hook.target)[-1])}
+    nodes = [node for path in (ROOT / "vllm_ext").glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    swaps = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "swapped"]
+    # A checkpoint's config takes any key, and the adapter's own classes name their fields.
+    written = {node.attr for node in stores if ast.unparse(node.value) not in ("self", "hf_config")}
+    written |= {node.args[1].value for node in swaps if isinstance(node.args[1], ast.Constant)}
+    ours = {node.attr for node in stores if ast.unparse(node.value) == "self"}
+    ours |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    assert "draft_logits" in written
+    assert {name for name in written - declared - ours if not name.startswith("dspark")} == set()
 
 
 def test_the_check_of_the_hooks_imports_every_module_of_the_adapter():

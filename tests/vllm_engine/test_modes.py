@@ -10,12 +10,15 @@ from safetensors.torch import save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from dspark_plugin.runtime.monitoring import Mode
+from dspark_plugin.runtime.serving._graphs import wanted_widths
 from dspark_plugin.scheduler._controller import Controller
-from tests.support import expected
+from tests.support import PAIRS, expected, with_config
 from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
 from vllm_ext import _launch
 from vllm_ext._graphs import captured
@@ -136,6 +139,36 @@ def test_one_length_has_graphs_for_the_lengths_that_its_policy_takes(options, le
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert taken
     assert taken <= set(lengths)
+
+
+@pytest.mark.every_release
+def test_mambas_builder_takes_the_graph_of_every_length(tmp_path):
+    """Mamba's kernels need a GPU, so this goes only as far as the metadata for a capture."""
+    hybrid = {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}
+    target = with_config(PAIRS / "qwen3/target", tmp_path / "hybrid", **hybrid, layer_types=["mamba", "attention"] * 2)
+    config = configure(speculation(), model=target, enable_prefix_caching=False, **UNIFORM)
+    launch, requests = launch_of(config), 2
+    assert launch.mode is Mode.UNIFORM
+    cache = MambaSpec(block_size=256, shapes=((4, 4),), dtypes=(torch.float32,))
+    builder = Mamba2AttentionMetadataBuilder(cache, ["mixer"], config, torch.device("cpu"))
+    for width in (*wanted_widths(launch.settings.options, launch.block_size), launch.block_size + 1):
+        starts, lengths = torch.arange(requests + 1, dtype=torch.int32) * width, torch.full((requests,), width)
+        batch = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=starts,
+            seq_lens=lengths,
+            seq_lens_cpu_upper_bound=lengths,
+            num_reqs=requests,
+            num_actual_tokens=requests * width,
+            max_query_len=width,
+            max_seq_len=256,
+            block_table_tensor=torch.ones(requests, 8, dtype=torch.int32),
+            slot_mapping=torch.zeros(requests * width, dtype=torch.int64),
+            is_prefilling=torch.zeros(requests, dtype=torch.bool),
+        )
+        metadata = builder.build_for_cudagraph_capture(batch)
+        assert (metadata.num_decodes, metadata.num_decode_tokens) == (requests, requests * width)
+        assert metadata.query_start_loc_d.tolist() == starts.tolist()
 
 
 @pytest.mark.parametrize(

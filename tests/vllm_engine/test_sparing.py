@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
+from vllm.v1.worker.gpu.sample.batch_shard import BatchSharder
 
 from dspark_plugin.runtime.device import Backlog
 from dspark_plugin.scheduler import Controller, Plan
@@ -13,8 +16,9 @@ from dspark_plugin.scheduler.cost import Timing
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.sparing import plain_at_first, reference_rounds, resting_by_turns, whole_blocks, wrong_blocks
 from tests.support import PAIRS, expected, with_config
-from tests.vllm_engine.engines import EAGER, configure, counted, engine, speculation
+from tests.vllm_engine.engines import EAGER, GREEDY, configure, counted, engine, speculation
 from tests.vllm_engine.test_sampling import p_value
+from vllm_ext._worker import get_ready
 
 ROWS = sorted(expected(), key=lambda row: -len(row["output_ids"]))[:4]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -82,6 +86,49 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
     assert [wrong_blocks(rounds[at], row, at_least=3) > 0 for at in (0, 2)] == [loses_rows] * 2
 
 
+@pytest.mark.every_release
+def test_no_upkeep_is_left_for_an_engine_that_is_paused_or_asleep(steep, monkeypatch):
+    """On a GPU its memory is then unmapped, and a request that is aborted meanwhile still causes an empty step."""
+    monkeypatch.setattr(Controller, "plan", plain_at_first(10**9))
+    with engine(speculation(options=steep), **EAGER) as vllm:
+        front, core, speculator, writes = vllm.llm.llm_engine, vllm.core, vllm.runner.speculator, []
+        store = speculator._precompute_context_kv
+        speculator._precompute_context_kv = lambda *rows: (writes.append(rows), store(*rows))[1]
+        ways = [
+            (lambda: core.sleep(1, mode="keep"), core.wake_up),
+            (lambda: core.sleep(1, mode="abort"), core.wake_up),
+            (lambda: core.pause_scheduler("keep", clear_cache=False), core.resume_scheduler),
+            (lambda: core.collective_rpc("sleep"), lambda: core.collective_rpc("wake_up")),
+        ]
+        for number, (stop, resume) in enumerate(ways):
+            front.add_request(str(number), {"prompt_token_ids": PROMPTS[0]}, GREEDY)
+            for _ in range(8):
+                front.step()
+            writes.clear()
+            stop()
+            assert len(writes) == 1, "rows were waiting, and the drafter's cache has no hole"
+            front.abort_request([str(number)])
+            for _ in range(3):
+                front.step()
+            assert len(writes) == 1
+            resume()
+        assert vllm.generate(PROMPTS[:1]) == OUTPUTS[:1]
+
+
+def test_no_request_rests_where_its_place_in_the_batch_names_the_rank_that_samples_it(steep):
+    """A launch with `--enable-batch-sharded-sampling` needs a GPU. So vLLM's sharder is given to a lone worker."""
+    with engine(speculation(options=steep), **EAGER) as vllm:
+        assert vllm.core.collective_rpc(get_ready)[0].may_rest
+        vllm.runner.batch_sharder = BatchSharder(
+            max_num_reqs=8,
+            max_num_logits_per_req=16,
+            device=vllm.runner.device,
+            adaptive_verification_enabled=True,
+            draft_logits=None,
+        )
+        assert not vllm.core.collective_rpc(get_ready)[0].may_rest
+
+
 def test_a_plain_step_is_not_charged_for_the_upkeep_of_the_drafts_before_it(steep, monkeypatch):
     now, timed, steps, observe = [0.0], [], itertools.count(), Controller.observe
     monkeypatch.setattr("dspark_plugin.runtime.device._clock.time", SimpleNamespace(perf_counter=lambda: now[0]))
@@ -121,6 +168,20 @@ def test_a_window_takes_no_room_from_the_target(tmp_path):
     config = configure(speculation(model=drafter), model=target)
     assert not config.scheduler_config.disable_hybrid_kv_cache_manager
     assert not any(config.speculative_config.dspark_description.backbone.windows)
+
+
+@pytest.mark.parametrize("flags", [{}, {"disable_hybrid_kv_cache_manager": True}], ids=["default", "no hybrid manager"])
+def test_servers_that_can_exchange_kv_blocks_without_the_plugin_can_with_it(flags, tmp_path, monkeypatch):
+    drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", trained_length=48)
+
+    def configured(**more):
+        connector = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+        return configure(speculation(model=drafter, **more), kv_transfer_config=connector, **flags)
+
+    servers = [configured(), configured(prefill_context_kv_only=True), configured(enable_adaptive_verification=False)]
+    assert any(servers[0].speculative_config.dspark_description.backbone.windows) == bool(flags)
+    monkeypatch.setenv("DSPARK_PLUGIN", "off")
+    assert len({compute_nixl_compatibility_hash(config, "FLASH_ATTN") for config in (*servers, configured())}) == 1
 
 
 @pytest.mark.parametrize(("option", "advice"), [("auto", "from the last 48 tokens"), ("off", "option draft_window")])

@@ -63,8 +63,8 @@ def _query_class(length: int) -> str:
 
 def _check_and_attend(attention: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     _layer, _query, _key, _value, _kv_cache, metadata, *_ = args
-    if metadata is not None:  # a memory-profiling run has none
-        metadata.check.launch()
+    if check := getattr(metadata, "check", None):  # a memory-profiling run has no metadata
+        check.launch()
     return forward(attention, *args, **kwargs)
 
 
