@@ -17,7 +17,7 @@ from transformers import (
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder, InputError, Sampling, _batch
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
-from dspark_plugin.scheduler import Controller
+from dspark_plugin.scheduler import Controller, Plan
 from tests import copying, laws
 from tests.reference.test_drafter import target
 from tests.support import (
@@ -247,6 +247,12 @@ def test_a_copy_stops_at_a_stop_token_and_the_controller_hears_only_of_returned_
         assert sum(outcome.delivered for outcome in outcomes) == sum(len(run.output_ids) - 1 for run in runs)
         ran_on = any((outcome.accepted > outcome.gained).any() for outcome in outcomes)
         assert ran_on == ("max_new_tokens" in ending)
+    outcomes.clear()
+    monkeypatch.setattr(Controller, "plan", lambda controller, shape: Plan(budget=shape.max_drafts))
+    decoder = Decoder(PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-markov", device="cpu")
+    runs = list(decoder.generate(prompts, policy="fixed", stop_token_ids=[copying.FULL_STOP]))
+    delivered = sum(outcome.delivered for outcome in outcomes)
+    assert sum(len(run.output_ids) - 1 for run in runs) == delivered < sum((1 + o.accepted).sum() for o in outcomes)
 
 
 def test_copies_keep_the_law_of_sampled_drafts(tmp_path):
