@@ -63,3 +63,11 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     from sglang_ext._launch import resolve_with_launch
 
     return resolve_with_launch(original, args, typed or {})
+
+
+def report_exit(original: Callable[..., None], scheduler: Any, *rest: Any, **kwargs: Any) -> None:
+    """A rank that fails alone at start exits. SGLang stops its other processes at once only for an Exception."""
+    try:
+        return original(scheduler, *rest, **kwargs)
+    except SystemExit as stop:
+        raise RuntimeError(f"This rank cannot go on starting ({stop.__cause__ or stop!r}).") from stop

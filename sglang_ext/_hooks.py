@@ -60,6 +60,7 @@ HOOKS = (
         "sglang.srt.distributed.parallel_state:GroupCoordinator", "cpu_group ranks rank_in_group world_size broadcast"
     ),
     Hook(f"{_SCHEDULER}.__init__", "server_args", "sglang_ext._start:create"),
+    Hook(f"{_SCHEDULER}.__init__", "server_args", "sglang_ext._entry:report_exit"),
     Hook(f"{_SCHEDULER}.maybe_init_draft_worker", wrapper="sglang_ext._start:build_drafter"),
     # The memory that the mode takes.
     Hook(f"{_SCHEDULER}.init_memory_pools", wrapper="sglang_ext._start:build_pools"),
