@@ -133,7 +133,10 @@ def close_capture_last(original: Callable[[Any], None], scheduler: Any) -> None:
     targets: list[Any] = []
 
     def put_off(runner: Any) -> None:
-        return finalize(runner) if runner.is_draft_worker else targets.append(runner)
+        if runner.is_draft_worker:
+            finalize(runner)
+        else:
+            targets.append(runner)
 
     if not launch_of(scheduler.server_args):
         return original(scheduler)
