@@ -19,7 +19,8 @@ class Hook:
     needs: str = ""
     """Space-separated: for a function, its leading parameters after `self`; for a class, its attributes.
 
-    Where releases differ in a function's parameters, a bar parts the lists that are understood.
+    Where releases differ in a function's parameters, a bar parts the lists that are understood. A function with no
+    wrapper is one that the adapter calls or overrides, so its list must hold every parameter that has no default.
     """
     wrapper: str | None = None
     """`module:function`, called with the original and then the original's arguments."""
@@ -28,8 +29,7 @@ class Hook:
         """How the installed engine differs from what is declared here, if it does."""
         try:
             found = pkgutil.resolve_name(self.target)
-            if self.wrapper:
-                pkgutil.resolve_name(self.wrapper)
+            wrapper = pkgutil.resolve_name(self.wrapper) if self.wrapper else None
         except Exception as error:
             return f"{self.target} cannot be used ({type(error).__name__}: {error})"
         if inspect.isclass(found):
@@ -39,11 +39,17 @@ class Hook:
             return None
         if not callable(found):
             return f"{self.target} is not a function"
-        parameters = [name for name in inspect.signature(found).parameters if name != "self"]
+        signature = inspect.signature(found)
+        parameters = [name for name in signature.parameters if name != "self"]
         understood = [each.split() for each in self.needs.split("|")]
-        if all(parameters[: len(each)] != each for each in understood):
+        if not (fitting := [each for each in understood if parameters[: len(each)] == each]):
             return f"{self.target} takes ({', '.join(parameters)}), not ({', '.join(understood[0])}, ...)"
-        return None
+        if wrapper:
+            unknown = _not_taken_by(wrapper, found)
+        else:
+            known = {"self", *max(fitting, key=len)}
+            unknown = [each.name for each in _named(signature) if each.default is each.empty and each.name not in known]
+        return f"{self.target} also takes {', '.join(unknown)}" if unknown else None
 
     def apply(self) -> None:
         if self.wrapper is None:
@@ -94,6 +100,19 @@ def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable
         if hasattr(original, name):
             setattr(hooked, name, getattr(original, name))
     return hooked
+
+
+def _named(signature: inspect.Signature) -> list[inspect.Parameter]:
+    return [each for each in signature.parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def _not_taken_by(wrapper: Callable[..., Any], original: Callable[..., Any]) -> list[str]:
+    """The parameters that the engine may pass and the wrapper has no place for. One with a default counts too."""
+    own = inspect.signature(wrapper)
+    if len(_named(own)) < len(own.parameters):  # it passes on whatever else it is given
+        return []
+    places = len(own.parameters) - 1 - inspect.ismethod(original)  # less those for the original, and for a class
+    return [each.name for each in _named(inspect.signature(original))[places:]]
 
 
 def _attributes(cls: type) -> set[str]:
