@@ -1,5 +1,6 @@
 """Filling each request's block from the better source: the drafter, or a copy. Nothing here waits for the device."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -63,12 +64,17 @@ class Copier:
         """`broadcast` gives a tensor the first rank's values, since ranks can differ in a confidence's last bit."""
         self.size, self._vocab_size, self._allocations, self._broadcast = size, vocab_size, allocations, broadcast
         self._calibrate = Calibrator(slots=slots, requests=requests, block_size=size, device=device)
-        self._logits = torch.tensor(copy_logits(np.arange(LONGEST_MATCH + 1), size), dtype=torch.float32, device=device)
         self._packed = torch.zeros(requests, size + NOTES, dtype=torch.int64, device=device)
         self._confidences = torch.zeros(requests, size, dtype=torch.float32, device=device)
         self._stop_ring = HostRing(slots, (requests, _MOST_STOP_TOKENS), device)
         self._stop_tokens = torch.zeros(requests, _MOST_STOP_TOKENS, dtype=torch.float32, device=device)
         self._sent_stop_rows: Sequence[NDArray[np.float32]] = ()
+
+    @functools.cached_property
+    def _logits(self) -> Tensor:
+        """By the length of a match. It is made late, since a sleeping vLLM discards what came with the weights."""
+        by_match = copy_logits(np.arange(LONGEST_MATCH + 1), self.size)
+        return torch.tensor(by_match, dtype=torch.float32, device=self._packed.device)
 
     def stop_row(self, stop_tokens: Iterable[int | None]) -> NDArray[np.float32]:
         """The tokens that end a request, as a call takes them. Make it once for each request, and keep it."""
