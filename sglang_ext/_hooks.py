@@ -240,6 +240,28 @@ HOOKS = (
     Hook(f"{_EPILOGUE}.begin_step", "verify_lens armed", "sglang_ext._layout:begin_step"),
     Hook(f"{_EXECUTOR}.accept_and_finalize", "folded_accept", "sglang_ext._layout:accept"),
     Hook("sglang.srt.sampling.verify_accept:BlockAccept", "new_seq_lens"),
+    # Counting the tokens that reach a request.
+    Hook(
+        "sglang.srt.managers.scheduler_components.batch_result_processor:stream_then_release", "stream reqs release_ops"
+    ),
+    Hook("sglang.srt.managers.schedule_batch:Req", "finished_len eos_token_ids tokenizer"),
+    Hook("sglang.srt.sampling.sampling_params:SamplingParams", "ignore_eos stop_token_ids"),
+    # The check at start.
+    Hook("sglang.srt.managers.req:Req.__init__", "rid origin_input_text origin_input_ids sampling_params"),
+    Hook("sglang.srt.managers.req:Req", "init_next_round_input lock last_node extend_end"),
+    Hook("sglang.srt.sampling.sampling_params:SamplingParams.normalize", "tokenizer"),
+    Hook(
+        "sglang.srt.managers.schedule_batch:ScheduleBatch.init_new",
+        "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
+    ),
+    Hook("sglang.srt.managers.schedule_batch:ScheduleBatch", "prepare_for_extend prepare_for_decode forward_iter"),
+    Hook("sglang.srt.mem_cache.common:release_kv_cache", "req tree_cache checkpoint"),
+    Hook(
+        _SCHEDULER,
+        "schedule_stream device_module page_size chunked_prefill_size max_prefill_tokens max_req_len forward_ct "
+        "tree_cache token_to_kv_pool_allocator sampling_params_pool dp_attn_adapter batch_result_processor",
+    ),
+    Hook(_WORKER, "_observe_acceptance"),
     # Steering.
     Hook(
         "sglang.srt.managers.tokenizer_manager:TokenizerManager.__init__",
@@ -257,7 +279,10 @@ HOOKS = (
         "sglang.srt.sampling.sampling_params_pool:_any_row_with_seed", "has_seed top_ks", "sglang_ext._seeds:any_seed"
     ),
     Hook(f"{_WORKER}._forward_decode", "batch", "sglang_ext._seeds:decode"),
-    Hook(f"{_DSPARK}.dspark_verify:accept_draft_tokens", "candidates target_logits draft_block sampling_info"),
+    Hook(
+        f"{_DSPARK}.dspark_verify:accept_draft_tokens",
+        "candidates target_logits draft_block sampling_info draft_input gamma verify_num_draft_tokens",
+    ),
     Hook(
         "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo",
         "temperatures top_ps top_ks min_ps sampling_seeds sampling_mask_batch_indices grammars greedy facts "
@@ -267,7 +292,10 @@ HOOKS = (
     Hook(_RUNNER, "sampling_pipeline"),
     Hook("sglang.srt.sampling.sampling_pipeline:SamplingPipeline", "sampler"),
     Hook(_SAMPLER, "enable_deterministic"),
-    Hook(f"{_SAMPLER}.forward", "logits_output sampling_info return_logprob top_logprobs_nums token_ids_logprobs"),
+    Hook(
+        f"{_SAMPLER}.forward",
+        "logits_output sampling_info return_logprob top_logprobs_nums token_ids_logprobs positions",
+    ),
     Hook(
         f"{_SAMPLER}._sample_from_probs",
         "probs sampling_info positions simple_sampling_case",
@@ -275,6 +303,6 @@ HOOKS = (
     ),
     # SGLang's own recorder of confidences.
     Hook(_OBSERVERS, "_sts_collect_path"),
-    Hook(f"{_DSPARK}.dspark_observability:compute_dflash_correct_drafts_and_bonus"),
+    Hook(f"{_DSPARK}.dspark_observability:compute_dflash_correct_drafts_and_bonus", "candidates target_predict"),
     Hook(f"{_OBSERVERS}.observe_verify_step", wrapper="sglang_ext._worker:record_labels"),
 )

@@ -22,15 +22,27 @@ from torch import Tensor
 from dspark_plugin.runtime import swapped
 from sglang_ext._launch import launch_of
 
+_honours_seeds = True
+
+
+def drop_seeds() -> None:
+    """For the rest of this process, seeds get what stock SGLang gives them."""
+    global _honours_seeds
+    _honours_seeds = False
+
+
+def _is_ours() -> bool:
+    return _honours_seeds and launch_of(get_server_args()) is not None
+
 
 def any_seed(original: Callable[..., bool], has_seed: Any, top_ks: Any) -> bool:
     """Under speculation SGLang would drop the seeds, unless all of its inference is deterministic."""
-    return bool((has_seed & (top_ks > 1)).any()) if launch_of(get_server_args()) else original(has_seed, top_ks)
+    return bool((has_seed & (top_ks > 1)).any()) if _is_ours() else original(has_seed, top_ks)
 
 
 def _has_seeds(info: Any) -> bool:
     draws = info is not None and info.sampling_seeds is not None and not info.facts.all_greedy
-    return draws and launch_of(get_server_args()) is not None
+    return draws and _is_ours()
 
 
 def decode(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:

@@ -4,12 +4,13 @@ The mode is the one thing that the plugin changes in a launch. Wherever one cann
 length for the batch, and at last stock's whole blocks.
 """
 
+import functools
 import gc
 import logging
 import os
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
@@ -20,12 +21,14 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin.drafter import dialect_of, length_limit
-from dspark_plugin.runtime.device import hardware_name
+from dspark_plugin.runtime.checking import TRIMMED, Abilities, require_options_honoured
+from dspark_plugin.runtime.device import RankFailure, hardware_name, together
 from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
 from dspark_plugin.runtime.monitoring import Mode as Verifying
 from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
 from dspark_plugin.support import InputError
+from sglang_ext._checking import check_steps
 from sglang_ext._checkpoints import description_in
 from sglang_ext._drafting import can_leave_requests_out
 from sglang_ext._flags import in_flags
@@ -33,10 +36,12 @@ from sglang_ext._launch import MODE_VARIABLE, SglangLaunch, in_brief, launch_of
 from sglang_ext._memory import NoRoom
 from sglang_ext._modes import obstacle, uses_graphs
 from sglang_ext._scheduling import SchedulerSide
-from sglang_ext._widths import build_widths, on_any_rank
+from sglang_ext._widths import build_widths
 from sglang_ext._worker import WorkerSide
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 def create(original: Callable[..., None], scheduler: Any, server_args: Any, *rest: Any, **kwargs: Any) -> None:
@@ -137,39 +142,27 @@ def _has_confidences(args: Any) -> bool:
 
 def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> SchedulerSide:
     worker = scheduler.draft_worker
-    group = worker._tp_sync._tp_group
-    first = group.rank_in_group == 0
-    guard, worker_side, scheduling, reason = None, None, None, launch.reason
-    if launch.verifying is not Verifying.WHOLE:
-        failure, ragged = None, launch.verifying is Verifying.RAGGED
-        try:
-            requests = len(scheduler.req_to_token_pool.req_to_token)
-            copy_size = max(worker.gamma, max(worker.dspark_widths, default=0) - 1) * bool(launch.copy_size)
-            if worker._sharded_accept:
-                with in_flags():
-                    launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
-                copy_size = 0
-            worker_side = WorkerSide(worker, args, worker.dspark_widths, requests=requests, copy_size=copy_size)
-            if first:
-                guard, scheduling = start_controller(
-                    launch.settings,
-                    _key(worker, args, ragged=ragged),
-                    ragged=ragged,
-                    drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
-                    graphs=worker_side.graphs,
-                    lengths=() if ragged else sorted({worker.gamma, *(width - 1 for width in worker.dspark_widths)}),
-                    may_rest=can_leave_requests_out(worker),
-                    copy_size=copy_size,
-                )
-        except Exception as error:
-            logger.exception("dspark-plugin could not start its scheduler.")
-            failure = in_brief(error)
-        if on_any_rank(failure is not None, group):
-            reason = f"its scheduler did not start ({failure or 'on another rank'})"
-            launch.require_whole_blocks_suffice(reason)
-            guard, worker_side, scheduling = None, None, None
-    if worker_side:
-        worker_side.attach(worker)
+    first = worker._tp_sync._tp_group.rank_in_group == 0
+    guard, worker_side, scheduling, check, reason = None, None, None, None, launch.reason
+    try:
+        if launch.verifying is not Verifying.WHOLE:
+            worker_side = _on_all_ranks(worker, lambda: _worker_side(scheduler, launch, args))
+            worker_side.attach(worker)
+            abilities = _abilities(worker_side, launch, args)
+            logger.info("DSpark checks each kind of step that it may take.")
+            check = check_steps(scheduler, worker_side, abilities, launch.settings.options)
+            if TRIMMED in check.turned_off:
+                raise _OnlyWholeBlocks("trimmed steps failed the check at start")
+            with in_flags():
+                require_options_honoured(launch.settings, check.turned_off)
+            given: dict[str, Any] = abilities.without(check.turned_off).for_controller | {"graphs": worker_side.graphs}
+            start = functools.partial(start_controller, launch.settings, _key(worker, args, ragged=abilities.ragged))
+            guard, scheduling = _on_all_ranks(worker, lambda: start(**given) if first else (None, None))
+    except _OnlyWholeBlocks as why:
+        launch.require_whole_blocks_suffice(reason := str(why))
+        if worker_side:
+            worker_side.detach(worker)
+        worker_side = None
     monitor = export = steering = None
     if first:
         startup = Startup(
@@ -177,6 +170,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
             mode=launch.verifying if scheduling else Verifying.WHOLE,
             reason=reason,
             scheduling=scheduling,
+            check=check,
             confidences=_source_of_confidences(worker),
             drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),
         )
@@ -191,6 +185,42 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
             steering = Steering(guard, worker.gamma, lockstep=_steps_in_lockstep(args), can_cap=False)
     return SchedulerSide(
         worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export, steering=steering
+    )
+
+
+class _OnlyWholeBlocks(Exception):
+    """Its message follows the word "because". It is raised on every rank."""
+
+
+def _on_all_ranks(worker: Any, start: Callable[[], Result]) -> Result:
+    try:
+        return together(start, worker._tp_sync._tp_group.cpu_group)
+    except RankFailure as failure:
+        logger.exception("dspark-plugin could not start its scheduler.")
+        raise _OnlyWholeBlocks(f"its scheduler did not start ({in_brief(failure)})") from None
+
+
+def _worker_side(scheduler: Any, launch: SglangLaunch, args: Any) -> WorkerSide:
+    worker = scheduler.draft_worker
+    copy_size = max(worker.gamma, max(worker.dspark_widths, default=0) - 1) * bool(launch.copy_size)
+    if worker._sharded_accept:
+        with in_flags():
+            launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
+        copy_size = 0
+    requests = len(scheduler.req_to_token_pool.req_to_token)
+    return WorkerSide(worker, args, worker.dspark_widths, requests=requests, copy_size=copy_size)
+
+
+def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
+    worker, ragged = side.worker, launch.verifying is Verifying.RAGGED
+    return Abilities(
+        block_size=worker.gamma,
+        ragged=ragged,
+        drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
+        lengths=() if ragged else tuple(sorted({worker.gamma, *(width - 1 for width in side.widths)})),
+        may_rest=can_leave_requests_out(worker),
+        copy_size=side.copy_size,
+        wide=side.copy_size > worker.gamma,
     )
 
 

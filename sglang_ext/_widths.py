@@ -147,13 +147,6 @@ def close_capture_last(original: Callable[[Any], None], scheduler: Any) -> None:
     return None
 
 
-def on_any_rank(happened: bool, group: Any) -> bool:
-    count = torch.tensor(int(happened), device="cpu")
-    if group.world_size > 1:
-        torch.distributed.all_reduce(count, group=group.cpu_group)
-    return bool(count)
-
-
 def _build(worker: Any, tokens: int) -> Width:
     runner, epilogue = worker.model_runner, worker._verify_epilogue
     wide, planner = tokens > worker.gamma + 1, worker._verify_planner

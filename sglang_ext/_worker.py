@@ -109,8 +109,10 @@ class WorkerSide:
         # Where ranks take the largest one's graph, the others fill it with drafts and not with padding.
         planner._align_verify_tokens_to_graph_tier |= planner.is_compact_mode and not planner._dynamic_graph_tier
         planner._schedule_cfg.survival_eps = 0.0  # spend the whole budget, as the step was priced
-        worker.dspark = planner.dspark = worker._proposer.dspark = worker._verify_executor.dspark = self
-        worker._observers.dspark = worker._kv_injector.dspark = self
+        _hand_to_the_hooks(worker, self)
+
+    def detach(self, worker: Any) -> None:
+        _hand_to_the_hooks(worker, None)
 
     def confidences(self, step: Step, proposal: Any) -> torch.Tensor | None:
         """Calibrated, if anything on the device reads them."""
@@ -155,7 +157,7 @@ class WorkerSide:
             return proposal
         if self.worker._verify_planner.schedules_verify_budget:
             step.confidences = self.agreed(blocks.confidences.contiguous())
-        proposal = _with_blocks(self.worker, step, proposal, blocks.tokens, blocks.copied, given)
+        proposal = with_step_blocks(self.worker, step, proposal, blocks.tokens, blocks.copied, given)
         return msgspec.structs.replace(proposal, acceptance_features=None) if step.width else proposal
 
     def _stop_row(self, request: Any) -> NDArray[np.float32]:
@@ -177,6 +179,11 @@ class WorkerSide:
         return DraftProposal(
             draft_block_ids=block_ids, draft_block=block, confidence=self._no_confidences[:bs] if length else None
         )
+
+
+def _hand_to_the_hooks(worker: Any, side: WorkerSide | None) -> None:
+    worker.dspark = worker._verify_planner.dspark = worker._proposer.dspark = worker._verify_executor.dspark = side
+    worker._observers.dspark = worker._kv_injector.dspark = side
 
 
 def _stop_tokens(request: Any) -> list[int | None]:
@@ -203,11 +210,11 @@ def _voided(worker: Any, step: Step | None, proposal: Any, declining: NDArray[np
     if step and step.confidences is not None:
         step.confidences = step.confidences.masked_fill(rows, 0)
     confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(rows, 0)
-    proposal = _with_blocks(worker, step, proposal, tokens, rows[:, 0], given)
+    proposal = with_step_blocks(worker, step, proposal, tokens, rows[:, 0], given)
     return msgspec.structs.replace(proposal, confidence=confidence)
 
 
-def _with_blocks(
+def with_step_blocks(
     worker: Any, step: Step | None, proposal: Any, tokens: torch.Tensor, copied: torch.Tensor, given: dict[str, Any]
 ) -> Any:
     epilogue = None if step and step.width else worker._verify_epilogue

@@ -32,8 +32,8 @@ _LOGGER = "vllm.v1.metrics.loggers:PrometheusStatLogger"
 
 HOOKS = (
     # That the modules which no wrapper names can import what they use.
-    Hook("vllm_ext._start:prepare"),
-    Hook("vllm_ext._fallback:guard_worker"),
+    Hook("vllm_ext._start:prepare", "core vllm_config"),
+    Hook("vllm_ext._fallback:guard_worker", "worker"),
     # The configuration, which all parts read.
     Hook(
         "vllm.engine.arg_utils:EngineArgs",
@@ -172,6 +172,10 @@ HOOKS = (
         "scheduler_output model_runner_output",
         "vllm_ext._scheduling:observe",
     ),
+    Hook("vllm.v1.engine:EngineCoreOutputs", "outputs"),
+    Hook("vllm.v1.engine:EngineCoreOutput", "request_id new_token_ids finish_reason"),
+    Hook("vllm.sampling_params:SamplingParams", "eos_token_id stop_token_ids"),
+    Hook("vllm.v1.spec_decode.metrics:SpecDecodingStats", "num_accepted_tokens num_accepted_tokens_per_pos"),
     # The workers: carry out the plan, and report.
     Hook(
         _RUNNER,
@@ -270,7 +274,7 @@ HOOKS = (
     Hook(
         f"{_GPU}.spec_decode.rejection_sampler:rejection_sample",
         "target_logits draft_logits_cache draft_sampled cu_num_logits pos idx_mapping expanded_idx_mapping "
-        "expanded_local_pos temperature seed",
+        "expanded_local_pos temperature seed num_speculative_steps",
     ),
     Hook(_VERIFIER, "sampler"),
     Hook(f"{_GPU}.sample.sampler:Sampler", "sampling_states"),
@@ -285,16 +289,23 @@ HOOKS = (
         f"{_SPECULATOR}.prepare_propose", "input_batch num_sampled num_rejected sampler", "vllm_ext._seeds:note_seeds"
     ),
     Hook(f"{_SPECULATOR}._sample_logits", "logits idx_map sample_pos step", "vllm_ext._seeds:draft_slot"),
-    # Timing steps at start.
+    # Checking and timing steps at start.
+    Hook("vllm.v1.request:Request.__init__", "request_id prompt_token_ids sampling_params pooling_params"),
+    Hook("vllm.v1.request:Request.append_output_token_ids", "token_ids"),
+    Hook("vllm.v1.core.sched.output:NewRequestData.from_request", "request block_ids prefill_token_ids"),
+    Hook("vllm.config.model:ModelConfig.get_total_num_hidden_layers"),
+    Hook("vllm.distributed.parallel_state:GroupCoordinator", "is_last_rank world_size broadcast_object"),
+    Hook(_RUNNER, "model num_speculative_steps"),
+    Hook(f"{_GPU}.states:RequestState", "draft_tokens req_id_to_index"),
+    Hook(f"{_GPU}.input_batch:InputBatch", "input_ids logits_indices"),
+    Hook(f"{_GRAPHS}:CudaGraphManager.dispatch", "num_reqs num_tokens uniform_token_count num_active_loras"),
+    Hook(f"{_GRAPHS}:CudaGraphManager", "_graphs_captured"),
+    Hook(f"{_SPECULATOR}.reset_state"),
     Hook(f"{_GPU}.warmup:_warmup_block_counter", "model_runner"),
     Hook(f"{_GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
     Hook("vllm.v1.core.sched.output:SchedulerOutput", "make_empty scheduled_cached_reqs finished_req_ids"),
     Hook("vllm.v1.core.sched.output:CachedRequestData", "req_ids new_block_ids num_computed_tokens num_output_tokens"),
-    Hook(
-        "vllm.v1.core.sched.output:NewRequestData",
-        "req_id prompt_token_ids prefill_token_ids num_computed_tokens block_ids sampling_params pooling_params "
-        "mm_features lora_request",
-    ),
+    Hook("vllm.v1.core.sched.output:NewRequestData", "req_id sampling_params"),
     Hook(f"{_GPU}.kv_connector:KVConnector.set_disabled", "disabled"),
     Hook(f"{_GPU}.eplb_utils:EPLBController.suppress"),
     Hook("vllm.v1.outputs:AsyncModelRunnerOutput.get_output"),

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logit
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._launch import VllmLaunch, launch_of
-from vllm_ext._scheduling import _SHARE_OF_TOKENS, _cut
+from vllm_ext._scheduling import SHARE_OF_TOKENS, cut_drafts
 
 
 def _widened_launch(vllm_config: Any) -> VllmLaunch | None:
@@ -39,7 +39,7 @@ def warm_up(
 
     def execute_narrowed(step: Any) -> Any:
         if drafting := list(step.scheduled_spec_decode_tokens):
-            _cut(step, drafting, max(launch.block_size, math.ceil(most_tokens / len(drafting)) - 1))
+            cut_drafts(step, drafting, max(launch.block_size, math.ceil(most_tokens / len(drafting)) - 1))
         return execute(step)
 
     def sample_narrowed(masks: Any) -> Any:
@@ -55,7 +55,7 @@ def _most_verified_tokens(runner: Any, launch: VllmLaunch) -> int:
     whole_blocks = requests * (launch.block_size + 1)
     if launch.mode is Mode.WHOLE:
         return whole_blocks
-    most = max(whole_blocks, runner.max_num_tokens // _SHARE_OF_TOKENS)
+    most = max(whole_blocks, runner.max_num_tokens // SHARE_OF_TOKENS)
     return min(most, get_max_chunk_logits(runner.vocab_size)) if launch.mode is Mode.RAGGED else most
 
 

@@ -4,24 +4,20 @@ Stock vLLM times dummy batches of one token a request, and leaves out the LM hea
 are whole steps of made-up requests that verify real drafts, so a request and a draft get their own prices.
 """
 
+import functools
 import logging
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch.distributed import ReduceOp
 from vllm import SamplingParams, envs
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.worker.gpu import warmup
 
 from dspark_plugin.scheduler.cost import StepSample
 from vllm_ext._ranks import agreed, together
+from vllm_ext._rehearsal import Rehearsal, most_requests, output_of
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -56,19 +52,14 @@ def _time_steps(worker: Any, captured: Sequence[int]) -> list[StepSample]:
     if room < 2:
         return []
     samples: list[StepSample] = []
-    runner.kv_connector.set_disabled(True)
-    try:
-        with runner.eplb.suppress():
-            context = min(_SHORT_CONTEXT, room)
-            for requests in _doublings(_most_requests(runner, context, lengths)):
-                samples += _time_batch(worker, requests, context, lengths)
-                if agreed(round(1000 * max(sample.seconds for sample in samples)), ReduceOp.MAX) > _SLOW_STEP_MS:
-                    break
-            context, ends = min(_LONG_CONTEXT, room), [block_size, 0]
-            if long_requests := min(_LONG_CONTEXT_REQUESTS, requests // 8 or 1, _most_requests(runner, context, ends)):
-                samples += _time_batch(worker, long_requests, context, ends)
-    finally:
-        runner.kv_connector.set_disabled(False)
+    context = min(_SHORT_CONTEXT, room)
+    for requests in _doublings(_most_requests(runner, context, lengths)):
+        samples += _time_batch(worker, requests, context, lengths)
+        if agreed(round(1000 * max(sample.seconds for sample in samples)), ReduceOp.MAX) > _SLOW_STEP_MS:
+            break
+    context, ends = min(_LONG_CONTEXT, room), [block_size, 0]
+    if long_requests := min(_LONG_CONTEXT_REQUESTS, requests // 8 or 1, _most_requests(runner, context, ends)):
+        samples += _time_batch(worker, long_requests, context, ends)
     return samples
 
 
@@ -80,115 +71,61 @@ def _doublings(most: int) -> list[int]:
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
 
-def _blocks_per_group(runner: Any, context: int, lengths: list[int]) -> list[int]:
-    tokens = context + (_TIMED_STEPS + 1) * (sum(lengths) + len(lengths) + 1)
-    count = warmup._warmup_block_counter(runner)
-    return [count(tokens, group) for group in runner.kv_cache_config.kv_cache_groups]
+def _all_tokens(context: int, lengths: list[int]) -> int:
+    return context + (_TIMED_STEPS + 1) * (sum(lengths) + len(lengths) + 1)
 
 
 def _most_requests(runner: Any, context: int, lengths: list[int]) -> int:
-    in_cache = (runner.kv_cache_config.num_blocks - 1) // sum(_blocks_per_group(runner, context, lengths))
-    in_step = warmup._cap_num_warmup_reqs(runner, runner.max_num_reqs, lengths[0] + 1)
-    if (manager := runner.adaptive_verification) is not None:
-        in_step = min(in_step, manager.max_logits // (lengths[0] + 1))
-    return agreed(min(in_cache, in_step), ReduceOp.MIN)
+    width = lengths[0] + 1
+    return most_requests(runner, all_tokens=_all_tokens(context, lengths), step_tokens=width, verified_tokens=width)
 
 
 def _time_batch(worker: Any, requests: int, context: int, lengths: list[int]) -> list[StepSample]:
-    with _admitted(worker, requests, context, lengths) as batch:
-        # The steps with no draft pass come last, since they leave nothing to verify.
-        return [*(batch.time(length, draft=True) for length in lengths), batch.time(0, draft=False)]
-
-
-@dataclass
-class _Batch:
-    worker: Any
-    request_ids: list[str]
-    computed: int
-    """Tokens of each request in the cache, if every draft was accepted."""
-
-    def step(self, length: int, *, draft: bool) -> SchedulerOutput:
-        step = SchedulerOutput.make_empty()
-        step.num_scheduled_tokens = dict.fromkeys(self.request_ids, length + 1)
-        step.total_num_scheduled_tokens = len(self.request_ids) * (length + 1)
-        step.num_spec_tokens_to_schedule = _block_size(self.worker.model_runner) if draft else 0
-        if length:
-            step.scheduled_spec_decode_tokens = {request: [-1] * length for request in self.request_ids}
-        return step
-
-    def launch(self, step: SchedulerOutput) -> Any:
-        def run() -> Any:
-            self.worker.execute_model(step)
-            return self.worker.sample_tokens(None)
-
-        self.computed += step.total_num_scheduled_tokens // len(self.request_ids)
-        return together(run)
-
-    def time(self, length: int, *, draft: bool) -> StepSample:
-        requests, context = len(self.request_ids), self.computed
-        # With async scheduling a step is launched while the one before it runs, and so it is here.
-        overlap = self.worker.vllm_config.scheduler_config.async_scheduling and not self.worker.model_runner.use_pp
-        overlap = overlap and self.worker.model_runner.device.type != "cpu"
-        finished, running = [], None
-        for _ in range(_TIMED_STEPS + 1):  # the first only warms the shape
-            step = self.step(length, draft=draft)
-            cached = step.scheduled_cached_reqs
-            cached.req_ids = self.request_ids
-            cached.new_block_ids = [None] * requests
-            cached.num_computed_tokens = [self.computed] * requests
-            cached.num_output_tokens = [1] * requests
-            launched = self.launch(step)
-            if not overlap:
-                finished.append(_wait(launched))
-            elif running is not None:
-                finished.append(_wait(running))
-            running = launched
-        if overlap:
-            finished.append(_wait(running))
-        return StepSample(
-            requests=requests,
-            tokens=requests * (length + 1),
-            context_tokens=requests * context,
-            drafted=draft,
-            seconds=statistics.median(end - start for start, end in pairwise(finished)),
-        )
-
-
-def _wait(output: Any) -> float:
-    # An earlier pipeline stage has no tokens to wait for.
-    together(output.get_output if isinstance(output, AsyncModelRunnerOutput) else torch.accelerator.synchronize)
-    return time.perf_counter()
-
-
-@contextmanager
-def _admitted(worker: Any, requests: int, context: int, lengths: list[int]) -> Iterator[_Batch]:
-    """Requests that enter as if all but the last token of their prompt had been found in the cache."""
+    """Requests enter as if all but the last token of their prompt had been found in the cache."""
     runner = worker.model_runner
-    batch = _Batch(worker, [f"_dspark_timing_{i}_" for i in range(requests)], computed=context - 1)
-    free_blocks = iter(range(1, runner.kv_cache_config.num_blocks))
-    blocks_per_group = _blocks_per_group(runner, context, lengths)
-    first = batch.step(0, draft=True)
-    for i, request in enumerate(batch.request_ids):
-        # Each ends in its own token, so that an MoE model spreads the batch over its experts.
-        prompt = [0] * (context - 1) + [(i + 1) * 7919 % runner.vocab_size]
-        first.scheduled_new_reqs.append(
-            NewRequestData(
-                req_id=request,
-                prompt_token_ids=prompt,
-                prefill_token_ids=prompt,
-                num_computed_tokens=context - 1,
-                block_ids=tuple([next(free_blocks) for _ in range(count)] for count in blocks_per_group),
-                sampling_params=SamplingParams(temperature=0.0, max_tokens=runner.max_model_len - context),
-                pooling_params=None,
-                mm_features=[],
-                lora_request=None,
-            )
+    # Each ends in its own token, so that an MoE model spreads the batch over its experts.
+    prompts = [[0] * (context - 1) + [(number + 1) * 7919 % runner.vocab_size] for number in range(requests)]
+    greedy = SamplingParams(temperature=0.0, max_tokens=runner.max_model_len - context)
+    batch = Rehearsal(worker, prompts, [greedy] * requests)
+    with batch.running():
+        first = batch.first_step(
+            all_tokens=_all_tokens(context, lengths), next_slots=_block_size(runner), cached_tokens=context - 1
         )
-    try:
-        _wait(batch.launch(first))
-        yield batch
-    finally:
-        last = SchedulerOutput.make_empty()
-        last.finished_req_ids = set(batch.request_ids)
-        worker.execute_model(last)
-        torch.accelerator.synchronize()
+        _wait(_launch(batch, first))
+        # The steps with no draft pass come last, since they leave nothing to verify.
+        return [*(_time_shape(batch, length, draft=True) for length in lengths), _time_shape(batch, 0, draft=False)]
+
+
+def _time_shape(batch: Rehearsal, length: int, *, draft: bool) -> StepSample:
+    runner, requests = batch.worker.model_runner, len(batch.requests)
+    context_tokens = sum(request.num_computed_tokens for request in batch.requests.values())
+    # With async scheduling a step is launched while the one before it runs, and so it is here.
+    overlap = runner.vllm_config.scheduler_config.async_scheduling and not runner.use_pp and runner.device.type != "cpu"
+    finished, running = [], None
+    for _ in range(_TIMED_STEPS + 1):  # the first only warms the shape
+        launched = _launch(batch, batch.decode_step(slots=length, next_slots=_block_size(runner) * draft))
+        if not overlap:
+            finished.append(_wait(launched))
+        elif running is not None:
+            finished.append(_wait(running))
+        running = launched
+    if overlap:
+        finished.append(_wait(running))
+    return StepSample(
+        requests=requests,
+        tokens=requests * (length + 1),
+        context_tokens=context_tokens,
+        drafted=draft,
+        seconds=statistics.median(end - start for start, end in pairwise(finished)),
+    )
+
+
+def _launch(batch: Rehearsal, step: Any) -> Any:
+    for name, request in batch.requests.items():  # as if every draft were accepted, since no one waits to hear
+        request.num_computed_tokens += step.num_scheduled_tokens[name]
+    return together(functools.partial(batch.launch, step))
+
+
+def _wait(launched: Any) -> float:
+    together(functools.partial(output_of, launched))
+    return time.perf_counter()

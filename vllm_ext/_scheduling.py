@@ -19,7 +19,7 @@ from vllm_ext import _metrics
 from vllm_ext._launch import VllmLaunch
 from vllm_ext._messages import PlannedStep
 
-_SHARE_OF_TOKENS = 4  # one in this many
+SHARE_OF_TOKENS = 4  # one in this many
 
 
 class SchedulerSide:
@@ -50,13 +50,14 @@ class SchedulerSide:
         joining = {request.req_id for request in step.scheduled_new_reqs}  # after a preemption too
         step.dspark_undrafted, self._undrafted = _take(self._undrafted, scheduled, joining, requests)
         step.dspark_looked, self._looked = _take(self._looked, scheduled, joining, requests)
-        _cut(step, (step.dspark_undrafted - step.dspark_looked) & drafts.keys(), 0)  # vLLM scheduled a block for these
+        # vLLM has scheduled a block for these, though nothing filled it.
+        cut_drafts(step, (step.dspark_undrafted - step.dspark_looked) & drafts.keys(), 0)
         self._declining = (self._declining & requests.keys()) - joining
         self._declining |= {request for request in joining if _declines(requests[request])}
         declining = self._declining & scheduled.keys()
-        _cut(step, list(drafts) if self.guard and self.guard.options.policy == "plain" else declining, 0)
+        cut_drafts(step, list(drafts) if self.guard and self.guard.options.policy == "plain" else declining, 0)
         step.dspark_padded = padded = joining & drafts.keys()
-        _cut(step, padded, self._block_size)
+        cut_drafts(step, padded, self._block_size)
         offered = {request: len(block) for request, block in drafts.items() if block and request not in padded}
         step.dspark_offered = offered
         step.num_spec_tokens_to_schedule = min(step.num_spec_tokens_to_schedule, self._block_size)
@@ -96,9 +97,9 @@ class SchedulerSide:
             self._looked |= scheduled.keys()
         self._undrafted |= plan.resting if plan.draft else scheduled.keys() if plan.copy else set()
         # Padding serves only to give a request its neighbours' length.
-        _cut(step, step.dspark_padded, min(plan.length or 0, max(offered.values(), default=0)))
+        cut_drafts(step, step.dspark_padded, min(plan.length or 0, max(offered.values(), default=0)))
         if plan.length is not None:
-            _cut(step, offered, plan.length)
+            cut_drafts(step, offered, plan.length)
 
     def _shape(
         self, step: Any, offered: dict[str, int], declining: set[str], kinds: dict[str, int], requests: dict[str, Any]
@@ -117,7 +118,7 @@ class SchedulerSide:
             contexts=[requests[request].num_computed_tokens for request in ids],
             sampled=[*kinds.values()].count(Kind.SAMPLED) / len(scheduled),
             # vLLM counts every slot that is offered against its tokens for a step, and prefills need most of those.
-            reach=min(self._copy_size, self._max_tokens // (_SHARE_OF_TOKENS * len(scheduled)) - 1),
+            reach=min(self._copy_size, self._max_tokens // (SHARE_OF_TOKENS * len(scheduled)) - 1),
             undrafted=len(step.dspark_undrafted & offered.keys()),
             declining=frozenset(declining.intersection(ids) if declining else ()),
         )
@@ -188,7 +189,7 @@ def _take(known: set[Any], scheduled: Any, joining: set[Any], requests: Any) -> 
     return (known & scheduled.keys()) - joining, known.difference(scheduled) & requests.keys()
 
 
-def _cut(step: Any, request_ids: Iterable[str], length: int) -> None:
+def cut_drafts(step: Any, request_ids: Iterable[str], length: int) -> None:
     """To vLLM it then looks as if the drafter had proposed no more than that."""
     drafts = step.scheduled_spec_decode_tokens
     for request in request_ids:

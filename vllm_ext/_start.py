@@ -6,9 +6,11 @@ from typing import Any
 import vllm
 
 from dspark_plugin.drafter import length_limit
+from dspark_plugin.runtime.checking import TRIMMED, Abilities, require_options_honoured
 from dspark_plugin.runtime.monitoring import Mode, Monitor, Startup
 from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
+from vllm_ext._checking import check_steps, within
 from vllm_ext._launch import EXACT_REJECTION, launch_of, steps_in_lockstep
 from vllm_ext._profiling import time_steps
 from vllm_ext._scheduling import SchedulerSide
@@ -26,24 +28,36 @@ def prepare(core: Any, vllm_config: Any) -> None:
         workers = list(filter(None, core.collective_rpc(get_ready)))
         launch.settle(vllm_config.speculative_config, workers[0].mode, workers[0].reason)
         if not all(worker.has_buffers or worker.mode is Mode.WHOLE for worker in workers):
-            launch.mode, launch.reason = Mode.WHOLE, "there is no memory for the plugin's buffers"
+            launch.mode, launch.reason = Mode.WHOLE, "the plugin's buffers could not be made"
     launch.require_options_honoured(vllm_config.speculative_config)
     ready = workers[0] if launch.mode is not Mode.WHOLE else None
-    scheduling = None
+    lockstep, scheduling, check, offering = steps_in_lockstep(vllm_config.speculative_config), None, None, launch
     if ready:
-        # Each such rank has its own cache, so they could disagree on timing steps.
-        lockstep = steps_in_lockstep(vllm_config.speculative_config)
-        lengths = tuple(width - 1 for width in ready.graphs.widths)
+        abilities = Abilities(
+            block_size=launch.block_size,
+            ragged=ready.mode is Mode.RAGGED,
+            drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
+            lengths=tuple(width - 1 for width in ready.graphs.widths),
+            may_rest=ready.may_rest,
+            copy_size=launch.copy_size,
+            wide=launch.copy_size > launch.block_size,
+        )
+        logger.info("DSpark checks each kind of step that it may take.")
+        check = core.collective_rpc(check_steps, args=(abilities, ready.graphs, ready.max_logits))[-1]
+        abilities = abilities.without(check.turned_off)
+        offering = within(launch, abilities)
+        if TRIMMED in check.turned_off:
+            ready, launch.mode, launch.reason = None, Mode.WHOLE, "trimmed steps failed the check at start"
+        launch.require_options_honoured(vllm_config.speculative_config)
+        require_options_honoured(launch.settings, check.turned_off)
+    if ready:
         guard, scheduling = start_controller(
             launch.settings,
             _key(vllm_config, launch.block_size, ready),
-            ragged=ready.mode is Mode.RAGGED,
-            drafting=Drafting.ALWAYS if lockstep else Drafting.AT_END,
             graphs=ready.graphs,
-            lengths=lengths,
-            may_rest=ready.may_rest,
-            copy_size=launch.copy_size,
-            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(lengths,))[-1],
+            # Each rank of those that step together has its own cache, so they could disagree on timing steps.
+            time_steps=lambda: () if lockstep else core.collective_rpc(time_steps, args=(abilities.lengths,))[-1],
+            **abilities.for_controller,
         )
         if launch.settings.options.control:
             open_core(core, Steering(guard, launch.block_size, lockstep=lockstep, can_cap=True))
@@ -52,6 +66,7 @@ def prepare(core: Any, vllm_config: Any) -> None:
         mode=launch.mode,
         reason=launch.reason,
         scheduling=scheduling,
+        check=check,
         confidences="the drafter's confidence head"
         if ready and ready.has_confidence_head
         else "vLLM's acceptance estimator",
@@ -64,7 +79,11 @@ def prepare(core: Any, vllm_config: Any) -> None:
     limit = length_limit(getattr(spec, "dspark_description", None))
     monitor = Monitor(guard, spec.num_speculative_tokens, ready.graphs if ready else None, limit)
     vllm_config.dspark_scheduler_side = SchedulerSide(
-        guard, monitor, launch, ready.max_logits if ready else None, vllm_config.scheduler_config.max_num_batched_tokens
+        guard,
+        monitor,
+        offering,
+        ready.max_logits if ready else None,
+        vllm_config.scheduler_config.max_num_batched_tokens,
     )
 
 

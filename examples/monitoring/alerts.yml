@@ -49,6 +49,13 @@ groups:
           summary: "Step times of {{ $labels.model_name }} are far from those predicted"
           description: The profile is wrong and learn is false, or something else is using the device.
 
+      - alert: DSparkStepsTurnedOff
+        expr: dspark_info{check="failed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} runs without these steps: {{ $labels.turned_off }}"
+          description: They failed the check at start, and the server's log says how. Please report it as a bug.
+
       - alert: DSparkControllerErrors
         expr: increase(dspark_controller_errors_total[10m]) > 0
         labels: {severity: warning}

@@ -7,7 +7,7 @@ import pytest
 from dspark_plugin.cli import main
 from dspark_plugin.commands.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
 from dspark_plugin.commands.doctor._serving import _without_speculation
-from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, choose_drill
+from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, choose_drill, drills_chosen_in
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import StepShape
@@ -57,11 +57,11 @@ def test_a_server_follows_the_drill_as_it_changes(tmp_path):
     given = {
         "options": Options(),
         "calibration": Calibration.identity(7),
-        "cost": None,
         "ragged": False,
         "copy_size": 15,
     }
-    controller = DrilledController(drill_file, **given, lengths=(0, 1, 3, 7, 15), drafting=Drafting.AT_START)
+    drills = drills_chosen_in(drill_file)
+    controller = DrilledController(drills, **given, lengths=(0, 1, 3, 7, 15), drafting=Drafting.AT_START)
     taken = []
     for name in DRILLS:
         choose_drill(drill_file, name)

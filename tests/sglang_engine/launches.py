@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+from dspark_plugin.runtime.monitoring import StartCheck
 from tests.matrix import DEVICES
 from tests.sglang_engine.declared_gpu import OnTheHost, declare
 
@@ -98,6 +99,7 @@ def _leave_out_what_computes():
         "sglang.srt.distributed.device_communicators.custom_all_reduce.dispatch_custom_allreduce",
     ):
         mock.patch(name).start()
+    mock.patch("sglang_ext._start.check_steps", return_value=StartCheck(not_run="nothing computes")).start()
     no_nvlink = "sglang.srt.distributed.device_communicators.custom_all_reduce_v2.is_one_nvlink_clique"
     mock.patch(no_nvlink, return_value=False).start()
 

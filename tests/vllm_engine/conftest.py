@@ -23,16 +23,15 @@ else:
 
 @pytest.fixture
 def plugin_log():
-    """The messages that the plugin logs during a test, but for its word of progress."""
+    """The messages that the plugin logs during a test, but for its words of progress."""
     messages = []
     make_record = logging.getLogRecordFactory()
 
     # A handler would not last: the first engine in a process sets up logging afresh.
     def note(*args, **kwargs):
         record = make_record(*args, **kwargs)
-        if (record.name or "").startswith(("vllm.dspark_plugin", "dspark_plugin")) and "times its" not in str(
-            record.msg
-        ):
+        progress = str(record.msg).startswith(("DSpark times its", "DSpark checks each"))
+        if (record.name or "").startswith(("vllm.dspark_plugin", "dspark_plugin")) and not progress:
             messages.append(record.getMessage())
         return record
 

@@ -37,7 +37,7 @@ def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, mo
 
 
 def test_if_steps_cannot_be_timed_the_engine_still_serves(plugin_log, monkeypatch):
-    monkeypatch.setattr(_profiling._Batch, "time", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(_profiling, "_time_shape", lambda *args, **kwargs: 1 / 0)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert "could not time" in plugin_log[0]
@@ -194,6 +194,8 @@ def test_a_dropped_release_stops_only_a_dspark_launch_under_the_plugin(monkeypat
     ("hook", "message"),
     [
         (Hook("vllm.v1.no_such_module:f"), "cannot be used"),
+        (Hook("vllm.v1.request:Request.__init__", "request_id prompt_token_ids"), "also takes sampling_params"),
+        (Hook("vllm.v1.request:Request.__init__", wrapper="vllm_ext._graphs:note_replay"), "also takes prompt_token"),
         (Hook("vllm.v1.request:Request.no_such_method"), "cannot be used"),
         (Hook("vllm.v1.request:Request", "num_computed_tokens no_such_field"), "has no no_such_field"),
         (Hook("vllm.v1.core.sched.scheduler:Scheduler.update_from_output", "output"), "takes (scheduler_output"),

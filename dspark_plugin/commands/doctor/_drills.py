@@ -40,8 +40,13 @@ class Drilled:
         return self.accepted_tokens / max(self.rounds, 1)
 
 
-def judge(drills: Sequence[Drilled], *, schedules: bool) -> Iterator[Finding]:
-    """`schedules` is false where the engine takes only whole blocks."""
+def judge(drills: Sequence[Drilled], *, schedules: bool, turned_off: str = "") -> Iterator[Finding]:
+    """`schedules` is false where the engine takes only whole blocks. `turned_off` is that label of `dspark_info`."""
+    if turned_off:
+        cause = f"These steps failed the server's check at start, and it turned them off: {turned_off}"
+        yield Finding(
+            "fault", "serve", cause, "Report this as a bug, with this output. The server goes on without them"
+        )
     for drill in drills:
         if drill.wrong_answers:
             cause = f"With {drill.name}, {drill.wrong_answers} of {drill.answers} answers are not plain decoding's"

@@ -54,7 +54,7 @@ class Serving:
 
 class ServingCheck:
     def __init__(self, launch: EngineCommand, engine_flags: Sequence[str]) -> None:
-        self._launch, self._schedules = launch, False
+        self._launch, self._info = launch, dict[str, str]()
         self._environment = launch.environment(graphs=True)
         limit = f"{_GRAPH_LIMIT[launch.engine]}={_LARGEST_GRAPH}"
         common = [*launch.serving(_REQUESTS), limit]
@@ -77,7 +77,9 @@ class ServingCheck:
         progress("Starting it again with no speculation, for comparison.")
         with engine_server(self._launch.engine, self._plain_arguments, env=self._environment) as server:
             self.report.drills = _compared(Client.connect(server.url), encoded, runs)
-        yield from judge(self.report.drills, schedules=self._schedules)
+        yield from judge(
+            self.report.drills, schedules=bool(self._info.get("policy")), turned_off=self._info.get("turned_off", "")
+        )
 
     def _drill(self, prompts: list[Prompt]) -> tuple[Answers, list[tuple[Drilled, Answers]]]:
         progress(f"Starting {ENGINES[self._launch.engine]} with the plugin on the {self._launch.device}.")
@@ -86,7 +88,7 @@ class ServingCheck:
             environment = self._environment | {DRILL: str(drill_file)}
             with engine_server(self._launch.engine, self.report.arguments, env=environment) as server:
                 self.report.startup_line = self._launch.startup_line(server)
-                self._schedules = bool(server_info(server).get("policy"))
+                self._info = server_info(server)
                 client, runs = Client.connect(server.url), []
                 encoded = list(islice(cycle(map(client.encode, prompts)), _REQUESTS))
                 if max(map(len, encoded)) + 2 * _NEW_TOKENS > client.max_length:

@@ -48,7 +48,8 @@ def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
     total = counters_of(now)
     busy = bool((recent := total - counters_of(before))["dspark_rounds_total"])
     found = {
-        **{label: info.get(label) for label in ("engine", "model_name", "version", "mode", "policy")},
+        **{label: info.get(label) for label in ("engine", "model_name", "version", "mode", "policy", "check")},
+        "turned_off": [*filter(None, info.get("turned_off", "").split(","))],
         "options": gauges("option", "option"),
         "busy": busy,
         **_figures(recent if busy else total),
@@ -56,6 +57,7 @@ def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
         "alarms": [cause for cause, raised in gauges("alarm", "cause").items() if raised],
         "fallback": bool(gauges("fallback", "").get("")),
         "errors": total["dspark_controller_errors_total"],
+        "recent_errors": recent["dspark_controller_errors_total"],
     }
     return found | {"why": _why(found)}
 
@@ -122,6 +124,10 @@ def _lines(found: dict[str, Any]) -> list[str]:
         limits += ["copy is false"] * (options.get("copy") == 0)
         lines += [f"Its option {limit}." for limit in limits]
     lines += ["It records a trace."] * bool(options.get("trace"))
+    if found["turned_off"]:
+        kinds = ", ".join(found["turned_off"])
+        lines.append(f"TURNED OFF: these steps failed the check at start: {kinds}. Its log says how. Please report it.")
+    lines += ["Its check at start could not run, and its start-up line says why."] * (found["check"] == "not run")
     lines += [f"ALARM ({cause}): {_ALARMS.get(cause, 'see its log')}." for cause in found["alarms"]]
     lines += [f"ERRORS: the plugin has met {found['errors']:,}, and its log has the first."] * bool(found["errors"])
     return [*lines, "`dspark set` can change its options." if options.get("control") else "A change needs a restart."]

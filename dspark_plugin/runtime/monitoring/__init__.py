@@ -4,4 +4,4 @@ from ._guard import GuardedController, Watchers
 from ._metrics import Exporter, MetricUpdates, option_gauges
 from ._monitor import Monitor
 from ._scores import Scores, ece, score
-from ._startup import Mode, Scheduling, Startup
+from ._startup import Mode, Scheduling, StartCheck, Startup

@@ -68,7 +68,7 @@ def _families() -> dict[str, Any]:
     # It comes with each engine, and must not be imported before the engine has set its folder for several processes.
     from prometheus_client import Counter, Gauge
 
-    info = ["model_name", "engine", "version", "mode", "policy", "profile"]
+    info = ["model_name", "engine", "version", "mode", "policy", "profile", "check", "turned_off"]
     kinds = ((COUNTERS, Counter), (GAUGES, functools.partial(Gauge, multiprocess_mode="mostrecent")))
     return {
         INFO: Gauge(INFO, "1, with labels that say what the server runs.", info, multiprocess_mode="mostrecent")

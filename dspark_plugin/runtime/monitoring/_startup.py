@@ -24,11 +24,36 @@ class Scheduling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StartCheck:
+    """What the check at start found, by kind of step."""
+
+    passed: tuple[str, ...] = ()
+    turned_off: tuple[str, ...] = ()
+    seconds: float = 0.0
+    not_run: str | None = None
+    """Why no kind could be checked, if so."""
+
+    @property
+    def result(self) -> str:
+        return "not run" if self.not_run else "failed" if self.turned_off else "passed"
+
+    @property
+    def sentence(self) -> str:
+        if self.not_run:
+            return f"The check at start could not run ({self.not_run}), so try `dspark doctor --serve`."
+        found = {"passed": self.passed, "turned off": self.turned_off}
+        said = " and ".join(f"{verb} these steps: {', '.join(kinds)}" for verb, kinds in found.items() if kinds)
+        return f"In {self.seconds:.1f} s, the check at start {said}."
+
+
+@dataclass(frozen=True, kw_only=True)
 class Startup:
     engine: str
     mode: Mode
     reason: str
     scheduling: Scheduling | None = None
+    check: StartCheck | None = None
+    """None if the launch never meant to take other steps than the stock engine's."""
     confidences: str
     """Where they come from."""
     drafter_kv_tokens: int | None = None
@@ -44,6 +69,8 @@ class Startup:
         line = f"dspark-plugin {__version__}: {mode}, because {self.reason}."
         if self.scheduling:
             line += f" {self.scheduling.description}; confidences from {self.confidences}."
+        if self.check:
+            line += f" {self.check.sentence}"
         if self.drafter_kv_tokens:
             line += f" The drafter's KV cache takes the room of {self.drafter_kv_tokens:,} tokens."
         return line
@@ -57,4 +84,6 @@ class Startup:
             "mode": self.mode.value,
             "policy": policy,
             "profile": profile.name if profile else "",
+            "check": self.check.result if self.check else "",
+            "turned_off": ",".join(self.check.turned_off) if self.check else "",
         }

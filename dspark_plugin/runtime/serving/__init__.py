@@ -1,7 +1,7 @@
 """From a launch's options to a running controller, and the files that it keeps."""
 
 from ._cache import Key, fingerprint, profiles_folder
-from ._drill import DRILLS, choose_drill
+from ._drill import DRILLS, PLAIN, WHOLE, Drill, DrilledController, choose_drill
 from ._graphs import COPY_GRAPH_TOKENS, Shape, added_shapes, copy_shapes, thinned, wanted_widths
 from ._route import add_route
 from ._start import STEPS_WORTH_SAVING, Settings, start_controller

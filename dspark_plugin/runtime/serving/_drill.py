@@ -1,7 +1,8 @@
-"""A controller that takes the steps that it is told to, so that each kind can be tested in a real server."""
+"""A controller that takes the steps that it is told to. The check at start and `dspark doctor --serve` both use it."""
 
 import itertools
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,40 @@ import numpy as np
 
 from dspark_plugin.scheduler import Controller, Plan, StepShape
 
-DRILLS: dict[str, tuple[float | tuple[float, bool] | None, ...]] = {
-    "plain steps": (None,),
-    "trimmed blocks": (0.5,),
-    "whole blocks": (1.0,),
-    "all three in turn": (None, 1.0, 0.5, 1.0),
-    "copies": ((1.0, True), (0.5, False), (0.25, True), None, (1.0, False)),
-}
-"""The shares of its drafts that each step verifies, over and over. None drafts nothing.
 
-With copies, a share comes with whether the drafter runs too.
-"""
+@dataclass(frozen=True)
+class Drill:
+    """One step. The engine takes as much of it as it is able to."""
+
+    share: float = 1.0
+    """Of the drafts, the part that is verified."""
+    most_drafts: int | None = None
+    """A limit on their number, where a batch may be ragged."""
+    draft: bool = True
+    copy: bool = False
+    wide: bool = False
+    """A copy may be longer than the drafter's block."""
+    rests: bool = False
+    """One request in three stays out of the draft pass."""
+
+
+PLAIN, WHOLE = Drill(0.0, draft=False), Drill()
+_TRIMMED, _WIDE = Drill(0.5, rests=True), Drill(copy=True, wide=True)
+
+DRILLS: dict[str, tuple[Drill, ...]] = {
+    "plain steps": (PLAIN,),
+    "trimmed blocks": (_TRIMMED,),
+    "whole blocks": (WHOLE,),
+    "all three in turn": (PLAIN, WHOLE, _TRIMMED, WHOLE),
+    "copies": (
+        _WIDE,
+        replace(_WIDE, share=0.5, draft=False),
+        replace(_WIDE, share=0.25, rests=True),
+        PLAIN,
+        replace(_WIDE, draft=False),
+    ),
+}
+"""The doctor's. Each is taken over and over."""
 
 
 def choose_drill(path: Path, drill: str) -> None:
@@ -28,24 +52,28 @@ def choose_drill(path: Path, drill: str) -> None:
         file.write(bytes([list(DRILLS).index(drill)]))
 
 
+def drills_chosen_in(path: Path) -> Callable[[], Drill]:
+    chosen, cycles = np.memmap(path, np.uint8, "r"), [itertools.cycle(drills) for drills in DRILLS.values()]
+    return lambda: next(cycles[chosen[0]])
+
+
 class DrilledController(Controller):
-    def __init__(self, drill_file: Path, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._chosen = np.memmap(drill_file, np.uint8, "r")
-        self._drills = [itertools.cycle(shares) for shares in DRILLS.values()]
+    def __init__(self, next_drill: Callable[[], Drill], **arguments: Any) -> None:
+        super().__init__(cost=None, **arguments)
+        self._next_drill = next_drill
 
     def plan(self, shape: StepShape) -> Plan:
-        share = next(self._drills[self._chosen[0]])
-        always_drafts, blocks = not self._freedom.may_skip, Plan(budget=0)
-        if share is None:
-            return self._plan(shape, 0.0, Plan(budget=0, draft=always_drafts))
-        if isinstance(share, tuple):
-            share, draft = share
-            if self._copies:
-                reach = max(shape.reach, self._block_size)
-                blocks = Plan(budget=0, draft=draft or always_drafts, copy=True, reach=reach)
-        # Where blocks are trimmed, one request in three also stays out of the draft pass.
-        if share < 1 and self._freedom.may_rest and blocks.draft:
+        drill = self._next_drill()
+        if drill == PLAIN:
+            return self._plan(shape, 0.0, Plan(budget=0, draft=not self._freedom.may_skip))
+        blocks = Plan(budget=0)
+        if drill.copy and self._copies:
+            reach = max(shape.reach * drill.wide, self._block_size)
+            blocks = Plan(budget=0, draft=drill.draft or not self._freedom.may_skip, copy=True, reach=reach)
+        if drill.rests and self._freedom.may_rest and blocks.draft:
             blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
         shape = shape if self._drafts_ahead else shape.under(blocks)
-        return self._plan(shape, self._in_a_graph(shape, share), blocks)
+        share = drill.share and self._in_a_graph(shape, drill.share)
+        if drill.most_drafts is not None and self._freedom.ragged:
+            share = min(share, drill.most_drafts / max(shape.max_drafts, 1))
+        return self._plan(shape, share, blocks)

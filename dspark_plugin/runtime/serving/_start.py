@@ -10,7 +10,7 @@ from typing import Any, Self
 from dspark_plugin.runtime._environment import DRILL
 from dspark_plugin.runtime.monitoring import GuardedController, Scheduling, Watchers
 from dspark_plugin.runtime.serving._cache import Key
-from dspark_plugin.runtime.serving._drill import DrilledController
+from dspark_plugin.runtime.serving._drill import DrilledController, drills_chosen_in
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
 from dspark_plugin.scheduler import Controller, Drafting, Options
@@ -61,13 +61,13 @@ class Settings:
     def require_no_copies(self, reason: str) -> None:
         self._refuse(self.typed & {"copy"} if self.options.copy else (), f"copies nothing, because {reason}")
 
-    def require_drafting_suffices(self) -> None:
-        """For data-parallel ranks that step together."""
+    def require_drafting_suffices(self, reason: str = "its data-parallel ranks step together") -> None:
+        """For a launch that can take no plain step."""
         unmet = {
             "max_p99_step_ms",
             *(("policy",) if self.options.policy == "plain" and not self.options.control else ()),
         }
-        self._refuse(self.typed & unmet, "drafts in every step, because its data-parallel ranks step together")
+        self._refuse(self.typed & unmet, f"drafts in every step, because {reason}")
 
     @staticmethod
     def _refuse(names: Collection[str], limit: str) -> None:
@@ -103,7 +103,7 @@ def start_controller(
     }
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
         line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), graphs)[1]}"
-        drilled = DrilledController(Path(drill_file), cost=None, **given)
+        drilled = DrilledController(drills_chosen_in(Path(drill_file)), **given)
         return GuardedController(drilled), Scheduling(options.policy, line)
     policy = f"Policy {options.policy}" + f" at {options.budget_fraction:g}" * (options.policy == "fixed")
     if options.policy in ("fixed", "plain") and not options.control:

@@ -33,6 +33,7 @@ _STAGES = {
     "compiling the model, which later starts take from a cache": "for vLLM's torch.compile|Dynamo bytecode",
     "making the KV cache": "KV cache size|KV Cache is allocated",
     "capturing graphs": r"Capturing .*[gG]raphs|Capture .*graph begin",
+    "checking each kind of step": "DSpark checks each kind",
     "timing steps, which later starts take from a cache": "DSpark times its steps",
     "opening its port and warming up": r"dspark-plugin \d\S*: |Started server process",
 }

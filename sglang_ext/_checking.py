@@ -1,0 +1,184 @@
+"""The check at start, in each of SGLang's schedulers. Its batches go through `run_batch`, as those of serving do.
+
+They never enter the queue, the prefix cache or the processing of results. So no client and no metric hears of them.
+"""
+
+import functools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from dspark_plugin.runtime import checking, swapped
+from dspark_plugin.runtime.checking import Abilities, Logits, MadeUpRequest, Round, StepKind
+from dspark_plugin.runtime.device import together
+from dspark_plugin.runtime.monitoring import GuardedController, StartCheck
+from dspark_plugin.scheduler import Options
+from sglang_ext._scheduling import SchedulerSide
+from sglang_ext._seeds import drop_seeds
+from sglang_ext._widths import captured
+from sglang_ext._worker import WorkerSide, with_step_blocks
+
+Result = TypeVar("Result")
+
+
+def check_steps(scheduler: Any, side: WorkerSide, abilities: Abilities, options: Options) -> StartCheck:
+    """Every rank must call this."""
+    if get_parallel().pp_size > 1:
+        return StartCheck(not_run="only the last pipeline stage has a drafter")
+    worker, streams = scheduler.draft_worker, scheduler.device_module
+    with (
+        torch.no_grad(),
+        streams.StreamContext(scheduler.schedule_stream),
+        swapped(worker, "_observe_acceptance", lambda **_: None),  # SGLang's estimator must not learn from these
+        swapped(worker._observers, "observe_verify_step", lambda **_: None),  # nor its recorders record them
+    ):
+        return checking.check_steps(_Stage(scheduler, side), abilities, options)
+
+
+class _Stage:
+    def __init__(self, scheduler: Any, side: WorkerSide) -> None:
+        self._scheduler, self._side, model = scheduler, side, scheduler.model_config
+        self.device, self.dtype, self.graphs = torch.device(scheduler.device), model.dtype, side.graphs
+        self.layers, self.vocab_size = model.num_hidden_layers, model.vocab_size
+        self._cpu_group = get_parallel().tp_group.cpu_group  # it spans data-parallel ranks that step together
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        return together(work, self._cpu_group)
+
+    def room(self, *, prompt_tokens: int, all_tokens: int, wide: bool) -> int:
+        scheduler, side = self._scheduler, self._side
+        # SGLang allocates two windows ahead of a request, in whole pages.
+        held = all_tokens + 2 * (max(side.copy_size, side.worker.gamma) + 1 + scheduler.page_size)
+        prefilled = min(scheduler.chunked_prefill_size or scheduler.max_prefill_tokens, scheduler.max_prefill_tokens)
+        limits = [
+            scheduler.get_max_running_requests(),
+            scheduler.token_to_kv_pool_allocator.available_size() // held,
+            max(prefilled // prompt_tokens, 1),
+            *([side.widths[side.copy_size + 1].max_requests] if wide else []),
+        ]
+        room = torch.tensor(int(min(limits)) * (all_tokens < scheduler.max_req_len), device="cpu")
+        torch.distributed.all_reduce(room, torch.distributed.ReduceOp.MIN, self._cpu_group)
+        return int(room)
+
+    @contextmanager
+    def prefill(
+        self, requests: Sequence[MadeUpRequest], guard: GuardedController, abilities: Abilities, all_tokens: int
+    ) -> Iterator["_Batch"]:
+        scheduler, side = self._scheduler, self._side
+        first = side.worker._tp_sync._tp_group.rank_in_group == 0
+        scheduler.dspark = SchedulerSide(
+            side.worker, guard=guard if first else None, worker_side=side, monitor=None, export=None, steering=None
+        )
+        with ExitStack() as stack:
+            stack.callback(vars(scheduler).pop, "dspark")
+            made = [stack.enter_context(_request(scheduler, *each, all_tokens)) for each in enumerate(requests)]
+            stack.callback(self._forget)
+            yield _Batch(scheduler, side, made)
+
+    def _forget(self) -> None:
+        side = self._side
+        if side.backlog is not None:
+            side.backlog.begin(())
+        self._scheduler.device_module.synchronize()
+        side.clock.finished()  # the controller must not learn from the times of these steps
+        side.step, side.sample, side.waited = None, None, True
+
+    def turn_off(self, kind: StepKind) -> list[str]:
+        side = self._side
+        if kind.name == checking.SEEDED:
+            drop_seeds()
+        if kind.name == checking.PLAIN:
+            side.backlog = None
+        side.widths.pop(side.copy_size + 1 if kind.name == checking.COPIES else kind.tokens, None)
+        self.graphs = side.graphs = captured(side.worker, side.widths)
+        return []
+
+
+@contextmanager
+def _request(scheduler: Any, number: int, request: MadeUpRequest, all_tokens: int) -> Iterator[Req]:
+    filters = {"top_k": 20, "top_p": 0.9} if request.filtered else {}
+    params = SamplingParams(
+        temperature=request.temperature, sampling_seed=request.seed, max_new_tokens=all_tokens, **filters
+    )
+    params.normalize(None)
+    made, cache = Req(f"dspark-check-{number}", "", array("q", request.prompt), params), scheduler.tree_cache
+    made.init_next_round_input(cache)
+    made.lock, made.extend_end = cache.lock(made.last_node), len(request.prompt)
+    try:
+        yield made
+    finally:
+        if made.kv.holds_kv or made.kv.holds_mamba:
+            release_kv_cache(made, cache, checkpoint=False)
+        else:
+            cache.unlock(made.lock)
+
+
+class _Batch:
+    def __init__(self, scheduler: Any, side: WorkerSide, requests: list[Req]) -> None:
+        self._scheduler, self._side = scheduler, side
+        self._batch = ScheduleBatch.init_new(
+            requests,
+            scheduler.req_to_token_pool,
+            scheduler.token_to_kv_pool_allocator,
+            scheduler.tree_cache,
+            scheduler.model_config,
+            scheduler.spec_algorithm,
+        )
+        self._batch.prepare_for_extend()
+        scheduler.sampling_params_pool.admit(requests)
+        self.first_tokens = [tokens[0] for tokens in self._run()[1]]
+
+    def step(self, drafts: list[list[int]] | None) -> list[Round]:
+        worker, verified = self._side.worker, dict[str, Any]()
+        executor, proposer = worker._verify_executor, worker._proposer
+
+        def accept(original: Callable[..., Any], **given: Any) -> Any:
+            verified.update(inputs=given["verify_ids_2d"].tolist(), logits=Logits.of(given["target_logits"]))
+            return original(**given)
+
+        self._batch.prepare_for_decode()
+        with (
+            swapped(proposer, "propose", functools.partial(self._propose, proposer.propose, drafts)),
+            swapped(executor, "accept_and_finalize", functools.partial(accept, executor.accept_and_finalize)),
+        ):
+            result, outputs = self._run()
+        width, rounds = result.speculative_num_draft_tokens, []
+        lengths = [width] * len(outputs) if result.cap_lens is None else result.cap_lens.tolist()
+        for row, (request, length, tokens) in enumerate(zip(self._batch.reqs, lengths, outputs, strict=False)):
+            request.kv.commit_decode(len(tokens))
+            logits = verified["logits"][row * width : row * width + length]
+            rounds.append(Round(inputs=verified["inputs"][row][:length], logits=logits, outputs=tokens))
+        return rounds
+
+    def _propose(self, original: Callable[..., Any], drafts: list[list[int]] | None, **given: Any) -> Any:
+        proposal, side = original(**given), self._side
+        proposed = proposal.draft_block.draft_tokens
+        if drafts is None or not proposed.numel():
+            return proposal
+        tokens = proposed.new_tensor(drafts)[:, : proposed.shape[1]]
+        as_copies = torch.ones_like(tokens[:, 0], dtype=torch.bool)
+        replaced = with_step_blocks(side.worker, side.step, proposal, tokens, as_copies, given)
+        return msgspec.structs.replace(replaced, confidence=proposal.confidence)
+
+    def _run(self) -> tuple[Any, list[list[int]]]:
+        """The step's result, and each request's new tokens."""
+        scheduler, batch = self._scheduler, self._batch
+        with swapped(scheduler, "_on_step_launch", lambda batch: None):  # its counters are those of serving
+            batch.forward_iter = scheduler.forward_ct
+            result = scheduler.run_batch(scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch))
+        scheduler.device_module.synchronize()
+        outputs = scheduler.batch_result_processor.resolve_output_ids(result, batch)
+        if self._side.allocations.take_failure():
+            raise RuntimeError("the plugin's work on the device failed")
+        for request, tokens in zip(batch.reqs, outputs, strict=True):
+            request.output_ids.extend(tokens)
+        return result, outputs
