@@ -193,6 +193,13 @@ def test_useless_stretches_between_prompts_do_not_add_up(small_limits, tmp_path)
     assert list(read_prompts(tmp_path / "p.jsonl")) == ["a" * 200_000, "b"] * 12
 
 
+def test_an_object_of_very_many_keys_is_not_searched_for_a_prompt(tmp_path, capsys):
+    table = dict.fromkeys(range(70_000), 1)
+    (tmp_path / "p.json").write_text(json.dumps([table, {"table": table, "body": {"question": "a"}}]))
+    assert list(read_prompts(tmp_path / "p.json")) == ["a"]
+    assert "item 1: it has over 65,536 keys" in capsys.readouterr().err
+
+
 def test_json_within_a_string_may_not_nest_deeply_either(tmp_path):
     row = {"prompt": "a", "chat_template_kwargs": '{"a": ' * 100 + "1" + "}" * 100}
     (tmp_path / "p.jsonl").write_text(json.dumps(row))

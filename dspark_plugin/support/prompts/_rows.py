@@ -20,6 +20,7 @@ _ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _DEEPEST_REQUEST = 3
+_MOST_KEYS = 2**16
 
 
 class Chat(list[dict[str, Any]]):
@@ -60,6 +61,8 @@ def domain_of(row: Any) -> str:
 
 
 def prompt_of(row: Any) -> Prompt:
+    if isinstance(row, dict) and len(row) > _MOST_KEYS:
+        raise Unusable(f"it has over {_MOST_KEYS:,} keys")
     outer = _fields(row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row})
     route = str(outer.get("url") or outer.get("endpoint") or outer.get("path") or "").partition("?")[0]
     if route.startswith("/") and not route.rstrip("/").endswith(("completions", "responses", "messages", "generate")):
@@ -117,7 +120,7 @@ def _request(row: Fields) -> Fields | None:
             return found
         seen += level
         inner = (_parsed(value) for each in level for key, value in each.items() if not key.startswith(_ANSWERS))
-        level = [_fields(value) for value in inner if isinstance(value, dict)]
+        level = [_fields(value) for value in inner if isinstance(value, dict) and len(value) <= _MOST_KEYS]
     return next((each for each in seen if any(not isinstance(each.get(key, {}), dict) for key in KEYS)), None)
 
 
