@@ -36,6 +36,9 @@ from dspark_plugin.support.servers import EngineServer, engine_server
 
 _USERS, _REQUESTS_PER_LOAD = 12, 50
 _MOST_GROWTH_KIB = 128
+# On a CPU, oneDNN and torch keep a kernel for each shape of a product, up to 1,024 of them. Trimmed steps have many
+# shapes, so those caches fill by hundreds of MiB over thousands of steps, which would hide a leak.
+_SMALL_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 _SCHEMA = {"type": "object", "properties": {"age": {"enum": [3, 41]}}, "required": ["age"]}
 KINDS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -133,7 +136,8 @@ def _traced_server(launch: EngineCommand, flags: Sequence[str], *, plugin: str) 
     path = [str(Path(__file__).with_name("traced")), *filter(None, [os.environ.get("PYTHONPATH")])]
     arguments = [*launch.serving(max_requests=_USERS, max_length=512), *launch.speculation(launch.block_size), *flags]
     with tempfile.TemporaryDirectory() as folder:
-        env = launch.environment() | {"DSPARK_PLUGIN": plugin, "PYTHONPATH": os.pathsep.join(path)}
+        env = _SMALL_KERNEL_CACHES | launch.environment()
+        env |= {"DSPARK_PLUGIN": plugin, "PYTHONPATH": os.pathsep.join(path)}
         env |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": folder, "SOAK_READINGS": folder}
         with engine_server(launch.engine, arguments, env=env) as server:
             yield server, Path(folder)
