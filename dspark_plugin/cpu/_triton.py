@@ -31,6 +31,19 @@ def prepare_interpreter() -> None:
 
     interpreter.InterpreterBuilder.create_splat = splat_masks_as_masks
 
+    # A reduction by a kernel's own function calls it for each element, which over a vocabulary takes seconds. Such a
+    # function must be associative, so all neighbouring pairs can be combined in one call.
+    reduce_in_order = interpreter.ReduceOps.generic_reduce
+
+    def reduce_in_pairs(reduction: Any, blocks: Any) -> Any:
+        while blocks[0].handle.data.ndim == 1 and len(blocks[0].handle.data) % 2 == 0:
+            halves = (reduction.to_tensor(each.handle.data[at::2], each.dtype) for at in (0, 1) for each in blocks)
+            combined = reduction.combine_fn.fn(*halves)
+            blocks = combined if isinstance(combined, tuple) else (combined,)
+        return reduce_in_order(reduction, blocks)
+
+    interpreter.ReduceOps.generic_reduce = reduce_in_pairs
+
     # Only in debug mode does that check report anything, but it is always worked out.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
