@@ -75,19 +75,27 @@ def on_compiled_kernels():
     from sglang.kernels.ops.speculative.dspark.dspark_schedule import ScheduleVerifyLensTopk
     from sglang.srt.layers import sampler
 
-    schedule, draw, serving = ScheduleVerifyLensTopk.execute.__func__, sampler.multinomial_with_seed, []
+    from sglang_ext import _start
 
-    def scheduled(*owner, **given):
+    check_steps, serving = _start.check_steps, []
+
+    def scheduled(schedule, **given):
         (requests, slots), budget = given["confidence"].shape, given["budget"]
         sizes = [1 if size == 1 else 16 * (size % 16 == 0) for size in (requests * slots, budget)]
         note("kernel", variant=["schedule", slots, sizes[0], budget and sizes[1]], serving=bool(serving))
-        return schedule(*owner, **given)
+        return schedule(**given)
 
-    def drawn(logprobs, *rest):
+    def drawn(draw, logprobs, *rest):
         note("kernel", variant=["seeded", str(logprobs.dtype), len(logprobs) == 1], serving=bool(serving))
         return draw(logprobs, *rest)
 
-    ScheduleVerifyLensTopk.execute, sampler.multinomial_with_seed = classmethod(scheduled), drawn
+    def watched(*given):
+        """By now the CPU back end has put its own kernels in."""
+        ScheduleVerifyLensTopk.execute = functools.partial(scheduled, ScheduleVerifyLensTopk.execute)
+        sampler.multinomial_with_seed = functools.partial(drawn, sampler.multinomial_with_seed)
+        return check_steps(*given)
+
+    _start.check_steps = watched
     spies.once_started(serving.append)
 
 
@@ -138,6 +146,7 @@ def mistrimming():
 
     run = TargetVerifyExecutor._run_ragged
 
+    @functools.wraps(run)
     def shifted(executor, **given):
         if given["ragged_window"].window_index is not None:
             given["ragged_window"].positions.add_(3)

@@ -155,4 +155,4 @@ def test_a_fault_that_leaves_the_device_broken_stops_the_launch(steep, monkeypat
 def test_an_engine_too_small_for_the_check_says_so(steep, plugin_log):
     with engine(speculation(options=steep), max_model_len=64):
         assert info()["check"] == "not run"
-    assert "The check at start could not run (there is no room for a request of 100 tokens)" in plugin_log[-1]
+    assert "The check at start could not run (there is no room for a request of 143 tokens)" in plugin_log[-1]

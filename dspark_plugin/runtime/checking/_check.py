@@ -40,6 +40,7 @@ Result = TypeVar("Result")
 _PROMPT_LENGTHS = 14, 9, 20, 27  # each text crosses the end of a page of 16 tokens in another step
 _REFERENCE_STEPS = 22  # enough for a few tokens, a whole copy and the anchor after it
 _PREFILLED_TOKENS = 3
+_LONGEST_PROMPT = max(_PROMPT_LENGTHS) + _PREFILLED_TOKENS
 _FORCED_STEP = 1
 """In this step of a greedy run the drafts are the reference's own tokens, so that the last slots are compared too."""
 _PADDED_BATCH, _LARGE_BATCH, _LARGE_BATCH_ON_A_CPU = 5, 64, 8
@@ -137,6 +138,9 @@ class _Check:
         self._random = np.random.default_rng(0)
         self._slots = max(abilities.block_size, abilities.copy_size)
         self._whole = StepKind("whole blocks", (WHOLE,) * 2, abilities.block_size + 1)
+        # One figure for all kinds, so that a lack of room stops the check at once and fails none of them.
+        added = (len(kind.drills) * kind.tokens for kind in abilities.kinds(options))
+        self._all_tokens = _LONGEST_PROMPT + max(_REFERENCE_STEPS, *added) + self._slots + 2
         self._references: list[Reference] = []
         self._prompts: list[list[int]] = []
         self._tolerance = rounding_error(stage.dtype, stage.layers)
@@ -149,7 +153,7 @@ class _Check:
         requests = [MadeUpRequest(prompt=prompt) for prompt in self._prompts]
         # With wrong drafts each step gives one token. So every rank takes as many steps, and no text outgrows its room.
         wrong_drafts = [[self._any_tokens(self._slots) for _ in requests]] * _REFERENCE_STEPS
-        texts, rounds = self._play(requests, [WHOLE] * _REFERENCE_STEPS, lambda step, _: wrong_drafts[step], steps=2)
+        texts, rounds = self._play(requests, [WHOLE] * _REFERENCE_STEPS, lambda step, _: wrong_drafts[step])
         self._references = stage.together(lambda: list(map(_reference, texts, rounds)))
         # Quantised activations and a choice of experts amplify rounding, by more than a type can tell.
         noise = max(
@@ -194,7 +198,7 @@ class _Check:
             ahead = (reference.text[len(text) :] for reference, text in zip(references, texts, strict=True))
             return [(tokens + [0] * self._slots)[: self._slots] for tokens in ahead]
 
-        texts, rounds = self._play(requests, kind.drills, drafts, steps=len(kind.drills))
+        texts, rounds = self._play(requests, kind.drills, drafts)
         temperatures = (request.temperature for request in requests)
         return list(map(Played, references, texts, temperatures, rounds))
 
@@ -203,16 +207,15 @@ class _Check:
         requests: list[MadeUpRequest],
         drills: Sequence[Drill],
         drafts: Callable[[int, list[list[int]]], list[list[int]] | None],
-        steps: int,
     ) -> tuple[list[list[int]], list[list[Round]]]:
-        """Each request's text after the prefill, and its rounds. There is room for so many `steps` to accept all."""
+        """Each request's text after the prefill, and its rounds."""
         stage, drill = self._stage, drills[0]  # an engine that drafts at a step's end does so in the prefill too
         calibration = Calibration.identity(self.abilities.block_size)
         given = self.abilities.for_controller
         guard = GuardedController(
             DrilledController(lambda: drill, options=self._options, calibration=calibration, **given)
         )
-        prefill = stage.prefill(requests, guard, self.abilities, self._all_tokens(steps))
+        prefill = stage.prefill(requests, guard, self.abilities, self._all_tokens)
         with ExitStack() as stack:
             batch = stage.together(lambda: stack.enter_context(prefill))
             first_texts = [[*each.prompt, token] for each, token in zip(requests, batch.first_tokens, strict=True)]
@@ -223,14 +226,10 @@ class _Check:
         stage.together(lambda: _require(not guard.errors, "a step could not be planned"))
         return first_texts, [list(own) for own in zip(*rounds, strict=True)]
 
-    def _all_tokens(self, steps: int) -> int:
-        return max(_PROMPT_LENGTHS) + _PREFILLED_TOKENS + _REFERENCE_STEPS + (steps + 1) * (self._slots + 1)
-
     def _most_requests(self, kind: StepKind) -> int:
         """A large batch that still has a graph, if any has."""
-        stage, longest_prompt = self._stage, max(_PROMPT_LENGTHS) + _PREFILLED_TOKENS
-        all_tokens = self._all_tokens(len(kind.drills))
-        room = stage.room(prompt_tokens=longest_prompt, all_tokens=all_tokens, wide=kind.name == WIDE)
+        stage, all_tokens = self._stage, self._all_tokens
+        room = stage.room(prompt_tokens=_LONGEST_PROMPT, all_tokens=all_tokens, wide=kind.name == WIDE)
         stage.together(lambda: _require(room > 0, f"there is no room for a request of {all_tokens} tokens"))
         sizes = np.arange(min(room, _LARGE_BATCH_ON_A_CPU if stage.device.type == "cpu" else _LARGE_BATCH)) + 1
         in_graphs = sizes[np.broadcast_to(stage.graphs.graph_tokens(sizes * kind.tokens, sizes) > 0, sizes.shape)]
