@@ -1,7 +1,7 @@
 """Choosing what to verify. docs/reference.md lists the names that are public."""
 
 from . import _tuning as tuning
-from ._allocation import allocate, early_stop, survival, threshold
+from ._allocation import allocate, early_stop, survival, threshold, within
 from ._controller import Controller, Drafting
 from ._options import REFERENCE_POLICIES, STEERABLE, Options, Policy
 from ._outcome import Copies, Outcome

@@ -15,6 +15,11 @@ def survival(confidences: ArrayLike) -> NDArray[Any]:
     return np.asarray(confidences).cumprod(axis=-1)
 
 
+def within(chances: NDArray[Any], slots: NDArray[np.integer] | None) -> NDArray[Any]:
+    """[requests, block_size] chances, with zero past each request's first `slots`."""
+    return chances if slots is None else chances * (np.arange(chances.shape[1]) < slots[:, None])
+
+
 def allocate(survivals: ArrayLike, budget: int, offered: ArrayLike | None = None) -> NDArray[np.intp]:
     """[requests] verify lengths that spend `budget` on the slots with the highest survival.
 

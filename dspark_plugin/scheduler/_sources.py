@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._allocation import survival
+from dspark_plugin.scheduler._allocation import survival, within
 from dspark_plugin.scheduler._forecast import Floats, as_blocks
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler._runs import Run, Runs
@@ -106,7 +106,7 @@ class Sources:
         copies = self.copies.calibration.confidences(copy_logits(matched, self._width), kinds, shifts[:, 1])[:, :reach]
         rested = [not plan.draft or request in plan.resting for request in shape.ids]
         copied = prefers_copy(copies, drafts, plan.price) | rested
-        copies = _within(copies, copy_lengths)
+        copies = within(copies, copy_lengths)
         return copied, np.where(copied[:, None], copies, np.pad(drafts, ((0, 0), (0, reach - drafts.shape[1]))))
 
     def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], *, copies: bool) -> Expected:
@@ -158,7 +158,7 @@ class Sources:
         if self.copies and outcome.copies and (rounds := outcome.copied(self._width)):
             copies, own = np.zeros((len(contexts), self._width)), of(looked := outcome.copies.looked)
             copies[looked] = self.copies.judge(*own, rounds, learns=learns, steps=steps)
-            copy_survivals = _within(_within(survival(copies), outcome.copies.lengths), outcome.useful_slots)
+            copy_survivals = within(within(survival(copies), outcome.copies.lengths), outcome.useful_slots)
             # Short steps meet one long copy again and again, where a step that verified it would meet it once.
             chances = copy_survivals[looked]
             worth = (1 + outcome.gained[looked]) / (1 + chances.sum(axis=1))
@@ -169,18 +169,13 @@ class Sources:
         drafts = self.drafter.judge(*own, rounds, learns=learns, steps=steps)
         survivals = np.zeros((len(contexts), self._width))
         survivals[drafted, : drafts.shape[1]] = survival(drafts)
-        survivals = _within(survivals, outcome.useful_slots)[drafted]
+        survivals = within(survivals, outcome.useful_slots)[drafted]
         if copies is None or copy_survivals is None:
             self.drafter.yields.add(*own, as_blocks(survivals))
         else:
             alone = copy_survivals[drafted]
             together = np.where(prefers_copy(copies[drafted], drafts, price)[:, None], alone, survivals)
             self.drafter.yields.add(*own, as_blocks(together) - as_blocks(alone))
-
-
-def _within(chances: Floats, slots: NDArray[np.integer] | None) -> Floats:
-    """[rounds, width] chances, with zero past each round's first `slots`."""
-    return chances if slots is None else chances * (np.arange(chances.shape[1]) < slots[:, None])
 
 
 def _contexts(outcome: Outcome) -> NDArray[np.integer]:

@@ -193,6 +193,27 @@ def test_a_copy_is_worth_only_its_slots_before_a_stop_token_even_while_it_is_not
     assert 1.5 < sources.expect(["b"], [0], copies=True).resting[0, :COPY_SIZE].sum() < 2
 
 
+@pytest.mark.parametrize("copies", [True, False], ids=["with copies", "drafts alone"])
+def test_a_trace_of_short_answers_replays_at_their_true_length_and_holds_no_false_rejection(copies, tmp_path):
+    """Each round gives the last three tokens of its answer, and one copy has met its stop token."""
+    ended = sure_rounds(lengths=np.array([15, 2])).as_taken({0: 3, 1: 3})
+    ended = ended if copies else dataclasses.replace(ended, copies=None)
+    steps = (ended.as_taken({left_out: 0}) for left_out in random.Random(0).choices([0, 1], k=400))
+    append(tmp_path / "t.jsonl", 5, "".join(_lines(*each) for each in enumerate(steps)).encode())
+    recording = load_recording(tmp_path / "t.jsonl")
+    assert (recording.drafted.accepted == recording.drafted.verify_lens).all()
+    scene = Scene(cost=COST, workload=recorded(recording), concurrency=1, context=512)
+    assert scene.workload.accepted_length == pytest.approx(3, abs=0.1)
+    assert oracle(scene).tokens == pytest.approx(3, abs=0.1)
+    assert 2.5 < served(scene.workload).run(100).tokens <= 3
+
+
+def test_a_copy_that_was_stopped_replays_at_its_own_length_though_its_answer_went_on(tmp_path):
+    rounds = dataclasses.replace(sure_rounds(lengths=np.array([15, 2])), accepted=np.array([5, 2]))
+    append(tmp_path / "t.jsonl", 5, "".join(_lines(step, rounds) for step in range(100)).encode())
+    assert (recorded(load_recording(tmp_path / "t.jsonl")).copy_chances[1] > 0).sum() == 2
+
+
 def test_a_request_whose_output_is_thrown_away_has_had_no_round():
     outcome = sure_rounds().as_taken({0: 0})
     assert (outcome.ids, outcome.delivered, outcome.overruns) == (["b"], 16, 1)

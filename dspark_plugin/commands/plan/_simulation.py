@@ -185,7 +185,8 @@ class SimulatedServer:
         )
         lucky, offered, copies = self._rng.random(logits.shape) < chances, block_size * drafts, None
         if plan.copy and workload.matched is not None and workload.copy_chances is not None:
-            copied, confidences = sources.blocks(shape, plan, logits, workload.matched[rows], kinds)
+            copy_lengths = None if workload.copy_lengths is None else workload.copy_lengths[rows]
+            copied, confidences = sources.blocks(shape, plan, logits, workload.matched[rows], kinds, copy_lengths)
             own, past = workload.copy_chances[rows], ((0, 0), (0, workload.copy_size - block_size))
             own_luck, offered = self._rng.random(own.shape) < own, np.full(len(ids), plan.reach)
             copies = Copies(
@@ -196,6 +197,7 @@ class SimulatedServer:
                 chosen=copied & (plan.reach > 0),
                 copy_hit=own_luck[:, 0],
                 draft_hit=lucky[:, 0],
+                lengths=copy_lengths,
             )
             chances = np.where(copied[:, None], own, np.pad(chances, past))
             lucky = np.where(copied[:, None], own_luck, np.pad(lucky, past))

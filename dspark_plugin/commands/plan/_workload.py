@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from dspark_plugin.commands.calibrate import METHODS
-from dspark_plugin.scheduler import survival
+from dspark_plugin.scheduler import survival, within
 from dspark_plugin.scheduler.confidence import COPY_SIZE, Recording, Trace
 from dspark_plugin.support import InputError
 
@@ -23,6 +23,7 @@ class Workload:
     kinds: NDArray[np.integer]  # [blocks]
     matched: NDArray[np.integer] | None = None  # [blocks]; the length of the match that each round's copy follows
     copy_chances: NDArray[np.float64] | None = None  # [blocks, copy_size]
+    copy_lengths: NDArray[np.integer] | None = None  # [blocks]; the slots before a stop token, by default all
 
     @property
     def block_size(self) -> int:
@@ -83,13 +84,15 @@ def synthetic(
     return Workload(spread + level + overconfidence, expit(spread + level), np.zeros(_BLOCKS, dtype=np.intp))
 
 
-def replayed(trace: Trace, plain_rounds: NDArray[np.float64] | None = None) -> Workload:
+def replayed(
+    trace: Trace, plain_rounds: NDArray[np.float64] | None = None, useful: NDArray[np.integer] | None = None
+) -> Workload:
     """A trace has no label past a cut or a rejection. So the true chances are taken from a calibration fitted to it.
 
     A server stops drafting on poor text, which would then be missing. So each block also stands for the text of the
-    `plain_rounds` that followed it.
+    `plain_rounds` that followed it. Past its `useful` slots, a round's answer has ended.
     """
-    chances = _fitted_chances(trace)
+    chances = within(_fitted_chances(trace), useful)
     rows = _repeated(chances, plain_rounds)
     return Workload(trace.logits[rows], chances[rows], trace.kinds[rows])
 
@@ -98,13 +101,19 @@ def recorded(recording: Recording) -> Workload:
     """With copies, if it has any. A round without the draft pass is given the latest block that the drafter made."""
     drafted, copied, beside = recording.drafted, recording.copied, recording.beside
     if copied is None or drafted.logits.shape[1] > COPY_SIZE:
-        return replayed(drafted, recording.plain_after)
-    chances, copy_chances = _fitted_chances(drafted)[beside], _fitted_chances(copied)
+        return replayed(drafted, recording.plain_after, recording.useful_drafts)
+    chances = within(_fitted_chances(drafted)[beside], recording.useful_beside)
+    copy_chances = within(_fitted_chances(copied), np.minimum(recording.useful_beside, recording.copy_lengths))
     rows = _repeated(
         chances, (recording.plain_after / np.maximum(np.bincount(beside, minlength=len(drafted)), 1))[beside]
     )
     return Workload(
-        drafted.logits[beside[rows]], chances[rows], copied.kinds[rows], recording.matched[rows], copy_chances[rows]
+        drafted.logits[beside[rows]],
+        chances[rows],
+        copied.kinds[rows],
+        recording.matched[rows],
+        copy_chances[rows],
+        recording.copy_lengths[rows],
     )
 
 

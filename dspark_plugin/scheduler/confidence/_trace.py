@@ -2,6 +2,7 @@
 
 import enum
 import json
+import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -20,8 +21,8 @@ _FORMAT, _VERSION = "dspark-trace", 2
 _MAX_READ_BYTES = 256 * 2**20
 _COPIES_AT_ONCE = 1024
 
-CopyLabel = tuple[int, int, int]
-"""The length of the match, the slots whose fate is known, and those of them that were right."""
+CopyLabel = tuple[int, ...]
+"""The match's length, the slots whose fate is known, those that were right, and any length before a stop token."""
 
 
 class Kind(enum.IntEnum):
@@ -48,12 +49,14 @@ class _Copy(BaseModel):
     match: Annotated[int, Field(ge=0, le=2**31)]
     verified: Annotated[int, Field(ge=0, le=2**31)]
     accepted: NonNegativeInt
+    length: NonNegativeInt = COPY_SIZE
 
 
 class _CopyRound(BaseModel):
     step: int | None = None
     context: NonNegativeInt | None = None
     kind: Literal["greedy", "sampled", "constrained"] = "greedy"
+    useful: NonNegativeInt = sys.maxsize
     copied: _Copy
 
 
@@ -93,14 +96,18 @@ class Trace:
         step: int | None = None,
         contexts: Sequence[int | None] | None = None,
         copies: Sequence[CopyLabel | None] | None = None,
+        useful: Sequence[int | None] | None = None,
     ) -> str:
         """For the drafter's rounds, each with the copy that stood against it."""
         logits = np.nan_to_num(self.logits.astype(np.float64), nan=-99, posinf=99, neginf=-99).round(3)
         columns = (column.tolist() for column in (logits, self.verify_lens, self.accepted, self.kinds))
-        rows = zip(contexts or [None] * len(self), copies or [None] * len(self), *columns, strict=True)
+        unknown = [None] * len(self)
+        rows = zip(contexts or unknown, copies or unknown, useful or unknown, *columns, strict=True)
         return "".join(
-            _line(step, "drafter", context, copy, logits=row, verified=known, accepted=right, kind=Kind(kind).label)
-            for context, copy, row, known, right, kind in rows
+            _line(
+                step, "drafter", context, copy, end, logits=row, verified=known, accepted=right, kind=Kind(kind).label
+            )
+            for context, copy, end, row, known, right, kind in rows
         )
 
 
@@ -114,19 +121,27 @@ class Recording:
     beside: NDArray[np.intp]
     """For each of those, its own round of `drafted`, or the latest if the drafter did not run."""
     matched: NDArray[np.intp]
+    useful_drafts: NDArray[np.integer]
+    """For each round of `drafted`, the slots before its answer's last token. No other can gain anything."""
+    useful_beside: NDArray[np.integer]
+    """The same for each round of `copied`."""
+    copy_lengths: NDArray[np.integer]
 
 
-def copy_line(step: int, context: int | None, kind: int, copy: CopyLabel) -> str:
-    return _line(step, "copy", context, copy, kind=Kind(kind).label)
+def copy_line(step: int, context: int | None, kind: int, copy: CopyLabel, useful: int | None = None) -> str:
+    return _line(step, "copy", context, copy, useful, kind=Kind(kind).label)
 
 
 def plain_line(step: int, rounds: int, mean_context: int | None) -> str:
     """A step's plain rounds share a line, or under heavy load they would crowd the others out of the file."""
-    return _line(step, "none", mean_context, None, rounds=rounds)
+    return _line(step, "none", mean_context, None, None, rounds=rounds)
 
 
-def _line(step: int | None, source: str, context: int | None, copy: CopyLabel | None, **more: Any) -> str:
-    more |= {"copied": dict(zip(_Copy.model_fields, copy, strict=True))} if copy else {}
+def _line(
+    step: int | None, source: str, context: int | None, copy: CopyLabel | None, useful: int | None, **more: Any
+) -> str:
+    more |= {} if useful is None else {"useful": useful}
+    more |= {"copied": dict(zip(_Copy.model_fields, copy, strict=False))} if copy else {}
     return json.dumps({"step": step, "source": source, "context": context, **more}) + "\n"
 
 
@@ -152,6 +167,7 @@ def load_recording(path: Path) -> Recording:
     """Each line goes straight into the columns, so a trace takes little more memory than its arrays."""
     logits, verified, accepted, kinds = array("d"), array("q"), array("q"), array("q")
     copy_columns = [array("q") for _ in range(5)]  # as they are unpacked below
+    useful_drafts, useful_beside, copy_lengths = array("i"), array("b"), array("b")
     # For each step that drafted: its rounds with a draft, and the plain rounds that followed it.
     step_rounds, step_plain = array("q"), array("d", [0])
     block_size, last_step = None, None
@@ -178,6 +194,7 @@ def load_recording(path: Path) -> Recording:
             verified.append(found.verified)
             accepted.append(found.accepted)
             kinds.append(Kind[found.kind.upper()])
+            useful_drafts.append(min(found.useful, block_size))
         if found and (copy := found.copied):
             if copy.accepted > copy.verified:
                 raise InputError(f"{where}: a copy needs accepted <= verified")
@@ -186,6 +203,8 @@ def load_recording(path: Path) -> Recording:
             row = *label, Kind[found.kind.upper()], max(len(kinds) - 1, 0)
             for column, value in zip(copy_columns, row, strict=True):
                 column.append(value)
+            useful_beside.append(min(found.useful, COPY_SIZE))
+            copy_lengths.append(min(copy.length, COPY_SIZE))
     if not kinds:
         raise InputError(f"{path} holds no rounds with a draft. Record some with the 'trace' option of a server")
     matched, known, right, copy_kinds, beside = map(np.asarray, copy_columns)
@@ -197,6 +216,7 @@ def load_recording(path: Path) -> Recording:
         Trace(_logits_of_copies(matched), known, right, copy_kinds) if len(matched) else None,
         beside,
         matched,
+        *map(np.asarray, (useful_drafts, useful_beside, copy_lengths)),
     )
 
 
