@@ -14,4 +14,4 @@ def run(args: argparse.Namespace) -> int:
 
     engines = status(args.url)
     print(json.dumps({"engines": engines}) if args.json else status_text(engines))
-    return int(any(engine["alarms"] or engine["errors"] for engine in engines))
+    return int(any(engine["alarms"] or engine["recent_errors"] or engine["turned_off"] for engine in engines))

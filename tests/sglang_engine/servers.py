@@ -18,6 +18,7 @@ from tests.support import PAIRS
 GREEDY = {"temperature": 0, "max_new_tokens": 96}
 EAGER = {"DSPARK_CPU": "1"}
 NO_OVERLAP = "--disable-overlap-schedule"
+_checking = []
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.sglang_engine.preload"])
 
@@ -35,13 +36,14 @@ def arguments(*more, target=PAIRS / "qwen3/target"):
 def note(what, **fields):
     """For a spy in any of a server's processes."""
     with open(os.environ["TEST_NOTES"], "a") as file:
-        file.write(json.dumps({"what": what, **fields}) + "\n")
+        file.write(json.dumps({"what": what, "in_the_check": bool(_checking), **fields}) + "\n")
 
 
 class Running(EngineServer):
-    def notes(self, what):
+    def notes(self, what, in_the_check=False):
+        """Of the steps of serving, or of those of the check at start."""
         rows = map(json.loads, self.log_path.with_name("notes").read_text().splitlines())
-        return [row for row in rows if row["what"] == what]
+        return [row for row in rows if (row["what"], row.pop("in_the_check")) == (what, in_the_check)]
 
     @property
     def startup_line(self):
@@ -77,6 +79,13 @@ def _child(function, args, env, log):
     function(*args)
 
 
+def _mark_the_checks_notes():
+    from dspark_plugin.runtime import checking
+
+    check_steps = checking.check_steps
+    checking.check_steps = lambda *given: (_checking.append(True), check_steps(*given), _checking.clear())[1]
+
+
 def _serve(argv, spies):
     from prometheus_client import values
     from sglang.launch_server import run_server
@@ -86,7 +95,7 @@ def _serve(argv, spies):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
     values.ValueClass = values.MultiProcessValue()  # it would be chosen at import, which has already happened
-    for spy in spies:
+    for spy in (_mark_the_checks_notes, *spies):
         spy()
     run_server(prepare_server_args(argv))
 

@@ -50,6 +50,14 @@ def plain_every_third_step():
     Controller.plan = lambda *args: plan(*args) if next(steps) % 3 else Plan(budget=0, draft=False)
 
 
+def unchecked():
+    """For a control whose fault the check at start would find, and turn off."""
+    from dspark_plugin.runtime import checking
+    from dspark_plugin.runtime.monitoring import StartCheck
+
+    checking.check_steps = lambda *_: StartCheck(not_run="a test has left it out")
+
+
 def lenient():
     from sglang_ext.cpu import _kernels
 

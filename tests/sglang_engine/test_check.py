@@ -63,13 +63,6 @@ def miscaptured(faults, rank=None):
     Width.in_place, Graph.replay = noted, replayed
 
 
-def unchecked():
-    from dspark_plugin.runtime.monitoring import StartCheck
-    from sglang_ext import _start
-
-    _start.check_steps = lambda *_: StartCheck()
-
-
 def on_compiled_kernels():
     """What a GPU would compile a kernel for: Triton tells apart 1, multiples of 16 and the rest, and torch 1 row."""
     from sglang.kernels.ops.speculative.dspark.dspark_schedule import ScheduleVerifyLensTopk
@@ -77,16 +70,16 @@ def on_compiled_kernels():
 
     from sglang_ext import _start
 
-    check_steps, serving = _start.check_steps, []
+    check_steps = _start.check_steps
 
     def scheduled(schedule, **given):
         (requests, slots), budget = given["confidence"].shape, given["budget"]
         sizes = [1 if size == 1 else 16 * (size % 16 == 0) for size in (requests * slots, budget)]
-        note("kernel", variant=["schedule", slots, sizes[0], budget and sizes[1]], serving=bool(serving))
+        note("kernel", variant=["schedule", slots, sizes[0], budget and sizes[1]])
         return schedule(**given)
 
     def drawn(draw, logprobs, *rest):
-        note("kernel", variant=["seeded", str(logprobs.dtype), len(logprobs) == 1], serving=bool(serving))
+        note("kernel", variant=["seeded", str(logprobs.dtype), len(logprobs) == 1])
         return draw(logprobs, *rest)
 
     def watched(*given):
@@ -96,7 +89,6 @@ def on_compiled_kernels():
         return check_steps(*given)
 
     _start.check_steps = watched
-    spies.once_started(serving.append)
 
 
 def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
@@ -108,8 +100,7 @@ def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
         assert answers(sglang) == [OUTPUTS] * 3
         for count, filters in itertools.product((1, 3), ({}, {"top_p": 0.8})):
             sglang.generate(PROMPTS[:count], {"max_new_tokens": 8, "sampling_seed": 5, **filters})
-        kernels = sglang.notes("kernel")
-    warmed, served = ({tuple(each["variant"]) for each in kernels if each["serving"] == s} for s in (False, True))
+        warmed, served = ({tuple(each["variant"]) for each in sglang.notes("kernel", at)} for at in (True, False))
     assert {variant[0] for variant in served} == {"schedule", "seeded"}
     assert served <= warmed
 
@@ -136,7 +127,7 @@ def test_a_faulty_width_is_turned_off_and_answers_are_exact(flags, faults, rank,
 
 def test_without_the_check_such_a_fault_spoils_the_answers(steep):
     planted = functools.partial(miscaptured, {1: "mask", 16: "positions"})
-    with server(*speculation(**steep), spies=[planted, unchecked]) as sglang:
+    with server(*speculation(**steep), spies=[planted, spies.unchecked]) as sglang:
         assert answers(sglang) != [OUTPUTS] * 3
 
 

@@ -254,7 +254,8 @@ def take_the_last_rows_for_the_batch():
 
 def test_a_graph_that_reads_its_padding_gives_other_tokens():
     for fraction, fills_its_graph in ((1, True), (0.5, False)):
-        with server(*speculation(budget_fraction=fraction), spies=[take_the_last_rows_for_the_batch]) as sglang:
+        planted = [take_the_last_rows_for_the_batch, spies.unchecked]
+        with server(*speculation(budget_fraction=fraction), spies=planted) as sglang:
             assert (sglang.generate(PROMPTS[:1]) == OUTPUTS[:1]) == fills_its_graph
 
 
