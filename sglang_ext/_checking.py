@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.common import release_kv_cache
@@ -34,6 +35,8 @@ def check_steps(scheduler: Any, side: WorkerSide, abilities: Abilities, options:
     """Every rank must call this."""
     if get_parallel().pp_size > 1:
         return StartCheck(not_run="only the last pipeline stage has a drafter")
+    if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
+        return StartCheck(not_run="acceptance is simulated")
     worker, streams = scheduler.draft_worker, scheduler.device_module
     with (
         torch.no_grad(),

@@ -17,7 +17,7 @@ from dspark_plugin.runtime import checking, swapped
 from dspark_plugin.runtime.checking import Abilities, Logits, MadeUpRequest, Round, StepKind
 from dspark_plugin.runtime.monitoring import GuardedController, Monitor, StartCheck
 from dspark_plugin.scheduler.cost import Graphs
-from vllm_ext._launch import VllmLaunch, launch_of
+from vllm_ext._launch import EXACT_REJECTION, VllmLaunch, launch_of
 from vllm_ext._ranks import together
 from vllm_ext._rehearsal import Rehearsal, most_requests, output_of
 from vllm_ext._scheduling import SHARE_OF_TOKENS, SchedulerSide
@@ -27,6 +27,8 @@ def check_steps(worker: Any, abilities: Abilities, graphs: Graphs, max_logits: i
     """Every rank must call this."""
     if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
         return StartCheck(not_run="the other ranks are already serving")
+    if (rule := worker.vllm_config.speculative_config.rejection_sample_method) not in EXACT_REJECTION:
+        return StartCheck(not_run=f"rejection_sample_method {rule!r} does not keep to the target's tokens")
     launch = launch_of(worker.vllm_config)
     assert launch is not None
     stage = _Stage(worker, launch, graphs, max_logits)

@@ -50,7 +50,7 @@ groups:
           description: The profile is wrong and learn is false, or something else is using the device.
 
       - alert: DSparkStepsTurnedOff
-        expr: dspark_info{check="failed"} == 1
+        expr: dspark_info == 1 unless dspark_info{turned_off=""}
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model_name }} runs without these steps: {{ $labels.turned_off }}"

@@ -189,7 +189,7 @@ def test_the_exact_rules_of_rejection_share_a_profile(plugin_log):
     for rule in ("standard", "block"):
         with engine(speculation(rejection_sample_method=rule), max_num_seqs=1):
             pass
-    assert len({line.partition("learning into ")[2] for line in plugin_log}) == 1 < len(plugin_log)
+    assert len({line.partition("learning into ")[2].partition(";")[0] for line in plugin_log}) == 1 < len(plugin_log)
 
 
 def test_every_model_whose_kernels_read_the_flag_is_listed():
