@@ -197,7 +197,8 @@ def _on_all_ranks(worker: Any, start: Callable[[], Result]) -> Result:
         return together(start, worker._tp_sync._tp_group.cpu_group)
     except RankFailure as failure:
         logger.exception("dspark-plugin could not start its scheduler.")
-        raise _OnlyWholeBlocks(f"its scheduler did not start ({in_brief(failure)})") from None
+        cause = failure.__cause__ if isinstance(failure.__cause__, Exception) else failure
+        raise _OnlyWholeBlocks(f"its scheduler did not start ({in_brief(cause)})") from None
 
 
 def _worker_side(scheduler: Any, launch: SglangLaunch, args: Any) -> WorkerSide:

@@ -83,12 +83,15 @@ def print_fit(hooks: Sequence[Hook], supported_versions: str) -> None:
 @contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
     """Give an existing attribute another value for the length of one call into the engine."""
-    before = getattr(owner, name)
+    before, its_own = getattr(owner, name), name in getattr(owner, "__dict__", (name,))
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        if its_own or name not in vars(owner):
+            setattr(owner, name, before)
+        else:  # it came from the class, and a copy on the instance would hide any later change there
+            delattr(owner, name)
 
 
 def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
