@@ -114,6 +114,7 @@ def _request(scheduler: Any, number: int, request: MadeUpRequest, all_tokens: in
     )
     params.normalize(None)
     made, cache = Req(f"dspark-check-{number}", "", array("q", request.prompt), params), scheduler.tree_cache
+    made.logprob_start_len = -1  # it wants no logprobs of its prompt
     made.init_next_round_input(cache)
     made.lock, made.extend_end = cache.lock(made.last_node), len(request.prompt)
     try:

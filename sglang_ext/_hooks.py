@@ -248,7 +248,7 @@ HOOKS = (
     Hook("sglang.srt.sampling.sampling_params:SamplingParams", "ignore_eos stop_token_ids"),
     # The check at start.
     Hook("sglang.srt.managers.req:Req.__init__", "rid origin_input_text origin_input_ids sampling_params"),
-    Hook("sglang.srt.managers.req:Req", "init_next_round_input lock last_node extend_end"),
+    Hook("sglang.srt.managers.req:Req", "init_next_round_input lock last_node extend_end logprob_start_len"),
     Hook("sglang.srt.sampling.sampling_params:SamplingParams.normalize", "tokenizer"),
     Hook(
         "sglang.srt.managers.schedule_batch:ScheduleBatch.init_new",

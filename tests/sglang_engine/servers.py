@@ -126,7 +126,8 @@ def with_sglang(function, *args, env=None):
 
 
 @contextmanager
-def server(*more, env=None, spies=(), **kwargs):
+def server(*more, env=None, spies=(), faulty=False, **kwargs):
+    """Unless a test has made it `faulty`, no set-up may lose a kind of step to the check at start."""
     port = free_port()
     argv = arguments(*more, "--host=127.0.0.1", f"--port={port}", "--enable-metrics", "--skip-server-warmup", **kwargs)
     with _forked(_serve, (argv, spies), env) as (process, log):
@@ -138,4 +139,5 @@ def server(*more, env=None, spies=(), **kwargs):
                 running.get("/metrics")
                 break
             time.sleep(0.1)
+        assert faulty or "check at start has turned off" not in running.log()
         yield running

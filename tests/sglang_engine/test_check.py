@@ -115,7 +115,8 @@ def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
     ids=["two lengths", "plain and wide", "on the second rank"],
 )
 def test_a_faulty_width_is_turned_off_and_answers_are_exact(flags, faults, rank, turned_off, steep, capsys):
-    with server(*speculation(**steep), *flags, spies=[functools.partial(miscaptured, faults, rank)]) as sglang:
+    planted = functools.partial(miscaptured, faults, rank)
+    with server(*speculation(**steep), *flags, spies=[planted], faulty=True) as sglang:
         with sglang.counted() as count:
             assert answers(sglang) == [OUTPUTS] * 3
         assert (info(sglang)["check"], info(sglang)["turned_off"]) == ("failed", ",".join(turned_off))
@@ -147,7 +148,31 @@ def mistrimming():
 
 
 def test_faulty_trimming_leaves_whole_blocks():
-    with server(*speculation(), spies=[mistrimming]) as sglang, sglang.counted() as count:
+    with server(*speculation(), spies=[mistrimming], faulty=True) as sglang, sglang.counted() as count:
         assert "whole blocks, as in stock SGLang, because trimmed steps failed the check" in sglang.startup_line
         assert answers(sglang) == [OUTPUTS] * 3
     assert count["verified_tokens"] == count["proposed_tokens"] > 0
+
+
+def with_data_parallel_collectives():
+    """A spy. SGLang has these two for GPUs alone."""
+    import torch
+    from sglang.srt.distributed import parallel_state
+
+    @torch.library.impl("sglang::reg_all_gather_into_tensor", "CPU")
+    def gather(gathered, own, name):
+        torch.distributed.all_gather_into_tensor(gathered, own, group=parallel_state._groups[name]().cpu_group)
+
+    @torch.library.impl("sglang::reg_reduce_scatter_tensor", "CPU")
+    def scatter(own, parts, name):
+        group, total = parallel_state._groups[name](), parts.clone()
+        torch.distributed.all_reduce(total, group=group.cpu_group)
+        own.copy_(total.chunk(group.world_size)[group.rank_in_group].view_as(own))
+
+
+@pytest.mark.slow
+def test_data_parallel_ranks_that_step_together_are_checked_together():
+    flags = "--tp-size=2", "--attn-dp-size=2", "--enable-dp-lm-head", "--disable-decode-cuda-graph"
+    with server(*speculation(), *flags, spies=[with_data_parallel_collectives]) as sglang:
+        assert sglang.log().count("the check at start passed these steps: seeded, trimmed, copies.") == 2
+        assert sglang.generate(PROMPTS[:2], GREEDY | {"max_new_tokens": NEW_TOKENS}) == OUTPUTS[:2]

@@ -12,6 +12,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention import selector
 
 from tests.support import PAIRS
+from vllm_ext._launch import launch_of
 
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 # A feature with which vLLM refuses ragged batches, and which costs nothing on a CPU.
@@ -65,13 +66,16 @@ class Engine:
 
 
 @contextmanager
-def engine(spec, *, env=None, **more):
+def engine(spec, *, env=None, faulty=False, **more):
+    """Unless a test has made it `faulty`, no set-up may lose a kind of step to the check at start."""
     # vLLM collects garbage a dozen times in a start and a stop, which takes ten times as long as the rest.
     with mock.patch.object(gc, "collect"):
         selector._cached_get_attn_backend.cache_clear()  # it differs with DSPARK_CPU
         with mock.patch.dict(os.environ, env or {}):
             running = Engine(LLM(**arguments(spec, **more)))
         try:
+            launch = launch_of(running.core.vllm_config)
+            assert faulty or not (launch and launch.info["turned_off"])
             yield running
         finally:
             running.llm.llm_engine.engine_core.shutdown()

@@ -80,7 +80,7 @@ def test_every_kind_passes_in_its_graph_and_leaves_no_trace(mode, kinds, steep, 
 )
 def test_a_faulty_width_is_turned_off_and_answers_are_exact(mode, faults, turned_off, steep, plugin_log, monkeypatch):
     monkeypatch.setattr(GPUModelRunner, "prepare_inputs", with_faults(faults))
-    with engine(speculation(options=steep), **mode) as vllm, counted() as count:
+    with engine(speculation(options=steep), faulty=True, **mode) as vllm, counted() as count:
         assert answers(vllm) == [OUTPUTS] * 3
         assert (info()["check"], info()["turned_off"]) == ("failed", turned_off)
     assert count["controller_errors"] == 0 < count["accepted_tokens"]
@@ -110,7 +110,7 @@ def test_faulty_trimming_leaves_whole_blocks(steep, plugin_log, monkeypatch):
     monkeypatch.setattr(
         ModelCudaGraphManager, "run_fullgraph", lambda *given: ([each.add_(3) for each in ragged], replay(*given))[1]
     )
-    with engine(speculation()) as vllm, counted() as count:
+    with engine(speculation(), faulty=True) as vllm, counted() as count:
         assert answers(vllm) == [OUTPUTS] * 3
     assert count["verified_tokens"] == count["proposed_tokens"] > 0
     assert "whole blocks, as in stock vLLM, because trimmed steps failed the check at start" in plugin_log[-1]
@@ -124,7 +124,7 @@ def test_a_seeded_path_that_accepts_wrong_drafts_is_left_to_vllm(steep, plugin_l
         return tokens.roll(1, dims=1).clamp(0, 600), counts
 
     monkeypatch.setattr(_seeds, "_sample", careless)
-    with engine(speculation(options=steep)) as vllm:
+    with engine(speculation(options=steep), faulty=True) as vllm:
         nearly_greedy = SamplingParams(temperature=0.01, seed=1, max_tokens=12)
         assert vllm.generate(PROMPTS[:2], nearly_greedy) == [output[:12] for output in OUTPUTS[:2]]
         assert info()["turned_off"] == "seeded,copies"
