@@ -74,6 +74,8 @@ def _measure(servers: bench.Servers, launch: EngineCommand, traffic: Traffic, lo
     domains = ", ".join(f"{name} {ratio:.2f}" for name, ratio in own.speed_up_by_domain.items())
     print(f"{load.name}, {load.users} users: the plugin estimates {own.estimated_speed_up or 0:.2f}; {domains}")
     met = not results.failed and abs((own.estimated_speed_up or 0) - own.speed_up.value) <= _MOST_ERROR
+    if own.speed_up.low and own.speed_up.high and not own.speed_up.low <= 1 <= own.speed_up.high:
+        met &= ((own.estimated_speed_up or 0) > 1) == (own.speed_up.value > 1)
     for arm, ratio in over.items():
         least = load.least[max(filter(arm.startswith, load.least), key=len)]
         print(f"  over {arm}: {ratio:.3f}{f', under {least}' * (ratio.value < least)}", flush=True)

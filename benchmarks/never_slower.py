@@ -1,7 +1,8 @@
 """The loads on which speculation is most likely to lose: chat, many users, poor drafters, sampling, long prompts.
 
 Each is repeated until a second plain server is within 0.02 of the first, with its whole interval.
-It exits 1 if the plugin is under 0.98 of any other arm, or if its own estimate is off by more than 0.1.
+It exits 1 if the plugin is under 0.98 of any other arm, or if its own estimate is off by more than 0.1 or has the wrong
+sign where the measured one is clear.
 """
 
 import sys

@@ -251,10 +251,17 @@ def store_prompt(original: Callable[..., None], injector: Any, *rest: Any, **kwa
 
 
 def propose(original: Callable[..., Any], proposer: Any, **given: Any) -> Any:
-    side, batch = vars(proposer).get("dspark"), given["batch"]
-    if not (side and side.history):
+    if not (side := vars(proposer).get("dspark")):
         return _proposal(original, proposer, given)
-    positions = given["verify_window"].positions_2d
+    with side.clock.own_work():
+        proposal = (_proposal_in_history if side.history else _proposal)(original, proposer, given)
+    if side.sample and side.sample.is_plain:
+        side.clock.begin_plain_pass()
+    return proposal
+
+
+def _proposal_in_history(original: Callable[..., Any], proposer: Any, given: dict[str, Any]) -> Any:
+    side, batch, positions = proposer.dspark, given["batch"], given["verify_window"].positions_2d
     side.history.admit(batch.reqs)
     side.history.write(batch, positions[:, :1], given["draft_input"].bonus_tokens.view(-1, 1))
     proposal = _proposal(original, proposer, given)

@@ -64,7 +64,7 @@ class WorkerSide:
         self.as_planned = True
         """Whether the step in hand takes the time that its plan would take alone."""
         self._calibrate = Calibrator(slots=slots, requests=requests, block_size=block_size, device=device)
-        self._clock = StepClock(slots, device)
+        self.clock = StepClock(slots, device)
         # Each request's latest block, by its row in the runner's state.
         self._held = torch.zeros(requests, block_size + NOTES, dtype=torch.float32, device=device)
         self._raw_confidences, self._notes = self._held.split([block_size, NOTES], dim=1)
@@ -105,7 +105,7 @@ class WorkerSide:
     def begin(self, step: Any) -> None:
         self._planned = getattr(step, "dspark_planned", None)
         if self._planned and not self._planned.follows_on:
-            self._clock.mark(None)
+            self.clock.mark(None)
         if self._copier:
             for request_id in step.finished_req_ids:
                 self._stop_rows.pop(request_id, None)
@@ -120,13 +120,15 @@ class WorkerSide:
         self._proposes, plan = step.num_spec_tokens_to_schedule > 0, self.plan
         if self.manager is not None:
             self.manager.budget = None if plan is None or plan.cap_only else plan.budget
+        if self._planned and self._planned.sample.is_plain:
+            self.clock.begin_plain_pass()
 
     def after_verify(self, batch: Any, num_sampled: torch.Tensor, num_rejected: torch.Tensor) -> None:
         # A step is timed with the draft pass that made its blocks, which ran at the end of the step before.
         sample = self._planned.sample if self._planned else None
         if sample is not None and sample.timing is Timing.DECODE and not self.as_planned:
             sample = replace(sample, timing=Timing.OTHER)
-        self._clock.mark(sample)
+        self.clock.mark(sample)
         self.as_planned = True
         self._rounds = None
         if not (self._planned.reports if self._planned else self._holds_drafts):
@@ -151,8 +153,8 @@ class WorkerSide:
         """What the step's output carries back."""
         # The plain step that follows would have put this off.
         if self._holds_drafts and self.backlog is not None and not self._proposes:
-            self._clock.mark(UPKEEP)
-        timed, failed = self._clock.finished(), self._allocations.take_failure()
+            self.clock.mark(UPKEEP)
+        timed, failed = self.clock.finished(), self._allocations.take_failure()
         return {"dspark_rounds": self._rounds, "dspark_timed": timed, "dspark_failed": failed}
 
     def blocks(self, batch: Any, drafts: torch.Tensor, *, drafted: bool) -> torch.Tensor:
@@ -282,6 +284,11 @@ def propose(original: Callable[..., Any], speculator: Any, *given: Any, **more: 
         return original(speculator, *given, **more)
     if not (side := getattr(speculator, "dspark", None)) or more.get("dummy_run"):
         return _copies.widened(original(speculator, *given, **more), launch.copy_size)
+    with side.clock.own_work():
+        return _copies.widened(_planned_blocks(original, speculator, side, *given, **more), launch.copy_size)
+
+
+def _planned_blocks(original: Callable[..., Any], speculator: Any, side: WorkerSide, *given: Any, **more: Any) -> Any:
     if side.plan and not side.plan.draft:
         more["num_speculative_tokens"] = 0
     if side.backlog is not None and side.backlog.takes_step:
@@ -290,8 +297,7 @@ def propose(original: Callable[..., Any], speculator: Any, *given: Any, **more: 
         drafts = _drafting.without(original, speculator, side.plan.resting, *given, **more)
     else:
         drafts = original(speculator, *given, **more)
-    drafts = side.blocks(given[0], drafts, drafted=bool(more["num_speculative_tokens"]))
-    return _copies.widened(drafts, launch.copy_size)
+    return side.blocks(given[0], drafts, drafted=bool(more["num_speculative_tokens"]))
 
 
 def sample(

@@ -34,7 +34,9 @@ groups:
           description: The server decodes plainly meanwhile. Admit fewer requests, or raise the limit.
 
       - alert: DSparkSlowerThanPlain
-        expr: dspark_estimated_speedup < 0.95 and rate(dspark_steps_total[5m]) > 0
+        expr: >
+          (dspark_estimated_speedup < 0.95 or dspark_estimated_speedup + dspark_estimated_speedup_error < 1)
+          and rate(dspark_steps_total[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

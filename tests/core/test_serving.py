@@ -217,9 +217,9 @@ def test_the_clock_reports_a_step_once_the_device_has_finished_it(monkeypatch):
     assert clock.finished() == []
     for reached[0], seconds in [(50, [2]), (54, [4]), (99, [])]:
         assert [timed.seconds for timed in clock.finished()] == seconds
-    for _ in range(10):  # with no reader, it reuses its events
+    for _ in range(12):  # with no reader, it reuses its events
         clock.mark(None)
-    assert len(clock._marks) + len(clock._free) == 10
+    assert len(clock._marks) + len(clock._free) == 12
 
 
 def test_upkeep_takes_none_of_the_time_of_the_step_that_it_interrupts(monkeypatch):
@@ -237,6 +237,28 @@ def test_upkeep_takes_none_of_the_time_of_the_step_that_it_interrupts(monkeypatc
         clock.mark(step)
     timed += clock.finished()
     assert [(each.timing.name, each.seconds) for each in timed] == [("OTHER", 1), ("DECODE", 44), ("DECODE", 44)]
+
+
+def test_a_plain_step_tells_how_long_its_target_waited_and_how_much_of_that_was_the_plugins(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    clock = StepClock(2, torch.device("cpu"))
+    step = StepSample(requests=1, tokens=1, context_tokens=0, drafted=False, seconds=0)
+    with clock.own_work():  # before the step
+        now[0] += 100
+    clock.mark(None)
+    with clock.own_work():
+        now[0] += 2
+    now[0] += 1
+    with clock.upkeep():
+        now[0] += 7
+    now[0] += 1
+    clock.begin_plain_pass()
+    for _ in range(2):
+        now[0] += 40
+        clock.mark(step)
+    timed = [(each.seconds, each.seconds_before_target, each.worker_seconds) for each in clock.finished()]
+    assert timed == [(7, 0, 0), (44, 4, 2), (40, 0, 0)]
 
 
 def test_the_device_calibrates_as_the_controller_does():

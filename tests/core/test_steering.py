@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dspark_plugin.cli import main
 from dspark_plugin.commands.steering._status import report, status_text
 from dspark_plugin.runtime.monitoring import GuardedController
 from dspark_plugin.runtime.serving import Steering, declines_drafts, wanted_widths
@@ -177,3 +178,30 @@ def test_status_says_why(policy, plain, alarm, words):
     assert words in text
     assert f"{100 - plain}% of 100 rounds" in text
     assert ("ALARM (nan)" in text) == bool(alarm)
+
+
+@pytest.mark.parametrize(
+    ("estimate", "open_sign", "slower"),
+    [(1.3, False, False), (1.04, True, False), (0.97, True, False), (0.9, False, True)],
+)
+def test_status_says_when_the_estimate_leaves_the_sign_open(estimate, open_sign, slower):
+    values = {"info": 1, "estimated_speedup": estimate, "estimated_speedup_error": 0.06}
+    now = [SimpleNamespace(name=f"dspark_{name}", value=values[name], labels={"policy": "auto"}) for name in values]
+    for gauge in now[1:]:
+        gauge.labels = {}
+    text = " ".join(status_text([report(now, now)]).split())
+    assert f"{estimate:.2f} times as fast as with no drafts, give or take 0.06." in text
+    assert ("cannot tell whether drafts gain or lose" in text, "SLOWER" in text) == (open_sign, slower)
+
+
+@pytest.mark.parametrize(("errors_before", "exit_status"), [(3, 0), (2, 1)])
+def test_status_fails_for_an_error_only_while_it_recurs(errors_before, exit_status, monkeypatch, capsys):
+    def reading(errors):
+        values = {"info": 1, "controller_errors_total": errors}
+        return [SimpleNamespace(name=f"dspark_{name}", value=values[name], labels={}) for name in values]
+
+    monkeypatch.setattr(
+        "dspark_plugin.commands.steering.status", lambda _: [report(reading(errors_before), reading(3))]
+    )
+    assert main(["status", "--url", "unused"]) == exit_status
+    assert "the plugin has met 3" in capsys.readouterr().out

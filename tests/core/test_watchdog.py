@@ -153,6 +153,33 @@ def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_th
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.08)
 
 
+@pytest.mark.parametrize("device_waits", [True, False], ids=["host-bound", "overlapped"])
+def test_the_plugins_own_work_is_not_priced_into_plain_decoding(device_waits):
+    """It takes a fifth as long as a plain step. Where the device does not wait for it, it costs nothing."""
+    server = Watched(scene(STEEP, HARD, 8))
+    observe, own = server.observe, plain(server.scene).seconds / 5
+    wait = own * device_waits
+
+    def slowed(sample):
+        return dataclasses.replace(
+            sample, seconds=sample.seconds + wait, seconds_before_target=wait, worker_seconds=own
+        )
+
+    server.observe = lambda outcome: observe(dataclasses.replace(outcome, timed=list(map(slowed, outcome.timed))))
+    server.run(1500)
+    step = server.run(1000)
+    measured = step.tokens / (step.seconds + wait) / plain(server.scene).tokens_per_s
+    assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.06)
+
+
+def test_the_estimates_error_covers_the_true_speed_up():
+    for length, concurrency in [(EASY, 1), (HARD, 8), (HARD, 32), (POOR, 1), (1.02, 16)]:
+        server = Watched(scene(STEEP, length, concurrency))
+        measured = server.run(800).tokens_per_s / plain(server.scene).tokens_per_s
+        estimate, error = (server.metrics[f"dspark_estimated_speedup{end}"] for end in ("", "_error"))
+        assert abs(estimate - measured) < error < 0.15 * estimate
+
+
 def test_tokens_past_a_requests_limit_add_nothing_to_the_estimate():
     server = Watched(scene(STEEP, EASY, 1))
     observe = server.observe

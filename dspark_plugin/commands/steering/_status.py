@@ -54,6 +54,7 @@ def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
         "busy": busy,
         **_figures(recent if busy else total),
         "estimated_speedup": gauges("estimated_speedup", "").get(""),
+        "estimated_speedup_error": gauges("estimated_speedup_error", "").get(""),
         "alarms": [cause for cause, raised in gauges("alarm", "cause").items() if raised],
         "fallback": bool(gauges("fallback", "").get("")),
         "errors": total["dspark_controller_errors_total"],
@@ -96,6 +97,16 @@ def _why(found: dict[str, Any]) -> str:
     return "It drafts, because at this load and on this text drafts save more time than they cost."
 
 
+def _estimate(speed_up: float, error: float | None) -> str:
+    said = f"It estimates that recent traffic ran {speed_up:.2f} times as fast as with no drafts"
+    if error is None:
+        return f"{said}."
+    said += f", give or take {error:.2f}."
+    if abs(speed_up - 1) <= error:
+        return f"{said} So it cannot tell whether drafts gain or lose."
+    return said + " SLOWER: this traffic would be faster with no speculation." * (speed_up < 1)
+
+
 def status_text(engines: list[dict[str, Any]]) -> str:
     return "\n\n".join("\n".join(textwrap.fill(line, 110) for line in _lines(engine)) for engine in engines)
 
@@ -114,9 +125,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
             + (f" {found['copied_share']:.0%} of accepted drafts were copies." if found["copied_share"] else "")
         )
     if found["estimated_speedup"] and found["policy"] != "plain":
-        lines.append(
-            f"It estimates that recent traffic ran {found['estimated_speedup']:.2f} times as fast as with no drafts."
-        )
+        lines.append(_estimate(found["estimated_speedup"], found["estimated_speedup_error"]))
     if found["policy"] == "auto":
         limits = [
             f"{name} is {options[name]:g}" for name in ("min_user_tokens_per_s", "max_p99_step_ms") if options.get(name)

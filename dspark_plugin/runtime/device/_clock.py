@@ -17,7 +17,7 @@ from dspark_plugin.scheduler.cost import StepSample, Timing
 
 UPKEEP = StepSample(requests=0, tokens=0, context_tokens=0, drafted=0, seconds=0, timing=Timing.OTHER)
 """For time that went into the drafter's cache."""
-_INTERRUPTED, _ASIDE = dataclasses.replace(UPKEEP), dataclasses.replace(UPKEEP)  # told apart by identity
+_INTERRUPTED, _ASIDE, _TARGET_BEGINS = (dataclasses.replace(UPKEEP) for _ in range(3))  # told apart by identity
 
 
 def hardware_name(device: torch.device) -> str:
@@ -49,16 +49,29 @@ class StepClock:
 
     def __init__(self, slots: int, device: torch.device) -> None:
         on_host = device.type == "cpu"
-        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(4 * slots + 2))
+        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(5 * slots + 2))
         self._free: deque[Any] = deque(events)
-        self._marks: deque[tuple[Any, StepSample | None]] = deque()
-        self._carried = 0.0
+        self._marks: deque[tuple[Any, StepSample | None, float]] = deque()
+        """Each is an event, what it ends, and the plugin's own time on the host since the mark before."""
+        self._own_seconds = self._carried = self._carried_own = self._before_target = 0.0
 
     def mark(self, sample: StepSample | None) -> None:
-        """End a step, or one of up to four parts of it. With no sample, the engine was idle."""
+        """End a step, or one of up to five parts of it. With no sample, the engine was idle."""
         event = self._free.pop() if self._free else self._marks.popleft()[0]
         event.record()
-        self._marks.append((event, sample))
+        self._marks.append((event, sample, self._own_seconds))
+        self._own_seconds = 0.0
+
+    def begin_plain_pass(self) -> None:
+        """Call just before the target's pass of a plain step."""
+        self.mark(_TARGET_BEGINS)
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Around work that plain decoding would not do."""
+        started = time.perf_counter()
+        yield
+        self._own_seconds += time.perf_counter() - started
 
     @contextmanager
     def upkeep(self) -> Iterator[None]:
@@ -70,14 +83,22 @@ class StepClock:
     def finished(self) -> list[StepSample]:
         timed = []
         while len(self._marks) > 1 and self._marks[1][0].query():
-            (start, _), (end, sample) = self._marks.popleft(), self._marks[0]
+            (start, *_), (end, sample, own_seconds) = self._marks.popleft(), self._marks[0]
             seconds = start.elapsed_time(end) / 1000
-            if sample is _INTERRUPTED:
-                self._carried = seconds
+            if sample is _INTERRUPTED or sample is _TARGET_BEGINS:
+                self._carried, self._carried_own = self._carried + seconds, self._carried_own + own_seconds
+                self._before_target = self._carried if sample is _TARGET_BEGINS else 0.0
             elif sample is _ASIDE:
                 timed.append(dataclasses.replace(UPKEEP, seconds=seconds))
             else:
-                timed += [dataclasses.replace(sample, seconds=self._carried + seconds)] if sample else []
-                self._carried = 0.0
+                if sample:
+                    sample = dataclasses.replace(
+                        sample,
+                        seconds=self._carried + seconds,
+                        seconds_before_target=self._before_target,
+                        worker_seconds=self._carried_own,
+                    )
+                    timed.append(sample)
+                self._carried = self._carried_own = self._before_target = 0.0
             self._free.append(start)
         return timed

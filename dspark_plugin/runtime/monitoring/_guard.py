@@ -1,6 +1,7 @@
 """Keeping a controller's errors away from requests."""
 
 import logging
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +23,8 @@ class GuardedController:
         self.watchers = watchers or {}
         self.errors = self._taken = 0
         self._blind = self._logged = False
+        self.planning_seconds = 0.0
+        """The host's time in all plans so far."""
 
     @property
     def options(self) -> Options:
@@ -38,7 +41,9 @@ class GuardedController:
         if self._blind:
             return None
         try:
+            started = time.perf_counter()
             plan = self.controller.plan(shape)
+            self.planning_seconds += time.perf_counter() - started
             if not 0 <= plan.budget <= max(shape.max_drafts, plan.reach * shape.blocks):
                 raise ValueError(f"{plan} does not fit {shape}")
         except Exception:

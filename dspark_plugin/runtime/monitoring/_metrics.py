@@ -41,6 +41,7 @@ GAUGES = {
     "dspark_calibration_ece": "Expected calibration error of survival, over recent observed prefixes.",
     "dspark_calibration_brier": "Brier score of the same.",
     "dspark_estimated_speedup": "Recent traffic's speed over its speed with no drafts. NaN while it cannot be known.",
+    "dspark_estimated_speedup_error": "How far that may be off. If 1 is within it, drafts may be gaining or losing.",
     "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
     "dspark_alarm": "1 while the watchdog sees this fault.",
     "dspark_fallback": "1 while the watchdog keeps the drafter from running.",

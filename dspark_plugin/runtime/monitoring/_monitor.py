@@ -1,6 +1,7 @@
 """From each verified step to its metrics and alarms."""
 
 import logging
+import time
 from collections import defaultdict, deque
 
 import numpy as np
@@ -40,7 +41,7 @@ class Monitor:
         self._raised = dict.fromkeys(Cause, False)
         self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
         self._unpriced: list[StepSample] = []
-        self._speed_up = SpeedUp(guard.controller) if guard else None
+        self._speed_up = SpeedUp(guard) if guard else None
         self._steps = self._timed_steps = self._nan_rounds = 0
         self._ece = np.nan
         self._drifted = self._falls_back = self._failed = False
@@ -48,6 +49,7 @@ class Monitor:
     def observe(self, outcome: Outcome) -> MetricUpdates:
         """Hand the step to the controller, and report on it. This never raises."""
         report: MetricUpdates = defaultdict(float)
+        started = time.perf_counter()
         try:
             try:
                 self._measure(outcome, report)  # first, so that predictions are judged before they learn from it
@@ -62,6 +64,8 @@ class Monitor:
             self._failed = True
         if self._guard and (errors := self._guard.take_errors()):
             report["dspark_controller_errors_total"] += errors
+        if self._speed_up:
+            self._speed_up.observing_seconds += time.perf_counter() - started
         return dict(report)
 
     def _measure(self, outcome: Outcome, report: MetricUpdates) -> None:

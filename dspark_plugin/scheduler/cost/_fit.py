@@ -36,6 +36,10 @@ class StepSample:
     trimmed: bool = False
     seconds: float
     timing: Timing = Timing.DECODE
+    seconds_before_target: float = 0.0
+    """Of a plain step's `seconds`, those before the target's pass began. Only there can the host hold the device up."""
+    worker_seconds: float = 0.0
+    """The host's time in the plugin's work on drafts, during those `seconds`."""
 
     @property
     def is_plain(self) -> bool:
