@@ -21,7 +21,7 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
 from dspark_plugin.drafter import dialect_of, length_limit
-from dspark_plugin.runtime.checking import TRIMMED, Abilities, require_options_honoured
+from dspark_plugin.runtime.checking import PLAIN, TRIMMED, Abilities, require_options_honoured
 from dspark_plugin.runtime.device import RankFailure, hardware_name, together
 from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
 from dspark_plugin.runtime.monitoring import Mode as Verifying
@@ -182,7 +182,10 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
             labels = args.served_model_name, get_parallel().dp_rank or 0
             export = Exporter(labels, slots, startup.info, launch.settings.options)
         if guard and launch.settings.options.control:
-            steering = Steering(guard, worker.gamma, lockstep=_steps_in_lockstep(args), can_cap=False)
+            plain_failed = check is not None and PLAIN in check.turned_off
+            steering = Steering(
+                guard, worker.gamma, lockstep=_steps_in_lockstep(args), can_cap=False, plain_failed=plain_failed
+            )
     return SchedulerSide(
         worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export, steering=steering
     )

@@ -6,7 +6,7 @@ from typing import Any
 import vllm
 
 from dspark_plugin.drafter import length_limit
-from dspark_plugin.runtime.checking import TRIMMED, Abilities, require_options_honoured
+from dspark_plugin.runtime.checking import PLAIN, TRIMMED, Abilities, require_options_honoured
 from dspark_plugin.runtime.monitoring import Mode, Monitor, Startup
 from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
 from dspark_plugin.scheduler import Drafting
@@ -60,7 +60,10 @@ def prepare(core: Any, vllm_config: Any) -> None:
             **abilities.for_controller,
         )
         if launch.settings.options.control:
-            open_core(core, Steering(guard, launch.block_size, lockstep=lockstep, can_cap=True))
+            plain_failed = check is not None and PLAIN in check.turned_off
+            open_core(
+                core, Steering(guard, launch.block_size, lockstep=lockstep, can_cap=True, plain_failed=plain_failed)
+            )
     startup = Startup(
         engine="vLLM",
         mode=launch.mode,

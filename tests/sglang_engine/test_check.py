@@ -116,12 +116,13 @@ def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
 )
 def test_a_faulty_width_is_turned_off_and_answers_are_exact(flags, faults, rank, turned_off, steep, capsys):
     planted = functools.partial(miscaptured, faults, rank)
-    with server(*speculation(**steep), *flags, spies=[planted], faulty=True) as sglang:
+    with server(*speculation(**steep, control=True), *flags, spies=[planted], faulty=True) as sglang:
         with sglang.counted() as count:
             assert answers(sglang) == [OUTPUTS] * 3
         assert (info(sglang)["check"], info(sglang)["turned_off"]) == ("failed", ",".join(turned_off))
         assert all(f"has turned off DSpark's {kind!r} steps" in sglang.log() for kind in turned_off)
         assert main(["status", "--url", sglang.url]) == 1
+        assert main(["set", "--url", sglang.url, "policy=plain"]) == (2 if "plain" in turned_off else 0)
     assert count["controller_errors"] == 0 < count["accepted_tokens"]
     assert f"TURNED OFF: these steps failed the check at start: {', '.join(turned_off)}." in capsys.readouterr().out
 

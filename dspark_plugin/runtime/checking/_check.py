@@ -31,7 +31,7 @@ from dspark_plugin.runtime.serving import WHOLE, Drill, DrilledController, Setti
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost import Graphs
-from dspark_plugin.support import EngineError
+from dspark_plugin.support import EngineError, InputError
 
 logger = logging.getLogger(__name__)
 
@@ -126,6 +126,8 @@ def require_options_honoured(settings: Settings, turned_off: Collection[str]) ->
     """An option that the user typed is honoured, or the launch stops."""
     if PLAIN in turned_off:
         settings.require_drafting_suffices("plain steps failed the check at start")
+    if PLAIN in turned_off and settings.options.policy == "plain":  # under `control`, that alone is not refused
+        raise InputError("'policy' cannot be honoured: plain steps failed the check at start. Choose another")
     if COPIES in turned_off:
         settings.require_no_copies("copies failed the check at start")
 

@@ -27,7 +27,10 @@ def declines_drafts(extra_arguments: Mapping[str, Any] | None) -> bool:
 class Steering:
     """It runs between two steps, where the controller lives."""
 
-    def __init__(self, guard: GuardedController, block_size: int, *, lockstep: bool, can_cap: bool) -> None:
+    def __init__(
+        self, guard: GuardedController, block_size: int, *, lockstep: bool, can_cap: bool, plain_failed: bool = False
+    ) -> None:
+        self._plain_failed = plain_failed
         self._guard, self._block_size, self._lockstep, self._can_cap = guard, block_size, lockstep, can_cap
         self._launched = guard.options
 
@@ -54,6 +57,8 @@ class Steering:
         options = present.steered(changes)
         if options.policy == "cap-accept" and not self._can_cap:
             raise InputError("in this engine, policy 'cap-accept' needs a restart. Choose auto, fixed or plain")
+        if options.policy == "plain" and self._plain_failed:
+            raise InputError("plain steps failed the check at start. To decode plainly, restart with no speculation")
         if "copy" in changes and options.copy and self._guard.controller.sources.copies is None:
             raise InputError("this launch cannot copy, so 'copy' cannot be true. Leave it out")
         if options.max_p99_step_ms and self._lockstep:
