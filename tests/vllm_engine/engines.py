@@ -11,6 +11,7 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention import selector
 
+from dspark_plugin.runtime.monitoring import StartCheck
 from tests.support import PAIRS
 from vllm_ext._launch import launch_of
 
@@ -82,6 +83,11 @@ def engine(spec, *, env=None, faulty=False, **more):
             vars(running).clear()
             cleanup_dist_env_and_memory()
     gc.collect()
+
+
+def leave_out_the_check(monkeypatch):
+    """For a control whose fault the check at start would find, and turn off."""
+    monkeypatch.setattr("vllm_ext._start.check_steps", lambda *_: StartCheck(not_run="a test has left it out"))
 
 
 @contextmanager

@@ -5,13 +5,12 @@ from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from dspark_plugin.runtime.monitoring import StartCheck
 from dspark_plugin.support import EngineError
 from tests.copying import NEW_TOKENS, repeating
 from tests.support import expected
-from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
+from tests.vllm_engine.engines import UNIFORM, counted, engine, leave_out_the_check, speculation
 from tests.vllm_engine.miscapture import raises, stale_mask, with_faults, wrong_positions
-from vllm_ext import _entry, _seeds, _start
+from vllm_ext import _entry, _seeds
 
 ROWS = [*expected()[:4], *repeating()]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"][:NEW_TOKENS] for row in ROWS]
@@ -91,7 +90,7 @@ def test_a_faulty_width_is_turned_off_and_answers_are_exact(mode, faults, turned
 
 def test_without_the_check_such_a_fault_spoils_the_answers(steep, monkeypatch):
     monkeypatch.setattr(GPUModelRunner, "prepare_inputs", with_faults({2: wrong_positions, 4: stale_mask}))
-    monkeypatch.setattr(_start, "check_steps", lambda *_: StartCheck())
+    leave_out_the_check(monkeypatch)
     with engine(speculation(options=steep), **UNIFORM) as vllm:
         assert answers(vllm) != [OUTPUTS] * 3
 

@@ -12,7 +12,7 @@ from tests import copying
 from tests.copying import NEW_TOKENS, SIZE, both_sources, copies_alone, every_kind, repeating
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import linear_profile
-from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, speculation
+from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, leave_out_the_check, speculation
 from tests.vllm_engine.test_sampling import p_value
 from vllm_ext._worker import WorkerSide
 
@@ -170,6 +170,7 @@ def test_sampled_output_keeps_its_law(forgets, steep, monkeypatch):
     """The control takes a copy for a draw from the drafter's law."""
     monkeypatch.setattr(Controller, "plan", every_kind())
     if forgets:
+        leave_out_the_check(monkeypatch)
         monkeypatch.setattr(WorkerSide, "copied", property(lambda side: 0 * side._notes[:, 0]))
     with engine(speculation("weak", options=steep), max_num_seqs=64) as vllm, counted() as count:
         assert (p_value(vllm, skewed_prompt(1), exact_law(1)) < SIGNIFICANCE) == forgets
