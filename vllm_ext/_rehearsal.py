@@ -37,6 +37,8 @@ class Rehearsal:
             step.num_scheduled_tokens[name] = request.num_tokens - cached_tokens
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
         step.num_spec_tokens_to_schedule = next_slots
+        if runner.kv_block_zeroer is not None:  # a hybrid model's old recurrent state may read as NaN to attention
+            step.new_block_ids_to_zero = list(range(1, 1 + len(self.requests) * sum(blocks_per_group)))
         return step
 
     def decode_step(self, *, slots: int, next_slots: int) -> SchedulerOutput:

@@ -11,6 +11,7 @@ from tests.support import expected
 from tests.vllm_engine.engines import UNIFORM, counted, engine, leave_out_the_check, speculation
 from tests.vllm_engine.miscapture import raises, stale_mask, with_faults, wrong_positions
 from vllm_ext import _entry, _seeds
+from vllm_ext._rehearsal import Rehearsal
 
 ROWS = [*expected()[:4], *repeating()]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"][:NEW_TOKENS] for row in ROWS]
@@ -149,6 +150,16 @@ def test_a_fault_that_leaves_the_device_broken_stops_the_launch(steep, monkeypat
     stopped = pytest.raises(EngineError, match=r"'plain' steps failed.*no kernel image.*DSPARK_PLUGIN=off")
     with stopped, engine(speculation(options=steep)):
         pass
+
+
+def test_where_vllm_zeroes_new_blocks_the_made_up_requests_get_zeroed_ones(steep):
+    """It does so for hybrid models, whose blocks may have held a recurrent state."""
+    with engine(speculation(options=steep)) as vllm:
+        vllm.runner._init_kv_zero_meta()
+        batch = Rehearsal(vllm.core.model_executor.driver_worker.worker, PROMPTS[:2], [SamplingParams()] * 2)
+        step = batch.first_step(all_tokens=100, next_slots=0)
+    held = [block for request in step.scheduled_new_reqs for group in request.block_ids for block in group]
+    assert step.new_block_ids_to_zero == held != []
 
 
 def test_an_engine_too_small_for_the_check_says_so(steep, plugin_log):
