@@ -113,7 +113,7 @@ def forgetting():
 @pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("forgets", [False, True], ids=["as it is", "control"])
 def test_sampled_output_keeps_its_law(forgets, steep):
-    watching = [EVERY_KIND, *[forgetting] * forgets]
+    watching = [EVERY_KIND, *[forgetting, spies.unchecked] * forgets]
     with server(*speculation("weak", **steep), *WIDE, spies=watching) as sglang, sglang.counted() as count:
         # In batches that are small enough for whole copies.
         outputs = sglang.in_batches(
