@@ -108,9 +108,8 @@ class _Stage:
 
 @contextmanager
 def _request(scheduler: Any, number: int, request: MadeUpRequest, all_tokens: int) -> Iterator[Req]:
-    filters = {"top_k": 20, "top_p": 0.9} if request.filtered else {}
     params = SamplingParams(
-        temperature=request.temperature, sampling_seed=request.seed, max_new_tokens=all_tokens, **filters
+        temperature=request.temperature, sampling_seed=request.seed, max_new_tokens=all_tokens, **request.filters
     )
     params.normalize(None)
     made, cache = Req(f"dspark-check-{number}", "", array("q", request.prompt), params), scheduler.tree_cache

@@ -135,9 +135,8 @@ class _Batch:
 
 
 def _sampling(request: MadeUpRequest, all_tokens: int) -> SamplingParams:
-    filters = {"top_k": 20, "top_p": 0.9} if request.filtered else {}
     most = all_tokens - len(request.prompt)
-    return SamplingParams(temperature=request.temperature, seed=request.seed, max_tokens=most, **filters)
+    return SamplingParams(temperature=request.temperature, seed=request.seed, max_tokens=most, **request.filters)
 
 
 def _dispatch_all_but(

@@ -54,8 +54,12 @@ class MadeUpRequest:
     prompt: list[int]
     temperature: float = 0.0
     filtered: bool = False
-    """It has a top-k and a top-p."""
     seed: int | None = None
+
+    @property
+    def filters(self) -> dict[str, float]:
+        """Both engines name these sampling parameters alike."""
+        return {"top_k": 20, "top_p": 0.9} if self.filtered else {}
 
 
 class MadeUpBatch(Protocol):
