@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.commands.plan import Scene, SimulatedServer, Workload, synthetic
-from dspark_plugin.scheduler import Options, Outcome, Plan, Sources, StepShape, survival
+from dspark_plugin.scheduler import Abilities, Options, Outcome, Plan, Sources, StepShape, survival
 from dspark_plugin.scheduler.confidence import Calibration
 
 _ANSWER_TOKENS = 40, 200
@@ -48,8 +48,9 @@ class Oracle:
     """In a controller's place. It knows the true costs, and which requests are hard."""
 
     def __init__(self, server: MixedServer) -> None:
+        block_size = server.scene.workload.block_size
         self._server, self._best = server, cache(self._search)
-        self.sources = Sources(Calibration.identity(server.scene.workload.block_size), 0)
+        self.sources = Sources(Calibration.identity(block_size), Abilities(block_size=block_size, ragged=True))
 
     def plan(self, shape: StepShape) -> Plan:
         budget, resting = self._best(int(self._server.is_hard.sum()))

@@ -1,6 +1,7 @@
 """Torch kernels that the CPU back ends share."""
 
 from ._attention import Group, Span, bits, group_spans
+from ._counting import StepCounter, StepCounts
 from ._graph import Graph, capture, capturing, kernel, kernel_with_result
 from ._layers import argmax, rms_norm, rotate_
 from ._linear import PackedLinear

@@ -25,10 +25,10 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _aten = torch.ops.aten
-_ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
+ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _recording: "Graph | None" = None
 """The graph being captured. None inside a kernel, which is opaque."""
@@ -87,7 +87,7 @@ class Graph:
     def _add_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
-        if operator.overloadpacket in _ALLOCATIONS:
+        if operator.overloadpacket in ALLOCATIONS:
             # Zeros for now, since the rest of the capture computes on them.
             self._add(poison, (lent := self._pool.lend(operator(*args, **kwargs).zero_()),), {})
             return lent
@@ -158,9 +158,9 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if (graph := _recording) is None:
             return func(*args, **kwargs)
-        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
             with self:  # inference mode leaves these whole, and one may hide a read on the host
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         if _waits_for_device(func, args, kwargs):
             raise CaptureError(f"{func} waits for the device, which capture does not allow")
         with _now_recording(None):

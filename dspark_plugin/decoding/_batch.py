@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from dspark_plugin.decoding._blocks import BlockMaker, Blocks
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
-from dspark_plugin.drafter.copies import before_a_stop, find_copies
 from dspark_plugin.drafter.model import Drafter
-from dspark_plugin.scheduler import Copies, Outcome, StepShape
-from dspark_plugin.scheduler.confidence import COPY_SIZE
+from dspark_plugin.runtime import planning
 from dspark_plugin.support import InputError
 
 Lap = Callable[[str], None]
@@ -33,7 +30,7 @@ class Request:
     stop_tokens: Collection[int]
     generator: torch.Generator
     """Its own, so that what it draws does not depend on its neighbours."""
-    id: object = field(default_factory=object)
+    planned: planning.Request = field(default_factory=lambda: planning.Request(object()))
     output: list[int] = field(default_factory=list)
     verified: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)
@@ -72,6 +69,8 @@ class Batch:
     ) -> None:
         """`lap` is told the name of each phase of a round as it ends."""
         self.live, self._drafter, self._sampling, self._lap = requests, drafter, sampling, lap
+        self._requests = requests
+        self._block_maker: BlockMaker | None = None
         self._caches = Caches(target, drafter, len(requests))
         logits = self._caches.extend([request.prompt for request in requests], last_logits_only=True)
         for request, last in zip(requests, logits, strict=True):
@@ -80,82 +79,60 @@ class Batch:
         lap("prefill")
 
     def round(self, policy: Policy) -> None:
-        requests, block_size = len(self.live), self._drafter.description.block_size
-        ids = [request.id for request in self.live]
-        cached = self._caches.lengths.tolist()
-        shape = StepShape.decoding(ids, block_size, cached)
-        blocks, draft_probs, confidence_logits = self._draft()
-        no_copies = np.zeros(requests, np.intp)
-        copies, matched, copy_lengths = self._copies(block_size) if policy.copies else (blocks, no_copies, no_copies)
-        copied, verify_lens, caps = policy.choose(shape, confidence_logits, matched, copy_lengths)
-        drafts = [
-            (copies[row] if copied[row] else blocks[row] + copies[row][block_size:])[:length]
-            for row, length in enumerate(verify_lens)
-        ]
+        block_size, cached = self._drafter.description.block_size, self._caches.lengths.tolist()
+        batch = planning.Batch(tuple(request.planned for request in self.live), cached)
+        step = policy.planner.plan(batch, planning.StepLimits(max_lookup_slots=policy.planner.abilities.copy_size))
+        self._lap("schedule")
+        drafter_tokens, draft_probs, confidence_logits = self._draft()
+        blocks = self._make_blocks(policy, step, drafter_tokens, confidence_logits)
+        caps = policy.cut(step.plan, blocks.chances, blocks.filled_slots, sum(cached))
+        drafts = [block if step.plan.cap_only else block[:cap] for block, cap in zip(blocks.tokens, caps, strict=True)]
         self._lap("schedule")
         logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
         self._lap("verify")
 
-        accepted, came = np.zeros((2, requests), dtype=np.intp)
-        room, last_tokens = np.array([request.room for request in self.live]), {}
+        room, outputs = [request.room for request in self.live], []
         for row, request in enumerate(self.live):
             target_probs = self._law(request, logits[row], drafts[row])
-            drawn = draft_probs[row, : 0 if copied[row] else block_size]
-            tokens = verify(target_probs, drawn, drafts[row], request.generator)[: caps[row] + 1]
-            request.commit(tokens, len(drafts[row]), confidence_logits[row].tolist(), copied=bool(copied[row]))
-            accepted[row], came[row] = len(tokens) - 1, tokens[0]
-            if request.done:
-                last_tokens[row] = room[row] - request.room
+            drawn_from = draft_probs[row, : block_size if blocks.from_drafter[row] else 0]
+            outputs.append(verify(target_probs, drawn_from, drafts[row], request.generator)[: caps[row] + 1])
+            request.commit(
+                outputs[-1], len(drafts[row]), confidence_logits[row].tolist(), copied=not blocks.from_drafter[row]
+            )
+        verified = planning.Verified(
+            ids=[request.planned.id for request in self.live],
+            accepted=[len(tokens) - 1 for tokens in outputs],
+            first_tokens=[tokens[0] for tokens in outputs],
+            contexts=np.add(cached, 1),
+            room=room,
+            lengths=caps,
+            notes=blocks.notes,
+            last_tokens={row: room[row] - request.room for row, request in enumerate(self.live) if request.done},
+            ran_whole_blocks=step.plan.cap_only,
+        )
         self._lap("sample")
         self._roll_back()
         self._lap("commit")
-
-        outcome = Outcome(
-            ids=ids,
-            proposed=np.full(requests, len(copies[0])),
-            verify_lens=verify_lens,
-            accepted=accepted,
-            confidence_logits=confidence_logits,
-            contexts=np.add(cached, 1),
-            room=room,
-        )
-        if policy.copies:
-            every = np.ones(requests, bool)
-            hits = {"copy_hit": np.array(copies)[:, 0] == came, "draft_hit": np.array(blocks)[:, 0] == came}
-            outcome = outcome.with_copies(
-                Copies(
-                    block_size=block_size,
-                    drafted=every,
-                    looked=every,
-                    matched=matched,
-                    chosen=copied,
-                    lengths=copy_lengths,
-                    **hits,
-                )
-            )
-        policy.observe(outcome.as_taken(last_tokens))
+        policy.planner.observe(step, verified)
         self._lap("schedule")
 
-    def _copies(self, block_size: int) -> tuple[list[list[int]], NDArray[np.intp], NDArray[np.intp]]:
-        """Each request's copy, the length of its match, and its slots before a stop token."""
-        texts = [torch.tensor(request.prompt + request.output) for request in self.live]
-        lengths, history = torch.tensor(list(map(len, texts))), pad_sequence(texts, batch_first=True)
-        tokens, matched = find_copies(
-            history, torch.arange(len(texts)), lengths, lengths.numpy(), max(COPY_SIZE, block_size)
-        )
-        stops = [torch.tensor(list(request.stop_tokens), dtype=torch.long) for request in self.live]
-        filled = before_a_stop(tokens, pad_sequence(stops, batch_first=True, padding_value=-1))
-        return tokens.tolist(), matched.numpy(), filled.sum(1).numpy()
+    def _make_blocks(
+        self, policy: Policy, step: planning.StepPlan, drafts: Tensor, confidence_logits: Tensor
+    ) -> Blocks:
+        if self._block_maker is None:
+            stop_tokens = [request.stop_tokens for request in self._requests]
+            self._block_maker = BlockMaker(policy.planner.abilities, stop_tokens, self._drafter.description.vocab_size)
+        texts = {row: request.prompt + request.output for row, request in enumerate(self._requests) if not request.done}
+        return self._block_maker(step, texts, drafts, confidence_logits)
 
-    def _draft(self) -> tuple[list[list[int]], Tensor, NDArray[np.float64]]:
+    def _draft(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""
         drafter, caches, laws = self._drafter, self._caches, []
         temperature = self._sampling.temperature if self._sampling.sample_drafts else 0.0
 
         def choose(logits: Tensor) -> Tensor:
-            laws.append(
-                probabilities(logits.nan_to_num(0.0), temperature)
-            )  # a drafter that overflows only drafts badly
+            # NaN becomes 0, so a drafter that overflows only drafts badly.
+            laws.append(probabilities(logits.nan_to_num(0.0), temperature))
             chosen = [draw(law, request.generator) for law, request in zip(laws[-1], self.live, strict=True)]
             return torch.tensor(chosen, device=logits.device)
 
@@ -174,7 +151,7 @@ class Batch:
             # The drafter's belief in its best token. Like a head, it does not read the slot's own token.
             confidence_logits = block.logits.float().softmax(-1).amax(-1).logit(1e-6)
         self._lap("head")
-        return block.tokens.tolist(), probs, confidence_logits.double().cpu().numpy()
+        return block.tokens, probs, confidence_logits.double().cpu()
 
     def _law(self, request: Request, logits: Tensor, drafts: list[int]) -> Tensor:
         if logits.isnan().any():

@@ -9,14 +9,14 @@ import torch
 
 from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
 from dspark_plugin.decoding._caches import attention_windows
-from dspark_plugin.decoding._policies import Controlled, EarlyStop, Policy, Threshold
+from dspark_plugin.decoding._policies import EarlyStop, Policy, Threshold, whole_blocks
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
 from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.drafter.model import empty_drafter, load_drafter
-from dspark_plugin.scheduler import REFERENCE_POLICIES, Controller, Options
-from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
+from dspark_plugin.scheduler import REFERENCE_POLICIES, Options
+from dspark_plugin.scheduler.confidence import load_calibration
 from dspark_plugin.scheduler.cost import CostModel, load_profile
 from dspark_plugin.support import InputError
 
@@ -156,15 +156,10 @@ class Decoder:
         calibration = load_calibration(options.calibration, self._drafter.description.block_size)
         cost = load_profile(options.profile).cost if options.profile else None
         if name == "threshold":
-            return Threshold(calibration, 0.5 if threshold is None else threshold)
+            return Threshold(whole_blocks(calibration), 0.5 if threshold is None else threshold)
         if name == "early-stop":
-            return EarlyStop(calibration, cost or self._own_costs(batch_size))
-        if name != "fixed":
-            cost = cost or self._own_costs(batch_size)
-        copy_size = max(COPY_SIZE, len(calibration.scale)) * options.copies
-        return Controlled(
-            Controller(options=options, calibration=calibration, cost=cost, ragged=True, copy_size=copy_size)
-        )
+            return EarlyStop(whole_blocks(calibration), cost or self._own_costs(batch_size))
+        return Policy.of(options, calibration, cost if name == "fixed" else cost or self._own_costs(batch_size))
 
     @torch.inference_mode()
     def _own_costs(self, batch_size: int) -> CostModel:

@@ -1,15 +1,17 @@
 """How much of each block the reference decoder verifies."""
 
-from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark_plugin.runtime.device import LOOKUPS
+from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.scheduler import (
+    Abilities,
     Controller,
     Options,
-    Outcome,
     Plan,
     StepShape,
     allocate,
@@ -21,103 +23,71 @@ from dspark_plugin.scheduler.confidence import COPY_SIZE, Calibration
 from dspark_plugin.scheduler.cost import CostModel, Graphs, LiveCost
 
 Lengths = NDArray[np.intp]  # [requests]
-Choice = tuple[NDArray[np.bool_], Lengths, Lengths]
-"""Which requests take their copy, the drafts to verify, and the most that may be accepted."""
+Chances = NDArray[np.floating]  # [requests, slots]
 
 
-class Policy(Protocol):
-    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
-        """For each request: the drafts to verify, and the most that may be accepted."""
-
-    def choose(
-        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
-    ) -> Choice:
-        """The same where each request has a copy too, after a match of so many tokens."""
-        return np.zeros(shape.requests, bool), *self.cut(shape, confidence_logits)
-
-    def observe(self, outcome: Outcome) -> None:
-        """Take in the verified round."""
-        return None
-
-    @property
-    def copies(self) -> bool:
-        return False
+def _abilities(block_size: int, options: Options) -> Abilities:
+    copy_size = max(COPY_SIZE, block_size) * options.copies
+    return Abilities(block_size=block_size, ragged=True, copy_size=copy_size, lookups=tuple(LOOKUPS))
 
 
 @dataclass(frozen=True)
-class Controlled(Policy):
-    """The engines' policies, through the engines' controller."""
+class Policy:
+    """As it stands, one of the engines' policies: their planner sets a budget, which is spent on the best slots."""
 
-    controller: Controller
+    planner: Planner
 
-    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
-        plan = self.controller.plan(shape)
-        lengths = allocate(survival(self.controller.calibration.confidences(confidence_logits)), plan.budget)
-        return np.full_like(lengths, confidence_logits.shape[1]) if plan.cap_only else lengths, lengths
+    @classmethod
+    def of(cls, options: Options, calibration: Calibration, cost: CostModel | None) -> "Policy":
+        return Policy(_planner(options, calibration, cost))
 
-    def choose(
-        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
-    ) -> Choice:
-        if not self.copies:
-            return super().choose(shape, confidence_logits, matched, copy_lengths)
-        plan = self.controller.plan(replace(shape, reach=max(COPY_SIZE, confidence_logits.shape[1])))
-        copied, confidences = self.controller.sources.blocks(
-            shape, plan, confidence_logits, matched, None, copy_lengths
-        )
-        lengths = allocate(survival(confidences), plan.budget, np.where(copied, copy_lengths, confidences.shape[1]))
-        return copied, lengths, lengths
-
-    def observe(self, outcome: Outcome) -> None:
-        self.controller.observe(outcome)
-
-    @property
-    def copies(self) -> bool:
-        return self.controller.sources.copies is not None
+    def cut(self, plan: Plan, chances: Chances, offered: Lengths, context_tokens: int) -> Lengths:
+        """For each request, the most drafts that may be accepted. `offered` are the slots that its block fills."""
+        return allocate(survival(chances), plan.budget, offered)
 
 
-class WholeCopies(Controlled):
+def _planner(options: Options, calibration: Calibration, cost: CostModel | None) -> Planner:
+    abilities = _abilities(len(calibration.scale), options)
+    return Planner(abilities, Controller(options=options, calibration=calibration, cost=cost, abilities=abilities))
+
+
+def whole_blocks(calibration: Calibration) -> Planner:
+    """For a policy that has no budget, and cuts by the current block's own chances."""
+    return _planner(Options(policy="fixed"), calibration, None)
+
+
+class _WholeProposals(Controller):
+    def plan(self, shape: StepShape) -> Plan:
+        slots = self.abilities.copy_size
+        return Plan(budget=shape.blocks * slots, lookups=self.abilities.lookups, lookup_slots=slots)
+
+
+class WholeCopies(Policy):
     """The controller's choice of source, with every block verified whole: what drafts give if verifying is free."""
-
-    def choose(
-        self, shape: StepShape, confidence_logits: NDArray[np.float64], matched: Lengths, copy_lengths: Lengths
-    ) -> Choice:
-        block_size = confidence_logits.shape[1]
-        plan = Plan(budget=0, copy=True, reach=max(COPY_SIZE, block_size))
-        copied, _ = self.controller.sources.blocks(shape, plan, confidence_logits, matched)
-        lengths = np.where(copied, copy_lengths, block_size)
-        return copied, lengths, lengths
 
     @classmethod
     def learning(cls, block_size: int) -> Self:
-        cost, identity = LiveCost(None, block_size=block_size, graphs=Graphs()), Calibration.identity(block_size)
-        size = max(COPY_SIZE, block_size)
-        return cls(Controller(options=Options(), calibration=identity, cost=cost, ragged=True, copy_size=size))
-
-    def observe(self, outcome: Outcome) -> None:
-        self.controller.sources.count_step(outcome)
-        self.controller.sources.learn(outcome, 0.0, learns=True)
+        abilities, cost = _abilities(block_size, Options()), LiveCost(None, block_size=block_size, graphs=Graphs())
+        identity = Calibration.identity(block_size)
+        return cls(
+            Planner(abilities, _WholeProposals(options=Options(), calibration=identity, cost=cost, abilities=abilities))
+        )
 
 
 @dataclass(frozen=True)
 class Threshold(Policy):
-    calibration: Calibration
     at_least: float
 
-    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
-        lengths = threshold(self.calibration.confidences(confidence_logits), self.at_least)
-        return lengths, lengths
+    def cut(self, plan: Plan, chances: Chances, offered: Lengths, context_tokens: int) -> Lengths:
+        return threshold(chances, self.at_least)
 
 
 @dataclass(frozen=True)
 class EarlyStop(Policy):
-    calibration: Calibration
     cost: CostModel
 
-    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
+    def cut(self, plan: Plan, chances: Chances, offered: Lengths, context_tokens: int) -> Lengths:
         def steps_per_second(tokens: int) -> float:
-            return 1 / float(
-                self.cost.seconds(requests=shape.requests, tokens=tokens, context_tokens=shape.context_tokens)
-            )
+            return 1 / float(self.cost.seconds(requests=len(chances), tokens=tokens, context_tokens=context_tokens))
 
-        lengths = early_stop(survival(self.calibration.confidences(confidence_logits)), steps_per_second)
-        return lengths, lengths
+        return early_stop(survival(chances), steps_per_second)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dspark_plugin.decoding._batch import Batch, Request
-from dspark_plugin.decoding._policies import Lengths, Policy
+from dspark_plugin.decoding._policies import Chances, Lengths, Policy, whole_blocks
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.drafter.model import Drafter
-from dspark_plugin.scheduler import StepShape
+from dspark_plugin.scheduler import Plan
+from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost import CostModel, StepSample, fit_cost_model
 
 _CONTEXT, _ROUNDS = 8, 3
@@ -22,12 +22,13 @@ _CONTEXT, _ROUNDS = 8, 3
 class _OneLength(Policy):
     length: int
 
-    def cut(self, shape: StepShape, confidence_logits: NDArray[np.float64]) -> tuple[Lengths, Lengths]:
-        return np.full(shape.requests, self.length), np.zeros(shape.requests, dtype=np.intp)
+    def cut(self, plan: Plan, chances: Chances, offered: Lengths, context_tokens: int) -> Lengths:
+        return np.full(len(chances), self.length)
 
 
 def time_rounds(target: Any, drafter: Drafter, batch_size: int) -> CostModel:
     block_size, samples = drafter.description.block_size, []
+    planner = whole_blocks(Calibration.identity(block_size))
     for requests in sorted({1, batch_size}):
         made_up = [Request([0] * _CONTEXT, 10**9, (), torch.Generator()) for _ in range(requests)]
         batch = Batch(target, drafter, made_up, Sampling())
@@ -35,7 +36,7 @@ def time_rounds(target: Any, drafter: Drafter, batch_size: int) -> CostModel:
             seconds = []
             for _ in range(_ROUNDS):
                 started = time.perf_counter()
-                batch.round(_OneLength(length))  # it reads its tokens on the host, so it has finished on return
+                batch.round(_OneLength(planner, length))  # it has finished on return, since it reads its tokens
                 seconds.append(time.perf_counter() - started)
             samples.append(
                 StepSample(

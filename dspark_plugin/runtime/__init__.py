@@ -8,5 +8,5 @@ from ._environment import (
     plugin_enabled,
     select_interpreter,
 )
-from ._hooks import Hook, install, print_fit, swapped
+from ._hooks import Hook, hook, hooks_in, install, overrides, print_fit, swapped
 from ._releases import ENGINES, explain_mismatches, refuse_dropped, supported

@@ -1,13 +1,16 @@
 """Declaring, checking and applying an adapter's hooks into an engine."""
 
 import functools
+import importlib
 import inspect
 import json
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,42 @@ class Hook:
             setattr(owner, name, found.getter(_wrap(found.fget, wrapper)))
         else:
             setattr(owner, name, _wrap(found, wrapper))
+
+
+def hook(target: str, needs: str = "") -> Callable[[Function], Function]:
+    """Declares the function as a wrapper of that target. `hooks_in` finds it, and nothing is applied before `install`."""
+
+    def declare(wrapper: Function) -> Function:
+        declared = Hook(target, needs, f"{wrapper.__module__}:{wrapper.__name__}")
+        vars(wrapper).setdefault("hooks", []).append(declared)
+        return wrapper
+
+    return declare
+
+
+def overrides(base: str, **methods: str) -> tuple[Hook, ...]:
+    """What a subclass relies on: each method that it overrides, with that method's leading parameters."""
+    return tuple(Hook(f"{base}.{name}", needs) for name, needs in methods.items())
+
+
+def hooks_in(*modules: str) -> list[Hook]:
+    """Those that the modules declare, and for a package those of every module in it.
+
+    A module declares its wrappers with `hook`, and lists all else that it uses of the engine as `RELIES_ON`.
+    """
+    hooks: list[Hook] = []
+    for name in modules:
+        try:
+            module = importlib.import_module(name)
+        except Exception:
+            hooks.append(Hook(f"{name}:"))  # its mismatch names the error
+            continue
+        hooks += vars(module).get("RELIES_ON", ())
+        for function in filter(inspect.isfunction, vars(module).values()):
+            hooks += [each for each in vars(function).get("hooks", ()) if function.__module__ == name]
+        inside = pkgutil.iter_modules(getattr(module, "__path__", ()), f"{name}.")
+        hooks += hooks_in(*(each.name for each in inside))
+    return hooks
 
 
 def install(hooks: Sequence[Hook]) -> list[str]:

@@ -17,7 +17,7 @@ class ChangeTest:
     def add(self, true_labels: int, chances: Iterable[float], *, times: int = 1) -> bool:
         """Each chance stands for `times` labels. Returns whether the change is now sure, and if so starts afresh."""
         rise = math.expm1(self._shift)
-        expected = times * sum(math.log1p(chance * rise) for chance in chances)
+        expected = times * sum([math.log1p(chance * rise) for chance in chances])
         evidence = max(self.evidence + true_labels * self._shift - expected, 0.0)
         self.evidence = evidence if evidence < tuning.SURE else 0.0
         return evidence >= tuning.SURE

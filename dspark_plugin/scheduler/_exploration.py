@@ -1,58 +1,70 @@
-"""Exploration: which doubt is worth a step that is not the best known."""
+"""Exploration: when a step that is not the best known is worth taking, for what it will show."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._forecast import Floats
+from dspark_plugin.scheduler._menu import Choice, Menu
+from dspark_plugin.scheduler._watchdog import Watchdog
+from dspark_plugin.scheduler.cost import LiveCost
 
 
 class Exploration:
-    """One budget for every trial, whether it asks about a cost, the text or a fault.
+    """One allowance pays for every trial, whether it asks about a step's time, the text or a fault.
 
-    A choice is tried when its doubt outweighs what it would lose. A doubt is one over the evidence, so a choice that is
-    nearly the best is tried often and a poor one seldom. Each loss is a debt, which makes all doubts weigh less until
-    the budget has repaid it.
+    A choice is tried when the doubt about it outweighs what it would lose. A doubt is one over the evidence, so a
+    choice that is nearly the best is tried often and a poor one seldom. Each loss is a debt, which makes all doubts
+    weigh less until the allowance has repaid it.
     """
 
-    def __init__(self) -> None:
-        self._debt = 0.0  # steps
-        self._chosen_at = 0
-        self._spare_is_next = False
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._debt_steps = 0.0
+        self._considered_at = 0
+        self._plain_is_next = False
+        self._menu_with_no_trial: Menu | None = None
 
-    def write_off(self) -> None:
-        """A debt that was run up for an alarm must not keep the server from seeing that the fault is gone.
+    def is_due(self, step: int, menu: Menu) -> bool:
+        """Doubts grow slowly. So once no trial is worth it, none is considered until the candidates are priced again."""
+        return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
 
-        So no more is kept than leaves a request's greatest doubt worth a trial that loses a few steps.
-        """
-        self._debt = min(self._debt, tuning.TRIAL_DEBT_STEPS * math.log(tuning.REQUEST_MEMORY_STEPS / math.e))
+    def trial(self, step: int, menu: Menu, *, drafter_doubt: float, live_cost: LiveCost | None) -> Choice | None:
+        """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""
+        self._debt_steps = max(self._debt_steps - (step - self._considered_at) * tuning.TRIAL_SHARE, 0.0)
+        self._considered_at = step
+        if self._watchdog.acceptance.never_worked:
+            self._debt_steps = min(self._debt_steps, tuning.MAX_DEBT_BEFORE_AN_ALARM_STEPS)
+        tokens, best, doubts = menu.tokens, menu.best_row, np.zeros(len(menu.tokens))
+        revealing_rows = menu.rows_that_label_all
+        if menu.rules_out_drafter:
+            probe, would_gain = self._probe(menu, live_cost.pace if live_cost else 1.0)
+            revealing_rows = slice(probe, probe + 1)
+            tokens = tokens if would_gain else menu.tokens_if_drafts_gain_nothing()
+        elif live_cost:
+            doubts = menu.doubts_about_times(live_cost)
+        if not menu.best.candidate.drafts:  # only a draft pass can show what the drafter would gain
+            doubts[revealing_rows] += drafter_doubt * self._watchdog.suspicion
+        losses = np.minimum(menu.seconds / menu.seconds[best] - tokens / tokens[best], tuning.MAX_TRIAL_LOSS_STEPS)
+        doubt_worth = tuning.DOUBT_STEPS * math.exp(-self._debt_steps / tuning.TRIAL_DEBT_STEPS)
+        row = int((doubt_worth * doubts - losses).argmax())
 
-    def choose(
-        self,
-        step: int,
-        tokens: Floats,
-        seconds: Floats,
-        usual: int,
-        doubts: Callable[[], Floats],
-        spare: Callable[[], tuple[int, float]],
-    ) -> int:
-        """`spare` is a choice with its own doubt, for when no other is worth a trial, or another had the last turn.
+        # The reported speed-up rests on the times of plain steps. Until there are enough, they get every second trial.
+        is_plains_turn, self._plain_is_next = row == best or self._plain_is_next, row != best
+        if is_plains_turn and live_cost and (plain := menu.plain_row) is not None and plain != best:
+            timed = live_cost.times_known(menu.full.priced.shape.load)[0]
+            # A debt seldom clears while requests come and go, so these steps may borrow too.
+            affordable = not self._debt_steps or doubt_worth * tuning.PLAIN_SAMPLES / max(timed, 1) > losses[plain]
+            if timed < tuning.PLAIN_SAMPLES and affordable:
+                row, self._plain_is_next = plain, False
+        self._debt_steps += max(float(losses[row]), 0.0)
+        self._menu_with_no_trial = menu if row == best else None
+        return None if row == best else menu.choice(row)
 
-        A debt seldom clears while requests come and go, so that doubt may borrow too.
-        """
-        if (waited := step - self._chosen_at) < tuning.STEPS_BETWEEN_TRIALS:
-            return usual
-        self._debt, self._chosen_at = max(self._debt - waited * tuning.TRIAL_SHARE, 0.0), step
-        # A model that was badly wrong must not put the trial that would correct it out of reach.
-        losses = np.minimum(seconds / seconds[usual] - tokens / tokens[usual], tuning.TRIAL_DEBT_STEPS)
-        worth = tuning.DOUBT_STEPS * math.exp(-self._debt / tuning.TRIAL_DEBT_STEPS)
-        choice = int((worth * doubts() - losses).argmax())
-        its_turn, self._spare_is_next = choice == usual or self._spare_is_next, choice != usual
-        if its_turn:
-            wanted, doubt = spare()
-            if wanted != usual and (not self._debt or worth * doubt > losses[wanted]):
-                choice, self._spare_is_next = wanted, False
-        self._debt += max(float(losses[choice]), 0.0)
-        return choice
+    def _probe(self, menu: Menu, pace: float) -> tuple[int, bool]:
+        """During an alarm: the row that can show whether the fault is still there, and whether its gain would count."""
+        latency = self._watchdog.latency
+        if not latency.over:
+            return menu.rows_that_label_all.start, False
+        row = menu.full.priced.best_with_drafts
+        return row, menu.seconds[row] * pace <= latency.limit_seconds

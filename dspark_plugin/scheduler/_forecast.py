@@ -1,7 +1,7 @@
 """What each budget is expected to gain, from the mean blocks of a batch's requests."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +12,22 @@ Floats = NDArray[np.float64]
 
 
 def as_blocks(survivals: Floats) -> Floats:
-    """A block is its survival at each position, and then the count and the sum of those in each bin, best first.
+    """[rows, slots] survivals in a form that can be added and averaged without losing how they are spread.
 
-    So blocks can be added and averaged.
+    A row holds the survival at each position. Then, for each bin of survival from the highest down, it holds the
+    number of its slots in that bin, and then their sum.
     """
     count, bins = len(survivals), tuning.SURVIVAL_BINS
     places = np.minimum(((1 - survivals) * bins).astype(np.intp), bins - 1) + bins * np.arange(count)[:, None]
-    sums = (np.bincount(places.ravel(), weights, count * bins) for weights in (None, survivals.ravel()))
-    return np.hstack([survivals, *(each.reshape(count, bins) for each in sums)])
+    counts = np.bincount(places.ravel(), minlength=count * bins).reshape(count, bins)
+    sums = np.bincount(places.ravel(), survivals.ravel(), count * bins).reshape(count, bins)
+    return np.concatenate([survivals, counts, sums], axis=1)
 
 
-def surplus(blocks: Floats, price: float) -> Floats:
-    """[requests]: the tokens that a block gains, if each verified slot costs `price` of one."""
+def surplus(blocks: Floats, slot_price: float) -> Floats:
+    """[requests]: the tokens that a block gains, if each verified slot costs `slot_price` of a token."""
     bins = _bins(blocks)
-    return np.maximum(bins[:, 1] - price * bins[:, 0], 0).sum(axis=1)
+    return np.maximum(bins[:, 1] - slot_price * bins[:, 0], 0).sum(axis=1)
 
 
 def _bins(blocks: Floats) -> Floats:
@@ -50,10 +52,10 @@ class Forecast:
 
     @classmethod
     def of(
-        cls, blocks: Floats, block_size: int, *, ragged: bool, reach: int | None = None, overruns_per_token: float = 0
+        cls, blocks: Floats, block_size: int, *, ragged: bool, slots: int | None = None, overruns_per_token: float = 0
     ) -> Self:
-        """From each request's mean block, of which only `reach` slots are offered."""
-        requests, survivals = len(blocks), blocks[:, : reach or -2 * tuning.SURVIVAL_BINS]
+        """From each request's mean block, of which only the first `slots` are offered."""
+        requests, survivals = len(blocks), blocks[:, : slots or -2 * tuning.SURVIVAL_BINS]
         admitted = np.sort(survivals, axis=None)[::-1] if ragged else survivals.mean(axis=0).repeat(requests)
         gains = np.zeros(len(admitted) + 1)
         admitted.cumsum(out=gains[1:])
@@ -80,6 +82,10 @@ class Forecast:
         scale = np.maximum(blocks, 1) / self.requests
         return scale * np.interp(budgets / scale, np.arange(len(self.gains)), self.gains)
 
-    def price(self, budget: int) -> float:
-        """What the best slot that does not fit is worth."""
+    def less_overruns(self, tokens: NDArray[Any], anchors: int) -> Floats:
+        """A step's tokens, less those of the rounds that are wasted on requests which have just ended."""
+        return tokens / (1 + self.overruns_per_token * tokens / anchors)
+
+    def slot_price(self, budget: int) -> float:
+        """The survival of the best slot that does not fit the budget. A slot is worth verifying only above that."""
         return float(self.gains[budget + 1] - self.gains[budget]) if budget + 1 < len(self.gains) else 0.0

@@ -1,5 +1,6 @@
-"""A step as an adapter offers it and the controller plans it. Drafts are counted without anchor or bonus token."""
+"""A step as the planner offers it and the controller plans it. Drafts are counted without anchor or bonus token."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,13 +11,13 @@ from dspark_plugin.scheduler.cost import Load, StepSample, Timing
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class StepShape:
-    """What the host knows before a step is launched. It holds no confidence, by design."""
+    """What the host knows before a step is launched. It holds no confidence, so no budget can depend on one."""
 
     requests: int
     ids: Sequence[Hashable]
     """Of the requests that decode. An id says only which request is which."""
     blocks: int
-    """Requests that hold drafts."""
+    """The number of requests that hold drafts."""
     max_drafts: int
     """The most drafts that this step may verify."""
     prefill_tokens: int = 0
@@ -26,12 +27,12 @@ class StepShape:
     """The same for each of `ids`. By default all have the mean."""
     sampled: float = 0.0
     """The share of the requests that are not greedy."""
-    reach: int = 0
-    """The most slots that the next blocks may have, if copies are to pass the drafter's."""
+    max_lookup_slots: int = 0
+    """The most slots that a lookup may fill in the next blocks. It may always fill as many as the drafter."""
     undrafted: int = 0
-    """Of the `blocks`, those for which the drafter did not run."""
+    """Of the `blocks`, the number for which the drafter did not run."""
     declining: frozenset[Hashable] = frozenset()
-    """Of the `ids`, those that have asked for no drafts. The adapter sees to that; the plan only spares the work."""
+    """Of the `ids`, those that have asked for no drafts."""
 
     @property
     def anchors(self) -> int:
@@ -46,85 +47,102 @@ class StepShape:
     def each_context(self) -> Sequence[int]:
         return self.contexts or [self.context_tokens // self.requests] * self.anchors
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Two steps with the same sizes and contexts have the same budgets, at the same prices."""
+        return self.requests, self.blocks, self.max_drafts, self.prefill_tokens, self.undrafted
+
     def mostly_prefills(self, drafts: int) -> bool:
         """With so many drafts verified, the step's time says little about decoding."""
-        return self.prefill_tokens >= tuning.MOST_PREFILL_SHARE * (self.anchors + drafts + self.prefill_tokens)
+        return self.prefill_tokens >= tuning.MOST_PREFILL_SHARE * (len(self.ids) + drafts + self.prefill_tokens)
 
     @classmethod
     def decoding(
         cls, ids: Sequence[Hashable], block_size: int, context_tokens: int | Sequence[int], sampled: float = 0.0
     ) -> Self:
         """A step in which every request holds a whole block, and none prefills. Contexts may come summed."""
-        contexts, total = (
-            (context_tokens, sum(context_tokens)) if isinstance(context_tokens, Sequence) else (None, context_tokens)
-        )
-        count = len(ids)
         return cls(
-            requests=count,
+            requests=len(ids),
             ids=ids,
-            blocks=count,
-            max_drafts=count * block_size,
-            context_tokens=total,
-            contexts=contexts,
+            blocks=len(ids),
+            max_drafts=len(ids) * block_size,
+            context_tokens=sum(context_tokens) if isinstance(context_tokens, Sequence) else context_tokens,
+            contexts=context_tokens if isinstance(context_tokens, Sequence) else None,
             sampled=sampled,
         )
 
-    def ahead(self, block_size: int) -> Self:
-        """Such a step of this one's decoding requests. With none, it is of one request that is not yet known."""
-        ids = self.ids or [None]
-        prefilled = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
-        return self.decoding(ids, block_size, self.contexts or prefilled, self.sampled)
+    def steady(self, block_size: int) -> Self:
+        """The steps to come, in which each of this step's decoding requests holds a block of that size.
 
-    def under(self, plan: "Plan") -> Self:
-        """Of a step that `decoding` made: the same, with the blocks that this plan gives it."""
-        if not plan.reach:
+        If none decodes yet, they are the steps of one request that is not yet known.
+        """
+        ids = self.ids or [None]
+        context_tokens = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
+        return self.decoding(ids, block_size, self.contexts or context_tokens, self.sampled)
+
+    def with_blocks_of(self, plan: "Plan") -> Self:
+        """For a step in which every request holds a block: the same step, with the blocks that this plan makes."""
+        if not plan.lookup_slots:
             return self.without_blocks(len(plan.resting))
         undrafted = len(plan.resting) if plan.draft else self.blocks
-        return replace(self, max_drafts=self.blocks * plan.reach, undrafted=undrafted)
+        return replace(self, max_drafts=self.blocks * plan.lookup_slots, undrafted=undrafted)
 
     def without_blocks(self, count: int) -> Self:
-        """Of a step that `decoding` made: the same, if so many requests do not draft."""
+        """For a step in which every request holds a block: the same step, if so many requests hold none."""
         blocks = self.blocks - count
         return replace(self, blocks=blocks, max_drafts=self.max_drafts // self.blocks * blocks) if count else self
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
+    """How much a step verifies, and how the next blocks are made.
+
+    The next blocks are this step's own, except in an engine that drafts at a step's end.
+    """
+
     budget: int
-    """Drafts to verify, over the whole batch."""
+    """The drafts to verify, over the whole batch."""
     length: int | None = None
-    """Where the batch cannot be ragged: the one verify length of every request."""
+    """Where the batch cannot be ragged, the one verify length of every request."""
     cap_only: bool = False
     """Run whole blocks through the target, and let the budget limit only what is accepted."""
     draft: bool = True
-    """Run the drafter: for this step or, in an engine that drafts at a step's end, for the next."""
+    """Run the drafter."""
     resting: frozenset[Hashable] = frozenset()
-    """Requests that are left out of that draft pass."""
-    copy: bool = False
-    """Look for a copy for every request, at the same point."""
-    reach: int = 0
-    """The slots of each block that may be a copy. With none, copies are only noted for what they would have gained."""
-    price: float = 0.0
-    """The share of a token that one more verified slot costs."""
+    """The requests that are left out of its pass."""
+    lookups: tuple[str, ...] = ()
+    """The lookups that search each request's text."""
+    lookup_slots: int = 0
+    """The slots of a block that a lookup may fill. With 0, lookups are only scored for what they would have gained."""
+    slot_price: float = 0.0
+    """What one more verified slot costs, as a share of a token."""
     max_requests: int | None = None
     """Admit no request while this many are running."""
 
+    def verifying(self, share: float, shape: StepShape, *, ragged: bool) -> Self:
+        """This plan, with the budget nearest to that share of the step's drafts."""
+        # With one length for the batch, the budget moves by one draft for each request.
+        stride = 1 if ragged else max(shape.blocks, 1)
+        strides = math.floor(min(share, 1) * math.ceil(shape.max_drafts / stride) + 0.5)
+        return replace(self, budget=min(strides * stride, shape.max_drafts), length=None if ragged else strides)
 
-def untimed_sample(shape: StepShape, plan: Plan | None, *, blocks: int, as_planned: bool = True) -> StepSample:
+
+def untimed_sample(shape: StepShape, plan: Plan, *, blocks: int, as_planned: bool = True) -> StepSample:
     """What a step's time will be a sample of. The drafter ran for so many `blocks`."""
-    drafts = shape.max_drafts if plan is None or plan.cap_only else plan.budget
-    requests, tokens = shape.requests, shape.anchors + drafts + shape.prefill_tokens
+    anchors = len(shape.ids)
+    drafts = shape.max_drafts if plan.cap_only else plan.budget
+    requests, tokens = shape.requests, anchors + drafts + shape.prefill_tokens
     timing = Timing.DECODE if as_planned else Timing.OTHER
-    if shape.mostly_prefills(drafts):
-        requests, tokens, timing = shape.anchors, shape.anchors + drafts, Timing.PREFILL
-    ragged = plan is not None and plan.length is None
+    if shape.prefill_tokens and shape.mostly_prefills(drafts):
+        requests, tokens, timing = anchors, anchors + drafts, Timing.PREFILL
+    is_uneven = drafts < shape.max_drafts or shape.blocks < anchors
     return StepSample(
         requests=requests,
         tokens=tokens,
         context_tokens=shape.context_tokens * requests // shape.requests,
-        drafted=blocks / max(shape.anchors, 1),
+        drafted=blocks / max(anchors, 1),
         sampled=shape.sampled,
-        trimmed=ragged and blocks + drafts > 0 and (drafts < shape.max_drafts or shape.blocks < shape.anchors),
+        trimmed=plan.length is None and blocks + drafts > 0 and is_uneven,
         seconds=0.0,
         timing=timing,
     )

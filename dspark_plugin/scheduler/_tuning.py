@@ -1,19 +1,36 @@
-"""Every tuned value of the scheduler. `python -m benchmarks.sensitivity` halves and doubles each in turn."""
+"""The scheduler's tuned values. `python -m benchmarks.sensitivity` halves and doubles each in turn."""
 
-# Yield
+# What a request's drafts are worth
 
 REQUEST_MEMORY_STEPS = 50
-"""How long a request's rounds count. Its text can change, and a shorter memory would mistake luck for that."""
+"""How long a request's rounds count. Its text can change, and a shorter memory would mistake luck for such a change."""
+FORGOTTEN_BELOW_ROUNDS = 0.02
+"""A request whose rounds have faded to less than this has probably ended, and its row may be reused."""
 PRIOR_ROUNDS = 1
 """What the traffic's yield counts for against a request's own. Requests differ about as much as their rounds do."""
 PRIOR_SHIFT_LABELS = 1.0
 """The precision with which the head's error on one request is known beforehand, in log-odds."""
 TRAFFIC_MEMORY_ROUNDS = 400
-"""Enough rounds to span several requests."""
+"""How many rounds the means of all traffic rest on. That is enough to span several requests."""
+MAX_ROUNDS_STOOD_FOR = 50
+"""In the traffic's means, one round of a resting request stands for those that it skipped, up to this many."""
+OVERRUN_MEMORY_TOKENS = 4000
+"""Over so many delivered tokens, the steps that requests run past their ends are counted."""
 SURVIVAL_BINS = 16
 """How finely the slots of a batch are ranked when their yield is forecast."""
+
+# How often the controller works
+
 ROUNDS_PER_STEP = 32
-"""The most that are looked at one by one, on average. A large batch brings more than there is to learn."""
+"""On average, no more rounds than this are studied in a step. A large batch brings more than there is to learn."""
+MAX_STEPS_BETWEEN_REVIEWS = 12
+"""The candidates are priced again after so many steps even with no news, since old evidence fades."""
+OUTCOME_LAG_STEPS = 3
+"""From the plan that chose a block to the outcome that reports it, in an engine that overlaps its steps."""
+STEPS_BETWEEN_SEARCHES = 3
+"""While no drafts are made, a lookup that has paid on such text is scored this often, to notice a run of copies."""
+STEPS_BETWEEN_IDLE_SEARCHES = 16
+"""A lookup that does not pay is scored only this often."""
 
 # Exploration
 
@@ -21,62 +38,92 @@ TRIAL_SHARE = 0.007
 """The share of a server's time that trials may lose in the long run."""
 TRIAL_DEBT_STEPS = 6
 """Trials may run ahead of that share. With each debt of this many steps, they are e times harder to justify."""
+MAX_TRIAL_LOSS_STEPS = 6
+"""No trial is expected to lose more, so that a badly wrong cost model cannot rule out the trial that would mend it."""
+MAX_DEBT_BEFORE_AN_ALARM_STEPS = 17.5
+"""While a drafter has never worked, debt beyond this is written off, so that trials can still confirm the fault."""
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
+MAX_DOUBT = 50
+"""A doubt is one over the rounds of evidence. This is that of a request with none."""
+RESTING_LOSS_STEPS = 0.35
+"""A request rests once the loss from drafting for it, times the rounds that show the loss, is over this."""
 PLAIN_SAMPLES = 16
 """Until a plain step has run so often, it gets at least every second trial. They give the speed-up to 2.5%."""
 STEPS_BETWEEN_TRIALS = 3
-"""An engine has up to two steps in flight, and a trial should be heard from before the next."""
+"""An engine has up to two steps in flight, and one trial's outcome should arrive before the next is chosen."""
 
 # Cost
 
 CELLS_PER_OCTAVE = 4
 """Step sizes that are told apart within a factor of two. The knee of a GPU's curve is about that sharp."""
+DRAFTED_SHARE_CELLS = 4
+"""Steps are told apart by the share of their requests that drafted, in this many classes."""
 MAX_CELLS = 192
-"""Bounds the memory, and the time of a fit."""
+"""This bounds the memory, and the time of a fit."""
 CELL_MEMORY_SAMPLES = 64
-"""At 10% noise, these give a shape's time to 1%."""
+"""The samples in a cell's mean. At 10% noise, these give a shape's time to 1%."""
+NOISE_MEMORY_SAMPLES = 64
+"""The samples from which the noise in a step's time is estimated."""
+LOOKUP_MEMORY_SAMPLES = 64
+"""The samples in the mean time of a lookup."""
 COST_MEMORY_STEPS = 4000
 """After this long, a shape that has not run is in doubt again."""
 OUTLIER = 1.35
 """A time that is off by this factor is more than noise."""
+PROFILE_MISFIT = 1.35
+"""A profile is dropped if live times scatter around it by this factor, whatever their common level."""
 PACE_MEMORY_STEPS = 7
 """A slow spell of the machine must be noticed long before a cell's mean has moved."""
+PACE_SIGNIFICANCE = 8.0
+"""The squared standard errors by which the pace must differ from 1 for half of the difference to count."""
+SETTLED_CELL_SAMPLES = 7
+"""Only a cell with more samples than this has a mean against which the pace can be read."""
 STIFFNESS = 0.15
 """What a bend in a curve costs the fit. It carries a slope over a gap in the samples, but flattens no real knee."""
 GUESS_SAMPLES = 0.003
 """What each point of a guess counts for. It should decide only where nothing was measured."""
+TIE_BREAK_WEIGHT = 0.003
+"""Where the samples cannot tell two terms apart, this gives the cost to the one that every step pays."""
 GUESSED_TOKEN_SHARE = 0.01
 """Of the smallest step, for each token. It is low, so that drafts get tried."""
 GUESSED_DRAFT_SHARE = 0.15
 """Of the smallest step, for the draft pass. A published drafter has about that share of its target's layers."""
 LONG_CONTEXT = 8192
-"""Where a profile's price for context is read, so that short traffic does not erase it."""
+"""A profile's price for context is read at this length, so that short traffic does not erase it."""
 MOST_PREFILL_SHARE = 0.2
-"""Of a step's tokens. With more, its time says little about decoding."""
+"""If more of a step's tokens than this are prefill, its time says little about decoding."""
 
 # Calibration
 
 LABEL_MEMORY = 10_000
-"""For each kind and position. These give a confidence to well under 1%."""
+"""The labels that are remembered for each kind and position. These give a confidence to well under 1%."""
+MAX_STEPS_BETWEEN_FITS = 100
+"""A calibration is fitted at longer and longer intervals after a change, up to this one."""
+CHANGE_TEST_ROUNDS = 32
+"""Of each lesson's rounds, so many are tested for a change. More would only repeat the evidence."""
 SCALE_PRIOR_LABELS = 4.0
 """The precision with which a scale is known beforehand. A head ranks slots well even where its level is off."""
 BIAS_PRIOR_LABELS = 0.4
 """The same for a bias, which a few labels may move."""
 LOGIT_LIMIT = 12.0
-"""Beyond this a head says only that it is sure."""
+"""Beyond this logit, a head says only that it is sure."""
+SCALE_LIMIT = 12.0
+"""A learned scale stays within this factor of 1."""
 
-# Change
+# The watchdog
 
 SURE = 8.0
 """The log-likelihood ratio at which a change is believed. Chance reaches it once in tens of thousands of labels."""
 CHANGE_LOG_ODDS = 1.6
 """The change in acceptance that is looked for: about five times the odds, or a fifth. Less is left to the averages."""
+USUAL_ACCEPTANCE_LABELS = 400
+"""The usual acceptance rests on so many labels. With fewer, a drafter that does poorly may never have worked."""
 POOR_ACCEPTANCE = 0.15
 """Of first drafts. A weak drafter on hard text reaches this, and a broken one does not."""
 SHARE_OF_USUAL = 0.35
 """Hard text can bring acceptance down to this share of the usual with nothing wrong."""
 CLEAN_STEPS = 32
-"""Without NaN, before that alarm clears. A request that overflows rests, and drafts only every few steps."""
+"""The steps without NaN that clear its alarm. A request that overflows rests, and drafts only every few steps."""
 SLOW_STEPS = 4
-"""The fewest that show a rate over one in a hundred. As many fast ones in a row clear that alarm."""
+"""The fewest slow steps that show a rate over one in a hundred. As many fast ones in a row clear that alarm."""

@@ -22,7 +22,7 @@ class Cause(enum.StrEnum):
 
 
 class _Acceptance:
-    """Of the first draft of each block: the lowest rate that is healthy, against a collapse from there."""
+    """Tests whether first drafts are accepted at the lowest rate that is healthy, or have collapsed from there."""
 
     def __init__(self) -> None:
         self.collapsed = False
@@ -35,7 +35,7 @@ class _Acceptance:
     def never_worked(self) -> bool:
         """It has done poorly from the start, and the alarm may yet go up."""
         poor = self._all_accepted < tuning.POOR_ACCEPTANCE * self._all_labels
-        return poor and self._all_labels < tuning.TRAFFIC_MEMORY_ROUNDS and not self.collapsed
+        return poor and self._all_labels < tuning.USUAL_ACCEPTANCE_LABELS and not self.collapsed
 
     @property
     def proven(self) -> bool:
@@ -57,11 +57,11 @@ class _Acceptance:
             self.collapsed = not self.collapsed
             self.change = ChangeTest(upwards=self.collapsed)
         if not self.collapsed:
-            self.usual -= math.expm1(-labels / tuning.TRAFFIC_MEMORY_ROUNDS) * (accepted / labels - self.usual)
+            self.usual -= math.expm1(-labels / tuning.USUAL_ACCEPTANCE_LABELS) * (accepted / labels - self.usual)
 
 
 class _Latency:
-    """Of steps that draft: a plain step is already as short as the plugin can make one."""
+    """Counts slow steps among those that draft. A plain step is already as short as the plugin can make one."""
 
     def __init__(self, limit_seconds: float) -> None:
         self.over = False
@@ -106,17 +106,18 @@ class Watchdog:
 
     @property
     def falls_back(self) -> bool:
-        """A few requests that overflow get no budget, and are no reason to slow the rest."""
+        """Whether the drafter should stop. NaN counts only in most of a batch, since such a block gets no budget."""
         return self.acceptance.collapsed or self._mostly_nan or self.latency.over
 
     @property
     def suspicion(self) -> float:
         """The odds, from 1 up, that an alarm is about to go up or come down."""
-        beforehand = tuning.SURE / 2 * self.acceptance.never_worked  # drafting soon stops, and with it the evidence
+        # A drafter that never worked starts out suspect, since drafting soon stops and brings no more evidence.
+        beforehand = tuning.SURE / 2 * self.acceptance.never_worked
         return math.exp(beforehand + self.acceptance.change.evidence + self.latency.fast_probes)
 
     def observe(self, outcome: Outcome) -> None:
-        for sample in outcome.timed:
+        for sample in outcome.timed if self.latency.limit_seconds < math.inf else ():
             if not sample.is_plain and sample.timing is Timing.DECODE:
                 self.latency.update(sample.seconds)
         if not (blocks := int(np.count_nonzero(outcome.has_drafts))):

@@ -1,6 +1,6 @@
 """Files and errors. Nothing here or below knows of DSpark."""
 
-from ._errors import EngineError, InputError, describe, shortened
+from ._errors import EngineError, InputError, describe, first_sentence, shortened
 from ._files import (
     MAX_BYTES,
     check_depth,

@@ -47,3 +47,8 @@ def describe(error: ValidationError, known_keys: Iterable[str]) -> str:
     if len(found) > _MOST_PROBLEMS:
         problems.append(f"and {len(found) - _MOST_PROBLEMS:,} more")
     return "; ".join(problems)
+
+
+def first_sentence(error: BaseException) -> str:
+    """Of its message, to quote inside another."""
+    return str(error).partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__

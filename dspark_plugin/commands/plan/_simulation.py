@@ -14,20 +14,22 @@ from scipy.special import expit
 
 from dspark_plugin.commands.plan._workload import Workload
 from dspark_plugin.scheduler import (
+    Abilities,
     Controller,
-    Copies,
     Drafting,
     Options,
     Outcome,
     Plan,
+    Proposals,
     StepShape,
     allocate,
     early_stop,
     survival,
     threshold,
     untimed_sample,
+    within,
 )
-from dspark_plugin.scheduler.confidence import Calibration, Kind
+from dspark_plugin.scheduler.confidence import COPY, DRAFTER, Calibration, Kind, choose_sources, lookup_logits
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
 
 Lengths = NDArray[np.intp]
@@ -73,7 +75,7 @@ class Scene:
         return float(np.mean(self.workload.kinds == Kind.SAMPLED))
 
     def seconds(
-        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0, reach: int = 0
+        self, requests: int, verified: NDArray[np.integer] | int, *, drafted: float = 1.0, lookup_slots: int = 0
     ) -> NDArray[np.float64]:
         return self.cost.seconds(
             requests=requests,
@@ -81,18 +83,20 @@ class Scene:
             context_tokens=requests * self.context,
             drafts=drafted,
             sampled=self.sampled,
-            trims=(drafted + reach > 0) & (verified < requests * (reach or self.workload.block_size)),
+            trims=(drafted + lookup_slots > 0) & (verified < requests * (lookup_slots or self.workload.block_size)),
         )
 
-    def step(self, chances: NDArray[np.float64], lengths: Lengths, *, drafted: float = 1.0, reach: int = 0) -> Step:
+    def step(
+        self, chances: NDArray[np.float64], lengths: Lengths, *, drafted: float = 1.0, lookup_slots: int = 0
+    ) -> Step:
         verified = np.arange(chances.shape[1]) < lengths[:, None]
         return Step(
             requests=len(chances),
             tokens=len(chances) + float(survival(chances)[verified].sum()),
-            seconds=float(self.seconds(len(chances), int(lengths.sum()), drafted=drafted, reach=reach)),
+            seconds=float(self.seconds(len(chances), int(lengths.sum()), drafted=drafted, lookup_slots=lookup_slots)),
             verified=int(lengths.sum()),
             drafted=drafted,
-            plain=0 if reach else 1 - drafted,
+            plain=0 if lookup_slots else 1 - drafted,
         )
 
     def batches(self) -> Iterator[Lengths]:
@@ -131,10 +135,10 @@ def oracle(scene: Scene) -> Step:
     """It knows the true costs and chances but, like `auto`, fixes its budget before it sees the block."""
     workload, requests = scene.workload, scene.concurrency
 
-    def best(survivals: NDArray[np.float64], drafted: float, reach: int = 0) -> Step:
+    def best(survivals: NDArray[np.float64], drafted: float, lookup_slots: int = 0) -> Step:
         best_first = [np.sort(survivals[rows], axis=None)[::-1] for rows in scene.batches()]
         tokens = requests + np.cumsum([0, *np.mean(best_first, axis=0)])
-        seconds = scene.seconds(requests, np.arange(len(tokens)), drafted=drafted, reach=reach)
+        seconds = scene.seconds(requests, np.arange(len(tokens)), drafted=drafted, lookup_slots=lookup_slots)
         at = int((tokens / seconds).argmax())
         return Step(requests=requests, tokens=tokens[at], seconds=seconds[at], verified=at, drafted=drafted, plain=0)
 
@@ -154,14 +158,16 @@ class SimulatedServer:
         self.scene = scene
         """It may be replaced between steps."""
         block_size = scene.workload.block_size
-        self.controller = Controller(
-            options=options,
-            calibration=Calibration.identity(block_size),
-            cost=LiveCost(start, block_size=block_size, graphs=scene.cost),
+        abilities = Abilities(
+            block_size=block_size,
             ragged=True,
             drafting=Drafting.AT_START,
             may_rest=True,
             copy_size=scene.workload.copy_size * options.copies,
+        )
+        cost = LiveCost(start, block_size=block_size, graphs=scene.cost)
+        self.controller = Controller(
+            options=options, calibration=Calibration.identity(block_size), cost=cost, abilities=abilities
         )
         self._rng = np.random.default_rng(seed)
         self._late: deque[Outcome] = deque()
@@ -175,39 +181,47 @@ class SimulatedServer:
     def step(self) -> Step:
         scene, workload, block_size = self.scene, self.scene.workload, self.scene.workload.block_size
         ids, rows, contexts = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
-        shape = replace(StepShape.decoding(ids, block_size, contexts, scene.sampled), reach=workload.copy_size)
+        shape = replace(
+            StepShape.decoding(ids, block_size, contexts, scene.sampled), max_lookup_slots=workload.copy_size
+        )
         plan = self._plan = self.controller.plan(shape)
         self._steps += 1
         logits, kinds, chances = workload.logits[rows], workload.kinds[rows], workload.chances[rows]
-        drafts, sources = (
-            np.array([plan.draft and request not in plan.resting for request in ids]),
-            self.controller.sources,
-        )
-        lucky, offered, copies = self._rng.random(logits.shape) < chances, block_size * drafts, None
-        if plan.copy and workload.matched is not None and workload.copy_chances is not None:
-            copy_lengths = None if workload.copy_lengths is None else workload.copy_lengths[rows]
-            copied, confidences = sources.blocks(shape, plan, logits, workload.matched[rows], kinds, copy_lengths)
-            own, past = workload.copy_chances[rows], ((0, 0), (0, workload.copy_size - block_size))
-            own_luck, offered = self._rng.random(own.shape) < own, np.full(len(ids), plan.reach)
-            copies = Copies(
-                block_size=block_size,
-                drafted=drafts,
-                looked=np.ones(len(ids), bool),
-                matched=workload.matched[rows],
-                chosen=copied & (plan.reach > 0),
-                copy_hit=own_luck[:, 0],
-                draft_hit=lucky[:, 0],
-                lengths=copy_lengths,
+        drafted = np.array([plan.draft and request not in plan.resting for request in ids])
+        sources, shifts = self.controller.sources, self.controller.sources.shifts(ids, contexts)
+        confidences = sources.drafter.calibration.confidences(logits, kinds, shifts[:, -1])
+        is_right = self._rng.random(logits.shape) < chances
+        offered, first_draft_was_right, copies = block_size * drafted, is_right[:, 0], None
+        if plan.lookups and workload.matched is not None and workload.copy_chances is not None:
+            matched, copy_chances, slots = workload.matched[rows], workload.copy_chances[rows], workload.copy_size
+            lengths = (slots if workload.copy_lengths is None else workload.copy_lengths[rows]) * (matched > 0)
+            of_copies = sources.lookups[COPY].calibration.confidences(
+                lookup_logits(matched, slots), kinds, shifts[:, 0]
             )
-            chances = np.where(copied[:, None], own, np.pad(chances, past))
-            lucky = np.where(copied[:, None], own_luck, np.pad(lucky, past))
-        else:
-            confidences = sources.drafter.calibration.confidences(logits, kinds, sources.shifts(ids, contexts)[:, 0])
+            copy_is_right = self._rng.random(copy_chances.shape) < copy_chances
+            chosen = np.zeros(len(ids), bool)
+            if plan.lookup_slots:
+                offered, copy_only = np.full(len(ids), plan.lookup_slots), {0: of_copies[:, : plan.lookup_slots]}
+                chosen = choose_sources(confidences, drafted, copy_only, plan.slot_price) != DRAFTER
+            pairs = (within(of_copies, lengths), confidences), (copy_chances, chances), (copy_is_right, is_right)
+            padding = (0, 0), (0, slots - block_size)
+            confidences, chances, is_right = (np.where(chosen[:, None], a, np.pad(b, padding)) for a, b in pairs)
+            copies = Proposals(
+                searched=np.ones(len(ids), bool),
+                matched=matched,
+                lengths=lengths,
+                chosen=chosen,
+                first_was_right=copy_is_right[:, 0],
+            )
         lengths = allocate(survival(confidences), plan.budget, offered)
-        step = scene.step(chances, lengths, drafted=float(drafts.mean()), reach=plan.reach)
+        step = scene.step(chances, lengths, drafted=float(drafted.mean()), lookup_slots=plan.lookup_slots)
+        lookup_seconds = len(plan.lookups) * scene.cost.lookup_seconds
 
-        sample = untimed_sample(shape.under(plan) if plan.reach else shape, plan, blocks=int(drafts.sum()))
-        self.accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), lengths)
+        sample = untimed_sample(
+            shape.with_blocks_of(plan) if plan.lookup_slots else shape, plan, blocks=int(drafted.sum())
+        )
+        seconds = step.seconds * self._rng.lognormal(0, TIMING_NOISE) + lookup_seconds
+        self.accepted = np.minimum(is_right.cumprod(axis=1).sum(axis=1), lengths)
         outcome = Outcome(
             ids=ids,
             proposed=offered,
@@ -216,12 +230,14 @@ class SimulatedServer:
             confidence_logits=logits if plan.draft else None,
             kinds=kinds,
             contexts=np.array(contexts),
-            timed=[replace(sample, seconds=step.seconds * self._rng.lognormal(0, TIMING_NOISE))],
+            timed=[replace(sample, seconds=seconds, lookups=len(plan.lookups), lookup_seconds=lookup_seconds)],
         )
-        self._late.append(outcome.with_copies(copies) if copies else outcome)
+        if copies:
+            outcome = outcome.with_lookups({COPY: copies}, block_size * drafted, first_draft_was_right)
+        self._late.append(outcome)
         if len(self._late) >= _OUTCOME_LAG:
             self.observe(self._late.popleft())
-        return step
+        return replace(step, seconds=step.seconds + lookup_seconds) if lookup_seconds else step
 
     def observe(self, outcome: Outcome) -> None:
         self.controller.observe(outcome)

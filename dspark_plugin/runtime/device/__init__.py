@@ -1,9 +1,12 @@
-"""What passes between the controller and the device on each step."""
+"""The plugin's work on the device in each step, written once for both engines. None of it waits for the device."""
 
+from . import kernels
 from ._backlog import ROWS as BACKLOG_ROWS
 from ._backlog import STEPS as BACKLOG_STEPS
 from ._backlog import Backlog
-from ._buffers import CONFIDENCE_EPS, AllocationGuard, Calibrator, HostRing
+from ._buffers import DeviceGuard, HostRing, copy_to_device
 from ._clock import UPKEEP, StepClock, hardware_name
-from ._copier import NOTES, Blocks, Copier, Texts, read_notes
-from ._ranks import RankFailure, together
+from ._history import History
+from ._lookups import LOOKUPS, Lookup, Texts
+from ._ranks import PlanRelay, RankFailure, together
+from ._step import DeviceStep, DrafterOutput

@@ -1,7 +1,8 @@
-"""What passes between the controller and the device on each step. Buffers are made once, and nothing waits."""
+"""Copies between the host and the device that wait for neither, and the guard around work on the device."""
 
 import logging
 import re
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,12 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# Where an engine hands over probabilities, they are kept this far from 0 and 1, so that their logits are finite.
-CONFIDENCE_EPS = 1e-6
 # The CPU's allocator, CUDA and its libraries report a failed allocation as a plain RuntimeError, in these words.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|alloc_failed", re.IGNORECASE)
 
 
-class AllocationGuard:
-    """Around work that serving can do without. It must hold no collective, which other ranks would wait in."""
+class DeviceGuard:
+    """Logs and swallows an error in work that serving can do without. No collective may be inside: ranks would wait."""
 
     def __init__(self) -> None:
         self._failed = False
@@ -27,7 +26,7 @@ class AllocationGuard:
         return
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, MemoryError | RuntimeError):
+        if not isinstance(error, Exception):
             return False
         no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
         cause = "is short of memory" if no_memory else "failed in its work on the device"
@@ -45,32 +44,39 @@ class AllocationGuard:
 
 
 class HostRing:
-    """Pinned slots, one for each step that can be in flight."""
+    """Pinned memory for what the device sends in each step, with a slot for each step that can be in flight."""
 
-    def __init__(self, slots: int, shape: tuple[int, ...], device: torch.device) -> None:
-        self._slots = torch.zeros((slots, *shape), dtype=torch.float32, device="cpu", pin_memory=device.type != "cpu")
+    def __init__(self, slots: int, largest: Tensor) -> None:
+        pinned = largest.device.type != "cpu"
+        self._slots = torch.zeros((slots, *largest.shape), dtype=largest.dtype, device="cpu", pin_memory=pinned)
         self._arrays = self._slots.numpy()
         self._slot = 0
 
-    def next(self, rows: int) -> tuple[Tensor, NDArray[np.float32]]:
-        """The same memory, for a copy and for the host to read or write."""
+    def send(self, tensor: Tensor) -> NDArray[Any]:
+        """Start a copy on the current stream. The array is valid once the host has waited for any later work of it."""
         self._slot = (self._slot + 1) % len(self._arrays)
-        return self._slots[self._slot, :rows], self._arrays[self._slot, :rows]
+        self._slots[self._slot, : len(tensor)].copy_(tensor, non_blocking=True)
+        return self._arrays[self._slot, : len(tensor)]
 
 
-class Calibrator:
-    """Applies the controller's calibration on the device, to each request by its kind and with its own shift."""
+class Mirror:
+    """A host array's copy on the device, which is sent again only if the array has changed."""
 
-    def __init__(self, *, slots: int, requests: int, block_size: int, device: torch.device) -> None:
-        self._ring = HostRing(slots, (requests, 2, block_size), device)
-        self._rows = torch.zeros(requests, 2, block_size, dtype=torch.float32, device=device)
+    def __init__(self, largest: Tensor) -> None:
+        self.tensor, self._memory = largest, largest.view(-1)
+        self._sent: NDArray[Any] | None = None
 
-    def __call__(
-        self, logits: Tensor, table: NDArray[np.floating], kinds: NDArray[np.integer], shifts: NDArray[np.floating]
-    ) -> Tensor:
-        """[requests, block_size] confidences. A NaN logit gives 0."""
-        pinned, array = self._ring.next(len(kinds))
-        array[:] = table[kinds]
-        array[:, 1] += shifts[:, None]
-        rows = self._rows[: len(kinds)].copy_(pinned, non_blocking=True)
-        return torch.addcmul(rows[:, 1], logits, rows[:, 0]).sigmoid_().nan_to_num_(0.0)
+    def update(self, array: NDArray[Any]) -> None:
+        """The `tensor` takes the array's shape, and keeps its address. The array must not be changed afterwards."""
+        if array is not self._sent and (self._sent is None or not np.array_equal(array, self._sent)):
+            self.tensor = copy_to_device(self._memory[: array.size].view(array.shape), array)
+        self._sent = array
+
+    def forget(self) -> None:
+        self._sent = None
+
+
+def copy_to_device(buffer: Tensor, array: NDArray[Any]) -> Tensor:
+    """Torch does not reuse the pinned memory until the copy has run, so the host need not wait for it."""
+    source = torch.from_numpy(np.require(array, requirements="CW"))
+    return buffer.copy_(source if buffer.device.type == "cpu" else source.pin_memory(), non_blocking=True)

@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dspark_plugin.scheduler.cost import StepSample, Timing
+
+_MARKS_PER_STEP = 5
 
 UPKEEP = StepSample(requests=0, tokens=0, context_tokens=0, drafted=0, seconds=0, timing=Timing.OTHER)
 """For time that went into the drafter's cache."""
@@ -41,37 +43,62 @@ class _HostEvent:
         return 1000 * (later._seconds - self._seconds)
 
 
+class _Stopwatch:
+    """Adds up the host's time inside it."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def __enter__(self) -> None:
+        self.seconds -= time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.seconds += time.perf_counter()
+
+
+class _Mark(NamedTuple):
+    event: Any
+    ends: StepSample | None
+    own_seconds: float
+    lookups: int
+    lookup_seconds: float
+    """The last three are totals since the clock was made."""
+
+
 class StepClock:
     """Times each step from the end of the one before it, on the device's own timeline.
 
-    The host's clock cannot: it runs a step ahead of the device, or behind it, by which is the busier.
+    The host's clock cannot do that, because the host may be a step ahead of the device or behind it.
     """
 
-    def __init__(self, slots: int, device: torch.device) -> None:
-        on_host = device.type == "cpu"
-        events = (_HostEvent() if on_host else torch.Event(device, enable_timing=True) for _ in range(5 * slots + 2))
+    def __init__(self, steps_in_flight: int, device: torch.device) -> None:
+        count = _MARKS_PER_STEP * steps_in_flight + 2
+        events = (
+            _HostEvent() if device.type == "cpu" else torch.Event(device, enable_timing=True) for _ in range(count)
+        )
         self._free: deque[Any] = deque(events)
-        self._marks: deque[tuple[Any, StepSample | None, float]] = deque()
-        """Each is an event, what it ends, and the plugin's own time on the host since the mark before."""
-        self._own_seconds = self._carried = self._carried_own = self._before_target = 0.0
+        self._marks: deque[_Mark] = deque()
+        self.own_work = _Stopwatch()
+        """Enter it around work that plain decoding would not do. Make no mark inside."""
+        self._lookup_work, self._lookups = _Stopwatch(), 0
+        # Of the step whose marks are being read.
+        self._start = _Mark(None, None, 0.0, 0, 0.0)
+        self._seconds = self._seconds_before_target = 0.0
 
     def mark(self, sample: StepSample | None) -> None:
-        """End a step, or one of up to five parts of it. With no sample, the engine was idle."""
-        event = self._free.pop() if self._free else self._marks.popleft()[0]
+        """End a step, or a part of one. With no sample, the engine was idle."""
+        event = self._free.pop() if self._free else self._marks.popleft().event
         event.record()
-        self._marks.append((event, sample, self._own_seconds))
-        self._own_seconds = 0.0
+        self._marks.append(_Mark(event, sample, self.own_work.seconds, self._lookups, self._lookup_work.seconds))
 
     def begin_plain_pass(self) -> None:
         """Call just before the target's pass of a plain step."""
         self.mark(_TARGET_BEGINS)
 
-    @contextmanager
-    def own_work(self) -> Iterator[None]:
-        """Around work that plain decoding would not do."""
-        started = time.perf_counter()
-        yield
-        self._own_seconds += time.perf_counter() - started
+    def looking_up(self, lookups: int) -> _Stopwatch:
+        """Enter it, inside `own_work`, around the launches of so many lookups."""
+        self._lookups += lookups
+        return self._lookup_work
 
     @contextmanager
     def upkeep(self) -> Iterator[None]:
@@ -81,24 +108,31 @@ class StepClock:
         self.mark(_ASIDE)
 
     def finished(self) -> list[StepSample]:
+        """The steps that the device has finished since this was last asked."""
         timed = []
-        while len(self._marks) > 1 and self._marks[1][0].query():
-            (start, *_), (end, sample, own_seconds) = self._marks.popleft(), self._marks[0]
-            seconds = start.elapsed_time(end) / 1000
-            if sample is _INTERRUPTED or sample is _TARGET_BEGINS:
-                self._carried, self._carried_own = self._carried + seconds, self._carried_own + own_seconds
-                self._before_target = self._carried if sample is _TARGET_BEGINS else 0.0
-            elif sample is _ASIDE:
+        while len(self._marks) > 1 and self._marks[1].event.query():
+            start, end = self._marks.popleft(), self._marks[0]
+            if self._start.event is None:
+                self._start = start
+            seconds = start.event.elapsed_time(end.event) / 1000
+            self._free.append(start.event)
+            if end.ends is _ASIDE:
                 timed.append(dataclasses.replace(UPKEEP, seconds=seconds))
-            else:
-                if sample:
+                continue
+            self._seconds += seconds
+            if end.ends is _TARGET_BEGINS:
+                self._seconds_before_target = self._seconds
+            elif end.ends is not _INTERRUPTED:
+                if end.ends is not None:
+                    lookup_seconds = end.lookup_seconds - self._start.lookup_seconds
                     sample = dataclasses.replace(
-                        sample,
-                        seconds=self._carried + seconds,
-                        seconds_before_target=self._before_target,
-                        worker_seconds=self._carried_own,
+                        end.ends,
+                        seconds=self._seconds,
+                        seconds_before_target=self._seconds_before_target,
+                        worker_seconds=end.own_seconds - self._start.own_seconds - lookup_seconds,
+                        lookups=end.lookups - self._start.lookups,
+                        lookup_seconds=lookup_seconds,
                     )
                     timed.append(sample)
-                self._carried = self._carried_own = self._before_target = 0.0
-            self._free.append(start)
+                self._start, self._seconds, self._seconds_before_target = end, 0.0, 0.0
         return timed

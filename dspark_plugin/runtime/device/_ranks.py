@@ -1,12 +1,16 @@
-"""Keeping ranks together through start-up work that may fail on only one of them."""
+"""Keeping ranks together: through start-up work that may fail on only one of them, and on one plan in each step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.distributed import ProcessGroup
+
+from dspark_plugin.runtime.planning import StepLimits, StepPlan
+from dspark_plugin.scheduler import Abilities
 
 logger = logging.getLogger(__name__)
 
@@ -54,3 +58,32 @@ def _failed_elsewhere(cpu_group: ProcessGroup, *, failed_here: bool) -> bool:
         else:
             message.wait()
     return any(others.values())
+
+
+class PlanRelay:
+    """Gives the first rank's plans to ranks that have schedulers of their own, mostly without waiting for them.
+
+    While the batch and its limits stay the same, all ranks carry out the plan that was made a step earlier. That one
+    has already arrived. Only the first step of a new batch waits for its own.
+    """
+
+    def __init__(self, abilities: Abilities, cpu_group: ProcessGroup) -> None:
+        self._abilities, self._group = abilities, cpu_group
+        self._last: tuple[object, Any, torch.Tensor, StepPlan | None] | None = None
+        """The last step's batch and limits, its broadcast, the message, and on the first rank its plan."""
+
+    def exchange(self, own: StepPlan | None, ids: Sequence[Hashable], limits: StepLimits) -> StepPlan:
+        """Every rank must call this in each step, with the same `ids` and `limits`. Only the first has a plan."""
+        if own is None:
+            message = torch.from_numpy(np.empty(StepPlan.array_size(len(ids), self._abilities), np.float32))
+        else:
+            message = torch.from_numpy(own.to_array(self._abilities))
+        broadcast = torch.distributed.broadcast(message, group=self._group, group_src=0, async_op=True)
+        earlier, self._last = self._last, ((ids, limits), broadcast, message, own)
+        _, broadcast, message, own = earlier if earlier and earlier[0] == (ids, limits) else self._last
+        broadcast.wait()
+        return own or StepPlan.from_array(message.numpy(), ids, self._abilities)
+
+    def drop_earlier_plan(self) -> None:
+        """Every rank must call this between the same two steps, as when the options have changed."""
+        self._last = None

@@ -1,6 +1,5 @@
 """What a server says of itself: its start-up line, metrics and alarms."""
 
-from ._guard import GuardedController, Watchers
 from ._metrics import Exporter, MetricUpdates, option_gauges
 from ._monitor import Monitor
 from ._scores import Scores, ece, score

@@ -1,139 +1,139 @@
-"""From each verified step to its metrics and alarms."""
+"""From verified steps to metrics and alarms."""
 
 import logging
-import time
 from collections import defaultdict, deque
 
 import numpy as np
 
 from dspark_plugin.runtime.monitoring._alarms import AlarmLog
-from dspark_plugin.runtime.monitoring._guard import GuardedController
+from dspark_plugin.runtime.monitoring._counters import count_rounds
 from dspark_plugin.runtime.monitoring._metrics import MetricUpdates
 from dspark_plugin.runtime.monitoring._scores import Reliability
 from dspark_plugin.runtime.monitoring._speed import SpeedUp
-from dspark_plugin.scheduler import Cause, Outcome, Watchdog, survival
+from dspark_plugin.scheduler import Cause, Controller, Outcome, Watchdog, survival
 from dspark_plugin.scheduler.cost import Graphs, Samples, StepSample, Timing
 
 logger = logging.getLogger(__name__)
 
-_STEPS_PER_REFRESH = 16  # of the gauges that take work
-_SCORED_ROUNDS, _SCORED_MEMORY = 32, 5000  # of each step; labels
-_DRIFTED, _RESTORED = 0.1, 0.05  # ECE, beyond what chance gives
-_TIMES_KEPT = 512  # steps
+_STEPS_PER_REPORT = 16
+_STEPS_IN_FLIGHT = 4
+_SCORED_ROUNDS_PER_STEP = 32
+_SCORED_LABELS = 5000
+"""The memory of the calibration's scores."""
+_DRIFTED_ECE, _RESTORED_ECE = 0.1, 0.05
+"""Beyond what chance gives, these raise and clear the alarm for calibration."""
+_TIMED_STEPS_KEPT = 512
 
 
 class Monitor:
-    """With no controller, as where an engine takes only whole blocks, it still counts and watches acceptance."""
+    """With no controller, as where an engine takes only whole blocks, it still counts and watches acceptance.
+
+    Steps are reported a few at a time. A step in which a request ends is reported at once, with all before it, so
+    whoever has an answer finds it in the metrics. So is an alarm or an error.
+    """
 
     def __init__(
         self,
-        guard: GuardedController | None,
+        controller: Controller | None,
         slots: int,
         graphs: Graphs | None = None,
         length_limit: tuple[int, str] | None = None,
     ) -> None:
         """`slots` are those of the longest block. `length_limit` is a context, and what to log once one passes it."""
-        self._guard, self._graphs, self._length_limit = guard, graphs or Graphs(), length_limit
-        self._controller = guard.controller if guard else None
-        self._watchdog = guard.controller.watchdog if guard else Watchdog()
-        self._reliability, self._log = Reliability(_SCORED_MEMORY), AlarmLog()
-        self._positions = np.arange(slots)
+        self.host_seconds = 0.0
+        """The planner adds its own time here. Plain decoding would not spend it."""
+        self._controller, self._slots = controller, slots
+        self._graphs, self._length_limit = graphs or Graphs(), length_limit
+        self._watchdog = controller.watchdog if controller else Watchdog()
+        self._speed_up = SpeedUp(controller) if controller else None
+        self._reliability, self._log = Reliability(_SCORED_LABELS), AlarmLog()
+        self._unreported: list[Outcome] = []
+        self._unpriced: deque[StepSample] = deque(maxlen=_TIMED_STEPS_KEPT)
+        self._step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS_KEPT)
         self._raised = dict.fromkeys(Cause, False)
-        self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
-        self._unpriced: list[StepSample] = []
-        self._speed_up = SpeedUp(guard) if guard else None
-        self._steps = self._timed_steps = self._nan_rounds = 0
+        self._steps = self._timed_steps = self._nan_rounds = self._prompt_steps = 0
         self._ece = np.nan
-        self._drifted = self._falls_back = self._failed = False
+        self._drifted = self._falls_back = self._has_logged = False
 
-    def observe(self, outcome: Outcome) -> MetricUpdates:
-        """Hand the step to the controller, and report on it. This never raises."""
+    def report_promptly(self) -> None:
+        """Report each of the next few steps at once, so that none that is now in flight is counted much later."""
+        self._prompt_steps = _STEPS_IN_FLIGHT
+
+    def observe(self, outcome: Outcome, errors: int = 0) -> MetricUpdates:
+        """Call once the controller has seen the step. `errors` are the planner's since the last. This never raises."""
         report: MetricUpdates = defaultdict(float)
-        started = time.perf_counter()
         try:
-            try:
-                self._measure(outcome, report)  # first, so that predictions are judged before they learn from it
-            finally:
-                if self._guard:
-                    self._guard.observe(outcome)
+            self._unpriced += outcome.timed
+            if len(outcome.ids):
+                self._steps += 1
+                self._unreported.append(outcome)
+            refreshes = bool(len(outcome.ids)) and self._steps % _STEPS_PER_REPORT == 0
+            if refreshes or outcome.ends_a_request or outcome.overruns or self._prompt_steps or errors:
+                self._prompt_steps = max(self._prompt_steps - 1, 0)
+                self._count_steps(report)
+            if refreshes:
+                self._refresh_gauges(report)
             self._watch(outcome, report)
         except Exception:
-            report["dspark_controller_errors_total"] += 1
-            if not self._failed:
+            errors += 1
+            if not self._has_logged:
                 logger.exception("DSpark's monitoring failed. Serving is unaffected, but its metrics are incomplete.")
-            self._failed = True
-        if self._guard and (errors := self._guard.take_errors()):
+            self._has_logged = True
+        if errors:
             report["dspark_controller_errors_total"] += errors
-        if self._speed_up:
-            self._speed_up.observing_seconds += time.perf_counter() - started
         return dict(report)
 
-    def _measure(self, outcome: Outcome, report: MetricUpdates) -> None:
-        if self._speed_up:
-            self._unpriced += outcome.timed
-            self._speed_up.count(outcome)
-        if not (rounds := len(outcome.proposed)):
-            del self._unpriced[:-_TIMES_KEPT]  # a server may do nothing but prefill
-            return
-        self._steps += 1
-        if self._length_limit and outcome.contexts is not None and outcome.contexts.max() > self._length_limit[0]:
-            logger.warning("%s", self._length_limit[1])
-            self._length_limit = None
-        report["dspark_steps_total"], report["dspark_rounds_total"] = 1, rounds
-        if outcome.replayed:
-            report["dspark_replayed_steps_total"] = 1
-        if plain := rounds - int(np.count_nonzero(outcome.proposed)):
-            report["dspark_plain_rounds_total"] = plain
-        if plain < rounds:
-            self._count_drafts(outcome, report)
-        if self._steps % _STEPS_PER_REFRESH == 0:
-            self._refresh(report)
+    def _count_steps(self, report: MetricUpdates) -> None:
+        alike = defaultdict(list)
+        for outcome in self._unreported:
+            alike[outcome.layout, len(outcome.ids), outcome.overruns].append(outcome)
+            report["dspark_steps_total"] += 1
+            if outcome.replayed:
+                report["dspark_replayed_steps_total"] += 1
+        self._unreported = []
+        for steps in alike.values():
+            joined = Outcome.join(steps)
+            count_rounds(joined, self._slots, report)
+            if self._length_limit and joined.each_context.max() > self._length_limit[0]:
+                logger.warning("%s", self._length_limit[1])
+                self._length_limit = None
+            if self._speed_up:
+                self._speed_up.count(joined, steps=len(steps), requests=len(steps[0].ids) + steps[0].overruns)
+            if self._controller and (rounds := joined.drafter_rounds()):
+                stride = -(-len(rounds) // (_SCORED_ROUNDS_PER_STEP * len(steps)))
+                some = slice(self._steps % stride, None, stride)
+                confidences = self._controller.sources.drafter.calibration.confidences(
+                    rounds.logits[some], rounds.kinds[some]
+                )
+                self._reliability.add(survival(confidences), rounds.verify_lens[some], rounds.accepted[some])
 
-    def _count_drafts(self, outcome: Outcome, report: MetricUpdates) -> None:
-        gained, useful = outcome.gained, outcome.useful_slots
-        reached = np.minimum(outcome.label_lens, gained + 1).clip(gained, useful)
-        lengths = np.array([outcome.verify_lens, reached, gained])
-        by_position = (lengths[..., None] > self._positions).sum(axis=1).tolist()
-        for name, counts in zip(("verified", "reached", "accepted"), by_position, strict=True):
-            report.update({f"dspark_position_{name}_total:{at}": count for at, count in enumerate(counts, 1) if count})
-        verified, accepted = sum(by_position[0]), sum(by_position[2])
-        report.update(
-            dspark_proposed_tokens_total=int(outcome.proposed.sum()),
-            dspark_budget_tokens_total=int(outcome.budgets.sum()),
-            dspark_verified_tokens_total=verified,
-            dspark_accepted_tokens_total=accepted,
-            dspark_wasted_tokens_total=max(verified - accepted, 0),
-        )
-        if outcome.copies is not None:
-            report["dspark_copied_tokens_total"] = int(outcome.of_copies(outcome.verify_lens).sum())
-            report["dspark_copied_accepted_tokens_total"] = int(outcome.of_copies(gained).sum())
-        if self._controller and (drafted := outcome.drafted()):
-            some = slice(self._steps % (stride := -(-len(drafted.kinds) // _SCORED_ROUNDS)), None, stride)
-            confidences = self._controller.calibration.confidences(drafted.logits[some], drafted.kinds[some])
-            self._reliability.add(survival(confidences), drafted.verify_lens[some], drafted.accepted[some])
-
-    def _refresh(self, report: MetricUpdates) -> None:
+    def _refresh_gauges(self, report: MetricUpdates) -> None:
         self._ece, report["dspark_calibration_brier"], by_chance = self._reliability.scores()
         report["dspark_calibration_ece"] = self._ece
-        self._drifted = bool(self._ece - by_chance > (_RESTORED if self._drifted else _DRIFTED))
-        timed, self._unpriced = self._unpriced, []
-        report.update(self._speed_up.refresh(timed) if self._speed_up else {})
+        self._drifted = bool(self._ece - by_chance > (_RESTORED_ECE if self._drifted else _DRIFTED_ECE))
+        timed = list(self._unpriced)
+        self._unpriced.clear()
+        if not (self._controller and self._speed_up):
+            return
+        report.update(self._speed_up.refresh(timed, self.host_seconds))
         # A step in which every request has run past its end is timed too, and is not counted.
         samples = [sample for sample in timed if sample.timing is Timing.DECODE][: self._steps - self._timed_steps]
-        if not (self._controller and samples):
+        if not samples:
             return
         self._timed_steps += len(samples)
         seconds = [sample.seconds for sample in samples]
-        self._times += seconds
+        self._step_seconds += seconds
         report["dspark_timed_steps_total"], report["dspark_step_seconds_total"] = len(samples), sum(seconds)
-        report["dspark_step_p99_seconds"] = sorted(self._times)[int(0.99 * len(self._times))]
-        tokens, requests = np.array([(sample.tokens, sample.requests) for sample in samples]).T
+        report["dspark_step_p99_seconds"] = sorted(self._step_seconds)[int(0.99 * len(self._step_seconds))]
+        tokens, requests, lookups = np.array([(each.tokens, each.requests, each.lookups) for each in samples]).T
         if (sizes := self._graphs.graph_tokens(tokens, requests)).any():
             report["dspark_graph_steps_total"] = int(np.count_nonzero(sizes))
             report["dspark_graph_padding_tokens_total"] = int((sizes - tokens)[sizes > 0].sum())
         if self._controller.prices_steps:
             cost = self._controller.cost
-            predicted = self._controller.pace * Samples.of(samples, cost).predicted_by(cost)
+            predicted = (
+                self._controller.pace * Samples.of(samples, cost).predicted_by(cost) + lookups * cost.lookup_seconds
+            )
             report["dspark_predicted_step_seconds_total"] = float(predicted.sum())
             report["dspark_step_error_seconds_total"] = float(np.abs(predicted - seconds).sum())
 

@@ -6,13 +6,13 @@ from collections import deque
 
 import numpy as np
 
-from dspark_plugin.runtime.monitoring._guard import GuardedController
 from dspark_plugin.runtime.monitoring._metrics import MetricUpdates
-from dspark_plugin.scheduler import Outcome, tuning
+from dspark_plugin.scheduler import Controller, Outcome
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Load, Samples, StepSample, Timing
 
 _MEMORY_SECONDS = 30.0  # of a busy engine
+_PLAIN_STEPS_KEPT = 16
 _STANDARD_ERRORS = 2  # for 95% confidence
 _UNTIMED_ERROR = 0.05
 """A share of the estimate, for what no clock here can see: how the engine's own path for speculation, and a batch with
@@ -26,29 +26,34 @@ class SpeedUp:
     plain steps include the plugin's own work, which plain decoding would not do, so that is taken out of their price.
     """
 
-    def __init__(self, guard: GuardedController) -> None:
-        self._guard = guard
-        self.observing_seconds = self._controller_seconds_before = 0.0
-        """The host's time in observing all steps so far."""
-        self._own_seconds: deque[float] = deque(maxlen=tuning.PLAIN_SAMPLES)  # of the last plain steps
-        self._steps: list[tuple[int, float, float, int]] = []  # a `Load`, and the tokens that came out
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._host_seconds_before = 0.0
+        self._own_seconds: deque[float] = deque(maxlen=_PLAIN_STEPS_KEPT)  # of the last plain steps
+        self._runs: list[tuple[int, float, float, int, int]] = []
+        """For each run of like steps: a `Load`, the tokens that came out, and the number of steps."""
         self._plain = self._busy = self._plain_error = 0.0
 
-    def count(self, outcome: Outcome) -> None:
-        if (rounds := len(outcome.ids)) and outcome.contexts is not None:
-            requests = rounds + outcome.overruns
-            context = int(outcome.contexts.sum()) * requests / rounds
-            sampled = 0 if outcome.kinds is None else outcome.kinds.tolist().count(Kind.SAMPLED) / rounds
-            self._steps.append((requests, context, sampled, outcome.delivered))
+    def count(self, outcome: Outcome, *, steps: int, requests: int) -> None:
+        """The rounds of so many steps, each of which ran so many requests."""
+        if outcome.contexts is not None:
+            context_tokens = int(outcome.contexts.sum()) * requests / len(outcome.ids)
+            sampled = outcome.each_kind.tolist().count(Kind.SAMPLED) / len(outcome.ids)
+            self._runs.append((requests, context_tokens, sampled, outcome.delivered, steps))
 
-    def refresh(self, timed: list[StepSample]) -> MetricUpdates:
-        """`timed` are the steps since the last call. With no plain step timed at this load, nothing is known."""
-        steps, self._steps, live = self._steps, [], self._guard.controller.live_cost
-        if not (steps and timed):
+    def refresh(self, timed: list[StepSample], host_seconds: float) -> MetricUpdates:
+        """`timed` are the steps since the last call, and `host_seconds` the planner's time in all steps so far.
+
+        With no plain step timed at this load, nothing is known.
+        """
+        runs, self._runs, live = self._runs, [], self._controller.live_cost
+        if not (runs and timed):
             return {}
-        self._note_own_work(timed, len(steps))
-        requests, contexts, sampled, tokens = np.array(steps).T
-        load = Load(requests.mean(), contexts.mean(), sampled.mean())
+        table = np.array(runs)
+        requests, contexts, sampled, tokens, steps = table.T
+        self._note_own_work(timed, (host_seconds - self._host_seconds_before) / steps.sum())
+        self._host_seconds_before = host_seconds
+        load = Load(*(steps @ table[:, :3] / steps.sum()).tolist())
         if live is None or live.times_known(load)[0] <= 1:
             self._plain = self._busy = self._plain_error = 0.0
             return {"dspark_estimated_speedup": math.nan, "dspark_estimated_speedup_error": math.nan}
@@ -74,9 +79,9 @@ class SpeedUp:
             "dspark_estimated_speedup_error": (self._plain_error + _UNTIMED_ERROR * self._plain) / self._busy,
         }
 
-    def _note_own_work(self, timed: list[StepSample], steps: int) -> None:
+    def _note_own_work(self, timed: list[StepSample], planner_seconds: float) -> None:
         """The host's work lengthens a step only while the device waits for it. With overlap, that may be never."""
-        so_far = self._guard.planning_seconds + self.observing_seconds
-        controller, self._controller_seconds_before = (so_far - self._controller_seconds_before) / steps, so_far
-        plain = (sample for sample in timed if sample.is_plain and sample.timing is Timing.DECODE)
-        self._own_seconds += (min(each.worker_seconds + controller, each.seconds_before_target) for each in plain)
+        plain = [
+            sample for sample in timed if not sample.drafted and sample.is_plain and sample.timing is Timing.DECODE
+        ]
+        self._own_seconds += [min(each.worker_seconds + planner_seconds, each.seconds_before_target) for each in plain]

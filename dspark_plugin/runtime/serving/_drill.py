@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dspark_plugin.scheduler import Controller, Plan, StepShape
+from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Plan, StepShape
+from dspark_plugin.scheduler.confidence import Calibration
 
 
 @dataclass(frozen=True)
@@ -58,22 +58,26 @@ def drills_chosen_in(path: Path) -> Callable[[], Drill]:
 
 
 class DrilledController(Controller):
-    def __init__(self, next_drill: Callable[[], Drill], **arguments: Any) -> None:
-        super().__init__(cost=None, **arguments)
+    def __init__(
+        self, next_drill: Callable[[], Drill], *, options: Options, calibration: Calibration, abilities: Abilities
+    ) -> None:
+        super().__init__(options=options, calibration=calibration, cost=None, abilities=abilities)
         self._next_drill = next_drill
 
     def plan(self, shape: StepShape) -> Plan:
-        drill = self._next_drill()
+        drill, allowed = self._next_drill(), self._allowed
         if drill == PLAIN:
-            return self._plan(shape, 0.0, Plan(budget=0, draft=not self._freedom.may_skip))
+            return self._finished(Plan(budget=0, draft=not allowed.may_skip_drafter), 0.0, shape)
         blocks = Plan(budget=0)
-        if drill.copy and self._copies:
-            reach = max(shape.reach * drill.wide, self._block_size)
-            blocks = Plan(budget=0, draft=drill.draft or not self._freedom.may_skip, copy=True, reach=reach)
-        if drill.rests and self._freedom.may_rest and blocks.draft:
+        if drill.copy and self._lookups:
+            slots = max(shape.max_lookup_slots * drill.wide, allowed.block_size)
+            draft = drill.draft or not allowed.may_skip_drafter
+            blocks = Plan(budget=0, draft=draft, lookups=allowed.lookups, lookup_slots=slots)
+        if drill.rests and blocks.draft and allowed.may_rest and allowed.ragged and allowed.may_skip_drafter:
             blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
-        shape = shape if self._drafts_ahead else shape.under(blocks)
-        share = drill.share and self._in_a_graph(shape, drill.share)
-        if drill.most_drafts is not None and self._freedom.ragged:
+        if self.abilities.drafting is not Drafting.AT_END:
+            shape = shape.with_blocks_of(blocks)
+        share = drill.share and self._with_graph(drill.share, shape)
+        if drill.most_drafts is not None and allowed.ragged:
             share = min(share, drill.most_drafts / max(shape.max_drafts, 1))
-        return self._plan(shape, share, blocks)
+        return self._finished(blocks, share, shape)

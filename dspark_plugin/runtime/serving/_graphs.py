@@ -8,6 +8,9 @@ from dspark_plugin.scheduler import Options
 
 COPY_GRAPH_TOKENS = 256
 """Graphs are added for copies in steps up to this size. Beyond it a GPU charges for every token that is verified."""
+_WIDE_GRAPHS = 6
+_FEW_REQUESTS = 1, 2, 4
+"""The whole copies of so many requests get graphs that fit them, since copies gain most at a light load."""
 
 Shape = tuple[int, int]
 """A decode graph: its requests, and the tokens of each, anchor included."""
@@ -39,6 +42,16 @@ def copy_shapes(copy_size: int, max_requests: int) -> list[Shape]:
         (requests, copy_size + 1)
         for requests in sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
     ]
+
+
+def wide_graph_sizes(token_sizes: Iterable[int], copy_size: int) -> list[int]:
+    """Of the sizes of an engine's ragged graphs, those to capture a second time, for requests as long as a copy.
+
+    Attention picks its kernels by a graph's longest request. So ordinary steps keep graphs of a block's width.
+    """
+    sizes = [size for size in sorted(token_sizes) if size > copy_size]
+    few_copies = (bisect_left(sizes, requests * (copy_size + 1)) for requests in _FEW_REQUESTS)
+    return sorted({*thinned(sizes, _WIDE_GRAPHS), *(sizes[place] for place in few_copies if place < len(sizes))})
 
 
 def wanted_widths(options: Options, block_size: int) -> list[int]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from dspark_plugin.runtime._environment import DRILL
-from dspark_plugin.runtime.monitoring import GuardedController, Scheduling, Watchers
+from dspark_plugin.runtime.monitoring import Scheduling
+from dspark_plugin.runtime.planning import Watchers
 from dspark_plugin.runtime.serving._cache import Key
 from dspark_plugin.runtime.serving._drill import DrilledController, drills_chosen_in
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import ProfileWriter, TraceWriter
-from dspark_plugin.scheduler import Controller, Drafting, Options
+from dspark_plugin.scheduler import Abilities, Controller, Options
 from dspark_plugin.scheduler.confidence import Calibration, Kind, load_calibration
 from dspark_plugin.scheduler.cost import CostModel, Graphs, LiveCost, Profile, StepSample, fit_cost_model, load_profile
 from dspark_plugin.support import InputError
@@ -69,6 +70,12 @@ class Settings:
         }
         self._refuse(self.typed & unmet, f"drafts in every step, because {reason}")
 
+    def require_plain_steps_unused(self, reason: str) -> None:
+        """For a launch whose plain steps are at fault. Unlike one that must draft, it cannot stand in for them."""
+        self.require_drafting_suffices(reason)
+        if self.options.policy == "plain":
+            raise InputError(f"'policy' cannot be honoured: {reason}. Choose another")
+
     @staticmethod
     def _refuse(names: Collection[str], limit: str) -> None:
         if names:
@@ -79,36 +86,23 @@ class Settings:
 def start_controller(
     settings: Settings,
     key: Key,
-    *,
-    ragged: bool,
-    drafting: Drafting,
+    abilities: Abilities,
     graphs: Graphs,
-    may_rest: bool = False,
-    lengths: Sequence[int] = (),
-    copy_size: int = 0,
     time_steps: Callable[[], Sequence[StepSample]] = tuple,
-) -> tuple[GuardedController, Scheduling]:
-    """The controller, and its part of the start-up line. `time_steps` is called if no profile fits."""
+) -> tuple[Controller, Watchers, Scheduling]:
+    """The controller, what writes its files, and its part of the start-up line. It times steps if no profile fits."""
     options = settings.options
     watchers: Watchers = {"trace": TraceWriter(options.trace, key.block_size)} if options.trace else {}
     calibrated = f", calibrated by {options.calibration}" if options.calibration else ""
-    given: dict[str, Any] = {
-        "options": options,
-        "calibration": settings.calibration,
-        "ragged": ragged,
-        "lengths": lengths,
-        "may_rest": may_rest,
-        "copy_size": copy_size,
-        "drafting": drafting,
-    }
+    given: dict[str, Any] = {"options": options, "calibration": settings.calibration, "abilities": abilities}
     if drill_file := os.environ.get(DRILL):  # nothing is learned from such steps
         line = f"Steps as `dspark doctor` chooses them, {_timed(time_steps(), graphs)[1]}"
         drilled = DrilledController(drills_chosen_in(Path(drill_file)), **given)
-        return GuardedController(drilled), Scheduling(options.policy, line)
+        return drilled, {}, Scheduling(options.policy, line)
     policy = f"Policy {options.policy}" + f" at {options.budget_fraction:g}" * (options.policy == "fixed")
     if options.policy in ("fixed", "plain") and not options.control:
         line = policy + calibrated * (options.policy == "fixed")
-        return GuardedController(Controller(cost=None, **given), watchers), Scheduling(options.policy, line)
+        return Controller(cost=None, **given), watchers, Scheduling(options.policy, line)
 
     profile, path = (settings.profile, options.profile) if settings.profile else (_cached(key), key.path)
     if misfit := profile and _misfit(profile, key):
@@ -125,9 +119,9 @@ def start_controller(
     if live:
         watchers["profile"] = ProfileWriter(key.path, lambda: _learned(controller, key))
         line += f"; learning into {key.path}"
-    line += f"; copies of up to {copy_size} tokens" * bool(options.copies and copy_size)
+    line += f"; copies of up to {abilities.max_lookup_slots} tokens" * bool(options.copies and abilities.copy_size)
     line += "; `dspark set` may steer it" * options.control
-    return GuardedController(controller, watchers), Scheduling(options.policy, line, key.path if live else None)
+    return controller, watchers, Scheduling(options.policy, line, key.path if live else None)
 
 
 def _cached(key: Key) -> Profile | None:

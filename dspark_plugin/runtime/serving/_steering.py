@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dspark_plugin.runtime.monitoring import GuardedController, option_gauges
+from dspark_plugin.runtime.monitoring import option_gauges
+from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.runtime.serving._writers import TraceWriter
 from dspark_plugin.scheduler import STEERABLE, Options
@@ -16,41 +17,35 @@ logger = logging.getLogger(__name__)
 
 Reply = dict[str, Any]
 """An `error`, or the `options` and the `gauges` that show them."""
-_OPT_OUT_KEY = "dspark"
-
-
-def declines_drafts(extra_arguments: Mapping[str, Any] | None) -> bool:
-    """An engine's schema may have turned false into a number or a word."""
-    return extra_arguments is not None and str(extra_arguments.get(_OPT_OUT_KEY)).lower() in ("false", "0", "0.0")
 
 
 class Steering:
     """It runs between two steps, where the controller lives."""
 
-    def __init__(
-        self, guard: GuardedController, block_size: int, *, lockstep: bool, can_cap: bool, plain_failed: bool = False
-    ) -> None:
-        self._plain_failed = plain_failed
-        self._guard, self._block_size, self._lockstep, self._can_cap = guard, block_size, lockstep, can_cap
-        self._launched = guard.options
+    def __init__(self, planner: Planner, *, can_cap: bool, plain_failed: bool = False) -> None:
+        assert planner.controller is not None
+        self._planner, self._controller = planner, planner.controller
+        self._can_cap, self._plain_failed = can_cap, plain_failed
+        self._block_size = planner.abilities.block_size
+        self._launched = self._controller.options
 
     def __call__(self, changes: Mapping[str, Any], apply: bool) -> Reply:
         """Without `apply` it only checks, so that every rank can agree before any changes."""
-        before = self._guard.options
+        before = self._controller.options
         try:
             options = self._checked(before, changes)
         except InputError as error:
             return {"error": str(error)}
         if apply and changes:
-            if not self._guard.steer(options):
+            if not self._planner.steer(options):
                 return {"error": "the controller failed to take the change. See the server's log"}
             if options.trace != before.trace:
-                self._guard.watchers.pop("trace", None)  # its thread still writes what it holds
+                self._planner.watchers.pop("trace", None)  # its thread still writes what it holds
                 if options.trace:
-                    self._guard.watchers["trace"] = TraceWriter(options.trace, self._block_size)
+                    self._planner.watchers["trace"] = TraceWriter(options.trace, self._block_size)
             said = ", ".join(f"{name} is {options.model_dump(mode='json')[name]!r}" for name in changes)
             logger.warning("DSpark was steered: %s.", said)
-        now = self._guard.options
+        now = self._controller.options
         return {"options": now.model_dump(mode="json", include={*STEERABLE}), "gauges": option_gauges(now)}
 
     def _checked(self, present: Options, changes: Mapping[str, Any]) -> Options:
@@ -59,10 +54,10 @@ class Steering:
             raise InputError("in this engine, policy 'cap-accept' needs a restart. Choose auto, fixed or plain")
         if options.policy == "plain" and self._plain_failed:
             raise InputError("plain steps failed the check at start. To decode plainly, restart with no speculation")
-        if "copy" in changes and options.copy and self._guard.controller.sources.copies is None:
+        if "copy" in changes and options.copy and not self._controller.abilities.copy_size:
             raise InputError("this launch cannot copy, so 'copy' cannot be true. Leave it out")
-        if options.max_p99_step_ms and self._lockstep:
-            raise InputError("data-parallel ranks that step together cannot honour 'max_p99_step_ms'. Leave it out")
+        if options.max_p99_step_ms and not self._controller.abilities.may_skip_drafter:
+            raise InputError("this launch drafts in every step, so it cannot honour 'max_p99_step_ms'. Leave it out")
         if "trace" in changes and options.trace:
             open_trace(path := self._allowed(options.trace), self._block_size)
             options = options.model_copy(update={"trace": path})

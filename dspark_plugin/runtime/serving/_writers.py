@@ -14,7 +14,7 @@ import numpy as np
 
 from dspark_plugin.runtime.serving import _recording
 from dspark_plugin.scheduler import Outcome
-from dspark_plugin.scheduler.confidence import COPY_SIZE, CopyLabel, copy_line, plain_line
+from dspark_plugin.scheduler.confidence import COPY, COPY_SIZE, CopyLabel, copy_line, plain_line
 from dspark_plugin.scheduler.cost import Profile, save_profile
 from dspark_plugin.support import remove_stale_parts
 
@@ -114,29 +114,31 @@ class TraceWriter(_BackgroundWriter):
 
 
 def _lines(step: int, outcome: Outcome) -> str:
+    """Of the lookups, a trace holds only the copy."""
     contexts, drafted, plain, lines = outcome.contexts, outcome.has_drafts, outcome.proposed == 0, ""
-    each = [None] * len(plain) if contexts is None else contexts.tolist()
+    each_context = [None] * len(plain) if contexts is None else contexts.tolist()
     copies: list[CopyLabel | None] = [None] * len(plain)
-    if outcome.copies is not None:
-        labels = zip(*(column.tolist() for column in (outcome.copies.matched, *outcome.copy_labels())), strict=True)
-        copies = [label if looked else None for label, looked in zip(labels, outcome.copies.looked, strict=True)]
-        if (lengths := outcome.copies.lengths) is not None:
-            for row in np.flatnonzero(lengths < COPY_SIZE):
-                copies[row] = (label := copies[row]) and (*label, int(lengths[row]))
+    if (proposals := outcome.lookups.get(COPY)) is not None:
+        columns = proposals.matched, *outcome.lookup_labels(COPY), proposals.lengths
+        for row in np.flatnonzero(proposals.searched):
+            matched, known, right, length = (int(column[row]) for column in columns)
+            copies[row] = (matched, known, right, length) if matched and length < COPY_SIZE else (matched, known, right)
     useful: list[int | None] = [None] * len(plain)
     if (slots := outcome.useful_slots) is not None:  # it is written only where a block could reach the answer's end
         for row in np.flatnonzero(slots < np.maximum(outcome.proposed, COPY_SIZE)):
             useful[row] = int(slots[row])
-    if rounds := outcome.drafted():
+    if rounds := outcome.drafter_rounds():
         lines = rounds.lines(
-            step, list(compress(each, drafted)), list(compress(copies, drafted)), list(compress(useful, drafted))
+            step,
+            list(compress(each_context, drafted)),
+            list(compress(copies, drafted)),
+            list(compress(useful, drafted)),
         )
     # A step that verifies copies has a line even for a request with none, or the trace would flatter them.
-    if outcome.copies is not None and not plain.all():
-        for row in np.flatnonzero(~drafted & outcome.copies.looked):
-            kind = 0 if outcome.kinds is None else outcome.kinds[row]
-            lines += copy_line(step, each[row], kind, copies[row] or (0, 0, 0), useful[row])
-        plain &= ~outcome.copies.looked
+    if proposals is not None and not plain.all():
+        for row in np.flatnonzero(~drafted & proposals.searched):
+            lines += copy_line(step, each_context[row], outcome.each_kind[row], copies[row] or (0, 0, 0), useful[row])
+        plain &= ~proposals.searched
     if plain.any():
         lines += plain_line(step, int(plain.sum()), None if contexts is None else round(contexts[plain].mean()))
     return lines

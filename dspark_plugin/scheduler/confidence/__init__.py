@@ -1,8 +1,8 @@
 """Calibration of the confidence head."""
 
 from ._calibration import COPY_SIZE, Calibration, load_calibration, read_calibration, save_calibration
-from ._copies import copy_logits, prefers_copy
 from ._live import LiveCalibration
+from ._lookups import COPY, DRAFTER, choose_sources, lookup_logits
 from ._trace import (
     CopyLabel,
     Kind,

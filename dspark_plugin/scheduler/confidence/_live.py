@@ -20,8 +20,8 @@ class LiveCalibration:
         self.table = np.tile([start.scale, start.bias], (len(Kind), 1, 1))
         """[kinds, 2, block_size]: the scales, then the biases. It is replaced, never changed in place."""
         self._slots = np.arange(len(start.scale))
-        # What the labels so far have told of a log-scale and a bias, as a matrix of precision.
-        self._told = np.zeros((2, 2, len(Kind), len(self._slots)))
+        # How well the labels so far fix each log-scale and bias: a 2 × 2 matrix for each kind and position.
+        self._precision = np.zeros((2, 2, len(Kind), len(self._slots)))
         self._changes = [(ChangeTest(upwards=True), ChangeTest(upwards=False)) for _ in Kind]
         self._waiting: list[Trace] = []
         self._steps_since_change = self._steps_waiting = 0
@@ -44,22 +44,21 @@ class LiveCalibration:
         return np.fmax((1 + np.tanh((logits * rows[..., 0, :] + biases) / 2)) / 2, 0.0)
 
     def learn(self, rounds: Trace, confidences: Floats, steps: int = 1) -> None:
-        """The rounds of so many steps. Labels wait to be fitted together, for longer the further back a change lies."""
-        firsts = defaultdict(list)
+        """Take in the rounds of so many steps. Labels are fitted together, less often as the last change recedes."""
+        first_slots = defaultdict(list)
         columns = rounds.kinds, rounds.verify_lens, rounds.accepted, confidences[:, 0]
-        for kind, verified, accepted, chance in zip(
-            *(column[: tuning.ROUNDS_PER_STEP].tolist() for column in columns), strict=True
-        ):
+        tested = [column[: tuning.CHANGE_TEST_ROUNDS].tolist() for column in columns]
+        for kind, verified, accepted, chance in zip(*tested, strict=True):
             if verified and chance:
-                firsts[kind].append((accepted > 0, chance))
-        for kind, own in firsts.items():
+                first_slots[kind].append((accepted > 0, chance))
+        for kind, own in first_slots.items():
             labels, chances = zip(*own, strict=True)
             if sum(test.add(sum(labels), chances) for test in self._changes[kind]):
-                self._told[:, :, kind] = self._steps_since_change = self._steps_waiting = 0
+                self._precision[:, :, kind] = self._steps_since_change = self._steps_waiting = 0
                 self._waiting.clear()
         self._waiting.append(rounds)
         self._steps_waiting += steps
-        self._steps_since_change = min(self._steps_since_change + steps, tuning.LABEL_MEMORY)
+        self._steps_since_change = min(self._steps_since_change + steps, tuning.MAX_STEPS_BETWEEN_FITS**2)
         if self._steps_waiting**2 >= self._steps_since_change:
             self._fit(Trace.join(self._waiting))
             self._waiting, self._steps_waiting = [], 0
@@ -70,21 +69,24 @@ class LiveCalibration:
         rows, slots = (labelled & ~np.isnan(rounds.logits)).nonzero()
         kinds, labels = rounds.kinds[rows], slots < rounds.accepted[rows]
         chances = self.confidences(rounds.logits, rounds.kinds)[rows, slots]
-        limit, cells, (scale, bias) = tuning.LOGIT_LIMIT, kinds * len(self._slots) + slots, self.table.swapaxes(0, 1)
-        scaled = np.minimum(np.maximum(rounds.logits[rows, slots], -limit), limit) * scale.take(cells)
+        cells = kinds * len(self._slots) + slots
+        scale, bias = self.table.swapaxes(0, 1)
+        scaled = rounds.logits[rows, slots].clip(-tuning.LOGIT_LIMIT, tuning.LOGIT_LIMIT) * scale.take(cells)
         errors, spread = labels - chances, chances * (1 - chances)
         terms = None, errors * scaled, errors, spread * scaled**2, spread * scaled, spread
         sums = np.reshape([np.bincount(cells, term, scale.size) for term in terms], (-1, *scale.shape))
         counts, scale_slope, bias_slope, of_scale, across, of_bias = sums
-        self._told = self._told * np.exp(-counts / tuning.LABEL_MEMORY) + [[of_scale, across], [across, of_bias]]
+        self._precision = self._precision * np.exp(-counts / tuning.LABEL_MEMORY) + [
+            [of_scale, across],
+            [across, of_bias],
+        ]
 
-        (of_scale, across), (_, of_bias) = self._told
+        (of_scale, across), (_, of_bias) = self._precision
         of_scale, of_bias = of_scale + tuning.SCALE_PRIOR_LABELS, of_bias + tuning.BIAS_PRIOR_LABELS
         scale_step = (of_bias * scale_slope - across * bias_slope) / (of_scale * of_bias - across**2)
         bias_step = (bias_slope - across * scale_step) / of_bias
         # Newton's step overshoots where a head is sure and wrong, so none may go further than one.
         size = np.maximum(np.maximum(np.abs(scale_step), np.abs(bias_step)), 1)
-        scale = np.minimum(
-            np.maximum(scale * np.exp(scale_step / size), np.minimum(scale, 1 / limit)), np.maximum(scale, limit)
-        )
+        lowest, highest = np.minimum(scale, 1 / tuning.SCALE_LIMIT), np.maximum(scale, tuning.SCALE_LIMIT)
+        scale = np.minimum(np.maximum(scale * np.exp(scale_step / size), lowest), highest)
         self.table = np.stack([scale, bias + bias_step / size], axis=1)

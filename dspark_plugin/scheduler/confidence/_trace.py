@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from dspark_plugin.scheduler.confidence._calibration import COPY_SIZE
-from dspark_plugin.scheduler.confidence._copies import copy_logits
+from dspark_plugin.scheduler.confidence._lookups import lookup_logits
 from dspark_plugin.support import InputError, parse_object, read_lines, validate, without_header
 
 _FORMAT, _VERSION = "dspark-trace", 2
@@ -234,7 +234,7 @@ def _logits_of_copies(matched: NDArray[np.integer]) -> NDArray[np.float64]:
     logits = np.empty((len(matched), COPY_SIZE))
     for start in range(0, len(matched), _COPIES_AT_ONCE):
         part = slice(start, start + _COPIES_AT_ONCE)
-        logits[part] = copy_logits(matched[part], COPY_SIZE)
+        logits[part] = lookup_logits(matched[part], COPY_SIZE)
     return logits
 
 

@@ -39,7 +39,10 @@ class StepSample:
     seconds_before_target: float = 0.0
     """Of a plain step's `seconds`, those before the target's pass began. Only there can the host hold the device up."""
     worker_seconds: float = 0.0
-    """The host's time in the plugin's work on drafts, during those `seconds`."""
+    """The host's time in the plugin's work on drafts during those `seconds`, lookups apart."""
+    lookups: int = 0
+    lookup_seconds: float = 0.0
+    """The number of lookups that ran during those `seconds`, and the host's time in them."""
 
     @property
     def is_plain(self) -> bool:
@@ -109,9 +112,9 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
     # Trimming is free until the samples insist, since its price is easily mistaken for a flat curve.
     doubt = np.eye(width)[span["ragged"]] / np.median(seconds)
     # Where all samples lie past the graphs' end, a cliff could stand in for the fixed costs.
-    cliffs = np.eye(width)[span["eager"].start :] * tuning.GUESS_SAMPLES / np.median(seconds)
+    cliffs = np.eye(width)[span["eager"].start :] * tuning.TIE_BREAK_WEIGHT / np.median(seconds)
     # So could sampling for the curves, where all requests sample.
-    sampling = np.eye(width)[span["sampling"].start : span["draft_sampling"].stop] * tuning.GUESS_SAMPLES
+    sampling = np.eye(width)[span["sampling"].start : span["draft_sampling"].stop] * tuning.TIE_BREAK_WEIGHT
     sampling *= np.median(requests / seconds)
     system = np.vstack(
         [

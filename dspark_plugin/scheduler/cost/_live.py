@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -44,29 +45,30 @@ class LiveCost:
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
         self._plain = np.zeros(tuning.MAX_CELLS, bool)
         self._news = self._slowness = self._noise = 0.0
+        self._lookup_seconds, self._lookup_samples = self.model.lookup_seconds, 0
         self._asked: tuple[int, Load] | None = None
+        self._last_size: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (0, 0)
+        """The tokens and requests of the last sample, and what `as_run` made of them."""
 
     def add(self, sample: StepSample) -> None:
         if sample.timing is not Timing.DECODE or not 0 < sample.seconds < math.inf:
             return
         self.steps += 1
-        tokens, eager = map(int, self.model.as_run(sample.tokens, sample.requests))
-        seconds = sample.seconds / self.pace
-        size, width = (
-            round(tuning.CELLS_PER_OCTAVE * math.log2(n)) for n in (sample.requests, tokens / sample.requests)
-        )
-        context = (sample.context_tokens // sample.requests).bit_length()
-        cliffs = eager, self.model.drafts_eagerly(sample.drafted * sample.requests)
-        drafted = math.ceil(sample.drafted * tuning.CELLS_PER_OCTAVE), sample.drafted < 1
-        kind = sample.trimmed, sample.is_plain, round(2 * sample.sampled)
-        cell = self._cell((size, width, context, *kind, *drafted, *cliffs))
-        self._plain[cell] = sample.is_plain
+        if sample.lookups:
+            self._time_lookups(sample)
+        seconds = (sample.seconds - min(sample.lookup_seconds, sample.seconds / 2)) / self.pace
+        if (size := (sample.tokens, sample.requests)) != self._last_size[0]:
+            padded, is_eager = self.model.as_run(*size)
+            self._last_size = size, (int(padded), int(is_eager))
+        tokens, eager = self._last_size[1]
+        width = round(tuning.CELLS_PER_OCTAVE * math.log2(tokens / sample.requests))
+        cell = self._cell(sample, width, eager)
         *means, _, count, seen_at = self._table[cell].tolist()
         count, mean = count / (1 + (self.steps - seen_at) / tuning.COST_MEMORY_STEPS), means[-1]
         # An outlier is slow, never fast. So a far faster second sample shows that the first was one.
         if count <= 1 and seconds * tuning.OUTLIER < mean:
             count = 0
-        if count > tuning.PACE_MEMORY_STEPS:
+        if count > tuning.SETTLED_CELL_SAMPLES:
             self._follow_pace(math.log(min(max(seconds / mean, 1 / 2), 2)))
         if count:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
@@ -80,15 +82,23 @@ class LiveCost:
         if self._news * (self.steps - self._fitted_at) >= math.sqrt(min(self.steps, tuning.COST_MEMORY_STEPS)):
             self._refit()
 
-    def _follow_pace(self, error: float) -> None:
-        """A busy neighbour slows every shape, and must not be blamed on the one that happens to run.
+    def _time_lookups(self, sample: StepSample) -> None:
+        """A lookup is timed by itself, because it takes far less than the noise in the time of a step."""
+        seconds = sample.lookup_seconds / sample.lookups
+        if self._lookup_samples:
+            seconds = min(seconds, self._lookup_seconds * tuning.OUTLIER)
+        self._lookup_samples = min(self._lookup_samples + 1, tuning.LOOKUP_MEMORY_SAMPLES)
+        self._lookup_seconds += (seconds - self._lookup_seconds) / self._lookup_samples
 
-        But a pace counts only as far as it stands out from the noise. A young cell would keep its error for good.
+    def _follow_pace(self, error: float) -> None:
+        """Follow a slowdown of all shapes alike, as from a busy neighbour, so that it is not blamed on one shape.
+
+        The pace counts only as far as it stands out from the noise, since a young cell would keep its error for good.
         """
         self._slowness += (math.log(self.pace) + error - self._slowness) / tuning.PACE_MEMORY_STEPS
         if abs(error) < math.log(tuning.OUTLIER):
-            self._noise += (error**2 - self._noise) / tuning.CELL_MEMORY_SAMPLES
-        by_chance = tuning.SURE * self._noise / tuning.PACE_MEMORY_STEPS
+            self._noise += (error**2 - self._noise) / tuning.NOISE_MEMORY_SAMPLES
+        by_chance = tuning.PACE_SIGNIFICANCE * self._noise / tuning.PACE_MEMORY_STEPS
         self.pace = math.exp(self._slowness * self._slowness**2 / (self._slowness**2 + by_chance or 1))
 
     def doubts(self, load: Load, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool) -> Floats:
@@ -125,13 +135,27 @@ class LiveCost:
             self._asked, self._answer = asked, (seen, weights * near)
         return self._answer
 
-    def _cell(self, key: tuple[int, ...]) -> int:
+    def _cell(self, sample: StepSample, width: int, eager: int) -> int:
+        """The row of the table for steps like this one. A full table gives up the cell with the least evidence."""
+        is_plain = sample.is_plain
+        key = (
+            round(tuning.CELLS_PER_OCTAVE * math.log2(sample.requests)),
+            width,
+            (sample.context_tokens // sample.requests).bit_length(),
+            sample.trimmed,
+            is_plain,
+            round(2 * sample.sampled),
+            math.ceil(sample.drafted * tuning.DRAFTED_SHARE_CELLS),
+            sample.drafted < 1,
+            eager,
+            self.model.drafts_eagerly(sample.drafted * sample.requests),
+        )
         if key not in self._cells:
             cell = len(self._cells)
             if cell == tuning.MAX_CELLS:
                 cell = int(self._seen()[1].argmin())
                 self._cells = {other: at for other, at in self._cells.items() if at != cell}
-            self._cells[key], self._table[cell] = cell, 0
+            self._cells[key], self._table[cell], self._plain[cell] = cell, 0, is_plain
         return self._cells[key]
 
     def _seen(self) -> tuple[Samples, Floats]:
@@ -143,7 +167,7 @@ class LiveCost:
         seen, weights = self._seen()
         if self._profile:
             errors = np.log(seen.seconds / seen.predicted_by(self._profile))[self._table[: len(weights), _COUNT] > 1]
-            if len(errors) and errors.std() > math.log(tuning.OUTLIER):
+            if len(errors) and errors.std() > math.log(tuning.PROFILE_MISFIT):
                 logger.warning("Live step times contradict the cost profile that the server started from; dropping it.")
                 self._profile = None
         prior = self._profile or guessed_cost()
@@ -154,7 +178,8 @@ class LiveCost:
         assumed[-1] = math.exp(level) * Samples(*assumed).predicted_by(prior)
         trust = np.full(assumed.shape[1], 1 / len(sampled) if self._profile else tuning.GUESS_SAMPLES)
         samples = Samples(*np.hstack([self._table[: len(weights), :_WIDTH].T, assumed]))
-        self.model = fit_weighted(samples, np.concatenate([weights, trust]), self.model)
+        fitted = fit_weighted(samples, np.concatenate([weights, trust]), self.model)
+        self.model = replace(fitted, lookup_seconds=self._lookup_seconds)
 
     def _grid(self, most_requests: float, shares_sampled: tuple[float, ...]) -> Floats:
         """The columns of `Samples`, untimed, for shapes that span what a server may meet."""

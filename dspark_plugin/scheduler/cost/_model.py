@@ -50,6 +50,8 @@ class CostModel(Graphs):
               + sampling · tokens of requests that sample
               + draft(requests that draft) + draft_kv · their context + draft_eager + draft_sampling · those that sample
 
+    Each lookup that runs adds `lookup_seconds` to that.
+
     A request and a token are priced apart, because one more draft token of a request that is already in
     the batch reads no more KV cache. It does attend to that context, and makes a pair with each token of it.
     """
@@ -69,6 +71,8 @@ class CostModel(Graphs):
     sampling_seconds_per_token: float = 0.0
     draft_sampling_seconds_per_request: float = 0.0
     """What sampling adds to greedy decoding: the filters and the draw, over the whole vocabulary."""
+    lookup_seconds: float = 0.0
+    """What one lookup, such as the search for copies, adds to a step."""
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type is float):

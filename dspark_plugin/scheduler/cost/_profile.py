@@ -16,7 +16,7 @@ from dspark_plugin.support import InputError, read_object, validate, without_hea
 
 logger = logging.getLogger(__name__)
 
-_FORMAT, _VERSION = "dspark-profile", 2
+_FORMAT, _VERSION = "dspark-profile", 3
 _TABLE_REQUESTS, _TABLE_BLOCK_SIZE = 512, 7
 
 Numbers = Annotated[list[FiniteFloat], Field(min_length=1, fail_fast=True)]
@@ -55,6 +55,7 @@ class Profile(BaseModel):
     draft_eager_seconds: float = 0.0
     sampling_seconds_per_token: float = 0.0
     draft_sampling_seconds_per_request: float = 0.0
+    lookup_seconds: float = 0.0
     buckets: Sizes = ()
     bucket_requests: PositiveInt | None = None
     widths: dict[PositiveInt, Sizes] = {}

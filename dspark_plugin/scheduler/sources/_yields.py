@@ -1,4 +1,4 @@
-"""Yield: what each request's drafts from one source will be worth, judged from rounds that are already verified."""
+"""What each request's drafts from one source will be weight, judged from rounds that are already verified."""
 
 from collections.abc import Hashable, Sequence
 from itertools import repeat
@@ -13,7 +13,7 @@ from dspark_plugin.scheduler.confidence import Trace
 # The first rows are priors, which stand in for a request that has no row of its own: that of all traffic, and then one
 # for each length of context, by its octave.
 _TRAFFIC = 0
-_PRIORS = np.iinfo(np.int32).bits
+_PRIORS = 32
 _KEPT = 1 - 1 / tuning.TRAFFIC_MEMORY_ROUNDS
 
 Indices = NDArray[np.intp]
@@ -33,17 +33,18 @@ class Yields:
         self._weights, self._prior_rounds = np.zeros((2, _PRIORS, states))
         self._shifts, self._precisions = np.zeros((2, _PRIORS))
         self._seen_at = np.zeros(_PRIORS)
-        self._step, self._new = 0, list[int]()
-        # The sums of a regression: of each block's gain on its request's mean so far, both less that of all traffic.
-        self._lasted = self._differed = 1.0
+        self.step = 0
+        """The number of steps so far. Its owner counts them."""
+        self._new: list[int] = []
+        """Between `shifted` and `add`: for each request that has just got its row, one of its rounds."""
+        # Each block's gain is regressed on its request's mean so far, both less the mean of all traffic. The slope is
+        # the share of a difference between requests that lasts.
+        self._covariance = self._variance = 1.0
 
     def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], states: Indices | int = 0) -> Floats:
-        """Each request's mean block.
-
-        Requests are told apart only as far as their differences have lasted. The rest of those is luck.
-        """
+        """Each request's mean block, moved towards the batch's mean by the share of a difference that is only luck."""
         means = self._means[self._rows_of(ids, contexts), states]
-        if len(means) > 1 and (lasting := max(self._lasted, 0) / self._differed) < 1:
+        if len(means) > 1 and (lasting := max(self._covariance, 0) / self._variance) < 1:
             means += (1 - lasting) * (means.sum(axis=0) / len(means) - means)
         return means
 
@@ -54,9 +55,6 @@ class Yields:
 
     def shifts(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
         return self._shifts[self._rows_of(ids, contexts)]
-
-    def count_step(self) -> None:
-        self._step += 1
 
     def shifted(
         self, ids: Sequence[Hashable], contexts: Sequence[int], confidences: Floats, labels: Trace | None
@@ -79,36 +77,37 @@ class Yields:
         contexts: Sequence[int],
         blocks: Floats,
         states: Indices | int = 0,
-        worth: Floats | float = 1.0,
+        weight: Floats | float = 1.0,
     ) -> None:
-        """Each block counts for `worth` rounds of its request.
+        """Each block counts for `weight` rounds of its request.
 
-        To the traffic it also stands for the rounds since the last. Or requests that rest would hardly count there,
-        and every new one would be expected to be like those that draft well.
+        In the traffic's means it also stands for the rounds that its request skipped. Otherwise resting requests would
+        hardly count there, and every new request would be expected to be like those that draft well.
         """
         rows, octaves = self._rows_of(ids, contexts), _octaves(contexts)
         states, shifts = states + 0 * rows, self._shifts[rows]
-        own = self._in_state[states] * np.reshape(worth, (-1, 1))
-        unseen = (self._step - self._seen_at[rows]) / np.bincount(rows)[rows]
-        stands_for = own * unseen.clip(1, tuning.REQUEST_MEMORY_STEPS)[:, None]
+        own = self._in_state[states] * np.reshape(weight, (-1, 1))
+        unseen = (self.step - self._seen_at[rows]) / np.bincount(rows)[rows]
+        stands_for = own * unseen.clip(1, tuning.MAX_ROUNDS_STOOD_FOR)[:, None]
         self._learn_lasting(self._means[rows, states], blocks)
         self._learn_prior(_TRAFFIC, stands_for, blocks, shifts)
         for octave in {*octaves.tolist()}:
             self._learn_prior(octave, stands_for * (octaves == octave)[:, None], blocks, shifts)
         if self._new:
             self._means[rows[self._new]] = self._means[octaves[self._new]]
-        self._weights[rows], self._seen_at[rows] = self._recent(rows), self._step
+        self._weights[rows], self._seen_at[rows] = self._recent(rows), self.step
         _add_rows(self._weights, rows, own)
-        moves = (worth / self._weights[rows, states])[:, None] * (blocks - self._means[rows, states])
+        moves = (weight / self._weights[rows, states])[:, None] * (blocks - self._means[rows, states])
         _add_rows(self._means, rows * len(self._in_state) + states, moves)
 
     def _learn_lasting(self, means: Floats, blocks: Floats) -> None:
         gains, rounds = self._means[_TRAFFIC, :, : self._slots].sum(axis=1), self._prior_rounds[_TRAFFIC]
         usual = gains @ rounds / total if (total := rounds.sum()) else gains[0]
-        before, now = (each[:, : self._slots].sum(axis=1) - usual for each in (means, blocks))
+        before = means[:, : self._slots].sum(axis=1) - usual
+        now = blocks[:, : self._slots].sum(axis=1) - usual
         kept = _KEPT ** len(blocks)
-        self._lasted = kept * self._lasted + (1 - kept) + float(before @ now)
-        self._differed = kept * self._differed + (1 - kept) + float(before @ before)
+        self._covariance = kept * self._covariance + (1 - kept) + float(before @ now)
+        self._variance = kept * self._variance + (1 - kept) + float(before @ before)
 
     def _learn_prior(self, row: int, weights: Floats, blocks: Floats, shifts: Floats) -> None:
         """`weights` are [blocks, states]."""
@@ -125,12 +124,14 @@ class Yields:
         A slot has a label only if it was verified and all before it were accepted.
         """
         kept, prior = self._faded(rows), tuning.PRIOR_SHIFT_LABELS
-        told = kept * self._precisions[rows]
-        shifts = self._shifts[rows] * (told + kept * prior) / (told + prior)
+        precision = kept * self._precisions[rows]
+        shifts = self._shifts[rows] * (precision + kept * prior) / (precision + prior)
         labelled = np.arange(confidences.shape[1]) < np.minimum(labels.verify_lens, labels.accepted + 1)[:, None]
         chances = _shifted(confidences, shifts) * labelled
-        self._precisions[rows] = told = told + np.bincount(rows, (chances * (1 - chances)).sum(axis=1))[rows]
-        return shifts + (np.bincount(rows, labels.accepted - chances.sum(axis=1))[rows] / (told + prior)).clip(-1, 1)
+        self._precisions[rows] = precision = precision + np.bincount(rows, (chances * (1 - chances)).sum(axis=1))[rows]
+        return shifts + (np.bincount(rows, labels.accepted - chances.sum(axis=1))[rows] / (precision + prior)).clip(
+            -1, 1
+        )
 
     def _rows_of(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Indices:
         rows = np.fromiter(map(self._rows.get, ids, repeat(_TRAFFIC)), np.intp, len(ids))
@@ -141,15 +142,15 @@ class Yields:
         return rows
 
     def _faded(self, rows: Indices) -> Floats:
-        return np.exp((self._seen_at[rows] - self._step) / tuning.REQUEST_MEMORY_STEPS)
+        return np.exp((self._seen_at[rows] - self.step) / tuning.REQUEST_MEMORY_STEPS)
 
     def _recent(self, rows: Indices) -> Floats:
         return self._weights[rows] * self._faded(rows)[:, None]
 
     def _admit(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> None:
-        """No one says when a request has ended. So a full table drops those whose rounds no longer count."""
+        """Give new requests rows. A full table first drops those whose rounds have faded, which have mostly ended."""
         if _PRIORS + len(self._rows) + len(ids) > len(self._means):
-            stale = self._recent(np.arange(len(self._means))).max(axis=1) < 1 / tuning.REQUEST_MEMORY_STEPS
+            stale = self._recent(np.arange(len(self._means))).max(axis=1) < tuning.FORGOTTEN_BELOW_ROUNDS
             kept = {request: row for request, row in self._rows.items() if not stale[row]}
             order = [*range(_PRIORS), *kept.values(), *repeat(_TRAFFIC, len(kept) + 2 * len(ids))]
             self._means, self._weights, self._seen_at = self._means[order], self._weights[order], self._seen_at[order]
@@ -157,7 +158,7 @@ class Yields:
             self._rows = {request: row for row, request in enumerate(kept, _PRIORS)}
         rows, priors = _PRIORS + len(self._rows) + np.arange(len(ids)), self._rows_of(ids, contexts)
         self._means[rows], self._shifts[rows] = self._means[priors], self._shifts[priors]
-        self._weights[rows], self._seen_at[rows], self._precisions[rows] = tuning.PRIOR_ROUNDS, self._step, 0
+        self._weights[rows], self._seen_at[rows], self._precisions[rows] = tuning.PRIOR_ROUNDS, self.step, 0
         self._rows.update(zip(ids, rows.tolist(), strict=True))
 
 

@@ -7,16 +7,20 @@ tokens. Those steps also compile the kernels and open the communicators that ser
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
-from dspark_plugin.runtime.checking._comparison import (
+from dspark_plugin.runtime.device import RankFailure
+from dspark_plugin.runtime.monitoring import StartCheck
+from dspark_plugin.runtime.planning import Planner
+from dspark_plugin.runtime.serving import WHOLE, Drill, DrilledController
+from dspark_plugin.runtime.starting._comparison import (
     Played,
     Reference,
     Round,
@@ -24,14 +28,11 @@ from dspark_plugin.runtime.checking._comparison import (
     require_agreement,
     rounding_error,
 )
-from dspark_plugin.runtime.checking._kinds import COPIES, PLAIN, SEEDED, TRIMMED, WIDE, Abilities, StepKind
-from dspark_plugin.runtime.device import RankFailure
-from dspark_plugin.runtime.monitoring import GuardedController, StartCheck
-from dspark_plugin.runtime.serving import WHOLE, Drill, DrilledController, Settings
-from dspark_plugin.scheduler import Options
+from dspark_plugin.runtime.starting._kinds import SEEDED, TRIMMED, WIDE, StepKind, kinds_of, without
+from dspark_plugin.scheduler import Abilities, Options
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost import Graphs
-from dspark_plugin.support import EngineError, InputError
+from dspark_plugin.support import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Stage(Protocol):
         """The most requests of these lengths that all ranks can take in one batch."""
 
     def prefill(
-        self, requests: Sequence[MadeUpRequest], guard: GuardedController, abilities: Abilities, all_tokens: int
+        self, requests: Sequence[MadeUpRequest], planner: Planner, all_tokens: int
     ) -> AbstractContextManager[MadeUpBatch]:
         """Afterwards nothing is left of the requests."""
 
@@ -95,7 +96,7 @@ class Stage(Protocol):
 
 
 def check_steps(stage: Stage, abilities: Abilities, options: Options) -> StartCheck:
-    """Every rank must call this, and all get the same result. `abilities.without` its `turned_off` are then left."""
+    """Every rank must call this, and all get the same result."""
     started, check = time.monotonic(), _Check(stage, abilities, options)
     try:
         check.take_reference()
@@ -104,15 +105,15 @@ def check_steps(stage: Stage, abilities: Abilities, options: Options) -> StartCh
         return StartCheck(not_run=str(cause if isinstance(cause := failure.__cause__, _CannotCheck) else failure))
     passed: list[str] = []
     turned_off: list[str] = []
-    for kind in abilities.kinds(options):
-        if kind not in check.abilities.kinds(options):  # it went with an earlier one
+    for kind in kinds_of(abilities, options):
+        if kind not in kinds_of(check.abilities, options):  # it went with an earlier one
             continue
         try:
             check.try_out(kind)
             passed.append(kind.name)
         except RankFailure as failure:
             logger.debug("The check at start failed for %s steps.", kind.name, exc_info=failure)
-            check.abilities = check.abilities.without(gone := [kind.name, *stage.turn_off(kind)])
+            check.abilities = without(check.abilities, gone := [kind.name, *stage.turn_off(kind)])
             turned_off += gone
             check.require_whole_blocks_work(kind, failure)
             logger.error(
@@ -126,26 +127,16 @@ def check_steps(stage: Stage, abilities: Abilities, options: Options) -> StartCh
     return StartCheck(passed=tuple(passed), turned_off=tuple(turned_off), seconds=time.monotonic() - started)
 
 
-def require_options_honoured(settings: Settings, turned_off: Collection[str]) -> None:
-    """An option that the user typed is honoured, or the launch stops."""
-    if PLAIN in turned_off:
-        settings.require_drafting_suffices("plain steps failed the check at start")
-    if PLAIN in turned_off and settings.options.policy == "plain":  # under `control`, that alone is not refused
-        raise InputError("'policy' cannot be honoured: plain steps failed the check at start. Choose another")
-    if COPIES in turned_off:
-        settings.require_no_copies("copies failed the check at start")
-
-
 class _Check:
     def __init__(self, stage: Stage, abilities: Abilities, options: Options) -> None:
         self._stage, self.abilities = stage, abilities
         # Under any other policy, a controller would leave out some of what a drill asks for.
         self._options = options if options.policy == "cap-accept" and not options.control else Options()
         self._random = np.random.default_rng(0)
-        self._slots = max(abilities.block_size, abilities.copy_size)
+        self._slots = abilities.max_draft_length
         self._whole = StepKind("whole blocks", (WHOLE,) * 2, abilities.block_size + 1)
         # One figure for all kinds, so that a lack of room stops the check at once and fails none of them.
-        added = (len(kind.drills) * kind.tokens for kind in abilities.kinds(options))
+        added = (len(kind.drills) * kind.tokens for kind in kinds_of(abilities, options))
         self._all_tokens = _LONGEST_PROMPT + max(_REFERENCE_STEPS, *added) + self._slots + 2
         self._references: list[Reference] = []
         self._prompts: list[list[int]] = []
@@ -217,11 +208,9 @@ class _Check:
         """Each request's text after the prefill, and its rounds."""
         stage, drill = self._stage, drills[0]  # an engine that drafts at a step's end does so in the prefill too
         calibration = Calibration.identity(self.abilities.block_size)
-        given = self.abilities.for_controller
-        guard = GuardedController(
-            DrilledController(lambda: drill, options=self._options, calibration=calibration, **given)
-        )
-        prefill = stage.prefill(requests, guard, self.abilities, self._all_tokens)
+        given: dict[str, Any] = {"options": self._options, "calibration": calibration, "abilities": self.abilities}
+        planner = Planner(self.abilities, DrilledController(lambda: drill, **given))
+        prefill = stage.prefill(requests, planner, self._all_tokens)
         with ExitStack() as stack:
             batch = stage.together(lambda: stack.enter_context(prefill))
             first_texts = [[*each.prompt, token] for each, token in zip(requests, batch.first_tokens, strict=True)]
@@ -229,7 +218,7 @@ class _Check:
             for step, drill in enumerate(drills):  # noqa: B007  (the controller reads it)
                 rounds.append(stage.together(functools.partial(batch.step, drafts(step, texts))))
                 texts = [text + taken.outputs for text, taken in zip(texts, rounds[-1], strict=True)]
-        stage.together(lambda: _require(not guard.errors, "a step could not be planned"))
+        stage.together(lambda: _require(not planner.errors, "a step could not be planned"))
         return first_texts, [list(own) for own in zip(*rounds, strict=True)]
 
     def _most_requests(self, kind: StepKind) -> int:

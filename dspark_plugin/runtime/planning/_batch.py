@@ -1,0 +1,66 @@
+"""What an engine tells the planner before a step."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from dspark_plugin.scheduler.confidence import Kind
+
+_OPT_OUT_KEY = "dspark"
+
+
+def declines_drafts(extra_arguments: Mapping[str, Any] | None) -> bool:
+    """Whether a request has opted out. An engine's schema may have turned its false into a number or a word."""
+    return extra_arguments is not None and str(extra_arguments.get(_OPT_OUT_KEY)).lower() in ("false", "0", "0.0")
+
+
+class Block(NamedTuple):
+    """How a request's block was made."""
+
+    drafted: bool
+    lookups: tuple[str, ...]
+    is_filled: bool
+    """If not, no source wrote its slots, though lookups may have been scored."""
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """The planner's record of a request. An adapter makes one when the request joins, and keeps it with the request."""
+
+    id: Hashable
+    kind: int = Kind.GREEDY.value
+    declines_drafts: bool = False
+    block: Block | None = None
+    """In an engine that drafts at a step's end, the block that it holds. It has none before its first step."""
+
+    @classmethod
+    def of(cls, id: Hashable, *, greedy: bool, constrained: bool, extra_arguments: Mapping[str, Any] | None) -> Self:
+        return cls(id, Kind.of(greedy=greedy, constrained=constrained).value, declines_drafts(extra_arguments))
+
+
+class Batch(NamedTuple):
+    """Each sequence has an entry for each request."""
+
+    requests: tuple[Request, ...]
+    contexts: Sequence[int]
+    """The tokens that are already in the KV cache."""
+    follows_on: bool = True
+    """If not, the engine may have idled since its last step."""
+    new_tokens: tuple[int, ...] | None = None
+    """The tokens of this step that are no drafts. By default each request decodes, and so has 1."""
+    held_slots: tuple[int, ...] | None = None
+    """In an engine that drafts at a step's end, the slots that it has scheduled for verification."""
+
+
+class StepLimits(NamedTuple):
+    """What the engine cannot do in this one step. A plan keeps within them."""
+
+    max_drafts: int | None = None
+    max_lookup_slots: int = 0
+    """For each request, in the next blocks. A lookup may always fill as many slots as the drafter."""
+    may_exclude_requests: bool = True
+    """If not, one request that declines drafts leaves the whole batch without them."""
+    may_pad: bool = True
+    """If not, a step in the ragged graphs of a block's width must verify whole blocks."""
+    has_plain_graphs: bool = False
+    """A plain step does not take those ragged graphs."""

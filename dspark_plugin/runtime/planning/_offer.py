@@ -1,0 +1,122 @@
+"""Which slots each request of a step offers for verification, and which sources filled them.
+
+These are pure functions of hashable values, and are cached. In a steady step, each is one look in its cache.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.runtime.planning._batch import Block, Request
+from dspark_plugin.scheduler import Plan
+from dspark_plugin.scheduler.confidence import Kind
+
+_CACHED_STEPS = 8
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False)
+class Roster:
+    """The requests of a step."""
+
+    requests: tuple[Request, ...]
+    ids: list[Hashable]
+    rows: dict[Hashable, int]
+    kinds: NDArray[np.intp]
+    sampled: float
+    """The share of the requests."""
+    decodes: tuple[bool, ...]
+    decoding_ids: list[Hashable]
+    declining_ids: frozenset[Hashable]
+    """Of those that decode."""
+    prefill_tokens: int
+
+
+@lru_cache(_CACHED_STEPS)
+def roster_of(requests: tuple[Request, ...], new_tokens: tuple[int, ...] | None) -> Roster:
+    ids, kinds = [request.id for request in requests], [request.kind for request in requests]
+    new_tokens = new_tokens or (1,) * len(ids)
+    decodes = tuple([tokens == 1 for tokens in new_tokens])
+    return Roster(
+        requests=requests,
+        ids=ids,
+        rows=dict(zip(ids, range(len(ids)), strict=True)),
+        kinds=np.array(kinds, np.intp),
+        sampled=kinds.count(Kind.SAMPLED) / len(ids),
+        decodes=decodes,
+        decoding_ids=list(compress(ids, decodes)),
+        declining_ids=frozenset([request.id for request in compress(requests, decodes) if request.declines_drafts]),
+        prefill_tokens=sum(new_tokens) - sum(decodes),
+    )
+
+
+@lru_cache(_CACHED_STEPS)
+def blocks_made_by(
+    roster: Roster, draft: bool, resting: frozenset[Hashable], lookups: tuple[str, ...], fills: bool
+) -> tuple[Block, ...]:
+    drafted, undrafted = Block(True, lookups, True), Block(False, lookups, fills)
+    return tuple([drafted if draft and request not in resting else undrafted for request in roster.ids])
+
+
+def blocks_of(roster: Roster, plan: Plan) -> tuple[Block, ...]:
+    return blocks_made_by(roster, plan.draft, plan.resting, plan.lookups, plan.lookup_slots > 0)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True, eq=False)
+class Offer:
+    """Each array has an entry for each request."""
+
+    roster: Roster
+    slots: NDArray[np.intp]
+    """Those that may be verified."""
+    placeholders: NDArray[np.intp]
+    """Slots that the engine has scheduled for a request that was never drafted for, to give it its neighbours' length."""
+    drafter_slots: NDArray[np.intp]
+    searched: dict[str, NDArray[np.bool_]]
+    """By the name of each lookup that ran for any of the requests."""
+    blocks: int
+    """The number of requests that offer slots."""
+    undrafted: int
+    """Of those, the number for which the drafter did not run."""
+    total_slots: int
+    most_slots: int
+
+
+@lru_cache(_CACHED_STEPS)
+def offer_of(
+    roster: Roster, held_slots: tuple[int, ...], blocks: tuple[Block | None, ...], block_size: int, takes_drafts: bool
+) -> Offer:
+    """Without `takes_drafts`, no request offers any slot."""
+    takes = np.array([takes_drafts and not request.declines_drafts for request in roster.requests])
+    held = np.array(held_slots, np.intp) * takes
+    slots = held * [block is not None and block.is_filled for block in blocks]
+    drafted = np.array([block is not None and block.drafted for block in blocks]) & (slots > 0)
+    searched = {
+        name: takes & [block is not None and name in block.lookups for block in blocks]
+        for name in dict.fromkeys([name for block in dict.fromkeys(blocks) if block for name in block.lookups])
+    }
+    return Offer(
+        roster=roster,
+        slots=slots,
+        placeholders=np.minimum(held, block_size) * [block is None for block in blocks],
+        drafter_slots=block_size * drafted,
+        searched={name: rows for name, rows in searched.items() if rows.any()},
+        blocks=int(np.count_nonzero(slots)),
+        undrafted=int(np.count_nonzero(slots) - np.count_nonzero(drafted)),
+        total_slots=int(slots.sum()),
+        most_slots=int(slots.max()),
+    )
+
+
+@lru_cache(_CACHED_STEPS)
+def slots_to_run(offer: Offer, length: int | None, keeps_placeholders: bool) -> tuple[tuple[int, ...], bool]:
+    """For each request, the most slots that go through the target, and whether any of them are placeholders."""
+    slots, placeholders = offer.slots, offer.placeholders
+    if length is not None:
+        slots = np.minimum(slots, length)
+    if not keeps_placeholders:  # only a batch of one length has a use for them
+        placeholders = np.minimum(placeholders, min(length or 0, offer.most_slots))
+    return tuple((slots + placeholders).tolist()), bool(placeholders.any())

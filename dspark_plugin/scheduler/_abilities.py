@@ -1,0 +1,53 @@
+"""The kinds of step that a launch can take. They are settled at start, and hold while it serves."""
+
+import enum
+from dataclasses import dataclass
+
+from dspark_plugin.scheduler.confidence import COPY
+
+
+class Drafting(enum.Enum):
+    """When an engine runs the drafter."""
+
+    ALWAYS = enum.auto()
+    """In every step, because it cannot leave the draft pass out."""
+    AT_START = enum.auto()
+    """At the start of the step that verifies the drafts, as SGLang does."""
+    AT_END = enum.auto()
+    """At the end of the step before, as vLLM does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    block_size: int
+    ragged: bool
+    """The requests of one step may verify different numbers of drafts."""
+    drafting: Drafting = Drafting.ALWAYS
+    lengths: tuple[int, ...] = ()
+    """If the batch cannot be ragged and only some verify lengths have graphs, those lengths, in ascending order."""
+    may_rest: bool = False
+    """Single requests can be left out of the draft pass."""
+    copy_size: int = 0
+    """The most slots that a lookup may fill, or 0 if the launch runs no lookups."""
+    may_widen: bool = True
+    """A lookup may fill more slots than the drafter does, if the `copy_size` has room for that."""
+    lookups: tuple[str, ...] = (COPY,)
+    """The names of the draft sources that need no model. They run only if there is a `copy_size`."""
+    wide_buckets: tuple[int, ...] = ()
+    """Token counts of the ragged graphs for wide steps, in which a request may hold more drafts than a block."""
+
+    @property
+    def may_skip_drafter(self) -> bool:
+        return self.drafting is not Drafting.ALWAYS
+
+    @property
+    def usable_lookups(self) -> tuple[str, ...]:
+        return self.lookups if self.copy_size else ()
+
+    @property
+    def max_lookup_slots(self) -> int:
+        return self.copy_size if self.may_widen else min(self.copy_size, self.block_size)
+
+    @property
+    def max_draft_length(self) -> int:
+        return max(self.block_size, self.copy_size)

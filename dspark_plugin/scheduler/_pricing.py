@@ -1,0 +1,110 @@
+"""The tokens and the seconds of each budget. All of it is a pure function of a cost model and a forecast."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler._abilities import Abilities
+from dspark_plugin.scheduler._forecast import Floats, Forecast
+from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.scheduler.cost import CostModel
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PricedBudgets:
+    """Every budget that a step could have, in ascending order from 0. The arrays have an entry for each."""
+
+    shape: StepShape
+    budgets: NDArray[np.int64]
+    trims: NDArray[np.bool_]
+    """The step's requests would verify different numbers of drafts."""
+    tokens: Floats
+    seconds: Floats
+    best: int
+    """The index of the budget that gives the most tokens a second."""
+
+    @property
+    def best_with_drafts(self) -> int:
+        """The same among the budgets over 0."""
+        return self.best or 1 + int((self.tokens[1:] / self.seconds[1:]).argmax())
+
+
+def price_budgets(
+    shape: StepShape, forecast: Forecast, cost: CostModel, abilities: Abilities, *, lookup_seconds: float = 0.0
+) -> PricedBudgets:
+    """Every budget is priced, so a jump in the cost curve cannot stall the search for the best."""
+    anchors, budgets = shape.anchors, _possible_budgets(shape, abilities)
+    whole_blocks = min(shape.blocks * forecast.block_size, shape.max_drafts)
+    if whole_blocks < shape.max_drafts:  # long copies may fill the graphs, but must not take a step past the largest
+        is_eager = cost.as_run(anchors + budgets, shape.requests)[1]
+        budgets = budgets[(budgets <= whole_blocks) | np.logical_not(is_eager)]
+    # Blocks in flight may be longer than the forecast, as after copying is turned off. Their last slots gain nothing.
+    same_batch = shape.blocks == forecast.requests
+    gains = forecast.gains.take(budgets, mode="clip") if same_batch else forecast.at(shape.blocks, budgets)
+    # At this budget every request verifies just the drafter's number of slots, so none are ranked.
+    gains[budgets == shape.blocks * forecast.block_size] = shape.blocks * forecast.block_gain
+    is_uneven = (budgets != whole_blocks) & (budgets != shape.max_drafts) | (shape.blocks < anchors)
+    trims = is_uneven & abilities.ragged
+    tokens = forecast.less_overruns(anchors + gains, anchors)
+
+    def seconds_beside(other_tokens: int) -> Floats:
+        return lookup_seconds + cost.seconds(
+            requests=shape.requests,
+            tokens=other_tokens + budgets,
+            context_tokens=shape.context_tokens,
+            drafts=(shape.blocks - shape.undrafted) / anchors,
+            trims=trims,
+            sampled=shape.sampled,
+        )
+
+    seconds = seconds_beside(anchors)
+    rates = tokens / seconds
+    best = int(rates.argmax())
+    if shape.prefill_tokens:
+        # A prefill takes its time whatever the budget, and in the ratio it would make every draft look cheap.
+        # So the time that drafts add to this step is charged at the rate that decoding alone would earn.
+        other_tokens = anchors + shape.prefill_tokens
+        earned = tokens - rates[best] * seconds_beside(other_tokens)
+        # Such a step may verify more than decoding alone would only to fill its padding. It is not timed, so a price
+        # that is too low for its size would never be put right.
+        padded = cost.padded(other_tokens + budgets, shape.requests)
+        best = int(np.where(padded <= padded[best], earned, -np.inf).argmax())
+    return PricedBudgets(shape=shape, budgets=budgets, trims=trims, tokens=tokens, seconds=seconds, best=best)
+
+
+def price_plain_step(shape: StepShape, forecast: Forecast, cost: CostModel) -> PricedBudgets:
+    """It has one budget, of 0, and no source runs in it."""
+    anchors = np.array([shape.anchors])
+    seconds = cost.seconds(
+        requests=shape.requests, tokens=anchors, context_tokens=shape.context_tokens, drafts=0, sampled=shape.sampled
+    )
+    tokens = forecast.less_overruns(anchors, shape.anchors)
+    return PricedBudgets(shape=shape, budgets=0 * anchors, trims=anchors < 0, tokens=tokens, seconds=seconds, best=0)
+
+
+def _possible_budgets(shape: StepShape, abilities: Abilities) -> NDArray[np.int64]:
+    if abilities.ragged or not shape.blocks:
+        return np.arange(shape.max_drafts + 1)
+    budgets = np.array(abilities.lengths or range(shape.max_drafts // shape.blocks + 1)) * shape.blocks
+    return np.append(budgets[budgets < shape.max_drafts], shape.max_drafts)
+
+
+def largest_batch(
+    min_user_tokens_per_s: float, most: int, shape: StepShape, forecast: Forecast, cost: CostModel, *, may_skip: bool
+) -> int:
+    """The most requests like those of `shape`, from 1 to `most`, that can each have that many tokens a second.
+
+    At any one batch size, the budget that is best for all is best for each. So only the size trades one for the other.
+    """
+    requests = np.arange(1, most + 1)[:, None]
+    lengths = np.arange(shape.max_drafts // shape.blocks + 1)
+    seconds = cost.seconds(
+        requests=requests,
+        tokens=requests * (1 + lengths),
+        context_tokens=requests * (shape.context_tokens / shape.requests),
+        drafts=(lengths > 0) | (not may_skip),
+        sampled=shape.sampled,
+    )
+    speeds = ((1 + forecast.at(1, lengths)) / seconds).max(axis=1)
+    return max(int(np.count_nonzero(speeds >= min_user_tokens_per_s)), 1)

@@ -1,0 +1,84 @@
+"""Pricing the candidates again, which the controller does only when there is news. Most steps have none."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler._abilities import Abilities
+from dspark_plugin.scheduler._candidates import CandidateLister
+from dspark_plugin.scheduler._menu import Menu
+from dspark_plugin.scheduler._step import StepShape
+from dspark_plugin.scheduler._watchdog import Watchdog
+from dspark_plugin.scheduler.cost import CostModel, LiveCost
+from dspark_plugin.scheduler.sources import LookupSource, Sources
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Review:
+    """What was concluded about the steps to come, and the state of the batch from which it was concluded."""
+
+    menu: Menu
+    slot_price: float
+    drafter_doubt: float
+    steps_between_searches: int
+    """For the lookups that the chosen candidate leaves out."""
+    ids: Sequence[Hashable]
+    requests_by_run: NDArray[np.intp]
+
+    @classmethod
+    def of(
+        cls,
+        shape: StepShape,
+        sources: Sources,
+        lookups: Sequence[LookupSource],
+        cost: CostModel,
+        abilities: Abilities,
+        *,
+        live_cost: LiveCost | None,
+        alarmed: Watchdog | None,
+    ) -> Self:
+        """`lookups` are those that may run. `alarmed` is the watchdog, if it keeps the drafter from running."""
+        draft_length = max(abilities.block_size, shape.max_lookup_slots if lookups else 0)
+        steady = shape.steady(draft_length)
+        expected = sources.expect(steady.ids, steady.each_context, shape.declining)
+        if not lookups:
+            expected = replace(expected, with_lookups=[])
+        lister = CandidateLister(steady, sources, expected, cost, abilities)
+        full = lister.with_drafter(lookups)
+        menu, steps_between_searches = None, tuning.STEPS_BETWEEN_IDLE_SEARCHES
+        if abilities.may_skip_drafter:
+            plain, others = lister.plain(full.forecast), []
+            if abilities.may_rest and abilities.ragged and steady.requests > 1 and not alarmed:
+                others += lister.with_resting(full, plain, lookups)
+            if not (alarmed and alarmed.latency.over):
+                others += lister.without_drafter(lookups)
+            plain_error = live_cost.plain_noise(steady.load) if live_cost else 0.0
+            menu = Menu(full, plain, others, plain_error=plain_error, rules_out_drafter=bool(alarmed))
+            if lookups and menu.best.candidate is plain and lister.lookups_would_pay_alone(lookups, full, plain):
+                steps_between_searches = tuning.STEPS_BETWEEN_SEARCHES
+        return cls(
+            menu=menu or Menu(full),
+            slot_price=full.forecast.slot_price(full.priced.budgets[full.priced.best_with_drafts]),
+            drafter_doubt=expected.drafter_doubt,
+            steps_between_searches=steps_between_searches,
+            ids=shape.ids,
+            requests_by_run=sources.requests_by_run(shape.ids),
+        )
+
+    def fits(self, ids: Sequence[Hashable], sources: Sources) -> bool:
+        """Whether the batch has changed by less than its own noise, which for n requests is the root of n."""
+        newcomers = 0 if ids == self.ids else len({*ids}.difference(self.ids))
+        in_other_runs = np.maximum(sources.requests_by_run(ids) - self.requests_by_run, 0).sum()
+        return max(newcomers, in_other_runs) ** 2 < max(len(ids), 1)
+
+    def for_another_batch(self, shape: StepShape, cost: CostModel, abilities: Abilities) -> Self:
+        """A large batch gains or loses a request in most steps. Its budgets follow, with the same forecasts."""
+        menu, steady = self.menu, shape.steady(abilities.block_size)
+        full, plain = (each and each.for_another_batch(steady, cost, abilities) for each in (menu.full, menu.plain))
+        assert full is not None
+        menu = Menu(full, plain, menu.others, plain_error=menu.plain_error, rules_out_drafter=menu.rules_out_drafter)
+        return replace(self, menu=menu)

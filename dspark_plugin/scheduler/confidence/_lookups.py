@@ -1,0 +1,47 @@
+"""The chances of a lookup's proposal, and the choice of the source that fills a block.
+
+A lookup is a draft source with no model. The built-in one proposes a copy: what followed the longest earlier match of a
+request's last tokens, in its own text.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+COPY = "copy"
+"""The name of the built-in lookup."""
+DRAFTER = -1
+"""Among the numbers of the lookups, this stands for the drafter."""
+
+
+def lookup_logits(matched: NDArray[np.integer], slots: int) -> NDArray[np.float64]:
+    """[rows, slots], before calibration. A match of n tokens goes on with odds of n to 2, so no match has no chance.
+
+    A slot is reached only if those before it were right, and each of those has made the match one token longer.
+    """
+    with np.errstate(divide="ignore"):
+        return np.log((matched[:, None] + np.arange(slots)) / 2)
+
+
+def choose_sources(
+    drafts: NDArray[Any], drafted: NDArray[np.bool_], lookups: Mapping[int, NDArray[Any]], slot_price: Any
+) -> NDArray[np.intp]:
+    """[rows]: the number of the lookup whose proposal is worth most, or `DRAFTER`. A tie goes to the drafter.
+
+    `drafts` and each of `lookups` are [rows, that source's slots] calibrated confidences. The drafter's later
+    confidences have read its sampled tokens, and a choice by those would bias the output. So its first stands for all.
+    """
+    chosen = np.full(len(drafts), DRAFTER)
+    best = np.where(drafted, _worth(drafts[:, :1].repeat(drafts.shape[1], axis=1), slot_price), -1)
+    for number, confidences in lookups.items():
+        worth = _worth(confidences, slot_price)
+        chosen[worth > best] = number
+        best = np.maximum(best, worth)
+    return chosen
+
+
+def _worth(confidences: NDArray[Any], slot_price: Any) -> NDArray[Any]:
+    """The tokens that a block gains, less the price of each slot after the first that is worth verifying."""
+    return confidences[:, 0] + np.maximum(confidences.cumprod(axis=1)[:, 1:] - slot_price, 0).sum(axis=1)
