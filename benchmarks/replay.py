@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from benchmarks.mixes import MixedServer, easy_and_hard, under_the_oracle
 from benchmarks.stock_planners import Planner, default_and_tuned
 from dspark_plugin.commands.plan import WARM_UP_STEPS, Scene, auto, fixed, mean_step, oracle, plain, synthetic
 from dspark_plugin.scheduler import allocate, survival
 from dspark_plugin.scheduler.cost import load_profile
+from tests.mixes import MixedServer, easy_and_hard, under_the_oracle
 
 TEXTS = {"easy": 5.5, "hard": 2.5, "poor": 1.3}  # accepted lengths, with blocks of 7
 MIXES = {"easy and poor": (5.5, 1.3), "hard and useless": (2.5, 1.05)}

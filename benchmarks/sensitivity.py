@@ -13,10 +13,10 @@ from dataclasses import replace
 from functools import cache
 from statistics import fmean
 
-from benchmarks.mixes import MixedServer, under_the_oracle
 from benchmarks.replay import MIXES, PROFILES, Case, scene_of
 from dspark_plugin.commands.plan import SimulatedServer, oracle, synthetic
 from dspark_plugin.scheduler import Options, tuning
+from tests.mixes import MixedServer, under_the_oracle
 
 _A100, _, _H100, _L40S, _, _CPU = PROFILES
 _CASES: list[Case] = [

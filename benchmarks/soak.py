@@ -8,7 +8,6 @@ tracemalloc's own tables. So stock DSpark then serves the same load as a control
 """
 
 import argparse
-import json
 import os
 import random
 import re
@@ -33,6 +32,7 @@ from dspark_plugin.commands.audit import Client
 from dspark_plugin.drafter import DRAFTER, TARGET
 from dspark_plugin.support.prompts import PROMPTS, Prompt, read_prompts
 from dspark_plugin.support.servers import EngineServer, engine_server
+from tests.streaming import stream
 
 _USERS, _REQUESTS_PER_LOAD = 12, 50
 _MOST_GROWTH_KIB = 128
@@ -51,17 +51,6 @@ KINDS: dict[str, dict[str, Any]] = {
     },
     "cancelled": {"max_tokens": 128, "ignore_eos": True},
 }
-
-
-def stream(server: EngineServer, body: dict[str, Any], *, cancel_after: int | None) -> bool:
-    """Whether every choice ended, or the request got as far as its cancellation."""
-    ended, url = 0, f"{server.url}/v1/completions"
-    with httpx.stream("POST", url, json=body | {"stream": True}, timeout=300, trust_env=False) as response:
-        for number, line in enumerate(line for line in response.iter_lines() if line.startswith("data: {")):
-            if number == cancel_after:
-                return True
-            ended += sum(choice["finish_reason"] in ("stop", "length") for choice in json.loads(line[6:])["choices"])
-    return ended == body.get("n", 1)
 
 
 @contextmanager

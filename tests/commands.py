@@ -7,10 +7,10 @@ import time
 
 import psutil
 
-from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler.confidence import COPY_SIZE
+from tests.prompts import reference_prompts
 from tests.support import CLEAN_ENV, PAIRS, expected, write_json
 
 DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from transformers import AutoModelForCausalLM
 
-from dspark_plugin.scheduler import Plan
+from dspark_plugin.scheduler import Drafting, Plan
+from dspark_plugin.scheduler.confidence import COPY
 from tests.support import PAIRS, expected
 
 BLOCK, SIZE, NEW_TOKENS = 7, 15, 48
@@ -32,14 +33,15 @@ def planning(*turns):
 
     def plan(controller, shape):
         draft, share, rests = next(cycle)
-        reach = max(shape.reach, BLOCK) if share else 0
-        resting = frozenset(shape.ids[1::2] if rests and controller._freedom.may_rest else ())
-        blocks = Plan(budget=0, draft=draft, copy=True, reach=reach, resting=resting)
-        if controller._drafts_ahead:  # this step's blocks are the last one's
-            return controller._plan(shape, share or 1, blocks)
-        if share and (lengths := controller._freedom.lengths):
-            share = max(length for length in lengths if length <= max(share * reach, 1)) / reach
-        return controller._plan(shape.under(blocks), share, blocks)
+        abilities = controller.abilities
+        slots = max(shape.max_lookup_slots, BLOCK) if share else 0
+        resting = frozenset(shape.ids[1::2] if rests and abilities.may_rest and abilities.ragged else ())
+        blocks = Plan(budget=0, draft=draft, lookups=(COPY,), lookup_slots=slots, resting=resting)
+        if abilities.drafting is Drafting.AT_END:  # this step's blocks are the last one's
+            return blocks.verifying(share or 1, shape, ragged=abilities.ragged)
+        if share and abilities.lengths:
+            share = max(length for length in abilities.lengths if length <= max(share * slots, 1)) / slots
+        return blocks.verifying(share, shape.with_blocks_of(blocks), ragged=abilities.ragged)
 
     return plan
 
@@ -55,7 +57,7 @@ def both_sources():
 def every_kind():
     wide = planning((True, 1, False), (False, 0.5, False), (True, 0.4, True), (False, 0, False), (False, 1, False))
     narrow = itertools.cycle([False, False, True])
-    return lambda controller, shape: wide(controller, replace(shape, reach=0) if next(narrow) else shape)
+    return lambda controller, shape: wide(controller, replace(shape, max_lookup_slots=0) if next(narrow) else shape)
 
 
 def check_exact_and_long(generate, counted):

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.soak import stream
 from dspark_plugin.cli import main
 from dspark_plugin.scheduler.confidence._trace import load_recording
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
+from tests.streaming import stream
 from tests.support import PAIRS, chi_square, eventually, expected
 
 ROWS = expected()

@@ -12,6 +12,7 @@ from dspark_plugin.decoding import Decoder
 from dspark_plugin.drafter._bundled import TARGET
 from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.scheduler._controller import Controller, Plan
+from dspark_plugin.scheduler.confidence import COPY
 from dspark_plugin.scheduler.cost._fit import Samples
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support.prompts import PROMPTS
@@ -62,7 +63,7 @@ def timed_by(profile):
 
 def miscounted_rounds(outcome, block_size=7, copy_size=15):
     """A round proposes a block or a copy. With neither, it proposes only the empty slots that were verified."""
-    copies, proposed = outcome.copies, outcome.proposed
+    copies, proposed = outcome.lookups.get(COPY), outcome.proposed
     filled = outcome.has_drafts | (copies.chosen & (copies.matched > 0) if copies else False)
     least = np.where(outcome.has_drafts, block_size, np.minimum(copies.lengths, block_size)) if copies else block_size
     right = np.where(filled, (least <= proposed) & (proposed <= copy_size), proposed == outcome.verify_lens)

@@ -51,12 +51,14 @@ class SyncWatch(TorchFunctionMode):
             self.syncs[module, name] += 1
 
 
-def buffers(owner, path=()):
+def buffers(owner, path=(), seen=None):
     """The address of every tensor that one of the plugin's objects holds, or those of the plugin's that it holds."""
-    found = {}
-    for name, value in vars(owner).items():
+    found, seen = {}, {id(owner)} if seen is None else seen
+    for name, value in (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).items():
+        holds_buffers = type(value).__module__.startswith("dspark_plugin.runtime.device")
         if isinstance(value, torch.Tensor):
             found[(*path, name)] = value.data_ptr()
-        elif type(value).__name__ in ("OutcomeRing", "BudgetManager", "Calibrator", "HostRing", "Copier", "History"):
-            found |= buffers(value, (*path, name))
+        elif (holds_buffers or name == "_lookups" or type(value).__name__ == "BudgetManager") and id(value) not in seen:
+            seen.add(id(value))
+            found |= buffers(value, (*path, name), seen)
     return found

@@ -4,7 +4,7 @@ import numpy as np
 
 from dspark_plugin.scheduler import survival
 from dspark_plugin.scheduler._forecast import Forecast, as_blocks
-from dspark_plugin.scheduler._yield import Yields
+from dspark_plugin.scheduler.sources._yields import Yields
 
 
 class Unlabelled(Yields):
@@ -12,7 +12,7 @@ class Unlabelled(Yields):
         super().__init__(np.ones(block_size))
 
     def learn(self, ids, contexts, confidences):
-        self.count_step()
+        self.step += 1
         self.add(ids, contexts, as_blocks(survival(self.shifted(ids, contexts, confidences, None))))
 
     def forecast(self, ids, contexts):

@@ -33,7 +33,7 @@ class Candidate:
         return not (self.drafts or self.lookups)
 
     def draft_length(self, budget: int) -> int:
-        """The slots to offer each request. A wide step costs an engine more, so it needs a use for those past a block."""
+        """The slots to offer each request. A wide step costs more, so it needs a use for those past a block."""
         shape, block_size = self.priced.shape, self.forecast.block_size
         if budget < block_size * shape.blocks and shape.blocks > 1:
             goes_past = self.forecast.past_the_block > self.forecast.slot_price(budget)

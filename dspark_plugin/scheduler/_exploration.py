@@ -26,7 +26,7 @@ class Exploration:
         self._menu_with_no_trial: Menu | None = None
 
     def is_due(self, step: int, menu: Menu) -> bool:
-        """Doubts grow slowly. So once no trial is worth it, none is considered until the candidates are priced again."""
+        """Doubts grow slowly. So once no trial is worth it, none is considered until the next review."""
         return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
 
     def trial(self, step: int, menu: Menu, *, drafter_doubt: float, live_cost: LiveCost | None) -> Choice | None:

@@ -121,7 +121,7 @@ class Outcome:
 
     @property
     def useful_slots(self) -> Counts | None:
-        """The slots before the answer's last token. A draft of that token gains nothing, since every round gives one."""
+        """The slots before the answer's last token. A draft of that token gains nothing, as every round gives one."""
         return None if self.room is None else self.room - 1
 
     @property

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.mixes import MixedServer, easy_and_hard
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, oracle
 from dspark_plugin.drafter import DRAFTER, Checkpoint, added_window
 from dspark_plugin.runtime.device import BACKLOG_ROWS, BACKLOG_STEPS, Backlog
@@ -14,6 +13,7 @@ from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost, StepSample, Timing
 from dspark_plugin.support import InputError
 from tests.core.test_tuning import EASY, H100, scene
+from tests.mixes import MixedServer, easy_and_hard
 from tests.support import PAIRS
 from tests.yields import Unlabelled
 

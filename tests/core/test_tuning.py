@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from benchmarks.mixes import MixedServer, easy_and_hard, under_the_oracle
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
 from dspark_plugin.commands.plan._workload import Workload, synthetic
 from dspark_plugin.scheduler._options import Options
@@ -17,6 +16,7 @@ from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.cost._live import Load
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 from dspark_plugin.scheduler.cost._profile import load_profile
+from tests.mixes import MixedServer, easy_and_hard, under_the_oracle
 from tests.support import ROOT, SHARED
 
 H100 = load_profile(ROOT / "sps_profiles/qwen3-8b_roofline_h100-sxm.json").cost

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.scheduler.confidence import copy_logits, load_calibration
 from tests.copying import repeating
 from tests.core.test_calibrating import overconfident
+from tests.prompts import reference_prompts
 from tests.support import PAIRS, expected, write_json
 
 TARGET = f"--target={PAIRS / 'qwen3/target'}"

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from benchmarks.training import reference_prompts
 from dspark_plugin import cli
 from dspark_plugin.commands.train import _held_out
+from tests.prompts import reference_prompts
 from tests.support import PAIRS, ROOT
 
 TARGET, DRAFTER = PAIRS / "qwen3/target", PAIRS / "qwen3/drafter-weak"

@@ -15,13 +15,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.commands.train import _answers, _held_out
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler.confidence._calibration import load_calibration
 from dspark_plugin.support.prompts import read_prompts, tokens_of
 from dspark_plugin.support.servers._process import free_port
+from tests.prompts import reference_prompts
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, SPECULATORS, expected
 
 QWEN3 = PAIRS / "qwen3/target"

@@ -21,7 +21,7 @@ class Run(enum.IntEnum):
     LONG = 2
     """The match has grown longer than the drafter's block."""
     UNHEARD = 3
-    """No round has been heard of yet. That is a state of its own, since an answer often opens with its prompt's words."""
+    """No round has been heard of yet. That is its own state, since an answer often opens with its prompt's words."""
 
 
 _STATES, _UNHEARD = len(Run), Run.UNHEARD.value

@@ -87,10 +87,10 @@ class Sources:
     def expect(
         self, ids: Sequence[Hashable], contexts: Sequence[int], declining: Collection[Hashable] = ()
     ) -> Expected:
-        blocks, so_far = [], 0.0
+        blocks: list[Floats] = []
         for source in self.all:
             runs = np.array(source.runs.now(ids)) if isinstance(source, LookupSource) else 0
-            so_far = np.maximum(so_far + source.yields.expect(ids, contexts, runs), 0)
+            so_far = np.maximum(source.yields.expect(ids, contexts, runs) + (blocks[-1] if blocks else 0), 0)
             np.minimum(so_far[:, : self._slots], 1, out=so_far[:, : self._slots])
             blocks.append(so_far)
         drafter_rounds = self.drafter.yields.rounds(ids, contexts)

@@ -1,4 +1,4 @@
-"""What each request's drafts from one source will be weight, judged from rounds that are already verified."""
+"""What each request's drafts from one source will be worth, judged from rounds that are already verified."""
 
 from collections.abc import Hashable, Sequence
 from itertools import repeat

@@ -158,7 +158,7 @@ def choose_blocks(
             first = columns.first_lookup + number * columns.PER_LOOKUP
             noted.T[first : first + columns.PER_LOOKUP] = lengths, proposed[:, 0], before_a_stop.sum(axis=1)
             if lookup_slots:
-                # A source is chosen by the chances of its whole proposal, since the answer's end would cut any other too.
+                # A source is judged by its whole proposal, since the answer's end would cut any other too.
                 confidences = calibrated(number, lookup_logits(lengths, proposed.shape[1]).astype(np.float32))
                 whole_chances[number] = confidences[:, :lookup_slots]
                 filled[number] = proposed * before_a_stop, confidences * before_a_stop
