@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.runtime.checking import Abilities, Logits, Round
-from dspark_plugin.runtime.checking._comparison import (
+from dspark_plugin.runtime.starting import Logits, Round
+from dspark_plugin.runtime.starting._comparison import (
     Disagreement,
     Played,
     Reference,
     require_agreement,
     rounding_error,
 )
-from dspark_plugin.scheduler import Drafting, Options
+from dspark_plugin.runtime.starting._kinds import kinds_of, without
+from dspark_plugin.scheduler import Abilities, Drafting, Options
 
 TOLERANCE, PROMPT, WIDTH, STEPS = 0.06, 5, 8, 2
 
@@ -92,12 +93,12 @@ def test_the_tolerance_of_a_type_covers_its_rounding_and_little_more(dtype):
     assert error < rounding_error(dtype, layers) < 10 * error
 
 
-RAGGED = Abilities(block_size=7, ragged=True, drafting=Drafting.AT_END, may_rest=True, copy_size=15, wide=True)
+RAGGED = Abilities(block_size=7, ragged=True, drafting=Drafting.AT_END, may_rest=True, copy_size=15)
 ONE_LENGTH = replace(RAGGED, ragged=False, lengths=(0, 1, 3, 7, 15))
 
 
 def names(abilities, **options):
-    return [kind.name for kind in abilities.kinds(Options.parse(options))]
+    return [kind.name for kind in kinds_of(abilities, Options.parse(options))]
 
 
 @pytest.mark.parametrize(
@@ -110,15 +111,15 @@ def names(abilities, **options):
     ],
 )
 def test_a_kind_goes_with_those_that_it_builds_on(abilities, off, left):
-    assert names(abilities.without(off)) == left
+    assert names(without(abilities, off)) == left
 
 
 def test_the_controller_is_left_no_length_that_was_turned_off():
-    assert ONE_LENGTH.without([]) == ONE_LENGTH
-    assert ONE_LENGTH.without(["plain", "length 3", "wide"]).lengths == (1, 7)
+    assert without(ONE_LENGTH, []) == ONE_LENGTH
+    assert without(ONE_LENGTH, ["plain", "length 3", "wide"]).lengths == (1, 7)
     with_no_graphs = replace(ONE_LENGTH, lengths=())
-    assert with_no_graphs.without([]).lengths == ()
-    assert with_no_graphs.without(["length 2", "copies"]).lengths == (0, 1, 3, 4, 5, 6, 7)
+    assert without(with_no_graphs, []).lengths == ()
+    assert without(with_no_graphs, ["length 2", "copies"]).lengths == (0, 1, 3, 4, 5, 6, 7)
 
 
 def test_only_kinds_that_the_options_can_lead_to_are_checked():

@@ -1,20 +1,15 @@
-import ast
 import dataclasses
 import pickle
-import re
-from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from dspark_plugin.commands.plan import synthetic
-from dspark_plugin.runtime.monitoring._guard import GuardedController
-from dspark_plugin.scheduler import Outcome, Plan, StepShape, survival
+from dspark_plugin.scheduler import Abilities, Outcome, Plan, StepShape, survival
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.confidence._calibration import Calibration
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
-from tests.support import ROOT
 from tests.yields import Unlabelled
 
 BLOCK = 5
@@ -23,7 +18,12 @@ LINEAR = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.05)))
 
 def controller(cost=LINEAR, *, ragged=True, calibration=None, **options):
     calibration = calibration or Calibration.identity(BLOCK)
-    return Controller(options=Options.parse(options), calibration=calibration, cost=cost, ragged=ragged)
+    return Controller(
+        options=Options.parse(options),
+        calibration=calibration,
+        cost=cost,
+        abilities=Abilities(block_size=BLOCK, ragged=ragged),
+    )
 
 
 def shape(requests, **more):
@@ -80,7 +80,7 @@ def test_a_prefill_does_not_make_drafts_look_cheap():
 @pytest.mark.parametrize("ragged", [True, False])
 def test_nor_does_a_curve_that_flattens_past_the_sizes_that_are_timed(ragged):
     cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 100, 101), (0.0, 5.0, 5.001)))
-    learner = taught(0.5, 16, cost=cost, ragged=ragged)
+    learner = taught(0.5, 16, cost=cost, abilities=Abilities(block_size=BLOCK, ragged=ragged))
     assert learner.plan(shape(16, prefill_tokens=200)).budget == learner.plan(shape(16)).budget < 16 * BLOCK
 
 
@@ -154,30 +154,6 @@ def test_requests_that_have_ended_are_forgotten():
     assert yields.forecast(["lasting"], [0]).gains[1] == pytest.approx(0.9)
 
 
-def test_every_tuned_value_has_a_name_and_a_reason():
-    """Elsewhere, the code that learns and decides has only 0, 1, 2 and units."""
-    folder = ROOT / "dspark_plugin/scheduler"
-    lines = (folder / "_tuning.py").read_text().splitlines()
-    reasons = [after for line, after in pairwise(lines) if re.match(r"[A-Z_]+ = ", line)]
-    assert len(reasons) <= 33
-    assert all(reason.startswith('"""') for reason in reasons)
-    formats = {"_tuning.py", "_profile.py", "_trace.py", "_calibration.py"}
-    numbers = {
-        (path.name, node.value)
-        for path in folder.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if path.name not in formats and isinstance(node, ast.Constant) and type(node.value) in (int, float)
-    }
-    assert {(name, number) for name, number in numbers if number not in (0, 1, 2)} == {
-        ("_watchdog.py", 100),  # per cent
-        ("_watchdog.py", 1000),  # milliseconds
-        ("_model.py", 30),  # a point far out on a curve
-        ("_model.py", 0.01),  # the unit of a guess
-        ("_live.py", 3),  # columns
-        *(("_options.py", number) for number in (16, 31)),  # the limits of a window
-    }
-
-
 def test_calibration_moves_the_budget():
     doubting = Calibration(scale=(1.0,) * BLOCK, bias=(-3.0,) * BLOCK)
     assert taught(0.7, calibration=doubting).plan(shape(1)).budget < taught(0.7).plan(shape(1)).budget
@@ -223,20 +199,6 @@ def test_any_traffic_gives_a_plan_that_fits(seed):
         learner.observe(dataclasses.replace(outcome(np.full((blocks, BLOCK), 0.5)), confidence_logits=logits))
 
 
-def test_errors_are_counted_and_logged_once(caplog):
-    guard = GuardedController(controller(cost=None))
-    assert [guard.plan(shape(2)) for _ in range(3)] == [None] * 3
-    guard.observe(outcome([[0.5] * (BLOCK + 1)]))
-    assert guard.errors == 4
-    assert len(caplog.records) == 1
-
-
-def test_a_plan_that_does_not_fit_is_an_error(monkeypatch):
-    monkeypatch.setattr(Controller, "plan", lambda self, shape: Plan(budget=-1))
-    guard = GuardedController(controller())
-    assert (guard.plan(shape(2)), guard.errors) == (None, 1)
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_one(seed):
     rng, ids = np.random.default_rng(seed), [*"abc"]
@@ -245,8 +207,7 @@ def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_o
         steps = rng.random((6, 3, BLOCK)) * [[0.3], [0.6], [1]]
         for step in steps:
             apart.learn(ids, [9] * 3, step)
-        for _ in steps[1:]:
-            together.count_step()
+        together.step += len(steps) - 1
         together.learn(ids * 6, [9] * 18, steps.reshape(18, BLOCK))
     for request in ("a", "b", "c", "new"):
         assert together.expect([request], [9]) == pytest.approx(apart.expect([request], [9]), abs=0.02)

@@ -5,75 +5,27 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import expit
 
 from dspark_plugin.commands.plan import Scene, SimulatedServer, oracle, recorded, synthetic
-from dspark_plugin.drafter.copies import LONGEST_MATCH, _matching, find_copies
 from dspark_plugin.runtime.serving._recording import append
 from dspark_plugin.runtime.serving._writers import _lines
-from dspark_plugin.scheduler import Copies, Options, Outcome, Sources
+from dspark_plugin.scheduler import Abilities, Options, Outcome, Proposals, Sources
 from dspark_plugin.scheduler._forecast import Forecast, as_blocks
-from dspark_plugin.scheduler._runs import Runs
-from dspark_plugin.scheduler.confidence import COPY_SIZE, Calibration, copy_logits, load_recording
+from dspark_plugin.scheduler.confidence import COPY, COPY_SIZE, Calibration, load_recording, lookup_logits
 from dspark_plugin.scheduler.cost import CostModel, Curve
+from dspark_plugin.scheduler.sources._runs import Runs
 from dspark_plugin.support import InputError
-from tests.syncs import SyncWatch
 
 COST = CostModel(fixed_seconds=0.05, verify=Curve((0, 1), (0, 0.002)), draft=Curve((1, 2), (0.015, 0.018)))
-
-
-def by_brute_force(text, size):
-    def matched(end):
-        return next(n for n in range(99) if n in (LONGEST_MATCH, end + 1) or text[end - n] != text[-1 - n])
-
-    length, end = max(((matched(end), end) for end in range(len(text) - 1)), default=(0, -1))
-    for at in range(size):
-        text = [*text, text[end + 1 + at]]
-    return text[-size:], length
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_a_copy_is_what_followed_the_latest_longest_match_in_the_requests_own_text(seed, monkeypatch):
-    monkeypatch.setattr(_matching, "_PAGES_AT_ONCE", 3)
-    rng = random.Random(seed)
-    texts = [rng.choices(range(rng.choice([1, 2, 5, 999])), k=rng.choice([1, 2, 17, 128, 129, 300])) for _ in range(5)]
-    texts[0] += texts[0][:40]
-    history, rows = torch.randint(1000, 1002, (8, 350), dtype=torch.int32), rng.sample(range(8), 5)
-    for row, text in zip(rows, texts, strict=True):
-        history[row, : len(text)] = torch.tensor(text)
-    lengths = np.array(list(map(len, texts)))
-    given = torch.tensor(rows), torch.from_numpy(lengths), lengths + rng.randrange(200)
-    with SyncWatch() as watch:
-        tokens, matched = find_copies(history, *given, 6)
-    assert not watch.syncs
-    assert list(zip(tokens.tolist(), matched.tolist(), strict=True)) == [by_brute_force(text, 6) for text in texts]
-
-
-def test_matching_takes_memory_for_the_texts_there_are_and_no_more_than_a_limit():
-    def largest(lengths):
-        history, sizes = torch.zeros(1, max(lengths), dtype=torch.int32), []
-
-        class Sizes(torch.overrides.TorchFunctionMode):
-            def __torch_function__(self, func, types, args=(), kwargs=None):
-                if isinstance(made := func(*args, **kwargs or {}), torch.Tensor):
-                    sizes.append(made.untyped_storage().nbytes())
-                return made
-
-        with Sizes():
-            find_copies(history, torch.zeros(len(lengths), dtype=int), torch.tensor(lengths), np.array(lengths), 15)
-        return max(sizes)
-
-    assert largest([40_000]) == pytest.approx(10 * largest([4000]), rel=0.05)
-    assert largest([40_000] + [100] * 50) < 1.2 * largest([40_000])
-    assert largest([100_000] * 12) == largest([100_000] * 6) < 16 * 2**20
+ABILITIES = Abilities(block_size=5, ragged=True, copy_size=COPY_SIZE)
 
 
 def text(drafted, match, odds=0.0):
     """Blocks of 5 with that accepted length, and copies after matches of this length, likelier by these log-odds."""
     workload = synthetic(drafted, 5)
     matched = np.broadcast_to(match, len(workload.kinds))
-    return dataclasses.replace(workload, matched=matched, copy_chances=expit(copy_logits(matched, COPY_SIZE) + odds))
+    return dataclasses.replace(workload, matched=matched, copy_chances=expit(lookup_logits(matched, COPY_SIZE) + odds))
 
 
 def served(workload, users=1, cost=COST, **options):
@@ -96,7 +48,7 @@ def test_copies_that_look_good_and_fail_are_learned_and_cost_nothing(users):
     workload = text(3.5, 16, odds=-7)
     with_copies, without = (served(workload, users, copy=copy) for copy in (True, False))
     assert with_copies.run(400).tokens_per_s > 0.98 * without.run(400).tokens_per_s
-    assert np.mean([with_copies.step() and with_copies._plan.reach > 5 for _ in range(600)]) < 0.05
+    assert np.mean([with_copies.step() and with_copies._plan.lookup_slots > 5 for _ in range(600)]) < 0.05
 
 
 def test_both_sources_together_beat_either_alone():
@@ -139,65 +91,63 @@ def test_a_trace_of_copies_replays_as_the_traffic_that_it_recorded(tmp_path):
 def test_a_run_of_copies_is_worth_the_same_however_many_steps_it_takes(verified):
     """Of each 32 tokens, the first 16 are a sure copy. Whole copies gain 15 tokens in every 17 rounds."""
     sure = Calibration.identity(5).model_copy(update={"copies": Calibration(scale=[9.0] * 15, bias=[0.0] * 15)})
-    sources, at = Sources(sure, COPY_SIZE), 0
-    sources.runs.hear = lambda outcome: None
+    sources, at = Sources(sure, ABILITIES), 0
+    sources.lookups[COPY].runs.hear = lambda *_: None
     for step in range(1000):
         hit, no = np.array([at % 32 < 16]), np.array([False])
         lengths = np.array([verified])
-        copies = Copies(block_size=5, drafted=no, looked=~no, matched=16 * hit, chosen=~no, copy_hit=hit, draft_hit=no)
-        outcome = Outcome(ids=[step], proposed=lengths, verify_lens=lengths, accepted=lengths * hit, copies=copies)
+        copies = Proposals(searched=~no, matched=16 * hit, lengths=15 * hit, chosen=~no, first_was_right=hit)
+        outcome = Outcome(ids=[step], proposed=lengths, verify_lens=lengths, accepted=lengths * hit)
+        outcome = outcome.with_lookups({COPY: copies}, 0 * lengths, no)
         sources.count_step(outcome)
-        sources.learn(outcome, 0.0, learns=False)
+        sources.learn(outcome, 0.0, calibrates=False)
         at += 1 + verified * hit.item()
-    assert sources.expect(["new"], [0], copies=True).resting[0, :COPY_SIZE].sum() == pytest.approx(15 / 17, rel=0.1)
+    assert sources.expect(["new"], [0]).with_lookups[0][0, :COPY_SIZE].sum() == pytest.approx(15 / 17, rel=0.1)
 
 
-def sure_rounds(**more):
+def sure_rounds(copy_lengths=(15, 15)):
     """Two requests, one with the drafter's block and one with a copy. The target accepts every slot."""
     lengths, every = np.array([5, 15]), np.ones(2, bool)
-    copies = Copies(
-        block_size=5,
-        drafted=every,
-        looked=every,
-        matched=np.array([0, 16]),
-        chosen=np.array([False, True]),
-        copy_hit=every,
-        draft_hit=every,
-        **more,
+    matched, chosen = np.array([0, 16]), np.array([False, True])
+    copies = Proposals(
+        searched=every, matched=matched, lengths=np.array(copy_lengths), chosen=chosen, first_was_right=every
     )
     given = {"proposed": lengths, "verify_lens": lengths, "accepted": lengths, "contexts": lengths}
-    return Outcome(ids="ab", confidence_logits=np.full((2, 5), 5.0), copies=copies, **given)
+    given |= {"lookups": {COPY: copies}, "drafter_slots": 5 * every, "first_draft_was_right": every}
+    return Outcome(ids="ab", confidence_logits=np.full((2, 5), 5.0), **given)
 
 
 def test_slots_after_the_end_of_an_answer_are_no_gain_and_no_rejection():
-    ended, sources = sure_rounds().as_taken({0: 3, 1: 3}), Sources(Calibration.identity(5), COPY_SIZE)
+    ended, sources = sure_rounds().as_taken({0: 3, 1: 3}), Sources(Calibration.identity(5), ABILITIES)
     assert (ended.delivered, ended.gained.tolist()) == (6, [2, 2])
-    assert [each[0] for each in ended.drafter_labels()] == [each[1] for each in ended.copy_labels()] == [3, 3]
-    before = sources.copies.calibration.table
+    assert [each[0] for each in ended.drafter_labels()] == [each[1] for each in ended.lookup_labels(COPY)] == [3, 3]
+    before = sources.lookups[COPY].calibration.table
     for _ in range(300):
         sources.count_step(ended)
-        sources.learn(ended, 0.0, learns=True)
+        sources.learn(ended, 0.0, calibrates=True)
     for request in "ab":
-        assert sources.expect([request], [0], copies=True).drafting[0, :COPY_SIZE].sum() == pytest.approx(2, abs=0.1)
-    assert (sources.copies.calibration.table[..., 3:] == before[..., 3:]).all()
+        assert sources.expect([request], [0]).with_drafter[0, :COPY_SIZE].sum() == pytest.approx(2, abs=0.1)
+    assert (sources.lookups[COPY].calibration.table[..., 3:] == before[..., 3:]).all()
 
 
 def test_a_copy_is_worth_only_its_slots_before_a_stop_token_even_while_it_is_not_verified():
-    rounds, none = sure_rounds(lengths=np.array([0, 2])), np.zeros(2, int)
-    noted = dataclasses.replace(rounds.copies, drafted=none > 0, chosen=none > 0)
-    outcome = Outcome(ids="ab", proposed=none, verify_lens=none, accepted=none, copies=noted)
-    sources = Sources(Calibration.identity(5), COPY_SIZE)
+    rounds, none = sure_rounds(copy_lengths=(0, 2)), np.zeros(2, int)
+    noted = dataclasses.replace(rounds.lookups[COPY], chosen=none > 0)
+    outcome = Outcome(ids="ab", proposed=none, verify_lens=none, accepted=none).with_lookups(
+        {COPY: noted}, none, none > 0
+    )
+    sources = Sources(Calibration.identity(5), ABILITIES)
     for _ in range(300):
         sources.count_step(outcome)
-        sources.learn(outcome, 0.0, learns=True)
-    assert 1.5 < sources.expect(["b"], [0], copies=True).resting[0, :COPY_SIZE].sum() < 2
+        sources.learn(outcome, 0.0, calibrates=True)
+    assert 1.5 < sources.expect(["b"], [0]).with_lookups[0][0, :COPY_SIZE].sum() < 2
 
 
 @pytest.mark.parametrize("copies", [True, False], ids=["with copies", "drafts alone"])
 def test_a_trace_of_short_answers_replays_at_their_true_length_and_holds_no_false_rejection(copies, tmp_path):
     """Each round gives the last three tokens of its answer, and one copy has met its stop token."""
-    ended = sure_rounds(lengths=np.array([15, 2])).as_taken({0: 3, 1: 3})
-    ended = ended if copies else dataclasses.replace(ended, copies=None)
+    ended = sure_rounds(copy_lengths=(15, 2)).as_taken({0: 3, 1: 3})
+    ended = ended if copies else dataclasses.replace(ended, lookups={}, drafter_slots=None, first_draft_was_right=None)
     steps = (ended.as_taken({left_out: 0}) for left_out in random.Random(0).choices([0, 1], k=400))
     append(tmp_path / "t.jsonl", 5, "".join(_lines(*each) for each in enumerate(steps)).encode())
     recording = load_recording(tmp_path / "t.jsonl")
@@ -209,7 +159,7 @@ def test_a_trace_of_short_answers_replays_at_their_true_length_and_holds_no_fals
 
 
 def test_a_copy_that_was_stopped_replays_at_its_own_length_though_its_answer_went_on(tmp_path):
-    rounds = dataclasses.replace(sure_rounds(lengths=np.array([15, 2])), accepted=np.array([5, 2]))
+    rounds = dataclasses.replace(sure_rounds(copy_lengths=(15, 2)), accepted=np.array([5, 2]))
     append(tmp_path / "t.jsonl", 5, "".join(_lines(step, rounds) for step in range(100)).encode())
     assert (recorded(load_recording(tmp_path / "t.jsonl")).copy_chances[1] > 0).sum() == 2
 
@@ -217,7 +167,7 @@ def test_a_copy_that_was_stopped_replays_at_its_own_length_though_its_answer_wen
 def test_a_request_whose_output_is_thrown_away_has_had_no_round():
     outcome = sure_rounds().as_taken({0: 0})
     assert (outcome.ids, outcome.delivered, outcome.overruns) == (["b"], 16, 1)
-    assert (outcome.copies.matched.tolist(), len(outcome.drafted())) == ([16], 1)
+    assert (outcome.lookups[COPY].matched.tolist(), len(outcome.drafter_rounds())) == ([16], 1)
 
 
 def test_copy_belongs_to_auto():
@@ -230,8 +180,8 @@ def test_copy_belongs_to_auto():
 def test_a_large_batch_reaches_past_the_block_for_its_good_rounds():
     """Each request's copy is sure in two rounds of five, so its mean survival is under the price of a slot."""
     rounds = np.repeat([0.99, 0.99, 0.01, 0.01, 0.01], 15).reshape(5, 15)
-    forecast = Forecast.of(np.tile(as_blocks(rounds).mean(axis=0), (64, 1)), 5, ragged=True, reach=15)
-    assert forecast.past_the_block > forecast.price(64 * 4) > rounds.mean()
+    forecast = Forecast.of(np.tile(as_blocks(rounds).mean(axis=0), (64, 1)), 5, ragged=True, slots=15)
+    assert forecast.past_the_block > forecast.slot_price(64 * 4) > rounds.mean()
 
 
 class OneRun(SimulatedServer):

@@ -156,7 +156,7 @@ OURS = {"format": "dspark-profile", "version": 1, "verify": {"at": [1, 2], "seco
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (OURS | {"version": 3}, "upgrade dspark-plugin"),
+        (OURS | {"version": 4}, "upgrade dspark-plugin"),
         (OURS | {"format": "dspark-calibration"}, "'dspark-profile' file is needed"),
         (OURS | {"fixed_second": 1}, "did you mean 'fixed_seconds'"),
         (OURS | {"fixed_seconds": -1}, "'fixed_seconds' must be finite and not negative"),

@@ -8,7 +8,7 @@ from dspark_plugin.cli import main
 from dspark_plugin.commands.doctor._drills import PAST_THE_GRAPHS, Drilled, judge
 from dspark_plugin.commands.doctor._serving import _without_speculation
 from dspark_plugin.runtime.serving._drill import DRILLS, DrilledController, choose_drill, drills_chosen_in
-from dspark_plugin.scheduler._controller import Drafting
+from dspark_plugin.scheduler import Abilities, Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.confidence._calibration import Calibration
@@ -54,19 +54,16 @@ def test_each_thing_that_went_wrong_or_was_not_tested_is_one_finding(place, chan
 
 def test_a_server_follows_the_drill_as_it_changes(tmp_path):
     choose_drill(drill_file := tmp_path / "drill", "whole blocks")
-    given = {
-        "options": Options(),
-        "calibration": Calibration.identity(7),
-        "ragged": False,
-        "copy_size": 15,
-    }
-    drills = drills_chosen_in(drill_file)
-    controller = DrilledController(drills, **given, lengths=(0, 1, 3, 7, 15), drafting=Drafting.AT_START)
+    abilities = Abilities(
+        block_size=7, ragged=False, lengths=(0, 1, 3, 7, 15), drafting=Drafting.AT_START, copy_size=15
+    )
+    given = {"options": Options(), "calibration": Calibration.identity(7), "abilities": abilities}
+    controller = DrilledController(drills_chosen_in(drill_file), **given)
     taken = []
     for name in DRILLS:
         choose_drill(drill_file, name)
-        plans = [controller.plan(replace(StepShape.decoding("ab", 7, 9), reach=15)) for _ in range(4)]
-        taken.append([plan.length if plan.draft or plan.reach else None for plan in plans])
+        plans = [controller.plan(replace(StepShape.decoding("ab", 7, 9), max_lookup_slots=15)) for _ in range(4)]
+        taken.append([plan.length if plan.draft or plan.lookup_slots else None for plan in plans])
     assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7], [15, 7, 3, None]]
 
 

@@ -15,10 +15,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from dspark_plugin.scheduler import Outcome, StepShape, allocate, early_stop, survival, threshold
+from dspark_plugin.scheduler import Abilities, Outcome, StepShape, allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence import Calibration, prefers_copy
+from dspark_plugin.scheduler.confidence import DRAFTER, Calibration, choose_sources
 from dspark_plugin.scheduler.cost import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
@@ -142,8 +142,8 @@ class Controlled:
             StepShape(requests=requests, ids=range(requests), blocks=requests, max_drafts=confidences.size)
         )
         self.seen.add(plan.budget)
-        shifts = self.controller.sources.shifts(range(requests), [0] * requests)[:, 0]
-        calibrated = self.controller.calibration.confidences(logits(confidences), None, shifts)
+        shifts = self.controller.sources.shifts(range(requests), [0] * requests)[:, -1]
+        calibrated = self.controller.sources.drafter.calibration.confidences(logits(confidences), None, shifts)
         offered = np.array([block_size * (plan.draft and each not in plan.resting) for each in range(requests)])
         ragged = allocate(survival(calibrated), plan.budget, offered)
         lengths = ragged if plan.length is None else [plan.length] * requests
@@ -194,7 +194,13 @@ def controlled(options, block_size, ragged):
     calibration = Calibration(scale=(1.3, 0.7, 1.0)[:block_size], bias=(0.2, -0.1, 0.3)[:block_size])
     cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.6)))
     return Controlled(
-        Controller(options=Options.parse(options), calibration=calibration, cost=cost, ragged=ragged), set()
+        Controller(
+            options=Options.parse(options),
+            calibration=calibration,
+            cost=cost,
+            abilities=Abilities(block_size=block_size, ragged=ragged),
+        ),
+        set(),
     )
 
 
@@ -229,7 +235,7 @@ def test_a_request_may_rest_for_its_past_but_not_for_its_current_block():
 
     cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.2)), draft=Curve((1, 2), (0.4, 0.8)))
     live = LiveCost(cost, block_size=3, graphs=cost)
-    free = {"ragged": True, "drafting": Drafting.AT_START, "may_rest": True}
+    free = {"abilities": Abilities(block_size=3, ragged=True, drafting=Drafting.AT_START, may_rest=True)}
     scheduler = Controlled(Controller(options=Options(), calibration=Calibration.identity(3), cost=live, **free), set())
     for _ in range(30):
         scheduler = scheduler.after(np.array([[Fraction(3, 4)] * 3, [Fraction(1, 4)] * 3]), [3, 3], [3, 0])
@@ -317,7 +323,7 @@ def test_the_choice_of_source_has_no_bias_where_one_by_the_sampled_token_has(ver
     chosen = set()
 
     def ours(copies, drafts, block):
-        chosen.add(made := prefers_copy(copies, drafts, Fraction(1, 10))[0])
+        chosen.add(made := choose_sources(drafts, np.ones(1, bool), {0: copies}, Fraction(1, 10))[0] != DRAFTER)
         return made
 
     controls = {

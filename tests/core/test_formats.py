@@ -33,10 +33,14 @@ def test_calibrations(version, copies):
     assert calibration.for_copies(3).bias == copies
 
 
-@pytest.mark.parametrize(("version", "attention", "cliffs"), [(1, 0, (0, 0)), (2, 1.1e-5, (0.004, 0.001))])
-def test_profiles(version, attention, cliffs):
+@pytest.mark.parametrize(
+    ("version", "attention", "cliffs", "lookup"),
+    [(1, 0, (0, 0), 0), (2, 1.1e-5, (0.004, 0.001), 0), (3, 1.1e-5, (0.004, 0.001), 4e-5)],
+)
+def test_profiles(version, attention, cliffs, lookup):
     profile = load_profile(FORMATS / f"profile-{version}.json")
     assert (profile.cost.eager_seconds, profile.cost.draft_eager_seconds) == cliffs
+    assert profile.cost.lookup_seconds == lookup
     assert profile.cost.seconds(requests=1, tokens=11, context_tokens=1000) == pytest.approx(
         0.006 + 0.001 + 0.002 + 5e-5 + attention
     )

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 
 from dspark_plugin.runtime.serving._graphs import added_shapes
-from dspark_plugin.scheduler import Outcome, StepShape
+from dspark_plugin.scheduler import Abilities, Outcome, StepShape
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.confidence._calibration import Calibration
@@ -44,8 +44,9 @@ def test_any_launch_adds_no_more_than_it_had_and_nothing_larger(seed):
 @pytest.mark.parametrize(("lengths", "taken"), [((), set(range(8))), ((0, 1, 3, 7), {0, 1, 3, 7})])
 def test_the_controller_and_its_trials_keep_to_the_lengths_that_have_graphs(lengths, taken):
     cost = LiveCost(CostModel(fixed_seconds=1.0, verify=Curve((0, 1), (0.0, 0.02))), block_size=7, graphs=CostModel())
-    given = {"options": Options(), "calibration": Calibration.identity(7), "cost": cost, "ragged": False}
-    controller, seen = Controller(**given, lengths=lengths, drafting=Drafting.AT_END), set()
+    given = {"options": Options(), "calibration": Calibration.identity(7), "cost": cost}
+    abilities = Abilities(block_size=7, ragged=False, lengths=lengths, drafting=Drafting.AT_END)
+    controller, seen = Controller(**given, abilities=abilities), set()
     rng = np.random.default_rng(0)
     for step in range(1500):
         requests = 1 + step // 10 % 30

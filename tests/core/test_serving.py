@@ -12,18 +12,20 @@ import numpy as np
 import pytest
 import torch
 
-from dspark_plugin.runtime.device._buffers import AllocationGuard, Calibrator
+from dspark_plugin.runtime.device._buffers import DeviceGuard
 from dspark_plugin.runtime.device._clock import StepClock, _HostEvent
+from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.runtime.serving import _writers
 from dspark_plugin.runtime.serving._cache import Key, fingerprint
 from dspark_plugin.runtime.serving._start import Settings, start_controller
-from dspark_plugin.scheduler import Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.scheduler import Abilities, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler._controller import Drafting
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.cost import Graphs, Timing
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import load_profile
 from dspark_plugin.support._errors import InputError
+from tests import planning
 from tests.support import PAIRS, ROOT, linear_profile, with_config, with_tensors
 
 KEY = Key(
@@ -46,25 +48,23 @@ def short_pause(monkeypatch):
 
 def start(key=KEY, **options):
     settings = Settings.read(Options.parse(options), key.block_size)
-    guard, scheduling = start_controller(settings, key, ragged=True, drafting=Drafting.AT_START, graphs=Graphs())
-    return guard, scheduling.description
+    abilities = Abilities(block_size=key.block_size, ragged=True, drafting=Drafting.AT_START)
+    controller, watchers, scheduling = start_controller(settings, key, abilities, Graphs())
+    return Planner(abilities, controller, watchers=watchers), scheduling.description
 
 
-def serve(guard, steps=150):
+def serve(planner, steps=150):
     """A step takes 10 ms, 2 ms a token and 5 ms to draft. The head is sure of drafts that are never accepted."""
+    batch, rng = planning.batch_of(SHAPE.ids), np.random.default_rng(0)
     for _ in range(steps):
-        plan = guard.plan(SHAPE)
-        sample = untimed_sample(SHAPE, plan, blocks=SHAPE.blocks * plan.draft)
-        outcome = Outcome(
-            ids=SHAPE.ids,
-            proposed=np.full(4, 3 * plan.draft),
-            verify_lens=np.bincount(np.arange(plan.budget) % 4, minlength=4),
-            accepted=np.zeros(4, int),
-            confidence_logits=np.full((4, 3), 2.0) if plan.draft else None,
-            timed=[dataclasses.replace(sample, seconds=0.01 + 0.002 * sample.tokens + 0.005 * plan.draft)],
-        )
-        guard.observe(outcome)
-    assert guard.errors == 0
+        step = planner.plan(batch)
+        sample = dataclasses.replace(step.sample, seconds=0.01 + 0.002 * step.sample.tokens + 0.005 * step.plan.draft)
+        lengths = np.bincount(np.arange(step.plan.budget) % 4, minlength=4)
+        verified = planning.verified(step, planner.abilities, rng, lengths=lengths, accepted=[0] * 4, timed=[sample])
+        if step.has_notes:
+            verified.notes[:, :3] = 2.0
+        planner.observe(step, verified)
+    assert planner.errors == 0
 
 
 def wait_for_files():
@@ -82,10 +82,10 @@ def learned():
 def test_what_is_learned_is_saved_and_starts_the_next_server(profile_cache):
     assert "costs assumed" in start()[1]
     assert list(profile_cache.iterdir() if learned() else []) == [KEY.path]
-    guard, line = start()
+    planner, line = start()
     assert f"costs from {KEY.path}" in line
-    assert guard.controller.cost.seconds(requests=4, tokens=8, context_tokens=400) == pytest.approx(0.031, rel=0.05)
-    assert guard.controller.calibration.confidences(np.full((1, 3), 2.0))[0, 0] < 0.2
+    assert planner.controller.cost.seconds(requests=4, tokens=8, context_tokens=400) == pytest.approx(0.031, rel=0.05)
+    assert planner.controller.sources.drafter.calibration.confidences(np.full((1, 3), 2.0))[0, 0] < 0.2
 
 
 @pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(Key)])
@@ -93,9 +93,9 @@ def test_another_set_up_reuses_it_only_by_name_and_then_only_its_costs(field, ca
     path, other = learned(), dataclasses.replace(KEY, **{field: 5 if field == "block_size" else "other"})
     assert "costs assumed" in start(other)[1]
     assert "Ignoring" not in caplog.text
-    guard, line = start(other, profile=path)
+    planner, line = start(other, profile=path)
     assert f"costs from {path}" in line
-    assert (guard.controller.calibration.table[:, 1] == 0).all()
+    assert (planner.controller.sources.drafter.calibration.table[:, 1] == 0).all()
     assert f"was learned with {field} " in caplog.text
 
 
@@ -140,10 +140,10 @@ def test_an_option_that_a_launch_cannot_honour_stops_it(
 
 
 def test_policy_plain_never_drafts_and_saves_nothing(profile_cache):
-    guard, line = start(policy="plain")
+    planner, line = start(policy="plain")
     assert line == "Policy plain"
-    assert {guard.plan(SHAPE) for _ in range(300)} == {Plan(budget=0, draft=False)}
-    serve(guard)
+    assert {planner.controller.plan(SHAPE) for _ in range(300)} == {Plan(budget=0, draft=False)}
+    serve(planner)
     wait_for_files()
     assert not profile_cache.exists()
 
@@ -151,24 +151,24 @@ def test_policy_plain_never_drafts_and_saves_nothing(profile_cache):
 def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()  # even root cannot make a folder under a file
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    guard, _ = start()
+    planner, _ = start()
     for _ in range(2):
-        serve(guard)
+        serve(planner)
         wait_for_files()
     assert caplog.text.count("Cannot write") == 1
 
 
 def test_two_servers_at_once_leave_a_whole_profile_at_every_moment(profile_cache, caplog):
-    path, guards = learned(), [start()[0] for _ in range(2)]
-    for guard in guards:
-        serve(guard)
+    path, planners = learned(), [start()[0] for _ in range(2)]
+    for planner in planners:
+        serve(planner)
     fsync, halfway, read = os.fsync, threading.Barrier(3, timeout=60), []
     wait_for_files()
     with (
         mock.patch("os.fsync", lambda file: (halfway.wait(), halfway.wait(), fsync(file))),
         ThreadPoolExecutor() as pool,
     ):
-        writes = [pool.submit(guard.watchers["profile"].write) for guard in guards]
+        writes = [pool.submit(planner.watchers["profile"].write) for planner in planners]
         halfway.wait()
         read.append(load_profile(path))
         halfway.wait()
@@ -261,18 +261,8 @@ def test_a_plain_step_tells_how_long_its_target_waited_and_how_much_of_that_was_
     assert timed == [(7, 0, 0), (44, 4, 2), (40, 0, 0)]
 
 
-def test_the_device_calibrates_as_the_controller_does():
-    rng, controller = np.random.default_rng(0), start()[0].controller
-    controller.calibration.table = rng.random((3, 2, 3))
-    logits, kinds = rng.choice([-np.inf, -2, 0.5, 3, np.nan], (8, 3)), rng.integers(0, 3, 8)
-    calibrate = Calibrator(slots=2, requests=16, block_size=3, device=torch.device("cpu"))
-    shifts = rng.normal(size=8)
-    found = calibrate(torch.tensor(logits, dtype=torch.float32), controller.calibration.table, kinds, shifts)
-    assert found.numpy() == pytest.approx(controller.calibration.confidences(logits, kinds, shifts), abs=1e-6)
-
-
 def test_a_failure_on_the_device_is_logged_by_its_true_cause_and_each_cause_once(caplog):
-    guard = AllocationGuard()
+    guard = DeviceGuard()
     for fail in [lambda: torch.ones(2) + torch.ones(3), lambda: torch.empty(2**60)] * 2:
         with guard:
             fail()

@@ -57,7 +57,7 @@ def test_a_request_that_drafts_badly_rests_beside_the_others_and_resumes_when_it
 @pytest.mark.parametrize("may_rest", [True, False], ids=["as it is", "negative control"])
 def test_a_new_request_that_drafts_badly_rests_within_a_few_rounds(may_rest):
     server = MixedServer(Scene(cost=PER_REQUEST, workload=easy_and_hard(EASY, 1.1), concurrency=8, context=512))
-    server.controller._freedom = dataclasses.replace(server.controller._freedom, may_rest=may_rest)
+    server.controller._allowed = dataclasses.replace(server.controller._allowed, may_rest=may_rest)
     server.run(500)
     ages, first_rests = {}, {}
     for _ in range(600):

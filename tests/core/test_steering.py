@@ -9,10 +9,10 @@ import pytest
 
 from dspark_plugin.cli import main
 from dspark_plugin.commands.steering._status import report, status_text
-from dspark_plugin.runtime.monitoring import GuardedController
-from dspark_plugin.runtime.serving import Steering, declines_drafts, wanted_widths
-from dspark_plugin.scheduler import Controller, Copies, Drafting, Options, Outcome, Plan, StepShape
-from dspark_plugin.scheduler.confidence import Calibration
+from dspark_plugin.runtime.planning import Planner, declines_drafts
+from dspark_plugin.runtime.serving import Steering, wanted_widths
+from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Outcome, Plan, Proposals, StepShape
+from dspark_plugin.scheduler.confidence import COPY, Calibration
 from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost
 
 SHAPE = StepShape.decoding(range(4), 7, 400)
@@ -23,11 +23,9 @@ def steerable(drafting=Drafting.AT_START, ragged=True, lengths=(), **options):
         options=Options.parse({"control": True, **options}),
         calibration=Calibration.identity(7),
         cost=LiveCost(None, block_size=7, graphs=Graphs()),
-        ragged=ragged,
-        lengths=lengths,
-        drafting=drafting,
+        abilities=Abilities(block_size=7, ragged=ragged, lengths=tuple(lengths), drafting=drafting),
     )
-    return controller, Steering(GuardedController(controller), 7, lockstep=drafting is Drafting.ALWAYS, can_cap=True)
+    return controller, Steering(Planner(controller.abilities, controller), can_cap=True)
 
 
 def test_a_rollback_keeps_the_options_of_auto_for_its_return():
@@ -77,35 +75,38 @@ CHANGES = [
 ]
 IN_FLIGHT = {
     "plain": Plan(budget=0, draft=False),
-    "noted copies": Plan(budget=0, draft=False, copy=True),
+    "noted copies": Plan(budget=0, draft=False, lookups=(COPY,)),
     "drafts": Plan(budget=0),
     "some rest": Plan(budget=0, resting=frozenset([1])),
-    "short copies": Plan(budget=0, copy=True, reach=7),
-    "long copies": Plan(budget=0, copy=True, reach=15, resting=frozenset([1])),
-    "long copies alone": Plan(budget=0, draft=False, copy=True, reach=15),
+    "short copies": Plan(budget=0, lookups=(COPY,), lookup_slots=7),
+    "long copies": Plan(budget=0, lookups=(COPY,), lookup_slots=15, resting=frozenset([1])),
+    "long copies alone": Plan(budget=0, draft=False, lookups=(COPY,), lookup_slots=15),
 }
 
 
 def holding(blocks, requests):
     """The step whose requests hold the blocks of this plan, and which of them the drafter ran for."""
-    shape = replace(StepShape.decoding(range(requests), 7, 400), reach=15)
+    shape = replace(StepShape.decoding(range(requests), 7, 400), max_lookup_slots=15)
     blocks = replace(blocks, resting=blocks.resting.intersection(shape.ids))
     drafted = np.array([blocks.draft and request not in blocks.resting for request in shape.ids])
-    return shape.under(blocks) if blocks.draft or blocks.reach else shape.without_blocks(requests), drafted
+    return shape.with_blocks_of(blocks) if blocks.draft or blocks.lookup_slots else shape.without_blocks(
+        requests
+    ), drafted
 
 
 def verified(blocks, requests, rng):
     drafted, every = holding(blocks, requests)[1], np.ones(requests, bool)
-    offered = np.full(requests, blocks.reach) if blocks.reach else 7 * drafted
+    offered = np.full(requests, blocks.lookup_slots) if blocks.lookup_slots else 7 * drafted
     logits = rng.normal(1, 1, (requests, 7)) if blocks.draft else None
     accepted = rng.integers(offered + 1)
     outcome = Outcome(
         ids=range(requests), proposed=offered, verify_lens=offered, accepted=accepted, confidence_logits=logits
     )
-    chosen = (~drafted | (accepted > 7)) & (blocks.reach > 0)
-    hits = {"copy_hit": accepted > 0, "draft_hit": accepted > 0}
-    copies = Copies(block_size=7, drafted=drafted, looked=every, matched=16 * every, chosen=chosen, **hits)
-    return outcome.with_copies(copies) if blocks.copy else outcome
+    chosen = (~drafted | (accepted > 7)) & (blocks.lookup_slots > 0)
+    copies = Proposals(
+        searched=every, matched=16 * every, lengths=15 * every, chosen=chosen, first_was_right=accepted > 0
+    )
+    return outcome.with_lookups({COPY: copies}, 7 * drafted, accepted > 0) if blocks.lookups else outcome
 
 
 @pytest.mark.parametrize("ragged", [True, False], ids=["ragged", "one length"])
@@ -117,24 +118,26 @@ def test_every_change_of_option_meets_every_kind_of_step_in_flight(drafting, rag
         options=Options(control=True),
         calibration=Calibration.identity(7),
         cost=LiveCost(cost, block_size=7, graphs=Graphs()),
-        ragged=ragged,
-        lengths=() if ragged else (0, 1, 3, 7, 15),
-        drafting=drafting,
-        may_rest=True,
-        copy_size=15,
+        abilities=Abilities(
+            block_size=7,
+            ragged=ragged,
+            lengths=() if ragged else (0, 1, 3, 7, 15),
+            drafting=drafting,
+            may_rest=True,
+            copy_size=15,
+        ),
     )
-    guard = GuardedController(controller)
-    steer = Steering(guard, 7, lockstep=False, can_cap=True)
+    steer = Steering(Planner(controller.abilities, controller), can_cap=True)
     for (before, change), kind in itertools.product(itertools.permutations(CHANGES, 2), IN_FLIGHT):
         blocks, requests = IN_FLIGHT[kind], int(rng.choice([1, 2, 5]))
         for options in (before, change, {}):
             assert "error" not in steer(options, True)
             shape = holding(IN_FLIGHT["drafts"] if drafting is Drafting.AT_START else blocks, requests)[0]
-            plan = guard.plan(shape)
-            guard.shifts(shape, plan)
-            guard.observe(verified(blocks, requests, rng))
-            assert guard.errors == 0, (before, change, kind)
-            assert controller.options.copies or not (plan.copy or plan.reach)
+            plan = controller.plan(shape)
+            assert 0 <= plan.budget <= max(shape.max_drafts, plan.lookup_slots * shape.blocks), (before, change, kind)
+            controller.sources.shifts(shape.ids, shape.each_context)
+            controller.observe(verified(blocks, requests, rng))
+            assert controller.options.copies or not (plan.lookups or plan.lookup_slots)
             blocks = plan if options is change else blocks
 
 

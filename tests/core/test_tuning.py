@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 
 from dspark_plugin.commands.plan._simulation import Scene, SimulatedServer, auto, fixed, mean_step, oracle, plain
 from dspark_plugin.commands.plan._workload import Workload, synthetic
+from dspark_plugin.scheduler import tuning
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.cost._live import Load
@@ -212,7 +213,7 @@ def test_memory_is_bounded_under_any_load():
 def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     server = SimulatedServer(scene(STEEP, EASY, 1), Options())
     server.run(300)
-    server.scene, server.controller._exploration._debt = scene(STEEP, EASY, 1, 8192), 10
+    server.scene, server.controller._exploration._debt_steps = scene(STEEP, EASY, 1, 8192), 10
     server.run(40)
     assert server.controller.live_cost.times_known(Load(1, 8192))[0] > 4
 
@@ -226,13 +227,13 @@ def test_no_trial_asks_for_the_time_of_a_step_that_mostly_prefills(prefill_token
     assert (len({server.controller.plan(shape).budget for _ in range(60)}) > 1) == tries
 
 
-def test_plain_steps_share_their_outlooks(monkeypatch):
+def test_plain_steps_share_their_reviews(monkeypatch):
     server, made = SimulatedServer(scene(STEEP, 1.02, 1), Options()), []
     server.run(500)
     expect = server.controller.sources.expect
     monkeypatch.setattr(server.controller.sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
     assert server.run(200).plain > 0.9
-    assert 20 < len(made) < 40
+    assert 200 // tuning.MAX_STEPS_BETWEEN_REVIEWS <= len(made) < 30
 
 
 def test_a_new_request_is_learned_from_at_once_and_an_old_one_every_few_steps():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from dspark_plugin.commands.plan._simulation import SimulatedServer, plain
-from dspark_plugin.runtime.monitoring._guard import GuardedController
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS, GAUGES
 from dspark_plugin.runtime.monitoring._monitor import Monitor
 from dspark_plugin.runtime.monitoring._scores import Reliability
@@ -20,9 +19,10 @@ from tests.core.test_tuning import EASY, H100, HARD, POOR, STEEP, scene
 class Watched(SimulatedServer):
     def __init__(self, case, **options):
         super().__init__(case, Options.parse(options))
-        self.metrics, monitor = Counter(), Monitor(GuardedController(self.controller), 7, case.cost)
+        self.metrics, monitor = Counter(), Monitor(self.controller, 7, case.cost)
 
         def observe(outcome):
+            self.controller.observe(outcome)
             for key, value in monitor.observe(outcome).items():
                 name = key.partition(":")[0]
                 assert name in COUNTERS | GAUGES
@@ -200,7 +200,9 @@ def test_with_no_plain_step_timed_the_speed_up_is_not_known():
 def test_a_trimmed_slot_is_no_rejection_by_position():
     lengths, accepted = np.array([3, 1, 2, 0]), np.array([3, 1, 0, 0])
     report = Monitor(None, 3).observe(
-        Outcome(ids="abcd", proposed=np.array([3, 3, 3, 0]), verify_lens=lengths, accepted=accepted)
+        Outcome(
+            ids="abcd", proposed=np.array([3, 3, 3, 0]), verify_lens=lengths, accepted=accepted, ends_a_request=True
+        )
     )
     by_position = {
         name: [report[f"dspark_position_{name}_total:{at}"] for at in (1, 2, 3)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dspark_plugin.cli import main
-from dspark_plugin.scheduler.confidence import copy_logits, load_calibration
+from dspark_plugin.scheduler.confidence import load_calibration, lookup_logits
 from tests.copying import repeating
 from tests.core.test_calibrating import overconfident
 from tests.prompts import reference_prompts
@@ -116,5 +116,5 @@ def test_a_trace_with_copies_calibrates_them(tmp_path):
     lines = [{"format": "dspark-trace", "version": 2, "block_size": 1}, *rounds]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert main(["calibrate", f"--trace={tmp_path / 't.jsonl'}", f"--out={tmp_path / 'c.json'}"]) == 0
-    chances = load_calibration(tmp_path / "c.json", 1).for_copies(15).confidences(copy_logits(np.array([8]), 15))
+    chances = load_calibration(tmp_path / "c.json", 1).for_copies(15).confidences(lookup_logits(np.array([8]), 15))
     assert chances[0, 0] == pytest.approx(0.2, abs=0.05)
