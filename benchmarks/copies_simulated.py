@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dspark_plugin.commands.plan import WARM_UP_STEPS, Scene, SimulatedServer, Workload
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.drafter import DRAFTER, TARGET
-from dspark_plugin.drafter.copies import find_copies
+from dspark_plugin.runtime.device.kernels import find_copy
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.scheduler.cost import load_profile
@@ -35,13 +35,13 @@ def positions(decoder: Decoder, prompt: list[int], answer: list[int]) -> Record:
     states = decoder._target.model(text, output_hidden_states=True, logits_to_keep=1).hidden_states
     hidden = drafter(text[:, anchors], places[:, anchors], drafter.context(drafter.features(states), places), places)
     block, lengths = drafter.draft(hidden[0], text[0, anchors]), places[0, anchors] + 1
-    copies, matched = find_copies(text, 0 * lengths, lengths, lengths.numpy(), COPY_SIZE)
+    copies, matched = zip(*(find_copy(text[0, :length].numpy(), COPY_SIZE) for length in lengths), strict=True)
     coming = torch.tensor(answer[1:] + [-1] * (COPY_SIZE - 1)).unfold(0, COPY_SIZE, 1)
     return {
         "logits": np.asarray(block.confidence_logits),
         "right": np.asarray(block.tokens == coming[:, : block.tokens.shape[1]]),
-        "matched": matched.numpy(),
-        "copy_right": np.asarray(copies == coming),
+        "matched": np.array(matched),
+        "copy_right": np.array(copies) == coming.numpy(),
         "left": np.arange(len(lengths), 0, -1),
     }
 

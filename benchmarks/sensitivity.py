@@ -27,6 +27,7 @@ _CASES: list[Case] = [
     (_CPU, 1, 512, "easy and poor"),
     (_CPU, 4, 512, "hard and useless"),
 ]
+_FACTORS = "OUTLIER", "PROFILE_MISFIT"
 _STEPS = 1200  # from a cold start, and all are counted
 _USELESS = cache(lambda: synthetic(1.01, overconfidence=8))
 
@@ -55,7 +56,8 @@ def measure(name: str, factor: float, seed: int = 0) -> str:
     logging.disable(logging.WARNING)
     usual = getattr(tuning, name)
     # A factor is halved in its excess over 1.
-    setattr(tuning, name, 1 + (usual - 1) * factor if name == "OUTLIER" else type(usual)(usual * factor))
+    changed = 1 + (usual - 1) * factor if name in _FACTORS else usual * factor
+    setattr(tuning, name, max(round(changed), 1) if isinstance(usual, int) else changed)
     try:
         share, steps = fmean(_share(case, seed) for case in _CASES), fmean(map(_steps_to_notice, (seed, seed + 9)))
         return f"{share:.3f}, {steps:.0f}"

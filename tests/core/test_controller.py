@@ -80,7 +80,7 @@ def test_a_prefill_does_not_make_drafts_look_cheap():
 @pytest.mark.parametrize("ragged", [True, False])
 def test_nor_does_a_curve_that_flattens_past_the_sizes_that_are_timed(ragged):
     cost = CostModel(fixed_seconds=1.0, verify=Curve((0, 100, 101), (0.0, 5.0, 5.001)))
-    learner = taught(0.5, 16, cost=cost, abilities=Abilities(block_size=BLOCK, ragged=ragged))
+    learner = taught(0.5, 16, cost=cost, ragged=ragged)
     assert learner.plan(shape(16, prefill_tokens=200)).budget == learner.plan(shape(16)).budget < 16 * BLOCK
 
 

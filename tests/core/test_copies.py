@@ -35,6 +35,7 @@ def served(workload, users=1, cost=COST, **options):
 
 
 @pytest.mark.parametrize("users", [1, 8])
+@pytest.mark.usefixtures("any_seed")
 def test_in_long_copies_the_draft_pass_is_left_out_and_blocks_pass_the_drafters(users):
     server = served(text(1.5, 16, odds=1.5), users)
     step = server.run(300)
@@ -44,6 +45,7 @@ def test_in_long_copies_the_draft_pass_is_left_out_and_blocks_pass_the_drafters(
 
 
 @pytest.mark.parametrize("users", [1, 8])
+@pytest.mark.usefixtures("any_seed")
 def test_copies_that_look_good_and_fail_are_learned_and_cost_nothing(users):
     workload = text(3.5, 16, odds=-7)
     with_copies, without = (served(workload, users, copy=copy) for copy in (True, False))
@@ -51,6 +53,7 @@ def test_copies_that_look_good_and_fail_are_learned_and_cost_nothing(users):
     assert np.mean([with_copies.step() and with_copies._plan.lookup_slots > 5 for _ in range(600)]) < 0.05
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_both_sources_together_beat_either_alone():
     workload = text(2.8, np.random.default_rng(0).choice([0, 1, 16], 50_000, p=[0.5, 0.3, 0.2]))
     alone = dataclasses.replace(workload, chances=0 * workload.chances, logits=workload.logits - 99)
@@ -58,6 +61,7 @@ def test_both_sources_together_beat_either_alone():
     assert rates[0] > 1.1 * max(rates[1:])
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_plain_server_notices_text_that_repeats_and_a_copying_one_its_end():
     server = served(hard := text(1.01, 0))
     assert server.run(100).plain > 0.85
@@ -72,11 +76,13 @@ def test_a_plain_server_notices_text_that_repeats_and_a_copying_one_its_end():
     assert server.run(50).drafted > 0.9
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_copies_fill_the_graphs_and_take_no_batch_past_their_end():
     server = served(text(1.5, 16, odds=3), 8, dataclasses.replace(COST, buckets=(8, 16, 32, 64)))
     assert max(server.step().verified for _ in range(200)) == 64 - 8
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_trace_of_copies_replays_as_the_traffic_that_it_recorded(tmp_path):
     workload = text(2.5, np.random.default_rng(0).choice([0, 2, 16], 50_000), odds=0.7)
     server, outcomes = served(workload, 8), []
@@ -144,6 +150,7 @@ def test_a_copy_is_worth_only_its_slots_before_a_stop_token_even_while_it_is_not
 
 
 @pytest.mark.parametrize("copies", [True, False], ids=["with copies", "drafts alone"])
+@pytest.mark.usefixtures("any_seed")
 def test_a_trace_of_short_answers_replays_at_their_true_length_and_holds_no_false_rejection(copies, tmp_path):
     """Each round gives the last three tokens of its answer, and one copy has met its stop token."""
     ended = sure_rounds(copy_lengths=(15, 2)).as_taken({0: 3, 1: 3})
@@ -170,6 +177,7 @@ def test_a_request_whose_output_is_thrown_away_has_had_no_round():
     assert (outcome.lookups[COPY].matched.tolist(), len(outcome.drafter_rounds())) == ([16], 1)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_copy_belongs_to_auto():
     assert [Options.parse(given).copies for given in ({}, {"copy": "False"}, {"policy": "fixed"})] == [1, 0, 0]
     assert not Options.parse({"policy": "cap-accept", "copy": False}).copies
@@ -200,6 +208,7 @@ class OneRun(SimulatedServer):
 
 
 @pytest.mark.parametrize("heard", [True, False], ids=["as it is", "negative control"])
+@pytest.mark.usefixtures("any_seed")
 def test_long_copies_begin_and_end_soon_after_their_run_does(heard, monkeypatch):
     if not heard:
         monkeypatch.setattr(Runs, "hear", lambda *_: None)

@@ -244,10 +244,10 @@ def test_a_plain_step_tells_how_long_its_target_waited_and_how_much_of_that_was_
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     clock = StepClock(2, torch.device("cpu"))
     step = StepSample(requests=1, tokens=1, context_tokens=0, drafted=False, seconds=0)
-    with clock.own_work():  # before the step
+    with clock.own_work:  # before the step
         now[0] += 100
     clock.mark(None)
-    with clock.own_work():
+    with clock.own_work:
         now[0] += 2
     now[0] += 1
     with clock.upkeep():

@@ -42,6 +42,7 @@ class TwoKinds(SimulatedServer):
         return np.array([[not plan.draft or each in plan.resting for each in range(8)] for plan in plans]).mean(axis=0)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_request_that_drafts_badly_rests_beside_the_others_and_resumes_when_its_text_turns():
     server = TwoKinds()
     server.hard = {0, 1, 2}
@@ -55,6 +56,7 @@ def test_a_request_that_drafts_badly_rests_beside_the_others_and_resumes_when_it
 
 
 @pytest.mark.parametrize("may_rest", [True, False], ids=["as it is", "negative control"])
+@pytest.mark.usefixtures("any_seed")
 def test_a_new_request_that_drafts_badly_rests_within_a_few_rounds(may_rest):
     server = MixedServer(Scene(cost=PER_REQUEST, workload=easy_and_hard(EASY, 1.1), concurrency=8, context=512))
     server.controller._allowed = dataclasses.replace(server.controller._allowed, may_rest=may_rest)
@@ -85,6 +87,7 @@ def test_requests_that_rest_count_as_much_to_a_new_one_as_those_that_draft():
     assert yields.forecast(["new"], [300]).gains[-1] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_the_budget_stops_where_the_graphs_end():
     smooth = dataclasses.replace(H100, buckets=(32, 64, 96, 128))
     cliff = dataclasses.replace(smooth, eager_seconds=0.01)
@@ -97,6 +100,7 @@ def test_the_budget_stops_where_the_graphs_end():
     assert verified[0] > verified[1] == 128 - 32
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_within_a_graph_the_padding_is_filled_with_drafts():
     server = SimulatedServer(scene(dataclasses.replace(PER_REQUEST, buckets=(8, 20, 44, 64)), EASY, 8), Options())
     server.run(600)

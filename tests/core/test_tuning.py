@@ -39,6 +39,7 @@ def share_of_oracle(server, steps):
     ("length", "concurrency", "context"),
     [(EASY, 1, 512), (EASY, 64, 512), (HARD, 64, 8192), (HARD, 256, 512), (EASY, 16, 131072), (POOR, 64, 512)],
 )
+@pytest.mark.usefixtures("any_seed")
 def test_auto_is_level_with_the_oracle_on_a_roofline(length, concurrency, context):
     case = scene(H100, length, concurrency, context)
     rivals = [oracle(case), plain(case), *(fixed(case, drafts) for drafts in (1, 3, 7))]
@@ -46,6 +47,7 @@ def test_auto_is_level_with_the_oracle_on_a_roofline(length, concurrency, contex
 
 
 @pytest.mark.parametrize("concurrency", [32, 128])
+@pytest.mark.usefixtures("any_seed")
 def test_auto_is_level_with_the_oracle_on_a_trace_of_one_request_after_another(concurrency):
     rng, blocks = np.random.default_rng(0), easy_and_hard(EASY, POOR)
     half = len(blocks.logits) // 2
@@ -55,6 +57,7 @@ def test_auto_is_level_with_the_oracle_on_a_trace_of_one_request_after_another(c
     assert auto(case).tokens_per_s >= 0.98 * max(oracle(case).tokens_per_s, fixed(case, 7).tokens_per_s)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_the_same_check_fails_a_controller_that_learns_nothing():
     server = SimulatedServer(scene(H100, HARD, 256), Options())
     server.controller.observe = lambda outcome: None
@@ -63,6 +66,7 @@ def test_the_same_check_fails_a_controller_that_learns_nothing():
 
 @pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
 @pytest.mark.parametrize("table", ["dsv4-pro", "inkling-small", "qwen3-14b"])
+@pytest.mark.usefixtures("any_seed")
 def test_auto_is_level_with_the_oracle_on_operators_tables(table):
     (path,) = (SHARED / "field/sps").glob(f"{table}*")
     case = scene(load_profile(path).cost.with_assumed_draft(), HARD, 16)
@@ -70,6 +74,7 @@ def test_auto_is_level_with_the_oracle_on_operators_tables(table):
 
 
 @pytest.mark.parametrize("concurrency", [1, 4, 16])
+@pytest.mark.usefixtures("any_seed")
 def test_a_useless_but_confident_drafter_costs_little_after_200_steps(concurrency):
     server = SimulatedServer(scene(STEEP, 1.02, concurrency, overconfidence=8), Options())
     server.run(200)
@@ -82,6 +87,7 @@ def steps_until(server, drafts):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("change", ["text", "load"])
+@pytest.mark.usefixtures("any_seed")
 def test_drafting_stops_and_resumes_within_100_steps(change, seed):
     good = scene(STEEP, 3.0, 1, seed=seed)
     bad = (
@@ -116,6 +122,7 @@ def gaining(gain):
 
 
 @pytest.mark.parametrize("gain", [1.001, 1.03])
+@pytest.mark.usefixtures("any_seed")
 def test_little_is_lost_near_the_break_even_point(gain):
     server = SimulatedServer(gaining(gain), Options())
     server.run(500)
@@ -123,6 +130,7 @@ def test_little_is_lost_near_the_break_even_point(gain):
 
 
 @pytest.mark.parametrize(("noise", "drafts"), [(0.0, True), (0.1, False)])
+@pytest.mark.usefixtures("any_seed")
 def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, drafts, monkeypatch):
     server = SimulatedServer(gaining(1.04), Options())
     server.run(600)
@@ -133,6 +141,7 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     assert server.controller.drafts is drafts
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_drafting_stops_where_its_cost_grows_with_context():
     cost = dataclasses.replace(H100, draft_kv_seconds_per_token=4 * H100.kv_seconds_per_token)
     server = SimulatedServer(scene(cost, HARD, 8), Options())
@@ -143,6 +152,7 @@ def test_drafting_stops_where_its_cost_grows_with_context():
     assert not server.controller.drafts
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_where_trimming_gains_less_than_it_costs_whole_blocks_are_verified():
     gentle = CostModel(fixed_seconds=0.01, verify=Curve((0, 128), (0, 0.004)), draft=Curve((0,), (0.001,)))
     verified = []
@@ -161,12 +171,14 @@ WRONG = {
 
 
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.usefixtures("any_seed")
 def test_a_wrong_profile_is_overruled(name):
     server = SimulatedServer(scene(STEEP, EASY, 16), Options(), start=WRONG[name])
     server.run(600)
     assert share_of_oracle(server, 1000) >= 0.97
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_profile_is_followed_from_the_first_step_and_kept_if_it_is_right(caplog):
     for profile, dropped in ((STEEP, False), (WRONG["flat"], True)):
         server = SimulatedServer(scene(STEEP, EASY, 16), Options(), start=profile)
@@ -175,6 +187,7 @@ def test_a_profile_is_followed_from_the_first_step_and_kept_if_it_is_right(caplo
         assert ("contradict the cost profile" in caplog.text) == dropped
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_outliers_and_a_slow_spell_move_nothing():
     server, rng, slow = SimulatedServer(scene(STEEP, HARD, 4), Options()), np.random.default_rng(0), 1
     add = server.controller.live_cost.add
@@ -189,6 +202,7 @@ def test_outliers_and_a_slow_spell_move_nothing():
 
 
 @pytest.mark.parametrize("floor", [200, 330])
+@pytest.mark.usefixtures("any_seed")
 def test_under_a_floor_it_runs_the_largest_batch_that_meets_it(floor):
     case = scene(H100, HARD, 256, 2048)
     step = auto(case, Options(min_user_tokens_per_s=floor / 2))
@@ -210,6 +224,7 @@ def test_memory_is_bounded_under_any_load():
     assert max(sizes) < 600_000
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     server = SimulatedServer(scene(STEEP, EASY, 1), Options())
     server.run(300)
@@ -219,6 +234,7 @@ def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
 
 
 @pytest.mark.parametrize(("prefill_tokens", "tries"), [(1, True), (500, False)])
+@pytest.mark.usefixtures("any_seed")
 def test_no_trial_asks_for_the_time_of_a_step_that_mostly_prefills(prefill_tokens, tries):
     server = SimulatedServer(scene(STEEP, EASY, 4), Options())
     server.run(1500)
@@ -227,6 +243,7 @@ def test_no_trial_asks_for_the_time_of_a_step_that_mostly_prefills(prefill_token
     assert (len({server.controller.plan(shape).budget for _ in range(60)}) > 1) == tries
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_plain_steps_share_their_reviews(monkeypatch):
     server, made = SimulatedServer(scene(STEEP, 1.02, 1), Options()), []
     server.run(500)
@@ -236,6 +253,7 @@ def test_plain_steps_share_their_reviews(monkeypatch):
     assert 200 // tuning.MAX_STEPS_BETWEEN_REVIEWS <= len(made) < 30
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_new_request_is_learned_from_at_once_and_an_old_one_every_few_steps():
     server = SimulatedServer(scene(STEEP, EASY, 1), Options())
     sources, batch = server.controller.sources, server.batch
@@ -250,6 +268,7 @@ def test_a_new_request_is_learned_from_at_once_and_an_old_one_every_few_steps():
 
 
 @pytest.mark.parametrize("told_apart", [True, False], ids=["as it is", "negative control"])
+@pytest.mark.usefixtures("any_seed")
 def test_a_request_is_not_judged_by_the_one_before(told_apart):
     case = Scene(cost=STEEP, workload=easy_and_hard(EASY, 1.2), concurrency=1, context=512)
     server, best = MixedServer(case), under_the_oracle(case)
@@ -261,6 +280,7 @@ def test_a_request_is_not_judged_by_the_one_before(told_apart):
 
 
 @pytest.mark.parametrize(("overruns", "drafts"), [(0, True), (1, False)])
+@pytest.mark.usefixtures("any_seed")
 def test_steps_past_the_ends_of_short_answers_outweigh_a_small_gain(overruns, drafts):
     server = SimulatedServer(gaining(1.04), Options())
     observe = server.controller.observe

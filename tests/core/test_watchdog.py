@@ -50,12 +50,14 @@ def with_nan(case, rows=slice(None)):
 
 @pytest.mark.parametrize("concurrency", [1, 16])
 @pytest.mark.parametrize("length", [EASY, HARD, POOR])
+@pytest.mark.usefixtures("any_seed")
 def test_a_healthy_server_raises_no_alarm(length, concurrency, caplog):
     Watched(scene(STEEP, length, concurrency)).run(3000 // concurrency + 300)
     assert "alarm" not in caplog.text
 
 
 @pytest.mark.parametrize("concurrency", [1, 4, 16])
+@pytest.mark.usefixtures("any_seed")
 def test_a_drafter_that_never_worked_is_named_within_200_steps(concurrency, caplog):
     server = Watched(useless(concurrency, STEEP))
     server.steps_until({"acceptance"}, 200)
@@ -67,6 +69,7 @@ def test_a_drafter_that_never_worked_is_named_within_200_steps(concurrency, capl
 
 @pytest.mark.parametrize("concurrency", [1, 16])
 @pytest.mark.parametrize("cause", ["acceptance", "nan"])
+@pytest.mark.usefixtures("any_seed")
 def test_a_fault_mid_run_falls_back_logs_once_and_recovers(cause, concurrency, caplog):
     good = scene(H100, EASY, concurrency)
     server = Watched(good)
@@ -82,6 +85,7 @@ def test_a_fault_mid_run_falls_back_logs_once_and_recovers(cause, concurrency, c
     assert ("has fallen from" if cause == "acceptance" else "float16") in caplog.text
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_one_request_that_overflows_raises_the_alarm_and_slows_no_other():
     server = Watched(with_nan(scene(H100, EASY, 16), slice(None, None, 16)))
     assert server.run(300).drafted > 0.9
@@ -90,6 +94,7 @@ def test_one_request_that_overflows_raises_the_alarm_and_slows_no_other():
 
 
 @pytest.mark.parametrize(("overconfidence", "alarms"), [(0, set()), (2, {"calibration"})])
+@pytest.mark.usefixtures("any_seed")
 def test_drift_raises_an_alarm_and_no_fallback(overconfidence, alarms):
     server = Watched(scene(H100, HARD, 8, overconfidence=overconfidence), policy="fixed")
     assert server.run(300).drafted == 1
@@ -103,6 +108,7 @@ def test_under_fixed_a_collapse_is_an_alarm_and_drafting_goes_on():
     assert (server.alarms, server.metrics["dspark_fallback"]) == ({"acceptance"}, 0)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_a_latency_limit_holds_the_server_to_plain_steps_until_the_load_falls():
     light, heavy = scene(STEEP, EASY, 1), scene(STEEP, EASY, 4)
     unlimited, server = Watched(heavy), Watched(light, max_p99_step_ms=110)
@@ -117,6 +123,7 @@ def test_a_latency_limit_holds_the_server_to_plain_steps_until_the_load_falls():
     assert server.run(100).drafted > 0.9
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_the_metrics_are_those_of_the_run():
     case = scene(dataclasses.replace(H100, buckets=(16, 32, 64)), HARD, 5)
     server = Watched(case)
@@ -134,6 +141,7 @@ def test_the_metrics_are_those_of_the_run():
 
 
 @pytest.mark.parametrize(("length", "concurrency"), [(EASY, 1), (HARD, 8), (POOR, 1), (1.02, 16)])
+@pytest.mark.usefixtures("any_seed")
 def test_the_estimated_speed_up_follows_recent_traffic(length, concurrency):
     server = Watched(scene(STEEP, EASY, concurrency))
     server.run(500)
@@ -143,6 +151,7 @@ def test_the_estimated_speed_up_follows_recent_traffic(length, concurrency):
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.06)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_them():
     server = Watched(scene(STEEP, HARD, 8))
     server.run(600)
@@ -154,6 +163,7 @@ def test_the_estimate_goes_by_timed_plain_steps_where_the_fitted_curve_misses_th
 
 
 @pytest.mark.parametrize("device_waits", [True, False], ids=["host-bound", "overlapped"])
+@pytest.mark.usefixtures("any_seed")
 def test_the_plugins_own_work_is_not_priced_into_plain_decoding(device_waits):
     """It takes a fifth as long as a plain step. Where the device does not wait for it, it costs nothing."""
     server = Watched(scene(STEEP, HARD, 8))
@@ -172,6 +182,7 @@ def test_the_plugins_own_work_is_not_priced_into_plain_decoding(device_waits):
     assert server.metrics["dspark_estimated_speedup"] == pytest.approx(measured, rel=0.06)
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_the_estimates_error_covers_the_true_speed_up():
     for length, concurrency in [(EASY, 1), (HARD, 8), (HARD, 32), (POOR, 1), (1.02, 16)]:
         server = Watched(scene(STEEP, length, concurrency))
@@ -180,6 +191,7 @@ def test_the_estimates_error_covers_the_true_speed_up():
         assert abs(estimate - measured) < error < 0.15 * estimate
 
 
+@pytest.mark.usefixtures("any_seed")
 def test_tokens_past_a_requests_limit_add_nothing_to_the_estimate():
     server = Watched(scene(STEEP, EASY, 1))
     observe = server.observe
@@ -226,8 +238,8 @@ def test_ece_tells_an_honest_head_from_a_hopeful_one_under_any_trimming(seed):
 
 def test_a_failure_in_monitoring_leaves_the_controller_learning(monkeypatch, caplog):
     monkeypatch.setattr(Reliability, "add", lambda *args: np.empty(2**60, np.uint8))
-    server = Watched(scene(STEEP, HARD, 4))
-    server.run(100)
-    assert server.controller.live_cost.steps == 99
+    server = Watched(scene(STEEP, EASY, 4))
+    server.run(200)
+    assert server.controller.live_cost.steps == 199
     assert server.metrics["dspark_controller_errors_total"] > 10
     assert caplog.text.count("monitoring failed") == 1

@@ -201,7 +201,8 @@ def _choose_blocks(
     inputs = request_inputs + request * (_FIRST_SHIFT + LOOKUPS + 1)
     notes = all_notes + row * notes_stride
     kind = tl.load(inputs + _KIND).to(tl.int32)
-    drafted = (tl.load(inputs + _DRAFTED) > 0) & (has_drafts != 0)
+    # Triton's interpreter cannot broadcast the result of comparing two scalar floats, so integers are compared.
+    drafted = tl.load(inputs + _DRAFTED).to(tl.int32) * has_drafts > 0
 
     is_drafted = drafted & (slot < BLOCK)
     drafts = tl.load(draft_tokens + request * draft_tokens_stride + slot, mask=is_drafted, other=0).to(tl.int64)
@@ -361,7 +362,7 @@ def _hide_matched_drafts(
     temperature = tl.load(temperatures + row)
     is_matched = (tl.load(seeded + row) != 0) | (tl.load(chosen + row * chosen_stride) != _DRAFTER)
     tl.store(temperatures_to_match + row, tl.where(is_matched, temperature, 0.0))
-    is_hidden = (temperature != 0) & (slot > tl.where(is_matched, 0, block_size))
+    is_hidden = slot > tl.where(temperature != 0, tl.where(is_matched, 0, block_size), MOST)
     own_inputs = tl.load(inputs + start + slot, mask=is_own, other=0)
     tl.store(drafts_to_reject + start + slot, tl.where(is_hidden, -1, own_inputs), mask=is_own)
 
