@@ -1,7 +1,7 @@
 """The `vllm.general_plugins` entry point.
 
 Every vLLM process loads it, whatever it serves. So it hooks only the doors by which a DSpark
-configuration enters a process, and the rest of the table is checked and applied when one does.
+configuration enters a process, and all other hooks are checked and applied when one does.
 """
 
 import functools
@@ -9,31 +9,36 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin.runtime import explain_mismatches, install, plugin_enabled, refuse_dropped
-from vllm_ext._hooks import DOORS, HOOKS
+from dspark_plugin.runtime import Hook, explain_mismatches, hook, hooks_in, install, plugin_enabled, refuse_dropped
+from vllm_ext._names import ARGUMENTS
 
 logger = logging.getLogger("vllm.dspark_plugin")
+
+DOORS = __name__
+HOOKED_MODULES = tuple(f"vllm_ext.{name}" for name in ("launch", "frontend", "scheduler", "worker", "models"))
+RELIES_ON = (Hook(ARGUMENTS, "speculative_config spec_method spec_model"),)
 
 
 @functools.cache
 def register() -> None:
-    if plugin_enabled() and (mismatches := install(DOORS)):
+    if plugin_enabled() and (mismatches := install(hooks_in(DOORS))):
         logger.warning("%s DSpark runs as in stock vLLM.", explain_mismatches("vllm", mismatches))
 
 
 @functools.cache
 def activate() -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
-    if mismatches := install(HOOKS):
+    if mismatches := install(hooks_in(*HOOKED_MODULES)):
         return explain_mismatches("vllm", mismatches)
-    from vllm_ext._metrics import expect_reports
-    from vllm_ext._models import register_models
+    from vllm_ext.frontend import expect_reports
+    from vllm_ext.models import register_models
 
     expect_reports()
     register_models()
     return None
 
 
+@hook(f"{ARGUMENTS}.create_engine_config")
 def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     """vLLM's own checks choose the mode: a configuration that they refuse is made again, in the next best one.
 
@@ -53,12 +58,13 @@ def create_engine_config(original: Callable[..., Any], args: Any, *rest: Any, **
     if spec is not None:
         spec.dspark_launch.require_options_honoured(spec)
         if spec.dspark_launch.settings.options.control:
-            from vllm_ext._steering import open_front_end
+            from vllm_ext.frontend import open_route
 
-            open_front_end()
+            open_route()
     return config
 
 
+@hook(f"{ARGUMENTS}.create_speculative_config")
 def create_speculative_config(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     """The front end's door: the one place that sees what the user typed, apart from vLLM's defaults."""
     typed = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
@@ -70,15 +76,15 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
     if "dspark" in (typed.get("method"), args.spec_method):
         refuse_dropped("vllm")
 
-    from vllm_ext import _launch
+    from vllm_ext import launch
 
     mismatch = activate()  # first, because a hook reads the drafter's config
-    spec = _launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
+    spec = launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
     if spec is None or spec.method != "dspark":
         return spec
     refuse_dropped("vllm")  # the method may have been left to the checkpoint
     if not mismatch:
-        _launch.attach(spec, typed, args, earlier=vars(args).get("dspark_tried"))
+        launch.attach(spec, typed, args, earlier=vars(args).get("dspark_tried"))
         args.dspark_tried = spec
     elif typed.get("speculator_options"):
         raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")
@@ -87,28 +93,25 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
     return spec
 
 
+@hook("vllm.v1.worker.worker_base:WorkerBase.__init__", "vllm_config")
 def start_worker(original: Callable[..., None], worker: Any, vllm_config: Any, *rest: Any, **kwargs: Any) -> None:
     """A worker's door."""
     ours = _activate_for(vllm_config)
     original(worker, vllm_config, *rest, **kwargs)
     if ours:
-        from vllm_ext._drafting import write_backlog_before_pauses
-        from vllm_ext._fallback import guard_worker
+        from vllm_ext.worker.starting import guard_worker
 
         guard_worker(worker)
-        write_backlog_before_pauses(worker)
 
 
+@hook("vllm.v1.engine.core:EngineCore._initialize_kv_caches", "vllm_config")
 def initialize_kv_caches(original: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
-    """The engine core's door. Once this returns the workers are warm, and the scheduler is yet to be made."""
+    """The engine core's door."""
     if not _activate_for(vllm_config):
         return original(core, vllm_config)
-    from vllm_ext._fallback import size_kv_cache
-    from vllm_ext._start import prepare
+    from vllm_ext.scheduler.starting import start_engine_core
 
-    kv_cache_config = size_kv_cache(lambda: original(core, vllm_config), core, vllm_config)
-    prepare(core, vllm_config)
-    return kv_cache_config
+    return start_engine_core(lambda: original(core, vllm_config), core, vllm_config)
 
 
 def _activate_for(vllm_config: Any) -> bool:

@@ -1,11 +1,11 @@
-"""What the plugin adds to the messages that vLLM already sends on each step.
+"""What the plugin adds to the messages that vLLM already sends between its processes.
 
-The plan goes out as `SchedulerOutput.dspark_planned`. The replies have slots, so they are subclassed.
+A step's plan goes to the workers as `SchedulerOutput.dspark`. The replies have slots, so they are subclassed.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,36 +13,24 @@ from vllm.v1.engine import EngineCoreReadyResponse
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
-from dspark_plugin.scheduler import Plan
+from dspark_plugin.runtime.planning import Notes
 from dspark_plugin.scheduler.cost import StepSample
 
 Extended = TypeVar("Extended")
 
 
+class WorkerReport(NamedTuple):
+    replayed: bool = False
+    notes: Notes | None = None
+    verified_tokens: NDArray[np.int32] | None = None
+    """For each request, anchor included. None unless the device cut or capped the blocks."""
+    timed: Sequence[StepSample] = ()
+    failed: bool = False
+
+
 @dataclass
-class OutputWithRounds(ModelRunnerOutput):
-    dspark_rounds: NDArray[np.float32] | None = None
-    """For each request: the drafter's raw confidences, the copier's notes, and the verify length or cap."""
-    dspark_timed: Sequence[StepSample] = ()
-    dspark_failed: bool = False
-    dspark_replayed: bool = False
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class PlannedStep:
-    plan: Plan | None
-    """None verifies every draft."""
-    sample: StepSample
-    follows_on: bool
-    """If not, the engine may have idled since its last step."""
-    calibration: NDArray[np.floating]
-    kinds: dict[str, int]
-    """Of the requests that are not greedy."""
-    shifts: dict[Hashable, list[float]]
-    """For the drafter, and for a copy."""
-    copy_calibration: NDArray[np.floating] | None
-    reports: bool
-    """Some request holds a block, or notes on a copy."""
+class OutputWithReport(ModelRunnerOutput):
+    dspark: WorkerReport | None = None
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Hook:
 
 
 def hook(target: str, needs: str = "") -> Callable[[Function], Function]:
-    """Declares the function as a wrapper of that target. `hooks_in` finds it, and nothing is applied before `install`."""
+    """Declares the function as a wrapper of that target. `hooks_in` finds it, and only `install` applies it."""
 
     def declare(wrapper: Function) -> Function:
         declared = Hook(target, needs, f"{wrapper.__module__}:{wrapper.__name__}")

@@ -13,7 +13,7 @@ from vllm.v1.attention import selector
 
 from dspark_plugin.runtime.monitoring import StartCheck
 from tests.support import PAIRS
-from vllm_ext._launch import launch_of
+from vllm_ext.launch import launch_of
 
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 # A feature with which vLLM refuses ragged batches, and which costs nothing on a CPU.
@@ -56,7 +56,7 @@ class Engine:
 
     @property
     def controller(self):
-        return self.core.scheduler.dspark.guard.controller
+        return self.core.scheduler.dspark.planner.controller
 
     def outputs(self, prompts, params=GREEDY):
         results = self.llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
@@ -87,7 +87,7 @@ def engine(spec, *, env=None, faulty=False, **more):
 
 def leave_out_the_check(monkeypatch):
     """For a control whose fault the check at start would find, and turn off."""
-    monkeypatch.setattr("vllm_ext._start.check_steps", lambda *_: StartCheck(not_run="a test has left it out"))
+    monkeypatch.setattr("vllm_ext.worker.starting.check_steps", lambda *_: StartCheck(not_run="a test has left it out"))
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from dspark_plugin.decoding import Decoder
-from dspark_plugin.runtime.device._clock import StepClock
+from dspark_plugin.runtime.device import HostRing, StepClock
+from dspark_plugin.runtime.starting._timing import _time_batch
 from dspark_plugin.scheduler.cost._fit import StepSample
 from dspark_plugin.scheduler.cost._profile import Profile, save_profile
 from tests.support import PAIRS, REFERENCE_DRAFTERS, expected, with_config
@@ -33,21 +34,17 @@ def heads_replay_in_a_graph():
 
 
 def the_ring_makes_no_sync():
-    from vllm_ext._ring import OutcomeRing
-
-    device, copy_stream = torch.device("cuda"), torch.cuda.Stream()
-    streams = {"main_stream": torch.cuda.current_stream(), "copy_stream": copy_stream}
-    ring = OutcomeRing(slots=3, requests=8, block_size=5, device=device, **streams)
-    confidences, lengths = torch.rand(4, 5, device=device), torch.arange(4, device=device)
-    ring.send(confidences / 2, lengths)
+    notes = torch.rand(4, 5, device="cuda")
+    ring = HostRing(3, notes)
+    ring.send(notes / 2)
     torch.cuda.synchronize()
     torch.cuda._sleep(2 * 10**9)  # about a second of work ahead of the copy
     torch.cuda.set_sync_debug_mode("error")
-    rounds = ring.send(confidences, lengths)
+    sent = ring.send(notes)
     torch.cuda.set_sync_debug_mode("default")
-    assert not copy_stream.query(), "the host should have run ahead of the device"
-    copy_stream.synchronize()
-    assert rounds.tolist() == torch.cat([confidences, lengths[:, None]], dim=1).tolist()
+    assert not torch.cuda.current_stream().query(), "the host should have run ahead of the device"
+    torch.cuda.synchronize()
+    assert sent.tolist() == notes.tolist()
 
 
 def the_reference_decoder_runs():
@@ -72,7 +69,7 @@ def the_clock_times_the_device():
 def profile_qwen3_8b(folder):
     from vllm import LLM
 
-    from vllm_ext._profiling import _time_batch
+    from vllm_ext.worker.starting._timing import _Stage
 
     def shaped(name, layers, **more):
         sizes = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128, "vocab_size": 151936}
@@ -84,10 +81,11 @@ def profile_qwen3_8b(folder):
     spec = {"method": "dspark", "model": drafter}
     llm = LLM(shaped("target", 36), speculative_config=spec, load_format="dummy", dtype="bfloat16", max_num_seqs=256)
     core = llm.llm_engine.engine_core.engine_core
-    cost, worker = core.scheduler.dspark.guard.controller.cost, core.model_executor.driver_worker.worker
+    cost, worker = core.scheduler.dspark.planner.controller.cost, core.model_executor.driver_worker.worker
     origin = f"Measured: vLLM on one {torch.cuda.get_device_name()}, random weights of Qwen3-8B's shape"
     save_profile(Path(folder, "profile.json"), Profile.of(cost, origin=origin))
-    unseen = [s for shape in ((3, 3000), (12, 700), (48, 300), (100, 100)) for s in _time_batch(worker, *shape, [5, 2])]
+    shapes = (3, 3000), (12, 700), (48, 300), (100, 100)
+    unseen = [sample for shape in shapes for sample in _time_batch(_Stage(worker, 7), *shape, [5, 2])]
     errors = [
         abs(
             cost.seconds(requests=s.requests, tokens=s.tokens, context_tokens=s.context_tokens, drafts=s.drafted)

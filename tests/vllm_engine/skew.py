@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from dspark_plugin.runtime.device._clock import _HostEvent
-from vllm_ext._worker import WorkerSide
+from vllm_ext.worker._step import WorkerSide
 
-_record, _after_verify, _blocks = _HostEvent.record, WorkerSide.after_verify, WorkerSide.blocks
+_record, _after_verify, _blocks = _HostEvent.record, WorkerSide.after_verify, WorkerSide.make_blocks
 
 
 def skewed_record(event):
@@ -20,18 +20,17 @@ def skewed_record(event):
 
 def noted_verify(side, batch, *counts):
     with Path(os.environ["TEST_NOTES"], str(torch.distributed.get_rank())).open("a") as file:
-        print(json.dumps([side._proposes, batch.cu_num_logits.diff().tolist()]), file=file)
+        print(json.dumps([bool(side.step and side.step.plan.draft), batch.cu_num_logits.diff().tolist()]), file=file)
     _after_verify(side, batch, *counts)
 
 
-def skewed_draft(side, *given, **more):
-    confidences = side._speculator.draft_token_confidence_probs
-    if torch.distributed.get_rank():
-        confidences *= torch.tensor(np.random.default_rng().random(confidences.shape))
-    return _blocks(side, *given, **more)
+def skewed_draft(side, batch, drafter, **more):
+    if drafter is not None and torch.distributed.get_rank():
+        drafter.confidences.mul_(torch.tensor(np.random.default_rng().random(drafter.confidences.shape)))
+    return _blocks(side, batch, drafter, **more)
 
 
-_HostEvent.record, WorkerSide.after_verify, WorkerSide.blocks = skewed_record, noted_verify, skewed_draft
+_HostEvent.record, WorkerSide.after_verify, WorkerSide.make_blocks = skewed_record, noted_verify, skewed_draft
 
 
 class Skew:

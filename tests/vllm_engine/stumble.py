@@ -5,9 +5,9 @@ import itertools
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_ext import _profiling
+from dspark_plugin.runtime.starting import _timing
 
-_sample_tokens, _time_steps, _steps = GPUModelRunner.sample_tokens, _profiling._time_steps, itertools.count(1)
+_sample_tokens, _time_steps, _steps = GPUModelRunner.sample_tokens, _timing._time_steps, itertools.count(1)
 
 
 def stumbling(runner, grammar_output):
@@ -22,7 +22,7 @@ def timing(*arguments):
     return _time_steps(*arguments)
 
 
-_profiling._time_steps = timing
+_timing._time_steps = timing
 
 
 class Stumble:

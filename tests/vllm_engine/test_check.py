@@ -10,8 +10,9 @@ from tests.copying import NEW_TOKENS, repeating
 from tests.support import expected
 from tests.vllm_engine.engines import UNIFORM, counted, engine, leave_out_the_check, speculation
 from tests.vllm_engine.miscapture import raises, stale_mask, with_faults, wrong_positions
-from vllm_ext import _entry, _seeds
-from vllm_ext._rehearsal import Rehearsal
+from vllm_ext import _entry
+from vllm_ext.worker._matching import Matcher
+from vllm_ext.worker.starting._rehearsal import Rehearsal
 
 ROWS = [*expected()[:4], *repeating()]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"][:NEW_TOKENS] for row in ROWS]
@@ -117,13 +118,13 @@ def test_faulty_trimming_leaves_whole_blocks(steep, plugin_log, monkeypatch):
 
 
 def test_a_seeded_path_that_accepts_wrong_drafts_is_left_to_vllm(steep, plugin_log, monkeypatch):
-    sample = _seeds._sample
+    sample = Matcher.sample
 
     def careless(*given, **more):
         tokens, counts = sample(*given, **more)
         return tokens.roll(1, dims=1).clamp(0, 600), counts
 
-    monkeypatch.setattr(_seeds, "_sample", careless)
+    monkeypatch.setattr(Matcher, "sample", careless)
     with engine(speculation(options=steep), faulty=True) as vllm:
         nearly_greedy = SamplingParams(temperature=0.01, seed=1, max_tokens=12)
         assert vllm.generate(PROMPTS[:2], nearly_greedy) == [output[:12] for output in OUTPUTS[:2]]

@@ -14,7 +14,8 @@ from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import linear_profile
 from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, leave_out_the_check, speculation
 from tests.vllm_engine.test_sampling import p_value
-from vllm_ext._worker import WorkerSide
+from vllm_ext.worker._matching import Matcher
+from vllm_ext.worker._step import WorkerSide
 
 SYNC = {"async_scheduling": False}
 
@@ -30,7 +31,7 @@ def outcomes(monkeypatch):
     found, observe = [], Controller.observe
 
     def noted(controller, outcome):
-        lengths = outcome.copies.lengths if outcome.copies else []
+        lengths = outcome.lookups["copy"].lengths if outcome.lookups else []
         found.append({"accepted": outcome.accepted, "delivered": outcome.delivered, "copy_lengths": lengths})
         observe(controller, outcome)
 
@@ -152,7 +153,6 @@ def answers(vllm):
     return vllm.generate([repeating()[3]["prompt_ids"]] * len(requests), requests)
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
 def test_penalties_grammars_seeds_the_context_limit_and_preemption(mode, steep, monkeypatch):
     with engine(None, max_model_len=100) as vllm:
@@ -171,7 +171,7 @@ def test_sampled_output_keeps_its_law(forgets, steep, monkeypatch):
     monkeypatch.setattr(Controller, "plan", every_kind())
     if forgets:
         leave_out_the_check(monkeypatch)
-        monkeypatch.setattr(WorkerSide, "copied", property(lambda side: 0 * side._notes[:, 0]))
+        monkeypatch.setattr(Matcher, "chosen", property(lambda _: None, lambda *_: None), raising=False)
     with engine(speculation("weak", options=steep), max_num_seqs=64) as vllm, counted() as count:
         assert (p_value(vllm, skewed_prompt(1), exact_law(1)) < SIGNIFICANCE) == forgets
     assert 0 < count["copied_accepted_tokens"] < count["accepted_tokens"]
@@ -179,7 +179,7 @@ def test_sampled_output_keeps_its_law(forgets, steep, monkeypatch):
 
 def test_one_requests_text_is_never_in_anothers_copies(steep, monkeypatch):
     story, other, secret = copying.strangers()
-    drafts, blocks = {}, WorkerSide.blocks
+    drafts, blocks = {}, WorkerSide.make_blocks
 
     def noted(side, batch, *given, **more):
         made = blocks(side, batch, *given, **more)
@@ -187,7 +187,7 @@ def test_one_requests_text_is_never_in_anothers_copies(steep, monkeypatch):
             drafts.setdefault(int(request.split("-")[0]), set()).update(tokens)
         return made
 
-    monkeypatch.setattr(WorkerSide, "blocks", noted)
+    monkeypatch.setattr(WorkerSide, "make_blocks", noted)
     monkeypatch.setattr(Controller, "plan", copies_alone())
     with engine(speculation(options=steep), max_num_seqs=2) as vllm:
         # Beside the story, and then in the row that it has left.

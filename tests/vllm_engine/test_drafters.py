@@ -24,7 +24,7 @@ from tests.support import (
     with_tensors,
 )
 from tests.vllm_engine.engines import configure, counted, engine, speculation
-from vllm_ext._checkpoints import _describe
+from vllm_ext.launch._checkpoints import _describe
 
 FIXED = {"policy": "fixed"}
 
@@ -44,7 +44,6 @@ def check_rounds(vllm, rows):
     assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
-@pytest.mark.slow(but_the_first=3)
 @pytest.mark.parametrize(("family", "name"), REFERENCE_DRAFTERS)
 def test_tokens_rounds_and_confidences(family, name, outcomes):
     rows = expected(name, family)
@@ -62,7 +61,6 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-np.array(logits)))
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("dialect", "name"),
     [
@@ -97,7 +95,6 @@ def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
                 vllm.llm.llm_engine.step()
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("name", ["gated", "rnn", "parallel"])
 @pytest.mark.parametrize(
     "how", [{"dspark_draft_topk": 640}, {"draft_sample_method": "probabilistic"}], ids=["top-k", "sampled"]
@@ -107,7 +104,6 @@ def test_the_speculators_other_paths_take_the_same_rounds(name, how):
         check_rounds(vllm, expected(name)[:3])
 
 
-@pytest.mark.slow
 def test_a_dflash_checkpoint_is_ours_only_by_name_and_is_scheduled_from_the_estimator(tmp_path, steep, plugin_log):
     drafter, rows = in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", tmp_path / "d"), expected("parallel")[:3]
     assert configure({"model": drafter, "num_speculative_tokens": 7}).speculative_config.method == "dflash"
@@ -164,7 +160,6 @@ def test_weights_may_arrive_in_parts_as_a_trainer_sends_them(name):
     assert loaded[0] == loaded[1]
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("key", ["rope_is_neox_style", "is_neox_style"])
 def test_interleaved_rope_and_omitted_keys(key, tmp_path):
     keys = {key: False, "confidence_head_with_markov": None, "markov_rank": None}

@@ -10,8 +10,8 @@ from dspark_plugin.runtime.monitoring import Mode
 from tests.support import expected
 from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, speculation
 from vllm_ext._entry import initialize_kv_caches
-from vllm_ext._launch import launch_of
 from vllm_ext.cpu._worker import TorchCpuWorker
+from vllm_ext.launch import launch_of
 
 ROWS = expected()[:4]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -72,7 +72,6 @@ def test_our_graphs_would_leave_too_little_for_the_kv_cache(mode, monkeypatch, p
     check_serves_as_stock(mode, plugin_log, "the KV cache would not hold the longest request")
 
 
-@pytest.mark.slow
 def test_the_same_when_it_shows_only_once_they_are_captured(monkeypatch, plugin_log):
     """A GPU's KV cache is sized after capture, by what is left. A CPU's cannot grow, so only the sums are done."""
     initialize = engine_core.EngineCore._initialize_kv_caches.__wrapped__

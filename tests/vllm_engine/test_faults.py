@@ -4,7 +4,7 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from dspark_plugin.runtime.device._buffers import Calibrator
+from dspark_plugin.runtime.device._buffers import Mirror
 from tests.laws import SIGNIFICANCE, exact_law, skewed_prompt
 from tests.scenarios import DAMAGED_TENSORS
 from tests.support import PAIRS, chi_square, expected, kill_while_saving, with_config, with_tensors
@@ -57,7 +57,6 @@ def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, ste
     assert ("float16" if cause == "nan" else "has fallen from") in alarm
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
 def test_drafts_from_nan_that_are_verified_keep_the_law(drafts):
     with engine(speculation(options={"policy": "fixed"}, draft_sample_method=drafts), max_num_seqs=64) as vllm:
@@ -67,7 +66,6 @@ def test_drafts_from_nan_that_are_verified_keep_the_law(drafts):
     assert count["nan_rounds"] == count["rounds"]
 
 
-@pytest.mark.slow
 def test_stock_vllm_loses_the_law_there():
     with engine(
         speculation(draft_sample_method="probabilistic"), env={"DSPARK_PLUGIN": "off", "DSPARK_CPU": "interpret"}
@@ -80,9 +78,9 @@ def out_of_memory(*args, **kwargs):
     torch.empty(2**60)
 
 
-@pytest.mark.parametrize("method", ["__init__", "__call__"], ids=["at start", "in a step"])
+@pytest.mark.parametrize("method", ["__init__", "update"], ids=["at start", "in a step"])
 def test_a_failed_allocation_leaves_stock_behaviour(method, monkeypatch, plugin_log):
-    monkeypatch.setattr(Calibrator, method, out_of_memory)
+    monkeypatch.setattr(Mirror, method, out_of_memory)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["verified_tokens"] > 0.9 * count["proposed_tokens"]

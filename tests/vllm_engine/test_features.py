@@ -30,7 +30,6 @@ def test_chunked_prefill_and_prefix_caching(mode, steep):
     assert warm["accepted_tokens"] == pytest.approx(cold["accepted_tokens"], rel=0.2)
 
 
-@pytest.mark.slow(but_the_first=1)
 @MODES
 def test_preemption(mode, steep):
     with (
@@ -64,7 +63,6 @@ def plain_answers():
         return answers(vllm)
 
 
-@pytest.mark.slow(but_the_first=1)
 @MODES
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_penalties_logprobs_grammars_and_stop_strings(policy, mode, steep, plain_answers):
@@ -74,7 +72,6 @@ def test_penalties_logprobs_grammars_and_stop_strings(policy, mode, steep, plain
     assert logprobs == pytest.approx(plain_answers[1], abs=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["1", "interpret"])
 def test_sliding_windows_match_transformers(kernels, tmp_path, steep):
     window = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 0}
@@ -100,7 +97,6 @@ def test_gemma_4_mixes_windows_and_head_sizes():
         assert vllm.generate([row["prompt_ids"] for row in rows]) == [row["output_ids"] for row in rows]
 
 
-@pytest.mark.slow
 @MODES
 def test_in_bfloat16_every_token_is_the_best_or_nearly_ties_with_it(mode, steep):
     """By the engine's own prefill of each answer, in which no draft has a part. Rounding follows a step's shape."""
@@ -120,7 +116,6 @@ def test_in_bfloat16_every_token_is_the_best_or_nearly_ties_with_it(mode, steep)
     assert count["accepted_tokens"] > count["rounds"]
 
 
-@pytest.mark.slow
 def test_a_drafter_with_no_confidence_head_uses_vllms_estimator(tmp_path, steep, plugin_log):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", enable_confidence_head=False)
     with engine(speculation(options=steep, model=drafter)) as vllm, counted() as count:

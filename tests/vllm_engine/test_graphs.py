@@ -15,7 +15,7 @@ from dspark_plugin.scheduler._step import Plan
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import PAIRS, chi_square, expected
 from tests.vllm_engine.engines import EAGER, UNIFORM, counted, engine, speculation
-from vllm_ext import _models
+from vllm_ext.models import _heads
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -52,7 +52,6 @@ def all_replayed(count, options, mode):
     )
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.every_release
 @MODES
 @POLICIES
@@ -68,7 +67,6 @@ def test_greedy_output_at_every_load(options, mode, steep, plain_every_third_ste
             assert load == 12 or all_replayed(count, options, mode)
 
 
-@pytest.mark.slow(but_the_first=1)
 @MODES
 @POLICIES
 def test_the_law_at_every_load(options, mode, steep, plain_every_third_step):
@@ -87,7 +85,6 @@ def test_the_law_at_every_load(options, mode, steep, plain_every_third_step):
     assert total["verified_tokens"] < total["proposed_tokens"]
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.every_release
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @MODES
@@ -151,7 +148,7 @@ def test_attention_metadata_is_built_for_the_graph_that_a_step_replays(steep, pl
         runner = type(vllm.runner)
         monkeypatch.setattr(runner, "prepare_inputs", runner.prepare_inputs.__wrapped__)
         vllm.controller.plan = lambda shape: Plan(budget=0, length=0, draft=False)
-        with pytest.raises(ReplayError, match="max_query_len is 1, and was over 8 at capture"):
+        with pytest.raises(ReplayError, match="max_query_len is 1, and was over 1 at capture"):
             vllm.generate(PROMPTS[:1])
 
 
@@ -178,8 +175,8 @@ def test_a_rebound_buffer_of_confidences_shows_only_under_graphs(more, monkeypat
 
 
 def test_a_read_on_the_host_in_a_head_stops_the_capture(monkeypatch):
-    step = _models._AnyHead.markov_step
-    monkeypatch.setattr(_models._AnyHead, "markov_step", lambda *args: (args[1][0].item(), step(*args))[1])
+    step = _heads._AnyHead.markov_step
+    monkeypatch.setattr(_heads._AnyHead, "markov_step", lambda *args: (args[1][0].item(), step(*args))[1])
     with engine(speculation("gated", options={"policy": "fixed"}), **EAGER) as vllm:
         assert vllm.generate(PROMPTS[:1]) == OUTPUTS[:1]
     with pytest.raises(CaptureError, match="waits for the device"), engine(speculation("gated")):

@@ -27,7 +27,6 @@ def check_policy(policy, count, rows):
     assert count["rounds"] == whole_block_rounds if policy == "fixed" else count["rounds"] > whole_block_rounds
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep):
@@ -44,7 +43,6 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
     check_policy(policy, together, ROWS)
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["torch kernels", "the engine's own kernels"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_with_no_graphs(policy, kernels, steep):
@@ -56,7 +54,6 @@ def test_each_policy_with_no_graphs(policy, kernels, steep):
         check_policy(policy, count, ROWS[:8])
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_policy_with_one_length_for_the_batch(policy, async_scheduling, steep):

@@ -12,7 +12,6 @@ from tests.vllm_engine.engines import EAGER, engine, speculation
 from tests.vllm_engine.test_features import LONG_PROMPTS
 from vllm_ext.cpu._kernels import TORCH_KERNELS, Switch, _noise, switches
 
-pytestmark = pytest.mark.slow
 SCRATCH = {"survival"}  # parameters that only the kernel needs
 HOST_STATE = "_staged", "_num_dirty", "new_slots", "num_steps"
 

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 
+from dspark_plugin.runtime import hooks_in
 from dspark_plugin.runtime._hooks import Hook
+from dspark_plugin.runtime.starting import _timing
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
 from tests.vllm_engine.engines import configure, counted, engine, speculation
-from vllm_ext import _profiling, _start
-from vllm_ext._hooks import DOORS, HOOKS
-from vllm_ext._launch import launch_of
+from vllm_ext._entry import DOORS, HOOKED_MODULES
+from vllm_ext.launch import launch_of
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -21,8 +22,9 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for r
 @pytest.mark.every_release
 def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, monkeypatch):
     samples = []
-    monkeypatch.setattr(_profiling, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
-    monkeypatch.setattr(_start, "time_steps", lambda *args: samples.extend(_profiling.time_steps(*args)) or samples)
+    monkeypatch.setattr(_timing, "_SLOW_STEP_MS", 10**6)  # so that a busy machine times the same shapes
+    time_steps = _timing._time_steps
+    monkeypatch.setattr(_timing, "_time_steps", lambda *args: samples.extend(time_steps(*args)) or samples)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.runner.req_states.req_id_to_index == {}, "the made-up requests should be gone"
         assert vllm.generate(PROMPTS) == OUTPUTS
@@ -37,7 +39,7 @@ def test_the_plain_command_is_scheduled_with_costs_timed_at_start(plugin_log, mo
 
 
 def test_if_steps_cannot_be_timed_the_engine_still_serves(plugin_log, monkeypatch):
-    monkeypatch.setattr(_profiling, "_time_shape", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(_timing, "_time_batch", lambda *args, **kwargs: 1 / 0)
     with engine(speculation()) as vllm, counted() as count:
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert "could not time" in plugin_log[0]
@@ -147,13 +149,18 @@ def test_stock_refusals_stand_where_the_plugin_is_not_in_charge(monkeypatch):
 
 @pytest.mark.every_release
 def test_every_hook_fits_this_vllm():
-    assert [mismatch for hook in (*DOORS, *HOOKS) if (mismatch := hook.mismatch())] == []
+    assert [mismatch for hook in hooks_in(DOORS, *HOOKED_MODULES) if (mismatch := hook.mismatch())] == []
 
 
 def test_every_attribute_that_the_adapter_writes_in_vllm_is_declared():
     """A write to an attribute that a release has renamed raises nothing, and so would be lost in silence."""
-    declared = {name for hook in (*DOORS, *HOOKS) for name in (*hook.needs.split(), re.split("[.:]", hook.target)[-1])}
-    nodes = [node for path in (ROOT / "vllm_ext").glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    declared = {
+        name
+        for hook in hooks_in(DOORS, *HOOKED_MODULES)
+        for name in (*hook.needs.split(), re.split("[.:]", hook.target)[-1])
+    }
+    paths = [path for path in (ROOT / "vllm_ext").rglob("*.py") if "cpu" not in path.relative_to(ROOT).parts]
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
     swaps = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "swapped"]
     # A checkpoint's config takes any key, and the adapter's own classes name their fields.
@@ -170,10 +177,12 @@ def test_the_check_of_the_hooks_imports_every_module_of_the_adapter():
     program = """
 import pkgutil, sys
 import tests.vllm_engine.conftest, vllm_ext
-from vllm_ext._hooks import HOOKS
-assert not any(hook.mismatch() for hook in HOOKS)
-names = {module.name for module in pkgutil.iter_modules(vllm_ext.__path__, "vllm_ext.")}
-assert names - sys.modules.keys() == {"vllm_ext._probe"}, names - sys.modules.keys()
+from dspark_plugin.runtime import hooks_in
+from vllm_ext._entry import HOOKED_MODULES
+assert not any(hook.mismatch() for hook in hooks_in(*HOOKED_MODULES))
+loaded = {*sys.modules}
+names = {module.name for module in pkgutil.walk_packages(vllm_ext.__path__, "vllm_ext.") if ".cpu" not in module.name}
+assert names - loaded == {"vllm_ext._probe"}, names - loaded
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -195,7 +204,10 @@ def test_a_dropped_release_stops_only_a_dspark_launch_under_the_plugin(monkeypat
     [
         (Hook("vllm.v1.no_such_module:f"), "cannot be used"),
         (Hook("vllm.v1.request:Request.__init__", "request_id prompt_token_ids"), "also takes sampling_params"),
-        (Hook("vllm.v1.request:Request.__init__", wrapper="vllm_ext._graphs:note_replay"), "also takes prompt_token"),
+        (
+            Hook("vllm.v1.request:Request.__init__", wrapper="vllm_ext.worker._graphs:note_replay"),
+            "also takes prompt_token",
+        ),
         (Hook("vllm.v1.request:Request.no_such_method"), "cannot be used"),
         (Hook("vllm.v1.request:Request", "num_computed_tokens no_such_field"), "has no no_such_field"),
         (Hook("vllm.v1.core.sched.scheduler:Scheduler.update_from_output", "output"), "takes (scheduler_output"),
@@ -212,10 +224,11 @@ import pkgutil, pytest
 from tests.support import expected
 from tests.vllm_engine.engines import configure, engine, speculation
 from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
-from vllm_ext._hooks import HOOKS
+from dspark_plugin.runtime import hooks_in
+from vllm_ext._entry import HOOKED_MODULES
 
 AdaptiveVerificationManager.get_num_tokens = lambda self, renamed: 0  # as a later release might
-wrapped = [hook for hook in HOOKS if hook.wrapper]
+wrapped = [hook for hook in hooks_in(*HOOKED_MODULES) if hook.wrapper]
 before = [pkgutil.resolve_name(hook.target) for hook in wrapped]
 with engine(speculation()) as vllm:
     assert vllm.generate([expected()[0]["prompt_ids"]]) == [expected()[0]["output_ids"]]

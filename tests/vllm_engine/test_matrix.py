@@ -15,7 +15,6 @@ from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, with_config, write_json
 from tests.vllm_engine.engines import speculation
 
-pytestmark = pytest.mark.slow
 TARGET = PAIRS / "qwen3/target"
 MORE_SET_UPS = "data and expert parallelism", "DeepSeek-V4"
 

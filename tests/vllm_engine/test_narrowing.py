@@ -10,7 +10,7 @@ from dspark_plugin.scheduler import Controller
 from tests.copying import BLOCK, SIZE, copies_alone, repeating
 from tests.sparing import whole_blocks
 from tests.vllm_engine.engines import EAGER, UNIFORM, engine, speculation
-from vllm_ext._fallback import retreat
+from vllm_ext.worker.starting import retreat
 
 
 def warmed_up(vllm, monkeypatch):

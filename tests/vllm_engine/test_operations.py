@@ -71,14 +71,12 @@ def test_the_audit_passes(vllm, plain, capsys):
     operations.check_audit_passes(vllm, plain, capsys)
 
 
-@pytest.mark.slow
 def test_the_audit_of_a_server_that_verifies_no_draft_is_inconclusive(plain, capsys):
     operations.check_audit_is_inconclusive(plain, plain, capsys)
     with serve(TARGET, speculation(options={"policy": "plain"}), *SMALL) as server:
         operations.check_audit_is_inconclusive(server, plain, capsys)
 
 
-@pytest.mark.slow
 def test_a_drafter_trained_on_its_answers_is_served_with_no_plugin(plain, tmp_path):
     (drafter, rounds), rows = trained_through(plain, tmp_path), operations.ROWS
     with engine(speculation(model=str(drafter)), env={"DSPARK_PLUGIN": "off"}) as stock, counted() as count:

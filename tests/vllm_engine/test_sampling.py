@@ -22,8 +22,8 @@ from tests.laws import (
 )
 from tests.support import chi_square
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
-from vllm_ext._worker import WorkerSide
 from vllm_ext.cpu._kernels import _noise
+from vllm_ext.worker._step import WorkerSide
 
 TRIMMED = {"policy": "fixed", "budget_fraction": 0.4}
 
@@ -52,7 +52,6 @@ def sampled(drafter, **options):
     return speculation(drafter, options=options, draft_sample_method="probabilistic")
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.every_release
 @pytest.mark.parametrize(
     ("drafter", "mode"), [("weak", {}), ("weak", UNIFORM), ("markov", {})], ids=["weak", "weak-uniform", "markov"]
@@ -64,7 +63,6 @@ def test_trimmed_blocks_keep_the_law(prompt, law, drafter, mode):
     assert 0 < count["accepted_tokens"] < count["verified_tokens"]
 
 
-@pytest.mark.slow
 def test_the_engines_own_kernels_draw_the_very_same_samples(prompt):
     """They take over a second a sample, too slow to be counted. So they are held to what was counted."""
     drawn = []
@@ -75,7 +73,6 @@ def test_the_engines_own_kernels_draw_the_very_same_samples(prompt):
     assert len(set(drawn[0])) > 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_the_other_policies_keep_the_law(prompt, law, policy, steep, monkeypatch):
     shares, plan = [], Controller.plan
@@ -103,14 +100,14 @@ def test_a_scheduler_that_reads_the_drafts_fails_the_same_test(prompt, law, monk
 
     Such a leak is as large as the drafter's chance of that token, so it takes the good drafter to show it.
     """
-    after_draft, likeliest = WorkerSide.after_draft, torch.tensor(max(law, key=law.get))
+    make_report, likeliest = WorkerSide.report, torch.tensor(max(law, key=law.get))
 
-    def rank_by_token(side):
-        report = after_draft(side)
+    def rank_by_token(side, replayed):
+        report = make_report(side, replayed)
         side.manager.confidences.copy_(torch.isin(vllm.runner.req_states.draft_tokens, likeliest))
         return report
 
-    monkeypatch.setattr(WorkerSide, "after_draft", rank_by_token)
+    monkeypatch.setattr(WorkerSide, "report", rank_by_token)
     with engine(sampled("markov", **TRIMMED), max_num_seqs=64) as vllm:
         assert p_value(vllm, prompt, law) < SIGNIFICANCE
 
@@ -133,13 +130,11 @@ def plain_by_filter():
         return by_filter(vllm, skewed_prompt(), 280)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FILTERS)
 def test_each_filter_changes_the_law_enough_to_be_seen(name, plain_by_filter):
     assert same_law_p_value(plain_by_filter[name], plain_by_filter[FILTERS[name]["temperature"]]) < SIGNIFICANCE
 
 
-@pytest.mark.slow
 def test_in_a_mixed_batch_each_filter_gives_plain_decodings_law(prompt, plain_by_filter):
     with engine(sampled("markov", budget_fraction=0.5), max_num_seqs=64) as vllm, counted() as count:
         found = by_filter(vllm, prompt, 280)
@@ -149,7 +144,6 @@ def test_in_a_mixed_batch_each_filter_gives_plain_decodings_law(prompt, plain_by
     assert 0 < count["accepted_tokens"] < count["verified_tokens"] < count["proposed_tokens"]
 
 
-@pytest.mark.slow
 def test_in_bfloat16_the_law_is_plain_decodings(prompt):
     drawn = []
     for seed, spec in enumerate((None, sampled("markov", budget_fraction=0.5))):

@@ -39,7 +39,6 @@ def plain():
     return texts
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("options", "more", "mode"),
     [
@@ -66,7 +65,6 @@ def test_stock_dspark_gives_other_texts(plain):
         assert answers(stock, REQUESTS) != plain
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
 def test_a_seed_costs_few_accepted_drafts(drafts):
     lengths = {}

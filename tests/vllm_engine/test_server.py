@@ -100,7 +100,6 @@ def test_two_tensor_ranks_follow_one_plan_down_to_an_empty_batch(tmp_path):
     assert any(len(set(lengths)) > 1 for _, lengths in first)
 
 
-@pytest.mark.slow
 def test_when_one_rank_fails_to_time_a_step_both_give_up_and_serve():
     rows, flags = expected(), ("--tensor-parallel-size=2", "--worker-extension-cls=tests.vllm_engine.stumble.Stumble")
     with serve(PAIRS / "qwen3/target", speculation(), *SMALL, *flags, env=WITH_TESTS) as server:
@@ -110,7 +109,6 @@ def test_when_one_rank_fails_to_time_a_step_both_give_up_and_serve():
     assert "costs assumed for now" in log
 
 
-@pytest.mark.slow
 def test_the_doctor_drills_a_real_server():
     """With LoRA, for which the engine core checks a config whose mode has changed."""
     line, drills, warnings = check_doctor_serves("vllm", "--max-model-len=256", "--enable-lora")
@@ -119,14 +117,12 @@ def test_the_doctor_drills_a_real_server():
     assert {drill["near_ties"] for drill in drills.values()} == {0}
 
 
-@pytest.mark.slow
 def test_the_doctor_finds_a_server_whose_graphs_go_wrong():
     flags = "--max-model-len=256", "--worker-extension-cls=tests.vllm_engine.stale.Stale"
     findings = doctor_serves("vllm", *flags, env=WITH_TESTS)["findings"]
     assert {finding["check"] for finding in findings if finding["severity"] == "fault"} == {"output", "graphs"}
 
 
-@pytest.mark.slow
 def test_two_pipeline_stages_follow_one_plan(tmp_path):
     rows, env = expected("weak"), every_kind_of_step(tmp_path)
     with serve(PAIRS / "qwen3/target", speculation("weak"), *SMALL, "--pipeline-parallel-size", "2", env=env) as server:
@@ -139,7 +135,6 @@ def test_two_pipeline_stages_follow_one_plan(tmp_path):
     assert count["dspark_plain_rounds_total"] > 0
 
 
-@pytest.mark.slow
 def test_the_profile_command(tmp_path, profile_cache):
     pair = [
         "--target",
@@ -158,7 +153,6 @@ def test_the_profile_command(tmp_path, profile_cache):
     assert load_profile(tmp_path / "p.json").key == load_profile(saved).key != {}
 
 
-@pytest.mark.slow
 def test_the_bench_command(tmp_path):
     short = json.dumps(speculation() | {"num_speculative_tokens": 2})
     report, rows = benched(tmp_path, "--arms=adaptive", f"--arm=mine=--speculative-config '{short}'")
@@ -168,7 +162,6 @@ def test_the_bench_command(tmp_path):
     assert rows["mine", 1]["verify_waste"] == pytest.approx(1 - (length - 1) / 2, abs=0.05)
 
 
-@pytest.mark.slow
 def test_a_misspelt_option_stops_the_server():
     with (
         pytest.raises(EngineError, match="id you mean 'policy'"),
@@ -177,7 +170,6 @@ def test_a_misspelt_option_stops_the_server():
         pass
 
 
-@pytest.mark.slow
 def test_the_back_end_works_if_triton_was_imported_first():
     program = """
 import triton.language
@@ -198,12 +190,10 @@ def test_the_doctor_checks_the_hooks():
     check_doctor("vllm")
 
 
-@pytest.mark.slow
 def test_the_demo():
     check_demo("vllm")
 
 
-@pytest.mark.slow
 def test_a_demo_that_is_stopped_takes_its_engine_with_it():
     with subprocess.Popen(DEMO, env=CLEAN_ENV, stderr=subprocess.PIPE, text=True) as demo:
         assert any("Starting vLLM" in line for line in iter(demo.stderr.readline, ""))

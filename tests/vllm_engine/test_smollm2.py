@@ -10,8 +10,6 @@ from tests import scenarios
 from tests.support import linear_profile
 from tests.vllm_engine.engines import counted, engine
 
-pytestmark = pytest.mark.slow
-
 
 def generating(vllm):
     return lambda prompts, length: vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=length))

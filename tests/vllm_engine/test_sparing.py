@@ -18,7 +18,7 @@ from tests.sparing import plain_at_first, reference_rounds, resting_by_turns, wh
 from tests.support import PAIRS, expected, with_config
 from tests.vllm_engine.engines import EAGER, GREEDY, configure, counted, engine, speculation
 from tests.vllm_engine.test_sampling import p_value
-from vllm_ext._worker import get_ready
+from vllm_ext.worker.starting import get_ready
 
 ROWS = sorted(expected(), key=lambda row: -len(row["output_ids"]))[:4]
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -118,7 +118,7 @@ def test_no_upkeep_is_left_for_an_engine_that_is_paused_or_asleep(steep, monkeyp
 def test_no_request_rests_where_its_place_in_the_batch_names_the_rank_that_samples_it(steep):
     """A launch with `--enable-batch-sharded-sampling` needs a GPU. So vLLM's sharder is given to a lone worker."""
     with engine(speculation(options=steep), **EAGER) as vllm:
-        assert vllm.core.collective_rpc(get_ready)[0].may_rest
+        assert vllm.core.collective_rpc(get_ready)[0].abilities.may_rest
         vllm.runner.batch_sharder = BatchSharder(
             max_num_reqs=8,
             max_num_logits_per_req=16,
@@ -126,7 +126,7 @@ def test_no_request_rests_where_its_place_in_the_batch_names_the_rank_that_sampl
             adaptive_verification_enabled=True,
             draft_logits=None,
         )
-        assert not vllm.core.collective_rpc(get_ready)[0].may_rest
+        assert not vllm.core.collective_rpc(get_ready)[0].abilities.may_rest
 
 
 def test_a_plain_step_is_not_charged_for_the_upkeep_of_the_drafts_before_it(steep, monkeypatch):

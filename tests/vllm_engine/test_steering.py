@@ -58,7 +58,6 @@ def test_a_logged_request_gives_the_tokens_of_the_chat_route(plain, target):
     logs.check_tokens(target, "vllm", chat_tokens(plain))
 
 
-@pytest.mark.slow
 def test_so_it_does_where_the_template_takes_parts_and_a_launch_without_control_has_no_route(tmp_path, steep, capsys):
     target = logs.target_with_template(tmp_path / "t", "parts")
     with serve(target, speculation(options=steep), *SMALL, env=EAGER) as server:
@@ -66,7 +65,6 @@ def test_so_it_does_where_the_template_takes_parts_and_a_launch_without_control_
         steering.check_no_route(server, capsys)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size=2", "--enable-lora"], ids=["two ranks", "one length"])
 def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
     with serve(TARGET, speculation(options=steep | {"control": True}), *SMALL, flag, env=WITH_TESTS) as server:
@@ -74,7 +72,6 @@ def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
         steering.check_a_request_opts_out(server, plain, "vllm_xargs")
 
 
-@pytest.mark.slow
 def test_data_parallel_ranks_that_step_together_change_together(plain, steep, tmp_path, capsys):
     """vLLM makes them so for any config that names experts. The CPU back end has no kernels for real ones."""
     target, spec = with_config(TARGET, tmp_path / "t", num_experts=2), speculation(options=steep | {"control": True})

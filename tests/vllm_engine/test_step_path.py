@@ -20,7 +20,7 @@ from dspark_plugin.scheduler._controller import Controller
 from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
-from vllm_ext._worker import WorkerSide
+from vllm_ext.worker._step import WorkerSide
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -29,7 +29,9 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for r
 @contextmanager
 def watching(vllm):
     side = getattr(vllm.runner, "dspark", None)
-    watch = SyncWatch([side._ring._host._slots.data_ptr()] if side else [])
+    watch = SyncWatch(
+        [ring._slots.data_ptr() for ring in (side._lengths_ring, side.device_step._notes_ring)] if side else []
+    )
 
     def waited(*args, **kwargs):
         watch.note("synchronize")
@@ -68,7 +70,6 @@ def violations(vllm, allowed):
     return moved | (set(syncs) - allowed)
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("mode", [{}, {"async_scheduling": False}, UNIFORM], ids=["ragged", "sync", "uniform"])
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
@@ -80,10 +81,13 @@ def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
 @pytest.mark.parametrize(
     ("fault", "caught"),
     [
-        (lambda side: side._raw_confidences.sum().item(), (__name__, "item")),
-        (lambda side: side._ring._host._slots.copy_(side._ring._staged), (__name__, "copy_")),
-        (lambda side: side._ring._copy_stream.synchronize(), (__name__, "synchronize")),
-        (lambda side: setattr(side._calibrate, "_rows", side._calibrate._rows.clone()), ("_calibrate", "_rows")),
+        (lambda side: side._blocks.sum().item(), (__name__, "item")),
+        (lambda side: side.device_step._notes_ring._slots[0].copy_(side.device_step._notes), (__name__, "copy_")),
+        (lambda side: torch.cuda.Stream().synchronize(), (__name__, "synchronize")),
+        (
+            lambda side: setattr(side.device_step, "_matched", side.device_step._matched.clone()),
+            ("device_step", "_matched"),
+        ),
     ],
     ids=["read", "blocking-copy", "wait", "new-buffer"],
 )
@@ -122,7 +126,7 @@ def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     monkeypatch.setattr(Controller, "observe", lambda self, seen: (outcomes.append(seen), observe(self, seen)))
     with engine(speculation(options=options), async_scheduling=False) as vllm:
         assert vllm.generate(PROMPTS) == OUTPUTS
-        calibration = vllm.controller.calibration
+        calibration = vllm.controller.sources.drafter.calibration
     calibration_mattered = ragged = False
     for budget, outcome in zip(budgets, outcomes, strict=True):
         if outcome.confidence_logits is None:  # a prefill
@@ -141,7 +145,6 @@ def test_the_device_cuts_blocks_as_the_core_says(tmp_path, steep, monkeypatch):
     assert ragged
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])
 @pytest.mark.parametrize("mode", [{}, UNIFORM], ids=["ragged", "uniform"])
 def test_the_placeholders_of_a_request_that_joins_from_the_cache_are_no_drafts(mode, async_scheduling, monkeypatch):

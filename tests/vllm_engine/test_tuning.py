@@ -28,7 +28,6 @@ def steps(monkeypatch):
     return seen
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("mode", [{}, SYNC, UNIFORM, UNIFORM | SYNC], ids=["async", "sync", "uniform", "uniform-sync"])
 def test_it_learns_and_changes_no_token(mode, steep, steps, monkeypatch):
     caught_up, begin = [], Backlog.begin

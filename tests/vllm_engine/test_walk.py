@@ -4,13 +4,11 @@ import gzip
 import json
 import re
 
-import pytest
-
-from benchmarks.training import reference_prompts
 from dspark_plugin.cli import main
 from dspark_plugin.support.servers import engine_server
 from tests.logs import user
 from tests.manual import commands
+from tests.prompts import reference_prompts
 from tests.support import PAIRS, ROOT, expected
 from tests.vllm_engine.test_server import SMALL, WITH_TESTS, complete_all
 
@@ -25,7 +23,6 @@ def shown(*start, **more):
     return words[len(start) :]
 
 
-@pytest.mark.slow
 def test_the_walk(tmp_path, monkeypatch, capsys):
     def run(name, *more, url=""):
         capsys.readouterr()

@@ -19,7 +19,7 @@ class DeviceGuard:
     """Logs and swallows an error in work that serving can do without. No collective may be inside: ranks would wait."""
 
     def __init__(self) -> None:
-        self._failed = False
+        self.has_failed = False
         self._logged_causes: set[str] = set()
 
     def __enter__(self) -> None:
@@ -34,12 +34,12 @@ class DeviceGuard:
             self._logged_causes.add(cause)
             message = "dspark-plugin %s (%s: %.200s). Meanwhile every draft is verified."
             logger.error(message, cause, type(error).__name__, str(error).partition("\n")[0], exc_info=error)
-        self._failed = True
+        self.has_failed = True
         return True
 
     def take_failure(self) -> bool:
         """Whether anything failed since this was last asked."""
-        failed, self._failed = self._failed, False
+        failed, self.has_failed = self.has_failed, False
         return failed
 
 
@@ -78,5 +78,5 @@ class Mirror:
 
 def copy_to_device(buffer: Tensor, array: NDArray[Any]) -> Tensor:
     """Torch does not reuse the pinned memory until the copy has run, so the host need not wait for it."""
-    source = torch.from_numpy(np.require(array, requirements="CW"))
+    source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     return buffer.copy_(source if buffer.device.type == "cpu" else source.pin_memory(), non_blocking=True)

@@ -1,6 +1,6 @@
 """The device step: from the sources' proposals to each request's block, its chances, and notes for the host.
 
-It launches one kernel, and whatever the lookups launch. It allocates nothing, and copies its inputs only if they change.
+It launches one kernel, and whatever the lookups launch. It allocates nothing, and copies only inputs that change.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -101,8 +101,8 @@ class DeviceStep:
         lookup_slots = plan.lookup_slots if tokens.shape[1] else 0
         agreement = None
         if self._ranks is not None and drafter is not None and (lookup_slots or ranks_by_chances):
-            # Ranks can differ in a confidence's last bit, and must still choose alike. All else that the choice reads is
-            # the same on every rank. The broadcast runs on the group's own stream, beside the lookups.
+            # Ranks can differ in a confidence's last bit, and must still choose alike. All else that the choice reads
+            # is the same on every rank. The broadcast runs on the group's own stream, beside the lookups.
             confidences = drafter.confidences[:requests]
             agreement = torch.distributed.broadcast(confidences, group=self._ranks, group_src=0, async_op=True)
         running_lookups, is_done = None, False
@@ -167,7 +167,7 @@ class DeviceStep:
         return bits
 
     def _keep_the_drafters(self, plan: Plan, drafter: DrafterOutput | None, rows: Tensor, tokens: Tensor) -> None:
-        """After a failure, propose the drafter's block or token 0. The target verifies it, so the output stays exact."""
+        """After a failure, propose the drafter's block or token 0. The target verifies it, so output stays exact."""
         drafter = None if plan.resting else drafter
         drafted = 0 if drafter is None else min(self._block_size, tokens.shape[1])
         if drafter is not None:

@@ -27,5 +27,5 @@ class Notes(NamedTuple):
     rows: NDArray[np.integer]
     """For each request of the engine's batch, its row of the table."""
 
-    def of(self, places_in_batch: list[int] | slice) -> NDArray[np.float32]:
+    def of(self, places_in_batch: list[int] | NDArray[np.intp] | slice) -> NDArray[np.float32]:
         return self.table[self.rows[places_in_batch]]

@@ -73,7 +73,7 @@ class Offer:
     slots: NDArray[np.intp]
     """Those that may be verified."""
     placeholders: NDArray[np.intp]
-    """Slots that the engine has scheduled for a request that was never drafted for, to give it its neighbours' length."""
+    """Slots that the engine has scheduled for a request with no block yet, to give it its neighbours' length."""
     drafter_slots: NDArray[np.intp]
     searched: dict[str, NDArray[np.bool_]]
     """By the name of each lookup that ran for any of the requests."""

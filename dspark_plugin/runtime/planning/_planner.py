@@ -92,7 +92,7 @@ class Planner:
         """Steps come in the order in which they were planned, but others may have been planned since."""
         started = time.perf_counter()
         outcome = outcome_of(step, verified, self.abilities)
-        # A controller that has missed an outcome would go on with what it last knew, so it plans nothing until the next.
+        # A controller that has missed an outcome would go on with what it last knew, so it sits out until the next.
         self._missed_an_outcome = True
         if verified.failed:  # the worker has logged why
             self.errors += 1

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,81 +12,86 @@ from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from dspark_plugin.runtime import checking, swapped
-from dspark_plugin.runtime.checking import Abilities, Logits, MadeUpRequest, Round, StepKind
-from dspark_plugin.runtime.monitoring import GuardedController, Monitor, StartCheck
-from dspark_plugin.scheduler.cost import Graphs
-from vllm_ext._launch import EXACT_REJECTION, VllmLaunch, launch_of
-from vllm_ext._ranks import together
-from vllm_ext._rehearsal import Rehearsal, most_requests, output_of
-from vllm_ext._scheduling import SHARE_OF_TOKENS, SchedulerSide
+from dspark_plugin.runtime import Hook, starting, swapped
+from dspark_plugin.runtime.monitoring import StartCheck
+from dspark_plugin.runtime.planning import Planner
+from dspark_plugin.runtime.starting import Logits, MadeUpRequest, Round, StepKind
+from dspark_plugin.scheduler import Abilities
+from vllm_ext._names import BATCH, GPU, RUNNER
+from vllm_ext.launch import EXACT_REJECTION
+from vllm_ext.scheduler import WIDE_STEP_DIVISOR, SchedulerSide
+from vllm_ext.worker.starting._ready import Readiness
+from vllm_ext.worker.starting._rehearsal import Rehearsal, most_requests, output_of, together
+
+_GRAPHS = f"{GPU}.cudagraph_utils:CudaGraphManager"
+RELIES_ON = (
+    Hook("vllm.v1.request:Request.append_output_token_ids", "token_ids"),
+    Hook("vllm.config.model:ModelConfig.get_total_num_hidden_layers"),
+    Hook("vllm.distributed.parallel_state:GroupCoordinator", "is_last_rank world_size broadcast_object"),
+    Hook(RUNNER, "model"),
+    Hook(f"{GPU}.states:RequestState", "draft_tokens"),
+    Hook(BATCH, "input_ids logits_indices"),
+    Hook(f"{_GRAPHS}.dispatch", "num_reqs num_tokens uniform_token_count num_active_loras"),
+    Hook(_GRAPHS, "_graphs_captured"),
+)
 
 
-def check_steps(worker: Any, abilities: Abilities, graphs: Graphs, max_logits: int | None) -> StartCheck:
-    """Every rank must call this."""
+def check_steps(worker: Any, abilities: Abilities, readiness: Readiness) -> StartCheck:
+    spec = worker.vllm_config.speculative_config
     if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
         return StartCheck(not_run="the other ranks are already serving")
-    if (rule := worker.vllm_config.speculative_config.rejection_sample_method) not in EXACT_REJECTION:
+    if (rule := spec.rejection_sample_method) not in EXACT_REJECTION:
         return StartCheck(not_run=f"rejection_sample_method {rule!r} does not keep to the target's tokens")
-    launch = launch_of(worker.vllm_config)
-    assert launch is not None
-    stage = _Stage(worker, launch, graphs, max_logits)
-    return checking.check_steps(stage, abilities, launch.settings.options)
-
-
-def within(launch: VllmLaunch, abilities: Abilities) -> VllmLaunch:
-    """For the scheduler's side, which offers copies as many slots as the launch names."""
-    return launch if abilities.wide else replace(launch, copy_size=min(launch.copy_size, launch.block_size))
+    return starting.check_steps(_Stage(worker, readiness), abilities, spec.dspark_launch.settings.options)
 
 
 class _Stage:
     together = staticmethod(together)
 
-    def __init__(self, worker: Any, launch: VllmLaunch, graphs: Graphs, max_logits: int | None) -> None:
-        self._worker, self._runner, self._launch, self._max_logits = worker, worker.model_runner, launch, max_logits
-        model = worker.vllm_config.model_config
-        self.device, self.dtype, self.graphs = self._runner.device, model.dtype, graphs
+    def __init__(self, worker: Any, readiness: Readiness) -> None:
+        self._worker, self._runner, self._max_logits = worker, worker.model_runner, readiness.max_logits
+        self._launch, model = worker.vllm_config.speculative_config.dspark_launch, worker.vllm_config.model_config
+        self.device, self.dtype, self.graphs = self._runner.device, model.dtype, readiness.graphs
         self.layers, self.vocab_size = model.get_total_num_hidden_layers(), self._runner.vocab_size
 
     def room(self, *, prompt_tokens: int, all_tokens: int, wide: bool) -> int:
         width = 1 + (self._launch.copy_size if wide else self._launch.block_size)
         room = most_requests(self._runner, all_tokens=all_tokens, step_tokens=prompt_tokens, verified_tokens=width)
         # A larger batch is offered shorter copies.
-        return min(room, max(self._runner.max_num_tokens // (SHARE_OF_TOKENS * width), 1)) if wide else room
+        return min(room, max(self._runner.max_num_tokens // (WIDE_STEP_DIVISOR * width), 1)) if wide else room
 
     @contextmanager
-    def prefill(
-        self, requests: Sequence[MadeUpRequest], guard: GuardedController, abilities: Abilities, all_tokens: int
-    ) -> Iterator["_Batch"]:
+    def prefill(self, requests: Sequence[MadeUpRequest], planner: Planner, all_tokens: int) -> Iterator["_Batch"]:
         sampling = [_sampling(request, all_tokens) for request in requests]
         rehearsal = Rehearsal(self._worker, [request.prompt for request in requests], sampling)
-        launch, max_tokens = within(self._launch, abilities), self._runner.max_num_tokens
-        planner = SchedulerSide(guard, Monitor(None, launch.block_size), launch, self._max_logits, max_tokens)
+        scheduler = SchedulerSide(planner, max_logits=self._max_logits, max_tokens=self._runner.max_num_tokens)
         with rehearsal.running():
             try:
-                yield _Batch(rehearsal, planner, all_tokens)
+                yield _Batch(rehearsal, scheduler, all_tokens)
             finally:
                 if side := getattr(self._runner, "dspark", None):
-                    side.after_draft()  # it takes the times of these steps, from which the controller must not learn
+                    side.report(False)  # it takes the times of these steps, from which the controller must not learn
 
     def turn_off(self, kind: StepKind) -> list[str]:
         runner, side = self._runner, getattr(self._runner, "dspark", None)
-        if kind.name == checking.SEEDED:
+        if kind.name == starting.SEEDED:
             if runner.rejection_sampler is not None:
-                runner.rejection_sampler.dspark_launch = None
-            return [checking.COPIES] * bool(self._launch.copy_size)  # a sampled request's copy is verified that way too
-        if kind.name == checking.PLAIN and side:
+                runner.rejection_sampler.dspark = None
+                if noise := runner.speculator.shared_noise:  # rejection sampling needs drafts with noise of their own
+                    noise.is_allowed = False
+            return [starting.COPIES] * bool(self._launch.copy_size)  # a sampled request's copy is verified that way too
+        if kind.name == starting.PLAIN and side:
             side.backlog = None
         # Such a step can still come about, as when a request wants no drafts. It then runs outside the graphs.
-        if kind.name == checking.TRIMMED or kind.tokens <= self._launch.block_size:
-            manager, width = runner.cudagraph_manager, None if kind.name == checking.TRIMMED else kind.tokens
+        if kind.name == starting.TRIMMED or kind.tokens <= self._launch.block_size:
+            manager, width = runner.cudagraph_manager, None if kind.name == starting.TRIMMED else kind.tokens
             manager.dispatch = functools.partial(_dispatch_all_but, manager, manager.dispatch, width)
         return []
 
 
 class _Batch:
-    def __init__(self, rehearsal: Rehearsal, planner: SchedulerSide, all_tokens: int) -> None:
-        self._rehearsal, self._runner, self._planner = rehearsal, rehearsal.worker.model_runner, planner
+    def __init__(self, rehearsal: Rehearsal, scheduler: SchedulerSide, all_tokens: int) -> None:
+        self._rehearsal, self._runner, self._scheduler = rehearsal, rehearsal.worker.model_runner, scheduler
         self._all_slots = self._offered_slots = self._runner.num_speculative_steps
         prefill = rehearsal.first_step(all_tokens=all_tokens, next_slots=self._all_slots)
         self.first_tokens = [taken.outputs[0] for taken in self._take(prefill)]
@@ -103,11 +107,11 @@ class _Batch:
     def _take(self, step: SchedulerOutput) -> list[Round]:
         requests, stages = self._rehearsal.requests, get_pp_group()
         verified: dict[str, Any] = {}
-        self._planner.plan(step, requests)
+        self._scheduler.plan(step, requests)
         self._offered_slots = step.num_spec_tokens_to_schedule
         with swapped(self._runner, "sample", functools.partial(self._noting_logits, self._runner.sample, verified)):
             output = output_of(self._rehearsal.launch(step))
-        if getattr(output, "dspark_failed", False):
+        if output is not None and output.dspark.failed:
             raise RuntimeError("the plugin's work on the device failed")
         rounds = None
         if stages.is_last_rank:

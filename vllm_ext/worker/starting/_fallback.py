@@ -9,19 +9,23 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.engine import core as engine_core
 from vllm.v1.worker.workspace import unlock_workspace
 
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook
+from dspark_plugin.runtime.device import RankFailure
 from dspark_plugin.runtime.monitoring import Mode
-from vllm_ext._graphs import plan_graphs_as_stock
-from vllm_ext._launch import launch_of, steps_in_lockstep
-from vllm_ext._ranks import RankFailure, together
-from vllm_ext._sampled import draft_greedily
+from vllm_ext._names import GPU, SPECULATOR
+from vllm_ext.worker._graphs import plan_graphs_as_stock
+from vllm_ext.worker.starting._rehearsal import together
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
-_NO_ROOM = "the KV cache would not hold the longest request beside the graphs of any other mode"
+RELIES_ON = (
+    Hook("vllm.v1.worker.gpu_worker:Worker", "determine_available_memory compile_or_warm_up_model elastic_ep_executor"),
+    Hook("vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor._release_cuda_graphs"),
+    Hook(f"{GPU}.cudagraph_utils:CudaGraphManager", "needs_capture"),
+    Hook(SPECULATOR, "use_draft_logits _d2t_scatter_index _draft_scatter_buf _fuse_markov_bias"),
+)
 
 
 def guard_worker(worker: Any) -> None:
@@ -32,7 +36,7 @@ def guard_worker(worker: Any) -> None:
 
 
 def _run_stage(worker: Any, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _mode(worker.vllm_config) is not Mode.WHOLE:
+    if worker.vllm_config.speculative_config.dspark_launch.mode is not Mode.WHOLE:
         try:
             return together(lambda: stage(*args, **kwargs))
         except RankFailure as failure:
@@ -45,8 +49,7 @@ def _run_stage(worker: Any, stage: Callable[..., Any], *args: Any, **kwargs: Any
 
 def retreat(worker: Any, reason: str) -> None:
     """Put a worker back to whole blocks, with none of its graphs captured."""
-    runner, launch = worker.model_runner, launch_of(worker.vllm_config)
-    assert launch is not None
+    runner, launch = worker.model_runner, worker.vllm_config.speculative_config.dspark_launch
     launch.settle(worker.vllm_config.speculative_config, Mode.WHOLE, reason)
     runner.adaptive_verification = None
     if runner.rejection_sampler is not None:
@@ -57,43 +60,12 @@ def retreat(worker: Any, reason: str) -> None:
         plan_graphs_as_stock(runner.cudagraph_manager)
         if runner.cudagraph_manager.needs_capture():
             unlock_workspace()
-    draft_greedily(runner, launch)
+    if runner.speculator is not None and launch.sampling_defaults and runner.batch_sharder is None:
+        _draft_greedily(runner.speculator)  # the user did not ask for sampled drafts
 
 
-def size_kv_cache(initialize: Callable[[], Any], core: Any, vllm_config: Any) -> Any:
-    """vLLM takes the mode's graphs out of the KV cache. It checks the rest by estimate, and again once they exist."""
-    finalize = engine_core.finalize_extensible_kv_cache
-
-    def finalize_or_retreat(*given: Any) -> int:
-        *configs, measured = given
-        try:
-            return finalize(*configs, measured)
-        except ValueError:
-            if not _make_room(core, vllm_config):
-                raise
-        return finalize(*configs, core.model_executor.compile_or_warm_up_model())
-
-    with swapped(engine_core, "finalize_extensible_kv_cache", finalize_or_retreat):
-        try:
-            return initialize()
-        except ValueError:
-            allocated = vllm_config.cache_config.num_gpu_blocks is not None
-            if allocated or not _make_room(core, vllm_config):
-                raise
-        return initialize()
-
-
-def _make_room(core: Any, vllm_config: Any) -> bool:
-    launch = launch_of(vllm_config)
-    assert launch is not None
-    if launch.mode is Mode.WHOLE or steps_in_lockstep(vllm_config.speculative_config):
-        return False
-    core.collective_rpc(retreat, args=(_NO_ROOM,))
-    launch.settle(vllm_config.speculative_config, Mode.WHOLE, _NO_ROOM)
-    return True
-
-
-def _mode(vllm_config: Any) -> Mode:
-    launch = launch_of(vllm_config)
-    assert launch is not None
-    return launch.mode
+def _draft_greedily(speculator: Any) -> None:
+    """Give back the memory of the drafts' logits. No graph may be alive."""
+    speculator.draft_logits = speculator._d2t_scatter_index = speculator._draft_scatter_buf = None
+    speculator.use_draft_logits = speculator._fuse_markov_bias = False
+    speculator.shared_noise = None

@@ -7,38 +7,33 @@ them.
 from collections.abc import Callable
 from typing import Any
 
-from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.worker.gpu.attn_utils import get_query_lens_mismatch_unsupported_backend
 from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.monitoring import Mode
-from vllm_ext._launch import VllmLaunch, launch_of
-from vllm_ext._manager import BudgetManager
+from vllm_ext._names import GPU
+from vllm_ext.launch import launch_of
+from vllm_ext.worker._manager import BudgetManager
+
+RELIES_ON = (
+    Hook("vllm.v1.attention.selector:AttentionSelectorConfig", "use_adaptive_verification"),
+    Hook(f"{GPU}.attn_utils:get_query_lens_mismatch_unsupported_backend", "attn_groups checked_layer_names"),
+)
 
 
-def _ragged_launch(vllm_config: Any) -> VllmLaunch | None:
-    launch = launch_of(vllm_config)
-    return launch if launch and launch.mode is Mode.RAGGED else None
-
-
-def validate_without_graphs(original: Callable[[Any], None], vllm_config: Any) -> None:
-    compilation = vllm_config.compilation_config
-    if not _ragged_launch(vllm_config) or compilation.cudagraph_mode.has_full_cudagraphs():
-        return original(vllm_config)
-    with swapped(compilation, "cudagraph_mode", CUDAGraphMode.FULL):
-        return original(vllm_config)
-
-
+@hook(f"{GPU}.model_runner:resolve_adaptive_cudagraph_mode", "mode")
 def resolve_graph_mode(original: Callable[..., Any], mode: Any, **kwargs: Any) -> Any:
     return original(mode, **kwargs) if mode.has_full_cudagraphs() else mode
 
 
+@hook("vllm.v1.attention.selector:_cached_get_attn_backend", "backend attn_selector_config")
 def select_attention(
     original: Callable[..., Any], backend: Any, attn_selector_config: Any, *rest: Any, **kwargs: Any
 ) -> Any:
     """Choose the back end that the same command would get without the plugin, and fit the mode to it."""
-    if launch := _ragged_launch(get_current_vllm_config_or_none()):
+    if (launch := launch_of(get_current_vllm_config_or_none())) and launch.mode is Mode.RAGGED:
         if launch.asked_for_ragged:
             try:
                 return original(backend, attn_selector_config, *rest, **kwargs)
@@ -48,6 +43,11 @@ def select_attention(
     return original(backend, attn_selector_config, *rest, **kwargs)
 
 
+@hook(
+    f"{GPU}.model_runner:maybe_create_adaptive_verification_manager",
+    "enable_adaptive_verification attn_groups req_states query_start_loc num_bonus_tokens "
+    "max_total_logits vllm_config target_layer_names additional_attn_cg_support",
+)
 def create_manager(original: Callable[..., Any], **kwargs: Any) -> Any:
     vllm_config = kwargs["vllm_config"]
     if not (launch := launch_of(vllm_config)):

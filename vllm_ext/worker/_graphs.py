@@ -1,44 +1,46 @@
-"""vLLM's CUDA graphs under each mode: their sizes, the ones that one length adds, and whether a step replayed one."""
+"""The graphs that the plugin adds to vLLM's, the inputs of a replay, and whether a step had one."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.monitoring import Mode
-from dspark_plugin.runtime.serving import Shape, added_shapes, copy_shapes
+from dspark_plugin.runtime.serving import Shape, added_shapes, copy_shapes, wide_graph_sizes
 from dspark_plugin.scheduler.cost import Graphs
-from vllm_ext._launch import GraphSizing, launch_of
+from vllm_ext._names import BATCH, GPU, RUNNER, SPECULATOR
+from vllm_ext.launch import launch_of
 
-_OTHER_LIMITS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "max_decode_cudagraph_capture_tokens")
+_MODULE = f"{GPU}.cudagraph_utils"
+_MANAGER = f"{_MODULE}:CudaGraphManager"
+_MAMBA = "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder"
 
-
-def set_sizes(original: Callable[[Any], None], vllm_config: Any) -> None:
-    """vLLM works its sizes out again in each process, and stops if they differ. So they follow the first mode."""
-    if not (launch := launch_of(vllm_config)):
-        return original(vllm_config)
-    spec, compilation = vllm_config.speculative_config, vllm_config.compilation_config
-    if launch.sizing is None:
-        typed = compilation.decode_cudagraph_capture_request_sizes or [
-            compilation.max_decode_cudagraph_capture_requests
-        ]
-        any_typed = any(typed) or any(getattr(compilation, name) for name in _OTHER_LIMITS)
-        launch.sizing = GraphSizing(ragged=spec.enable_adaptive_verification, max_requests=max(typed), typed=any_typed)
-    with (
-        swapped(spec, "enable_adaptive_verification", launch.sizing.ragged),
-        swapped(spec, "num_speculative_tokens", launch.block_size),  # so that no batch loses its graph to copies
-    ):
-        return original(vllm_config)
+RELIES_ON = (
+    Hook(f"{_MODULE}:decode_cudagraph_capture_shapes", "sizes query_lens max_tokens"),
+    Hook(f"{_MODULE}:BatchExecutionDescriptor", "cg_mode uniform_token_count num_reqs num_tokens max_query_len"),
+    Hook(_MANAGER, "graphs varlen_decode decode_query_len max_num_reqs _candidates _decode_descs _capture_descs"),
+    Hook(SPECULATOR, "query_cudagraph_manager"),
+    Hook(BATCH, "max_query_len"),
+    Hook(_MAMBA, "vllm_config num_spec_tokens"),
+    Hook("vllm.v1.attention.backend:CommonAttentionMetadata", "max_query_len replace"),
+)
 
 
+@hook(f"{_MANAGER}._init_candidates")
 def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
-    """With one length for the batch, the target gets graphs for a few other lengths beside those of whole blocks."""
+    """The target gets stock's graphs for whole blocks, and a few more: for copies, and for other lengths."""
     launch = launch_of(manager.vllm_config)
     if not (launch and isinstance(manager, cudagraph_utils.ModelCudaGraphManager)):
         return original(manager)
+    if manager.varlen_decode and launch.has_wide_steps:
+        with swapped(launch, "copy_size", 0), swapped(manager, "decode_query_len", launch.block_size + 1):
+            original(manager)
+        return _add_wide_ragged_graphs(manager, launch.copy_size)
     stock_shapes, most = cudagraph_utils.decode_cudagraph_capture_shapes, manager.max_num_reqs
     past = max(launch.copy_size - launch.block_size, 0)
 
@@ -65,6 +67,22 @@ def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
         return original(manager)
 
 
+def _add_wide_ragged_graphs(manager: Any, copy_size: int) -> None:
+    """vLLM takes the first candidate that fits. These follow those of a block's width, so only wide steps get them."""
+    full = manager._capture_descs.get(CUDAGraphMode.FULL, [])
+    if (like := next((graph for graph in full if graph.max_query_len), None)) is None:
+        return
+    sizes = wide_graph_sizes(manager.vllm_config.get_varlen_decode_cudagraph_token_sizes(copy_size + 1), copy_size)
+    most = manager.max_num_reqs
+    wide = [replace(like, num_tokens=size, num_reqs=min(size, most), max_query_len=copy_size + 1) for size in sizes]
+    full[:] = sorted([*full, *wide], key=lambda graph: graph.num_tokens, reverse=True)
+    for tokens in range(1, max(sizes, default=0) + 1):
+        candidates = manager._candidates.setdefault((tokens, like.num_active_loras), [])
+        place = sum(graph.cg_mode is CUDAGraphMode.FULL for graph in candidates)
+        candidates.insert(place, wide[bisect_left(sizes, tokens)])
+
+
+@hook(f"{_MAMBA}.build_for_cudagraph_capture", "common_attn_metadata")
 def capture_mamba_at_any_length(original: Callable[..., Any], builder: Any, common_attn_metadata: Any) -> Any:
     """Mamba's builder refuses to capture a graph whose longest query is shorter than a whole block.
 
@@ -80,8 +98,10 @@ def captured(runner: Any) -> Graphs:
     manager, drafter = runner.cudagraph_manager, runner.speculator.query_cudagraph_manager
     draft_requests = max((graph.num_reqs for graph in drafter.graphs), default=None)
     if runner.adaptive_verification is not None:
+        wide = wide_buckets(runner)
+        usual = sorted({graph.num_tokens for graph in manager.graphs if not _is_wide(graph, runner)})
         return Graphs(
-            buckets=tuple(manager.captured_token_counts()),
+            buckets=(*usual, *(size for size in wide if size > max(usual, default=0))),
             bucket_requests=max((graph.num_reqs or 0 for graph in manager.graphs), default=0) or None,
             draft_requests=draft_requests,
         )
@@ -94,6 +114,14 @@ def captured(runner: Any) -> Graphs:
     )
 
 
+def wide_buckets(runner: Any) -> tuple[int, ...]:
+    return tuple(sorted(graph.num_tokens for graph in runner.cudagraph_manager.graphs if _is_wide(graph, runner)))
+
+
+def _is_wide(graph: Any, runner: Any) -> bool:
+    return (graph.max_query_len or 0) > runner.speculator.launch.block_size + 1
+
+
 def plan_graphs_as_stock(manager: Any) -> None:
     """For a launch that has fallen back to whole blocks, before it captures again."""
     manager.varlen_decode = False
@@ -102,6 +130,7 @@ def plan_graphs_as_stock(manager: Any) -> None:
     manager._init_candidates()
 
 
+@hook(f"{RUNNER}.prepare_inputs", "scheduler_output batch_req_state batch_desc")
 def fit_inputs_to_graph(
     original: Callable[..., Any], runner: Any, step: Any, requests: Any, graph: Any, *rest: Any, **kwargs: Any
 ) -> Any:
@@ -116,6 +145,7 @@ def fit_inputs_to_graph(
     return batch
 
 
+@hook(f"{_MODULE}:ModelCudaGraphManager.run_fullgraph", "desc")
 def note_replay(original: Callable[..., Any], manager: Any, desc: Any) -> Any:
     manager.dspark_replayed = True
     return original(manager, desc)

@@ -1,18 +1,40 @@
 """Made-up requests in a worker, before it serves. Both the check at start and the timing of steps run on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed import ReduceOp
 from vllm import SamplingParams
+from vllm.distributed.parallel_state import get_world_group
+from vllm.distributed.utils import all_reduce_int
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import warmup
 
-from vllm_ext._ranks import agreed
+from dspark_plugin.runtime import Hook, device
+from vllm_ext._names import GPU, RUNNER, SCHEDULED, SPECULATOR
+
+Result = TypeVar("Result")
+
+RELIES_ON = (
+    Hook("vllm.v1.request:Request.__init__", "request_id prompt_token_ids sampling_params pooling_params"),
+    Hook(f"{SCHEDULED}:NewRequestData.from_request", "request block_ids prefill_token_ids"),
+    Hook(f"{SCHEDULED}:NewRequestData", "req_id sampling_params"),
+    Hook(f"{SCHEDULED}:SchedulerOutput", "make_empty scheduled_cached_reqs finished_req_ids new_block_ids_to_zero"),
+    Hook(f"{SCHEDULED}:CachedRequestData", "req_ids new_block_ids num_computed_tokens num_output_tokens"),
+    Hook(RUNNER, "kv_block_zeroer kv_connector eplb max_num_tokens max_model_len use_pp"),
+    Hook("vllm.v1.kv_cache_interface:KVCacheConfig", "kv_cache_groups num_blocks"),
+    Hook(f"{GPU}.warmup:_warmup_block_counter", "model_runner"),
+    Hook(f"{GPU}.warmup:_cap_num_warmup_reqs", "model_runner num_reqs num_tokens_per_req"),
+    Hook(f"{GPU}.kv_connector:KVConnector.set_disabled", "disabled"),
+    Hook(f"{GPU}.eplb_utils:EPLBController.suppress"),
+    Hook(f"{SPECULATOR}.reset_state"),
+    Hook("vllm.v1.outputs:AsyncModelRunnerOutput.get_output"),
+    Hook("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group"),
+)
 
 
 class Rehearsal:
@@ -90,6 +112,15 @@ def most_requests(runner: Any, *, all_tokens: int, step_tokens: int, verified_to
     if (manager := runner.adaptive_verification) is not None:
         in_step = min(in_step, manager.max_logits // verified_tokens)
     return agreed(min(in_cache, in_step) * (all_tokens <= runner.max_model_len), ReduceOp.MIN)
+
+
+def agreed(value: int, op: ReduceOp.RedOpType) -> int:
+    return all_reduce_int(get_world_group().cpu_group, value, op)
+
+
+def together(work: Callable[[], Result]) -> Result:
+    """Every rank must call this. It returns on all of them, or raises `RankFailure` on all."""
+    return device.together(work, get_world_group().cpu_group)
 
 
 def _blocks_per_group(runner: Any, tokens: int) -> list[int]:

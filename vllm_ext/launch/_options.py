@@ -2,20 +2,23 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from dspark_plugin.drafter import Checkpoint, added_window, check_launch
+from dspark_plugin.runtime import Hook
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.runtime.serving import Settings
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import InputError
-from vllm_ext import _sampled
-from vllm_ext._checkpoints import add_window, may_share_blocks
+from vllm_ext._names import ARGUMENTS, CONFIG, SPECULATION
+from vllm_ext.launch import _sampled
+from vllm_ext.launch._checkpoints import add_window, may_share_blocks
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -25,6 +28,23 @@ SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
 EXACT_REJECTION = ("standard", "block")
 _ANY_LENGTH = ("AUTO", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+
+_MODEL, _PARALLEL = "vllm.config.model:ModelConfig", "vllm.config.parallel:ParallelConfig"
+RELIES_ON = (
+    Hook(ARGUMENTS, "attention_backend attention_config disable_hybrid_kv_cache_manager kv_transfer_config"),
+    Hook(ARGUMENTS, "watermark_config"),
+    Hook(CONFIG, "cache_config compilation_config kv_transfer_config model_config parallel_config scheduler_config"),
+    Hook(CONFIG, "speculative_config max_concurrent_batches num_speculative_tokens"),
+    Hook(SPECULATION, "method model revision draft_model_config target_model_config target_parallel_config"),
+    Hook(SPECULATION, "num_speculative_tokens num_speculative_tokens_per_batch_size enable_adaptive_verification"),
+    Hook(SPECULATION, "speculator_options use_local_argmax_reduction prefill_context_kv_only"),
+    Hook(SPECULATION, "rejection_sample_method draft_sample_method"),
+    Hook(_MODEL, "model revision dtype quantization architecture registry hf_config hf_text_config enable_sleep_mode"),
+    Hook(_MODEL, "is_moe is_hybrid is_attention_free use_mla"),
+    Hook(_PARALLEL, "tensor_parallel_size pipeline_parallel_size data_parallel_size use_ubatching enable_elastic_ep"),
+    Hook(_PARALLEL, "decode_context_parallel_size prefill_context_parallel_size"),
+    Hook("vllm.platforms.interface:Platform", "device_name is_cuda is_tpu is_out_of_tree"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +76,10 @@ class VllmLaunch:
     info: dict[str, str] | None = None
     """For `dspark_info`, once the engine core has started."""
 
+    @property
+    def has_wide_steps(self) -> bool:
+        return self.copy_size > self.block_size
+
     def settle(self, spec: Any, mode: Mode, reason: str) -> None:
         self.mode, self.reason = mode, reason
         spec.enable_adaptive_verification = mode is Mode.RAGGED
@@ -68,13 +92,11 @@ class VllmLaunch:
             self.settle(spec, Mode.UNIFORM, reason)
 
     def require_options_honoured(self, spec: Any) -> None:
-        try:
+        with naming_the_options():
             if self.mode is Mode.WHOLE:
                 self.settings.require_whole_blocks_suffice(self.reason)
             elif steps_in_lockstep(spec):
                 self.settings.require_drafting_suffices()
-        except InputError as error:
-            raise InputError(f"speculator_options: {error}") from None
 
     def step_down(self, spec: Any, refusal: Exception) -> bool:
         """Take the next best mode, if there is one."""
@@ -83,7 +105,7 @@ class VllmLaunch:
         cause = re.split(r"[.;](?:\s|$)", cause.removeprefix("Value error, "))[0]
         if self.mode is Mode.RAGGED:
             self.give_up_ragged(spec, f"vLLM refuses ragged batches here ({cause})")
-        elif self.mode is Mode.UNIFORM and self.copy_size > self.block_size:  # the size may have been the cause
+        elif self.mode is Mode.UNIFORM and self.has_wide_steps:  # the size may have been the cause
             self.copy_size = self.block_size
             self.settle(spec, *self.first_choice)
         elif self.mode is Mode.UNIFORM:
@@ -91,6 +113,14 @@ class VllmLaunch:
         else:
             return False
         return True
+
+
+@contextmanager
+def naming_the_options() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"speculator_options: {error}") from None
 
 
 def steps_in_lockstep(spec: Any) -> bool:
@@ -146,11 +176,9 @@ def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) 
 def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
     """Read the options and their files, and choose the mode as far as it can be known now."""
     given = typed.get("speculator_options")
-    try:
+    with naming_the_options():
         settings = Settings.read(Options.parse({} if given is None else given), spec.num_speculative_tokens)
         window = added_window(getattr(spec, "dspark_description", None), settings.options.draft_window)
-    except InputError as error:
-        raise InputError(f"speculator_options: {error}") from None
     only_prefills = spec.prefill_context_kv_only or getattr(spec, "prefill_skip_draft_verification", False)
     turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
     target = spec.target_model_config

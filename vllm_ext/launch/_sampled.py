@@ -17,13 +17,3 @@ def defaults(spec: Any, typed: dict[str, Any], args: Any) -> dict[str, Any]:
     if "rejection_sample_method" not in typed:
         return drafting | _REJECTION
     return drafting if spec.rejection_sample_method in ("standard", "block") else {}
-
-
-def draft_greedily(runner: Any, launch: Any) -> None:
-    """Give back the memory of the drafts' logits, if the user did not ask for them. No graph may be alive."""
-    speculator = runner.speculator
-    if speculator is None or not launch.sampling_defaults or runner.batch_sharder is not None:
-        return
-    speculator.draft_logits = speculator._d2t_scatter_index = speculator._draft_scatter_buf = None
-    speculator.use_draft_logits = speculator._fuse_markov_bias = False
-    vars(speculator).pop("dspark_seeded", None)

@@ -7,7 +7,8 @@ from typing import Any
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from dspark_plugin.drafter import Checkpoint, Description, backbone_keys, describe_for, window_keys, with_window
-from dspark_plugin.runtime import plugin_enabled
+from dspark_plugin.runtime import Hook, hook, plugin_enabled
+from vllm_ext._names import GPU, SPECULATION
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -19,7 +20,14 @@ _SAME_KEYS = (
     "confidence_head_with_markov",
 )
 
+RELIES_ON = (
+    Hook(SPECULATION, "update_arch_ custom_method"),
+    Hook("vllm.config.model:ModelConfig", "speculator_config_class attention_chunk_size get_sliding_window"),
+    Hook("vllm.transformers_utils.repo_utils:get_hf_file_to_dict", "file_name model revision"),
+)
 
+
+@hook(f"{GPU}.spec_decode.speculator_config:_resolve_checkpoint_config_class", "spec_config configured_cls")
 def resolve_checkpoint(original: Callable[..., Any], spec_config: Any, configured_cls: Any) -> Any:
     """vLLM has just read the drafter's config, and is about to choose a speculator for it."""
     if plugin_enabled() and spec_config.custom_method is None and (description := _describe(spec_config)):

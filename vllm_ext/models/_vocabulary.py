@@ -10,8 +10,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
 from dspark_plugin.drafter.model import W2, kept_tokens
+from dspark_plugin.runtime import Hook, hook
+from vllm_ext._names import GPU
+
+_LAYERS = "vllm.model_executor.layers"
+RELIES_ON = (
+    Hook(f"{_LAYERS}.logits_processor:LogitsProcessor", "org_vocab_size scale"),
+    Hook(f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead", "embedding_dim quant_method weight_loader"),
+)
 
 
+@hook(f"{GPU}.spec_decode.dspark.speculator:load_dspark_model", "target_model vllm_config")
 def load_drafter(original: Callable[..., Any], target_model: Any, vllm_config: Any) -> Any:
     drafter = original(target_model, vllm_config)
     if _may_narrow(drafter, vllm_config):

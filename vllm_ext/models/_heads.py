@@ -12,12 +12,32 @@ from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
 from dspark_plugin.drafter.model import check_first_load, check_tensors, sequential_head
-from vllm_ext._launch import launch_of
-from vllm_ext._vocabulary import fit_update
+from dspark_plugin.runtime import Hook, hook, overrides
+from vllm_ext._names import COMPILATION, SPECULATOR
+from vllm_ext.launch import launch_of
+from vllm_ext.models._vocabulary import fit_update
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
 _HEAD = "markov_head."
+_MODULE = "vllm.model_executor.models.qwen3_dspark"
+_DRAFTER = f"{_MODULE}:Qwen3DSparkForCausalLM"
+
+RELIES_ON = (
+    *overrides(
+        _DRAFTER,
+        markov_embed="token_ids",
+        markov_bias="markov_embed",
+        apply_markov_bias_gathered="markov_embed logits values index",
+        compute_confidence="head_hidden markov_embed",
+    ),
+    Hook(_DRAFTER, "model config draft_model_config lm_head logits_processor draft_id_to_target_id target_vocab_size"),
+    Hook(f"{_MODULE}:Qwen3DSparkModel", "markov_head"),
+    Hook(f"{_MODULE}:DSparkMarkovHead", "markov_w1 markov_w2"),
+    Hook(f"{_MODULE}:DSparkMarkovHead.bias", "markov_embed logits_processor"),
+    Hook(f"{SPECULATOR}._markov_step", "prev draft_hidden state"),
+    Hook(COMPILATION, "static_forward_context"),
+)
 
 
 class _AnyHead(Qwen3DSparkForCausalLM):
@@ -95,6 +115,7 @@ class Gemma4Drafter(_AnyHead, Gemma4DSparkForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix or ("drafter" if taken else ""))
 
 
+@hook(f"{_DRAFTER}.load_weights", "weights")
 def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     """vLLM's own class would leave a missing tensor as it was made, and cast a packed one."""
     if isinstance(drafter, _AnyHead) or not hasattr(drafter.config, "dspark_plugin_description"):
@@ -112,17 +133,6 @@ def _is_update(drafter: Any) -> bool:
 def _check_once(drafter: Any, tensors: dict[str, Tensor]) -> None:
     if (config := drafter.draft_model_config).quantization is None and not _is_update(drafter):
         check_first_load(drafter, tensors, source=config.model, engine="vLLM", warn=logger.warning)
-
-
-def sample_drafts(original: Callable[..., None], speculator: Any, num_reqs: int, head_hidden: Tensor) -> None:
-    """vLLM's verifier answers a draft law of NaN with token 0. Any proper law keeps the output exact."""
-    if speculator.draft_logits is None or not launch_of(speculator.vllm_config):
-        return original(speculator, num_reqs, head_hidden)
-    original(speculator, num_reqs, head_hidden.nan_to_num(0.0, 0.0, 0.0))
-    confidences = speculator.draft_token_confidence_probs[:num_reqs]
-    finite = head_hidden.isfinite().all(dim=-1)[speculator.sample_indices[: confidences.numel()]]
-    confidences.masked_fill_(~finite.view_as(confidences), torch.nan)  # so that the watchdog still sees it
-    return None
 
 
 def register_models() -> None:

@@ -5,26 +5,24 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin.runtime import explain_mismatches, install
-from dspark_plugin.runtime.serving import Reply, Steering, add_route
+from dspark_plugin.runtime import Hook, explain_mismatches, install
+from dspark_plugin.runtime.serving import Reply, add_route
 from dspark_plugin.support import InputError
-from vllm_ext._hooks import STEERING_HOOKS
-from vllm_ext._launch import steps_in_lockstep
-from vllm_ext._metrics import exporters
+from vllm_ext.frontend._metrics import exporters
+from vllm_ext.launch import steps_in_lockstep
+
+_HOOKS_FOR_STEERING = (
+    Hook("vllm.entrypoints.launchers.app:register_api_routers", "args app", f"{__name__}:register_routes"),
+    Hook("vllm.v1.engine.async_llm:AsyncLLM", "engine_core vllm_config is_paused pause_generation resume_generation"),
+    Hook("vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async", "method"),
+)
 
 
 @functools.cache
-def open_front_end() -> None:
+def open_route() -> None:
     """Only a launch with `control` loads the HTTP server's modules for this."""
-    if mismatches := install(STEERING_HOOKS):
+    if mismatches := install(_HOOKS_FOR_STEERING):
         raise InputError(f"{explain_mismatches('vllm', mismatches)} Install one of those versions, or remove 'control'")
-
-
-def open_core(core: Any, steering: Steering) -> None:
-    def steer(changes: str, apply: bool) -> Reply:
-        return steering(json.loads(changes), apply) | {"engine": getattr(core, "engine_index", 0)}
-
-    core.dspark_steer = steer
 
 
 def register_routes(original: Callable[..., None], args: Any, app: Any, *rest: Any, **kwargs: Any) -> None:

@@ -1,0 +1,13 @@
+"""The places in vLLM that hooks name most often."""
+
+ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
+CONFIG = "vllm.config.vllm:VllmConfig"
+SPECULATION = "vllm.config.speculative:SpeculativeConfig"
+COMPILATION = "vllm.config.compilation:CompilationConfig"
+SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+SCHEDULED = "vllm.v1.core.sched.output"
+GPU = "vllm.v1.worker.gpu"
+RUNNER = f"{GPU}.model_runner:GPUModelRunner"
+BATCH = f"{GPU}.input_batch:InputBatch"
+SPECULATOR = f"{GPU}.spec_decode.dspark.speculator:DSparkSpeculator"
+VERIFIER = f"{GPU}.spec_decode.rejection_sampler:RejectionSampler"

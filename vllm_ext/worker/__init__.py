@@ -1,0 +1,1 @@
+"""The workers' processes, which carry out the plans on the device."""
