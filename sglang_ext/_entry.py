@@ -1,7 +1,7 @@
 """The `sglang.srt.plugins` entry point.
 
-Every SGLang process loads it, whatever it serves. So it hooks only the server's arguments, and the rest of
-the table is checked and applied when those name DSpark. SGLang's own hook registry is not used: it applies
+Every SGLang process loads it, whatever it serves. So it hooks only the server's arguments, and the other
+hooks are checked and applied when those name DSpark. SGLang's own hook registry is not used: it applies
 hooks one by one, and only logs one that fails.
 """
 
@@ -12,16 +12,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dspark_plugin.runtime import explain_mismatches, install, plugin_enabled, refuse_dropped
+from dspark_plugin.runtime import Hook, explain_mismatches, hook, hooks_in, install, plugin_enabled, refuse_dropped
 from dspark_plugin.support import InputError
-from sglang_ext._hooks import DOORS, HOOKS
+from sglang_ext._paths import ARGS
+
+RELIES_ON = (Hook(ARGS, "speculative_algorithm _resolution_finished __dict__"),)
 
 logger = logging.getLogger(__name__)
+
+DOORS = "sglang_ext._flags", "sglang_ext._entry"
+PACKAGES = "sglang_ext.launch", "sglang_ext.models", "sglang_ext.worker", "sglang_ext.scheduler"
 
 
 @functools.cache
 def register() -> None:
-    if not (plugin_enabled() and (mismatches := install(DOORS))):
+    if not (plugin_enabled() and (mismatches := install(hooks_in(*DOORS)))):
         return
     # With no way in to the arguments, the command line is all that can tell a DSpark launch.
     if re.search(r"--speculative-algo\w*[= ]dspark\b", " ".join(sys.argv), re.IGNORECASE):
@@ -35,9 +40,10 @@ def register() -> None:
 @functools.cache
 def activate() -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
-    return explain_mismatches("sglang", mismatches) if (mismatches := install(HOOKS)) else None
+    return explain_mismatches("sglang", mismatches) if (mismatches := install(hooks_in(*PACKAGES))) else None
 
 
+@hook(f"{ARGS}.resolve_once")
 def resolve(original: Callable[[Any], None], args: Any) -> None:
     """The launcher resolves its arguments here, and every other process passes with the result."""
     typed = vars(args).get("_dspark_typed")
@@ -45,7 +51,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         if "_dspark_launch" in vars(args) and "sglang.srt.managers.scheduler" in sys.modules:
             if mismatch := activate():
                 raise RuntimeError(f"{mismatch} Install the same SGLang on every node.")
-            from sglang_ext._checkpoints import serve_drafter_of
+            from sglang_ext.models import serve_drafter_of
 
             serve_drafter_of(args)
         return original(args)
@@ -60,14 +66,6 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         logger.warning("%s DSpark runs as in stock SGLang.", mismatch)
         return original(args)
 
-    from sglang_ext._launch import resolve_with_launch
+    from sglang_ext.launch import resolve_with_launch
 
     return resolve_with_launch(original, args, typed or {})
-
-
-def report_exit(original: Callable[..., None], scheduler: Any, *rest: Any, **kwargs: Any) -> None:
-    """A rank that fails alone at start exits. SGLang stops its other processes at once only for an Exception."""
-    try:
-        return original(scheduler, *rest, **kwargs)
-    except SystemExit as stop:
-        raise RuntimeError(f"This rank cannot go on starting ({stop.__cause__ or stop!r}).") from stop

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dspark_plugin.runtime import hook
 from dspark_plugin.scheduler import Options
 from dspark_plugin.support import InputError
+from sglang_ext._paths import ARGS
 
 _PREFIX = "speculative_dspark_"
 
@@ -27,6 +29,7 @@ def in_flags() -> Iterator[None]:
         raise InputError(re.sub(f"'({options})'", lambda found: flag(found[1]), str(error))) from None
 
 
+@hook(f"{ARGS}.add_cli_args", "parser")
 def add_flags(original: Callable[[Any], None], parser: argparse.ArgumentParser) -> None:
     original(parser)
     group = parser.add_argument_group("dspark-plugin")
@@ -43,6 +46,7 @@ def add_flags(original: Callable[[Any], None], parser: argparse.ArgumentParser) 
     parser.error = suggest  # type: ignore[method-assign]
 
 
+@hook(f"{ARGS}.from_cli_args", "args")
 def keep_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
     """SGLang drops what is not one of its fields."""
     server_args = original(cls, args)

@@ -33,7 +33,7 @@ def _start(flags, found):
     from sglang.srt.server_args import PortArgs, prepare_server_args
     from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 
-    from sglang_ext._modes import uses_graphs
+    from sglang_ext.launch._modes import uses_graphs
 
     def passing(method, stage):
         return lambda scheduler: (method(scheduler), found.update(stage=stage))
@@ -48,7 +48,7 @@ def _start(flags, found):
     publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
     scheduler = Scheduler(args, ports)
     runner = scheduler.tp_worker.model_runner
-    widths = getattr(scheduler.draft_worker, "dspark_widths", {})
+    widths = getattr(runner, "dspark", {})
     runners = [runner.decode_cuda_graph_runner, *(width.graphs for width in widths.values())]
     found.update(
         stage="started",
@@ -99,7 +99,7 @@ def _leave_out_what_computes():
         "sglang.srt.distributed.device_communicators.custom_all_reduce.dispatch_custom_allreduce",
     ):
         mock.patch(name).start()
-    mock.patch("sglang_ext._start.check_steps", return_value=StartCheck(not_run="nothing computes")).start()
+    mock.patch("sglang_ext.scheduler._start.check_steps", return_value=StartCheck(not_run="nothing computes")).start()
     no_nvlink = "sglang.srt.distributed.device_communicators.custom_all_reduce_v2.is_one_nvlink_clique"
     mock.patch(no_nvlink, return_value=False).start()
 

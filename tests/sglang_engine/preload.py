@@ -11,7 +11,7 @@ os.environ.pop("DSPARK_PLUGIN", None)
 importlib.import_module("sglang.srt.plugins").load_plugins()
 for module in ("entrypoints.http_server", "speculative.dspark_components.dspark_worker_v2", "models.registry"):
     importlib.import_module(f"sglang.srt.{module}")
-importlib.import_module("dspark_plugin.runtime.serving._start")
+importlib.import_module("dspark_plugin.runtime.starting")
 importlib.import_module("dspark_plugin.drafter.model._loading")
 gc.freeze()
 gc.unfreeze = lambda: None  # after each capture SGLang would search all of that, for a second

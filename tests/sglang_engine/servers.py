@@ -80,10 +80,10 @@ def _child(function, args, env, log):
 
 
 def _mark_the_checks_notes():
-    from dspark_plugin.runtime import checking
+    from dspark_plugin.runtime import starting
 
-    check_steps = checking.check_steps
-    checking.check_steps = lambda *given: (_checking.append(True), check_steps(*given), _checking.clear())[1]
+    check_steps = starting.check_steps
+    starting.check_steps = lambda *given: (_checking.append(True), check_steps(*given), _checking.clear())[1]
 
 
 def _serve(argv, spies):

@@ -1,8 +1,11 @@
 """Run in a test server before it starts. Its scheduler inherits what they patch."""
 
+import functools
+
 from dspark_plugin.cpu._graph import Graph
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Plan
+from dspark_plugin.scheduler.confidence import COPY
 from tests.scenarios import miscounted_rounds
 from tests.sglang_engine.servers import note
 
@@ -26,23 +29,32 @@ def on_controller():
         fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
         rounds["miscounted"] = miscounted_rounds(outcome)
-        rounds["copy_lengths"] = outcome.copies.lengths.tolist() if outcome.copies else []
+        rounds["copy_lengths"] = outcome.lookups[COPY].lengths.tolist() if COPY in outcome.lookups else []
         note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)
 
     Controller.plan, Controller.observe = noted_plan, noted_observe
 
 
+def after_each_draft_pass(action):
+    """`action` gets the proposer and what the drafter proposed for a planned step. It may return another proposal."""
+    from sglang_ext.worker._proposer import Proposer
+
+    draft = Proposer._draft
+    Proposer._draft = lambda proposer, *given: action(proposer, made := draft(proposer, *given)) or made
+
+
 def on_drafts():
-    from sglang_ext._worker import WorkerSide
+    def noted(proposer, proposal):
+        tokens, logits = proposal.draft_block.draft_tokens.tolist(), proposal.confidence_raw.tolist()
+        note("block", tokens=tokens, logits=logits, confidences=proposal.confidence.tolist())
 
-    confidences = WorkerSide.confidences
+    after_each_draft_pass(noted)
 
-    def noted(side, step, proposal):
-        note("block", tokens=proposal.draft_block.draft_tokens.tolist(), confidences=proposal.confidence.tolist())
-        return confidences(side, step, proposal)
 
-    WorkerSide.confidences = noted
+def replacing(module, name, wrapper):
+    """For one of the adapter's hooks, whose declaration must stay on it."""
+    setattr(module, name, functools.wraps(getattr(module, name))(wrapper))
 
 
 def plain_every_third_step():
@@ -52,10 +64,10 @@ def plain_every_third_step():
 
 def unchecked():
     """For a control whose fault the check at start would find, and turn off."""
-    from dspark_plugin.runtime import checking
+    from dspark_plugin.runtime import starting
     from dspark_plugin.runtime.monitoring import StartCheck
 
-    checking.check_steps = lambda *_: StartCheck(not_run="a test has left it out")
+    starting.check_steps = lambda *_: StartCheck(not_run="a test has left it out")
 
 
 def lenient():

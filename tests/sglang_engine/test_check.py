@@ -34,7 +34,7 @@ def miscaptured(faults, rank=None):
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
     from dspark_plugin.cpu._graph import Graph
-    from sglang_ext._widths import Width
+    from sglang_ext.worker._widths import Width
 
     in_place, replay, planted = Width.in_place, Graph.replay, []
 
@@ -68,7 +68,7 @@ def on_compiled_kernels():
     from sglang.kernels.ops.speculative.dspark.dspark_schedule import ScheduleVerifyLensTopk
     from sglang.srt.layers import sampler
 
-    from sglang_ext import _start
+    from sglang_ext.scheduler import _start
 
     check_steps = _start.check_steps
 
@@ -110,7 +110,7 @@ def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
     [
         ([ONE_LENGTH], {2: "positions", 4: "mask"}, None, ["length 1", "length 3"]),
         ([], {1: "mask", 16: "positions"}, None, ["plain", "wide"]),
-        pytest.param(["--tp-size=2"], {1: "positions"}, 1, ["plain"], marks=pytest.mark.slow),
+        (["--tp-size=2"], {1: "positions"}, 1, ["plain"]),
     ],
     ids=["two lengths", "plain and wide", "on the second rank"],
 )
@@ -171,7 +171,6 @@ def with_data_parallel_collectives():
         own.copy_(total.chunk(group.world_size)[group.rank_in_group].view_as(own))
 
 
-@pytest.mark.slow
 def test_data_parallel_ranks_that_step_together_are_checked_together():
     flags = "--tp-size=2", "--attn-dp-size=2", "--enable-dp-lm-head", "--disable-decode-cuda-graph"
     with server(*speculation(), *flags, spies=[with_data_parallel_collectives]) as sglang:

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 
 from dspark_plugin.commands import server_info
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS
@@ -44,7 +43,6 @@ def test_the_doctor_checks_the_hooks():
     check_doctor("sglang")
 
 
-@pytest.mark.slow
 def test_the_doctor_drills_every_kind_of_step_under_graphs():
     line, drills, warnings = check_doctor_serves("sglang", "--context-length=256", env={"DSPARK_CPU": "graphs"})
     assert "ragged verification" in line
@@ -52,12 +50,10 @@ def test_the_doctor_drills_every_kind_of_step_under_graphs():
     assert [drill["replayed_steps"] == drill["steps"] for drill in drills.values()] == [True] * 5 + [False]
 
 
-@pytest.mark.slow
 def test_the_demo():
     check_demo("sglang")
 
 
-@pytest.mark.slow
 def test_the_bench_command(tmp_path):
     report, rows = benched(tmp_path, "--arms=adaptive")
     assert report["failed"] == {}
@@ -65,7 +61,6 @@ def test_the_bench_command(tmp_path):
     assert 1 < rows["stock-adaptive", 1]["accepted_length"] <= 8
 
 
-@pytest.mark.slow
 def test_a_profile_serves_the_next_start_and_stock_sglang(tmp_path, profile_cache):
     pair = ["--target", PAIRS / "qwen3/target", "--drafter", PAIRS / "qwen3/drafter-markov"]
     command = [*DSPARK, "profile", *pair, "--concurrency", "1,4", "--steps", "64", "--context", "32", "--json"]

@@ -4,8 +4,10 @@ import functools
 import itertools
 
 import pytest
+import torch
 
 from dspark_plugin.scheduler import Controller
+from dspark_plugin.scheduler.confidence import DRAFTER
 from tests import copying
 from tests.copying import NEW_TOKENS, SIZE, repeating
 from tests.laws import NEW_TOKENS as SAMPLED_TOKENS
@@ -37,7 +39,6 @@ def greedy(sglang):
     )
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [([], {}), ([TRITON, *FEW_GRAPHS], {}), ([NO_OVERLAP], {}), ([], EAGER), (["--tp-size=2"], {})],
@@ -91,7 +92,6 @@ def answers(sglang):
     )
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], [TRITON, *FEW_GRAPHS, 8]], ids=["ragged", "widths"])
 def test_penalties_grammars_seeds_the_context_limit_and_retraction(flags, steep):
     with server(*speculation(policy="plain"), "--context-length=160") as sglang:  # stock would drop the seeds
@@ -105,12 +105,14 @@ def test_penalties_grammars_seeds_the_context_limit_and_retraction(flags, steep)
 
 def forgetting():
     """A copy is taken for a draw from the drafter's law."""
-    from dspark_plugin.runtime.device import Blocks
+    from dspark_plugin.runtime.device.kernels import _on_host
 
-    Blocks.copied = property(lambda blocks: blocks.notes[:, 0] > 1)
+    make_certain = _on_host.make_certain
+    _on_host.make_certain = lambda logits, tokens, chosen, *rest: make_certain(
+        logits, tokens, torch.full_like(chosen, DRAFTER), *rest
+    )
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("forgets", [False, True], ids=["as it is", "control"])
 def test_sampled_output_keeps_its_law(forgets, steep):
     watching = [EVERY_KIND, *[forgetting, spies.unchecked] * forgets]
@@ -125,17 +127,18 @@ def test_sampled_output_keeps_its_law(forgets, steep):
 
 
 def on_copies():
-    from sglang_ext._worker import WorkerSide
+    from sglang_ext.worker._proposer import Proposer
 
-    with_copies = WorkerSide.with_copies
+    propose = Proposer.propose
 
-    def noted(side, step, proposal, confidences, given):
-        made = with_copies(side, step, proposal, confidences, given)
+    @functools.wraps(propose)
+    def noted(proposer, **given):
+        made = propose(proposer, **given)
         for request, tokens in zip(given["batch"].reqs, made.draft_block.draft_tokens.tolist(), strict=True):
             note("copy", tokens=tokens, prompt=list(request.origin_input_ids))
         return made
 
-    WorkerSide.with_copies = noted
+    Proposer.propose = noted
 
 
 def test_one_requests_text_is_never_in_anothers_copies(steep):

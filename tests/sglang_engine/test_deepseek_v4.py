@@ -17,7 +17,6 @@ from tests.sglang_engine import spies
 from tests.sglang_engine.declared_gpu import NO_TRITON
 from tests.sglang_engine.test_matrix import launcher
 
-pytestmark = pytest.mark.slow
 DATA_PARALLEL = "--tp-size=2 --attn-dp-size=2 --enable-dp-lm-head"
 
 

@@ -36,7 +36,6 @@ def check_rounds(sglang, rows):
     assert count["rounds"] == sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("dialect", "name"), [("specforge", "gated"), ("speculators", "rnn")])
 def test_another_dialect_takes_the_same_rounds_with_the_same_confidences(dialect, name, tmp_path):
     source, rows = PAIRS / f"qwen3/drafter-{name}", expected(name)[:3]
@@ -90,7 +89,6 @@ def test_a_checkpoint_from_speculators_drafts_what_it_drafts_there(name):
         assert [len(ids) for ids in sampled] == [8] * 4
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], ["--tp-size=2"]], ids=str)
 def test_a_gemma_4_drafter_takes_deepspecs_rounds_with_the_same_confidences(flags, steep):
     pair, rows = (PAIRS / "gemma4/target", PAIRS / "gemma4/drafter-markov"), expected("markov", "gemma4")
@@ -105,7 +103,6 @@ def test_a_gemma_4_drafter_takes_deepspecs_rounds_with_the_same_confidences(flag
     assert expit(found) == pytest.approx(expit(wanted.confidence_logits_per_round), abs=1e-4)
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("key", ["is_neox_style", "rope_is_neox_style"])
 def test_interleaved_rope_and_omitted_keys(key, tmp_path):
     keys = {key: False, "confidence_head_with_markov": None, "markov_rank": None}
@@ -117,7 +114,7 @@ def test_interleaved_rope_and_omitted_keys(key, tmp_path):
 def walk_the_registry():
     from sglang.srt.models import registry
 
-    from sglang_ext import _checkpoints
+    from sglang_ext.models import _checkpoints
 
     # From the files, since some of these modules cannot be imported without a GPU.
     sources = "\n".join(path.read_text() for path in Path(registry.__file__).parent.rglob("*.py"))
@@ -133,7 +130,6 @@ def test_every_drafter_in_the_registry_is_ours_or_left_as_sglang_reads_it():
     with_sglang(walk_the_registry)
 
 
-@pytest.mark.slow
 def test_a_family_of_sglangs_own_drafts_as_in_stock_and_is_scheduled(tmp_path):
     drafter = with_config(PAIRS / "qwen3/drafter-markov", tmp_path / "d", architectures=["LingDSparkModel"])
     prompts = [row["prompt_ids"] for row in expected()[:4]]

@@ -27,21 +27,22 @@ def gauges(sglang):
 
 def breaking(switch, cause):
     """From the fourth step after the file appears, until it goes."""
-    from sglang_ext import _worker
+    from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockProposer
 
-    propose, sound, steps = _worker.propose, [], []
+    propose, sound, steps = DraftBlockProposer.propose, [], []
 
-    def spoiled(original, proposer, **given):
+    @functools.wraps(propose)
+    def spoiled(proposer, **given):
         weight = proposer.draft_model.norm.weight.data
         sound[:] = sound or [weight.clone()]
         steps[:] = [*steps, None] if switch.exists() else []
         weight.copy_(sound[0] * (torch.nan if len(steps) >= 4 and cause == "nan" else 1))
-        proposal = propose(original, proposer, **given)
+        proposal = propose(proposer, **given)
         if len(steps) >= 4 and cause == "acceptance":
             proposal.draft_block.draft_tokens.fill_(5)
         return proposal
 
-    _worker.propose = spoiled
+    DraftBlockProposer.propose = spoiled
 
 
 @pytest.mark.parametrize("cause", ["nan", "acceptance"])
@@ -67,7 +68,6 @@ def test_a_drafter_that_breaks_mid_run_raises_an_alarm_and_comes_back(cause, ste
     assert ("float16" if cause == "nan" else "has fallen from") in alarm
 
 
-@pytest.mark.slow
 @needs_prometheus
 def test_prometheus_raises_the_alerts(steep, tmp_path):
     switch = tmp_path / "broken"
@@ -79,7 +79,6 @@ def test_prometheus_raises_the_alerts(steep, tmp_path):
         eventually(lambda: "DSparkDrafterGivesNaN" in running.alerts())
 
 
-@pytest.mark.slow
 def test_drafts_from_nan_keep_the_law_in_sglangs_own_kernels(tmp_path):
     drafter = with_tensors(with_config(MARKOV, tmp_path / "d"), **{"norm.weight": torch.full([128], torch.nan)})
     with (
@@ -91,12 +90,12 @@ def test_drafts_from_nan_keep_the_law_in_sglangs_own_kernels(tmp_path):
 
 
 def out_of_memory(method):
-    from dspark_plugin.runtime.device._buffers import Calibrator
+    from dspark_plugin.runtime.device import DeviceStep
 
-    setattr(Calibrator, method, lambda *args, **kwargs: torch.empty(2**60))
+    setattr(DeviceStep, method, lambda *args, **kwargs: torch.empty(2**60))
 
 
-@pytest.mark.parametrize("method", ["__init__", "__call__"], ids=["at start", "in a step"])
+@pytest.mark.parametrize("method", ["__init__", "_send_inputs"], ids=["at start", "in a step"])
 def test_a_failed_allocation_leaves_stock_behaviour(method, steep):
     flags = speculation() if method == "__init__" else speculation(**steep)
     with server(*flags, spies=[functools.partial(out_of_memory, method)]) as sglang:

@@ -138,7 +138,6 @@ def test_a_lora_adapter_under_graphs_gives_what_merged_weights_give(tmp_path):
     assert count["replayed_steps"] == count["steps"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="SGLang compiles its n-gram corpus")
 @pytest.mark.parametrize("breadth", [1, 4])
 def test_sglangs_own_n_gram_method_verifies_its_trees_exactly(breadth):

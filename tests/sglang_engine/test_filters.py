@@ -9,7 +9,6 @@ from tests.sglang_engine.servers import server, speculation
 from tests.sglang_engine.test_sampling import UNSEEDED_SIGNIFICANCE, WIDE
 from tests.support import expected
 
-pytestmark = pytest.mark.slow
 SAMPLES = 400
 ALLOWED = {kind: options for kind, options in FILTERS.items() if kind != "min-p"}
 KINDS = ALLOWED | UNFILTERED

@@ -42,7 +42,6 @@ def check_replays(sglang, models=("target", "drafter")):
         assert {each["replayed"] for each in passes} == {True, False}
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [
@@ -91,7 +90,6 @@ def p_values(sglang, concurrencies):
     return [chi_square(list(map(tuple, run)), exact_law()) for run in (*runs, pooled)]
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("policy", ["auto", "fixed"])
 def test_trimmed_and_plain_steps_change_no_token_and_keep_the_law(policy, steep):
     flags = speculation(**steep) if policy == "auto" else speculation(budget_fraction=0.5)
@@ -151,7 +149,6 @@ def size_indices_as_flashinfer_does():
     DFlashVerifyInput.prepare_for_verify = noted
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], ["--speculative-dspark-align-verify-tokens-to-graph-tier"]])
 def test_every_layout_holds_the_total_that_flashinfer_sizes_its_indices_by(flags):
     watching = [spies.plain_every_third_step, size_indices_as_flashinfer_does]
@@ -199,17 +196,12 @@ def test_sglang_relays_confidences_to_the_host_only_while_its_profiler_pins_the_
 
 def recalibrate(rebound):
     """SGLang's own calibration lies inside the drafter's graph."""
-    from sglang_ext._worker import WorkerSide
 
     def change(scheduler):
         head = scheduler.draft_worker.draft_model.confidence_head
         head.sts_temperatures = torch.tensor(4.0) if rebound else head.sts_temperatures.fill_(4.0)
 
-    def noted(side, step, proposal):
-        note("block", logits=proposal.confidence_raw.tolist(), confidences=proposal.confidence.tolist())
-        return calibrated(side, step, proposal)
-
-    calibrated, WorkerSide.confidences = WorkerSide.confidences, noted
+    spies.on_drafts()
     spies.once_started(change)
 
 
@@ -225,10 +217,10 @@ def test_a_calibration_buffer_that_is_rebound_is_lost_to_a_graph(rebound, env, s
 
 
 def read_a_token_on_the_host():
-    from sglang_ext import _models
+    from sglang_ext.models import _heads
 
-    draft_slot = _models.draft_slot
-    _models.draft_slot = lambda *args, **given: (args[2][0].item(), draft_slot(*args, **given))[1]
+    draft_slot = _heads.draft_slot
+    spies.replacing(_heads, "draft_slot", lambda *args, **given: (args[2][0].item(), draft_slot(*args, **given))[1])
 
 
 def test_a_read_on_the_host_in_the_drafters_head_stops_the_capture():
@@ -260,13 +252,14 @@ def test_a_graph_that_reads_its_padding_gives_other_tokens():
 
 
 def read_scratch_memory():
-    from sglang_ext import _vocabulary
+    from sglang_ext.models import _vocabulary
 
     def unwritten(original, drafter, hidden):
         logits, features = base_logits(original, drafter, hidden)
         return logits + 0 * torch.empty_like(logits), features
 
-    base_logits, _vocabulary.base_logits = _vocabulary.base_logits, unwritten
+    base_logits = _vocabulary.base_logits
+    spies.replacing(_vocabulary, "base_logits", unwritten)
 
 
 def test_a_graph_that_reads_memory_which_nothing_wrote_takes_other_rounds():

@@ -14,7 +14,6 @@ def prompts_and_outputs(drafter="markov"):
     return [row["prompt_ids"] for row in rows], [row["output_ids"] for row in rows]
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(
     ("drafter", "flags", "kernels"),
     [*((name, [], "graphs") for name in DRAFTERS), ("rnn", [], "1"), ("markov", [NO_OVERLAP], "1")],
@@ -44,7 +43,6 @@ CASES = [
 ]
 
 
-@pytest.mark.slow(but_the_first=2)
 @pytest.mark.parametrize(("drafter", "policy", "flags", "kernels"), CASES)
 def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, steep):
     prompts, wanted = prompts_and_outputs(drafter)
@@ -59,7 +57,6 @@ def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, s
         assert added["rounds"] > sum(len(row["accepted_drafts_per_round"]) for row in rows)
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no-overlap"])
 def test_with_no_option_it_learns_and_changes_no_token(flags):
     prompts, wanted = prompts_and_outputs("weak")

@@ -10,7 +10,9 @@ from unittest import mock
 
 import pytest
 
+from dspark_plugin.runtime import hooks_in
 from dspark_plugin.scheduler._options import Options
+from sglang_ext._entry import DOORS, PACKAGES
 from tests.sglang_engine.servers import arguments, server, speculation, with_sglang
 from tests.support import PAIRS, expected, with_config, write_json
 
@@ -50,12 +52,11 @@ def hooked(hook):
 
 @in_sglang
 def test_every_hook_fits_this_sglang_and_is_applied_only_for_dspark():
-    from sglang_ext._hooks import DOORS, HOOKS
-
-    wrapping = [hook for hook in HOOKS if hook.wrapper]
-    assert [mismatch for hook in HOOKS if (mismatch := hook.mismatch())] == []
+    doors, hooks = hooks_in(*DOORS), hooks_in(*PACKAGES)
+    wrapping = [hook for hook in hooks if hook.wrapper]
+    assert [mismatch for hook in hooks if (mismatch := hook.mismatch())] == []
     assert launch() is None
-    assert all(hooked(hook) for hook in DOORS if hook.wrapper)
+    assert all(hooked(hook) for hook in doors if hook.wrapper)
     with mock.patch.dict(os.environ, DSPARK_PLUGIN="off"):
         assert launch(*speculation()) is None
     assert [hook.target for hook in wrapping if hooked(hook)] == []
@@ -68,13 +69,11 @@ def test_every_hook_fits_this_sglang_and_is_applied_only_for_dspark():
 def test_on_a_mismatch_nothing_is_patched_and_options_fail():
     from sglang.srt.speculative.dspark_components.dspark_planner import DSparkVerifyPlanner
 
-    from sglang_ext._hooks import HOOKS
-
     DSparkVerifyPlanner.schedule_layout = lambda self, renamed: None
     with mock.patch("sglang_ext._entry.logger") as logger:
         assert launch(*speculation()) is None
     assert "works with SGLang 1.0," in logger.warning.call_args.args[1]
-    assert not any(hooked(hook) for hook in HOOKS if hook.wrapper)
+    assert not any(hooked(hook) for hook in hooks_in(*PACKAGES) if hook.wrapper)
     with pytest.raises(ValueError, match="schedule_layout takes"):
         launch(*speculation(policy="auto"))
 
@@ -157,8 +156,8 @@ LORA = "--enable-lora", "--max-lora-rank=4", "--lora-target-modules", "q_proj"
 def obstacle_for(*flags, graphs, **changes):
     from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 
-    from sglang_ext._launch import Mode
-    from sglang_ext._modes import obstacle
+    from sglang_ext.launch._arguments import Mode
+    from sglang_ext.launch._modes import obstacle
 
     args = resolved(*speculation(), *flags)
     for kernels in ("sgl_kernel", "sgl_kernel.flash_attn"):  # a back end's module imports them, and nothing here calls
@@ -196,7 +195,7 @@ def test_what_sglang_would_refuse_only_later_is_foreseen():
         ({"device": "npu"}, "does not know npu"),
     ]:
         assert reason in obstacle_for(graphs=True, **changes)
-    with mock.patch("sglang_ext._modes.mambaish_config"):
+    with mock.patch("sglang_ext.launch._modes.mambaish_config"):
         assert "linear attention" in obstacle_for(graphs=False)
 
 
@@ -209,7 +208,7 @@ def widths_with(*flags, target=PAIRS / "qwen3/target", **changes):
             **{name: getattr(resolved_view(args), name) for name in args.__struct_fields__} | changes
         )
 
-    with mock.patch("sglang_ext._launch.resolved_view", view):
+    with mock.patch("sglang_ext.launch._arguments.resolved_view", view):
         return launch(*speculation(), *flags, target=target).widths(7)
 
 
@@ -254,7 +253,7 @@ def test_every_back_end_in_the_table_exists_and_none_that_takes_ragged_graphs_is
 
 
 def print_back_ends():
-    from sglang_ext._modes import RAGGED_BACKENDS
+    from sglang_ext.launch._modes import RAGGED_BACKENDS
 
     print(json.dumps([path.partition(":")[2] for path in RAGGED_BACKENDS.values()]), flush=True)
 

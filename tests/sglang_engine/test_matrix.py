@@ -17,7 +17,6 @@ from tests.matrix import DEVICES, FOUR_BITS, FP8, SET_UPS, Cell, check_row
 from tests.sglang_engine.servers import speculation
 from tests.support import CLEAN_ENV, PAIRS, ROOT, with_config, write_json
 
-pytestmark = pytest.mark.slow
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
 # As changes to the reference target's config. Their weights are random.
 TARGETS = {
@@ -157,11 +156,11 @@ def print_memory_of_widths(scheduler):
     from sglang.kernels.ops.attention.verify_splitkv import VerifySplitKV
     from sglang.srt.arg_groups.model_override_base import resolved_view
 
-    from sglang_ext._attention_memory import attention_bytes
+    from sglang_ext.launch._attention_memory import attention_bytes
 
     runner, args = scheduler.tp_worker.model_runner, resolved_view(scheduler.server_args)
     model, shared = runner.model_config, list(vars(runner.attn_backend).values())
-    for tokens, width in scheduler.draft_worker.dspark_widths.items():
+    for tokens, width in runner.dspark.items():
         # Triton's buffers for its lean kernel are small beside what is reserved for each graph.
         own = [value for name, value in vars(width.attention).items() if "lean" not in name]
         if args.attention_backend == "triton":  # the kernel makes this in its first run

@@ -58,12 +58,10 @@ def test_the_audit_passes(sglang, plain, capsys):
     operations.check_audit_passes(sglang, plain, capsys)
 
 
-@pytest.mark.slow
 def test_an_audit_of_two_plain_servers_is_inconclusive(plain, capsys):
     operations.check_audit_is_inconclusive(plain, plain, capsys)
 
 
-@pytest.mark.slow
 def test_the_audit_passes_stock_sglang_by_its_own_counts(plain, capsys):
     with server(*speculation(), env={"DSPARK_PLUGIN": "off"}) as stock:
         report = operations.audit(stock, plain, capsys, "--sampled-tokens=200", "--max-new-tokens=16")
@@ -88,7 +86,6 @@ def test_a_trace_that_is_rotated_under_load_loses_no_round(tmp_path):
         operations.check_trace_rotation(recording, tmp_path / "t.jsonl")
 
 
-@pytest.mark.slow
 def test_the_audit_fails_a_server_that_is_lenient_when_it_samples(plain, capsys):
     with server(*speculation("weak", policy="fixed"), spies=[spies.lenient]) as lossy:
         report = operations.audit(lossy, plain, capsys, "--sampled-tokens=1000", "--max-new-tokens=32")
@@ -101,7 +98,6 @@ def test_the_audit_fails_a_server_that_accepts_drafts_unseen(plain, capsys):
     assert "fault" in {difference["kind"] for difference in report["greedy"]["differences"]}
 
 
-@pytest.mark.slow
 def test_a_drafter_trained_on_its_answers_is_served_with_its_calibration_and_no_plugin(plain, tmp_path):
     drafter, rounds = trained_through(plain, tmp_path)
     flags = speculation(drafter, confidence_sts_path=drafter / "calibration.json")

@@ -119,7 +119,6 @@ def update_in_parts(path):
     spies.once_started(update)
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("vocabulary", ["whole", "reduced", "padded"])
 def test_an_update_of_one_tensor_changes_that_one_in_place(vocabulary, tmp_path):
     drafter = {

@@ -20,7 +20,6 @@ def p_value(sglang, samples=SAMPLES):
     return chi_square(list(map(tuple, texts)), exact_law())
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(("drafter", "kernels"), [("weak", "graphs"), ("markov", "1"), ("weak", "interpret")])
 def test_trimmed_blocks_keep_the_law(drafter, kernels):
     with server(*speculation(drafter, budget_fraction=0.4), *WIDE, env={"DSPARK_CPU": kernels}) as sglang:
@@ -30,7 +29,6 @@ def test_trimmed_blocks_keep_the_law(drafter, kernels):
         assert 0 < count["accepted_tokens"] < count["verified_tokens"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_the_other_policies_keep_the_law(policy, tmp_path):
     profile = linear_profile(tmp_path / "p.json", fixed=1.0, per_token=0.002)
@@ -44,17 +42,18 @@ def test_the_other_policies_keep_the_law(policy, tmp_path):
 
 def looking_ahead(likeliest):
     """SGLang verifies one token past the cut, so it takes a later token to leak than in vLLM."""
-    from sglang_ext._worker import WorkerSide
+    from sglang_ext.worker._proposer import Proposer
 
-    def by_next_token(side, step, proposal):
+    make_blocks = Proposer._make_blocks
+
+    def by_next_token(proposer, side, step, batch, drafter, tokens, chances):
+        make_blocks(proposer, side, step, batch, drafter, tokens, chances)
         side.worker._verify_planner._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
-        likely = torch.isin(proposal.draft_block.draft_tokens, torch.tensor(likeliest))
-        return likely.roll(-1, dims=1).float()
+        chances.copy_(torch.isin(tokens, torch.tensor(likeliest)).roll(-1, dims=1))
 
-    WorkerSide.confidences = by_next_token
+    Proposer._make_blocks = by_next_token
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("fault", ["lenient", "looking ahead"])
 def test_a_biased_server_fails_the_same_test(fault):
     likeliest = max(exact_law(), key=exact_law().get)
@@ -72,7 +71,6 @@ def flush_every_step():
     dspark_observability._STS_COLLECT_FLUSH_EVERY = 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_labels_are_the_real_acceptances_at_temperature_1_and_stocks_are_not(plugin, tmp_path):
     env = {"DSPARK_PLUGIN": plugin, "SGLANG_DSPARK_STS_COLLECT_PATH": str(tmp_path / "sts")}

@@ -47,7 +47,6 @@ def wanted():
     return texts
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("policy", ["auto", "fixed", "half", "plain"])
 def test_alone_and_among_seven_others(policy, wanted, steep):
     options = {"auto": steep, "half": {"budget_fraction": 0.5}}.get(policy, {"policy": policy})
@@ -67,7 +66,6 @@ def test_alone_and_among_seven_others(policy, wanted, steep):
     assert (among["verified_tokens"] < among["proposed_tokens"]) == (policy in ("auto", "half"))
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [
@@ -97,7 +95,6 @@ def allow_deterministic_inference():
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
 
 
-@pytest.mark.slow
 def test_under_deterministic_inference_a_request_with_no_seed_repeats_too():
     requests, texts = [*SEEDED[::4], *((prompt, SAMPLED) for prompt in PROMPTS)], []
     for flags, env in (([], STOCK), (speculation(budget_fraction=0.5), {})):
@@ -108,7 +105,6 @@ def test_under_deterministic_inference_a_request_with_no_seed_repeats_too():
     assert texts[0] == texts[1]
 
 
-@pytest.mark.slow
 def test_requests_with_no_seed_keep_the_law_beside_those_with_one():
     params = [
         {"temperature": 1, "max_new_tokens": NEW_TOKENS, "sampling_seed": None if n % 4 else 7} for n in range(1200)

@@ -14,8 +14,6 @@ from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, server, speculation
 from tests.support import linear_profile
 
-pytestmark = pytest.mark.slow
-
 
 def generating(sglang):
     return lambda prompts, length: sglang.generate(prompts, {"temperature": 0, "max_new_tokens": length})

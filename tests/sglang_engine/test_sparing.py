@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from dspark_plugin.runtime import swapped
 from dspark_plugin.runtime.device import Backlog
 from dspark_plugin.scheduler import Controller, Plan
+from dspark_plugin.scheduler.confidence import COPY
 from tests import sparing
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
@@ -56,13 +57,12 @@ def every_width():
     lengths = iter(range(10**9))
 
     def plan(controller, shape):
-        length = (own := [each for each in controller._freedom.lengths if each <= 7])[next(lengths) % len(own)]
+        length = (own := [each for each in controller.abilities.lengths if each <= 7])[next(lengths) % len(own)]
         return Plan(budget=length * shape.requests, length=length, draft=length > 0)
 
     return plan
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("flags", "env"),
     [([TRITON], {}), ([TRITON, NO_OVERLAP], {}), (LORA, {}), (LORA, EAGER)],
@@ -94,7 +94,6 @@ def test_on_triton_auto_verifies_fewer_drafts_than_it_proposes(steep):
     assert count["replayed_steps"] == count["steps"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plan", "flags"),
     [
@@ -114,7 +113,6 @@ def unnoted():
     Controller.observe = lambda controller, outcome: None
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no overlap"])
 def test_resting_requests_leave_the_draft_pass_and_resume_with_their_context(flags):
     watching = [functools.partial(planning, sparing.resting_by_turns, drafts_ahead=False), spies.on_passes]
@@ -161,13 +159,13 @@ def test_upkeep_that_is_put_off_leaves_no_hole_for_a_request_or_for_its_prefix(l
 def with_other_readers_of_the_cache():
     from sglang.srt.arg_groups.model_override_base import resolved_view
 
-    from sglang_ext._drafting import make_backlog
+    from sglang_ext.worker._drafting import make_backlog
 
     def try_each(scheduler):
         args, side = scheduler.server_args, scheduler.dspark.worker_side
         own = {name: getattr(resolved_view(args), name) for name in args.__struct_fields__}
         for changes in ({}, {"enable_unified_cache_external_linker": True}, {"disaggregation_mode": "decode"}):
-            backlog = make_backlog(side.worker, argparse.Namespace(**own | changes), side.clock)
+            backlog = make_backlog(side.worker, argparse.Namespace(**own | changes), side.device.clock)
             note("backlog", puts_off=backlog is not None)
 
     spies.once_started(try_each)
@@ -195,6 +193,8 @@ class NewLogits(TorchDispatchMode):
 def on_new_logits():
     from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockProposer
 
+    from sglang_ext.worker._proposer import Proposer
+
     watch, stock = NewLogits(), DraftBlockProposer.propose
 
     @functools.wraps(stock)
@@ -202,17 +202,12 @@ def on_new_logits():
         with swapped(watch, "drafting", True):
             return stock(*args, **given)
 
-    def watch_proposals(scheduler):
-        hooked = DraftBlockProposer.propose
+    @functools.wraps(ours := Proposer.propose)
+    def watched(*args, **given):
+        with watch:
+            return ours(*args, **given)
 
-        def watched(*args, **given):
-            with watch:
-                return hooked(*args, **given)
-
-        DraftBlockProposer.propose = watched
-
-    DraftBlockProposer.propose = unwatched
-    spies.once_started(watch_proposals)
+    DraftBlockProposer.propose, Proposer.propose = unwatched, watched
 
 
 def every_kind_of_block():
@@ -221,9 +216,9 @@ def every_kind_of_block():
 
     def plan(controller, shape):
         step = next(steps)
-        reach, resting = max(shape.reach, 7) if step % 2 else 7, frozenset(shape.ids[:1] * (step % 4 > 1))
+        slots, resting = max(shape.max_lookup_slots, 7) if step % 2 else 7, frozenset(shape.ids[:1] * (step % 4 > 1))
         resting = resting if shape.requests > 1 else frozenset()
-        return Plan(budget=reach * shape.requests, copy=True, reach=reach, resting=resting)
+        return Plan(budget=slots * shape.requests, lookups=(COPY,), lookup_slots=slots, resting=resting)
 
     return plan
 

@@ -91,9 +91,10 @@ def test_a_drafter_that_sglang_loads_only_without_its_head_gets_one_length(tmp_p
 
 
 def breaking(name):
-    from sglang_ext import _start
+    from dspark_plugin.runtime.starting import _sequence
+    from sglang_ext.scheduler import _start
 
-    setattr(_start, name, lambda *args, **kwargs: 1 / 0)
+    setattr(_start if name == "obstacle" else _sequence, name, lambda *args, **kwargs: 1 / 0)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_an_error_of_the_plugins_own_fails_no_launch(name, reason):
 
 
 def without_widths():
-    from sglang_ext import _widths
+    from sglang_ext.worker import _widths
 
     _widths._build = lambda *args: 1 / 0
 
@@ -117,7 +118,7 @@ def test_where_narrower_steps_cannot_be_captured_the_launch_is_stocks():
 
 def without_widths_on_the_second_rank():
     from dspark_plugin.runtime.device import _ranks
-    from sglang_ext import _widths
+    from sglang_ext.worker import _widths
 
     build, _ranks._PATIENCE = _widths._build, timedelta(seconds=1)
     _widths._build = lambda worker, tokens: 1 / 0 if worker._tp_sync._tp_group.rank_in_group else build(worker, tokens)

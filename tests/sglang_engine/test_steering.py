@@ -87,7 +87,6 @@ def test_a_logged_request_gives_the_tokens_of_the_chat_route_and_there_is_no_rou
         steering.check_no_route(sglang, capsys)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--tp-size=2", "--attention-backend=triton"], ids=["two ranks", "one length"])
 def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
     with server(*speculation(**steep, control=True), flag) as sglang:

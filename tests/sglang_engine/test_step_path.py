@@ -21,7 +21,7 @@ ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
 STEEP_TABLE = {"sample_batch_tokens": [1, 4, 16, 64], "sample_steps_per_sec": [170, 80, 28, 8], "max_batch_tokens": 64}
 # The plan, and results that SGLang has already brought to the host. On a device these would raise, not wait.
-HOST_ARRAYS = ("sglang_ext._scheduling", "numpy")
+HOST_ARRAYS = ("sglang_ext.scheduler._scheduling", "numpy")
 # Calls of SGLang's ragged mode that look like waits and are none, or are made once for each number of requests.
 HARMLESS = {
     ("sglang.srt.speculative.ragged_verify", "tensor"),  # the layout of whole blocks, which it keeps
@@ -38,7 +38,7 @@ def watch_steps(fault=None):
 
     def watched_loop(scheduler):
         side = getattr(vars(scheduler).get("dspark"), "worker_side", None)
-        watch = SyncWatch([side._ring._slots.data_ptr(), side._calibrate._rows.data_ptr()] if side else [])
+        watch = SyncWatch([side.device._notes_ring._slots.data_ptr()] if side else [])
         before, process = buffers(side) if side else {}, scheduler.process_batch_result
         assert side is None or len(before) >= 5
 
@@ -58,8 +58,8 @@ def watch_steps(fault=None):
 
 
 FAULTS = {
-    "item": lambda side: side._no_confidences.sum().item(),
-    "_rows": lambda side: setattr(side._calibrate, "_rows", side._calibrate._rows.clone()),
+    "item": lambda side: side.zero_logits.sum().item(),
+    "_stop_tokens": lambda side: setattr(side.device, "_stop_tokens", side.device._stop_tokens.clone()),
 }
 
 
@@ -70,7 +70,9 @@ def violations(*flags, fault=None, env=None, more=()):
         assert sglang.generate(PROMPTS) == OUTPUTS
         found = {tuple(found) for row in sglang.notes("violations") for found in row["found"]}
     # On a GPU these modules launch kernels. What they do on a CPU is their reference for them.
-    return {each for each in found if not each[0].startswith("sglang.kernels.")}
+    return {
+        each for each in found if not each[0].startswith(("sglang.kernels.", "dspark_plugin.runtime.device.kernels."))
+    }
 
 
 @functools.cache
@@ -85,7 +87,6 @@ def as_with_a_drafter_on_flashinfer():
     spies.once_started(lambda scheduler: setattr(scheduler.future_map, "needs_cpu_seq_lens", True))
 
 
-@pytest.mark.slow(but_the_first=1)
 @pytest.mark.parametrize(
     ("policy", "flags", "more"),
     [
@@ -205,26 +206,26 @@ def skew_the_second_rank():
     import msgspec
 
     from dspark_plugin.runtime.device import _clock
-    from sglang_ext import _layout, _worker
+    from sglang_ext.worker._layout import VerifyPlanner
 
-    record, calibrated, layout = _clock._HostEvent.record, _worker.WorkerSide.confidences, _layout.layout
+    record, layout = _clock._HostEvent.record, VerifyPlanner.schedule_layout
 
     def skewed_record(event):
         record(event)
         event._seconds += torch.distributed.get_rank() * os.urandom(1)[0]
 
-    def skewed_logits(side, step, proposal):
-        noise = torch.distributed.get_rank() * torch.tensor(np.random.default_rng().normal(size=(len(step.kinds), 7)))
-        return calibrated(side, step, msgspec.structs.replace(proposal, confidence_raw=proposal.confidence_raw + noise))
+    def skewed_logits(proposer, proposal):
+        noise = torch.distributed.get_rank() * np.random.default_rng().normal(size=proposal.confidence_raw.shape)
+        return msgspec.structs.replace(proposal, confidence_raw=proposal.confidence_raw + torch.from_numpy(noise))
 
-    def noted_layout(original, planner, **given):
-        made = layout(original, planner, **given)
+    def noted_layout(planner, **given):
+        made = layout(planner, **given)
         lengths = [] if made is None else made.verify_lens.tolist()  # a plain step has graphs of its own, and no layout
-        note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.draft, lengths=lengths)
+        note(f"rank {torch.distributed.get_rank()}", draft=planner.dspark.step.planned.plan.draft, lengths=lengths)
         return made
 
-    _clock._HostEvent.record, _worker.WorkerSide.confidences = skewed_record, skewed_logits
-    _layout.layout = noted_layout
+    _clock._HostEvent.record, VerifyPlanner.schedule_layout = skewed_record, noted_layout
+    spies.after_each_draft_pass(skewed_logits)
 
 
 def test_two_ranks_follow_one_plan_down_to_an_empty_batch():

@@ -3,29 +3,26 @@
 They span the vocabulary for every slot, so no step allocates them. It edits the drafter's own, or one spare buffer.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_buffer, get_schedule, get_server_args, get_spec
+from sglang.srt.runtime_context import get_buffer, get_server_args, get_spec
+from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from torch import Tensor
 
-from sglang_ext._launch import SglangLaunch, launch_of
-from sglang_ext._widths import wide_requests
+from dspark_plugin.runtime import Hook, hook
+from sglang_ext._paths import CONTEXT, SCHEDULER
+from sglang_ext.launch import launch_of, needs_spare, spare_rows
+
+RELIES_ON = (Hook(f"{CONTEXT}:get_buffer", "name factory"),)
 
 
-def needs_spare(launch: SglangLaunch, block_size: int) -> bool:
-    """Whether the launch may draft for a step of another width, or for only some of its requests."""
-    options = launch.settings.options
-    return bool(launch.widths(block_size)) and (options.policy != "plain" or options.control)
-
-
-def spare_rows(launch: SglangLaunch, block_size: int) -> int:
-    wide_rows = wide_requests(block_size, launch.copy_size + 1) * launch.copy_size
-    return max(get_schedule().max_running_requests * block_size, wide_rows)
-
-
-def make_spare(launch: SglangLaunch, worker: Any) -> None:
-    if needs_spare(launch, worker.gamma):
+@hook(f"{SCHEDULER}.init_all_attention_backends")
+def make_buffers(original: Callable[[Any], None], scheduler: Any) -> None:
+    original(scheduler)
+    launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
+    if launch and isinstance(worker, DSparkWorkerV2) and worker._hosts_draft and needs_spare(launch, worker.gamma):
         model = worker.model_runner.model_config
         dtype = worker.draft_model.markov_head.step_logits_dtype(torch.promote_types(model.dtype, torch.bfloat16))
         spare(torch.empty(0, 0, model.vocab_size, dtype=dtype, device=worker.device), 0, 0)
@@ -51,10 +48,3 @@ def with_slots(logits: Tensor, slots: int) -> Tensor:
     resized, kept = spare(logits, len(logits), slots), min(slots, logits.shape[1])
     resized[:, :kept] = logits[:, :kept]
     return resized
-
-
-def make_certain(logits: Tensor, tokens: Tensor, where: Tensor) -> None:
-    """In place, put all of a slot's law on its token. `tokens` is [requests, slots], and `where` broadcasts to that."""
-    tokens, where = tokens[..., None], where[..., None]
-    own = logits.gather(2, tokens).masked_fill_(where, 0)
-    logits.masked_fill_(where, -torch.inf).scatter_(2, tokens, own)

@@ -10,7 +10,7 @@ import logging
 import os
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
@@ -20,30 +20,40 @@ from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWork
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
-from dspark_plugin.drafter import dialect_of, length_limit
-from dspark_plugin.runtime.checking import PLAIN, TRIMMED, Abilities, require_options_honoured
-from dspark_plugin.runtime.device import RankFailure, hardware_name, together
-from dspark_plugin.runtime.monitoring import Exporter, Monitor, Startup
+from dspark_plugin.drafter import dialect_of
+from dspark_plugin.runtime import Hook, hook
+from dspark_plugin.runtime.device import PlanRelay, RankFailure, hardware_name, together
+from dspark_plugin.runtime.monitoring import Exporter, StartCheck
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from dspark_plugin.runtime.serving import Key, Steering, fingerprint, start_controller
-from dspark_plugin.scheduler import Drafting
-from dspark_plugin.support import InputError
-from sglang_ext._checking import check_steps
-from sglang_ext._checkpoints import description_in
-from sglang_ext._drafting import can_leave_requests_out
+from dspark_plugin.runtime.serving import Key, fingerprint
+from dspark_plugin.runtime.starting import Ready, start_serving
+from dspark_plugin.scheduler import Abilities, Drafting
+from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import in_flags
-from sglang_ext._launch import MODE_VARIABLE, SglangLaunch, in_brief, launch_of
-from sglang_ext._memory import NoRoom
-from sglang_ext._modes import obstacle, uses_graphs
-from sglang_ext._scheduling import SchedulerSide
-from sglang_ext._widths import build_widths
-from sglang_ext._worker import WorkerSide
+from sglang_ext._paths import SCHEDULER
+from sglang_ext.launch import MODE_VARIABLE, NoRoom, SglangLaunch, launch_of, obstacle, uses_graphs
+from sglang_ext.models import description_in
+from sglang_ext.scheduler._checking import check_steps
+from sglang_ext.scheduler._scheduling import SchedulerSide
+from sglang_ext.worker import (
+    Widths,
+    WorkerSide,
+    can_leave_requests_out,
+    capture_kept_open,
+    extend_components,
+    hand_to_components,
+)
+
+RELIES_ON = (
+    Hook(SCHEDULER, "server_args draft_worker tp_worker req_to_token_pool max_total_num_tokens"),
+    Hook("sglang.srt.mem_cache.memory_pool:ReqToTokenPool", "req_to_token"),
+    Hook("sglang.srt.distributed.parallel_state:GroupCoordinator", "cpu_group rank_in_group world_size device_group"),
+)
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
-
+@hook(f"{SCHEDULER}.__init__", "server_args")
 def create(original: Callable[..., None], scheduler: Any, server_args: Any, *rest: Any, **kwargs: Any) -> None:
     if not (launch := launch_of(server_args)):
         return original(scheduler, server_args, *rest, **kwargs)
@@ -54,12 +64,23 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
     if launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
         with in_flags():
             launch.settings.require_drafting_suffices()
-    original(scheduler, server_args, *rest, **kwargs)
-    if not isinstance(scheduler.draft_worker, DSparkWorkerV2):
-        launch.require_whole_blocks_suffice(f"the plugin does not know {type(scheduler.draft_worker).__name__}")
-    elif scheduler.draft_worker._hosts_draft:
-        scheduler.dspark = _scheduler_side(scheduler, launch, args)
+    try:
+        original(scheduler, server_args, *rest, **kwargs)
+        if not isinstance(scheduler.draft_worker, DSparkWorkerV2):
+            launch.require_whole_blocks_suffice(f"the plugin does not know {type(scheduler.draft_worker).__name__}")
+        elif scheduler.draft_worker._hosts_draft:
+            with in_flags():
+                scheduler.dspark = _scheduler_side(scheduler, launch, args)
+    except (
+        SystemExit
+    ) as stop:  # a rank that fails alone exits, and SGLang stops the others at once only for an Exception
+        raise RuntimeError(f"This rank cannot go on starting ({stop.__cause__ or stop!r}).") from stop
     return None
+
+
+def _hosts_a_drafter(worker: Any) -> bool:
+    """Of several pipeline stages, only the last does."""
+    return isinstance(worker, DSparkWorkerV2) and worker._hosts_draft
 
 
 def _steps_in_lockstep(args: Any) -> bool:
@@ -73,25 +94,33 @@ def _foresee(launch: SglangLaunch, server_args: Any) -> None:
         model, confident = model_config_of(server_args), _has_confidences(args)
         reason = obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident)
     except Exception as error:
-        return launch.fall_back(f"the plugin could not check this set-up ({in_brief(error)})", to_stock=True)
+        return launch.fall_back(f"the plugin could not check this set-up ({first_sentence(error)})", to_stock=True)
     return launch.fall_back(reason) if reason else None
 
 
+@hook(f"{SCHEDULER}.maybe_init_draft_worker")
 def build_drafter(original: Callable[[Any], None], scheduler: Any) -> None:
     """The mode is built into the drafter's worker, which makes checks of its own."""
-    launch = launch_of(scheduler.server_args)
-    while launch and launch.may_fall_back:
+    if not (launch := launch_of(scheduler.server_args)):
+        return original(scheduler)
+    _build_in_best_mode(original, scheduler, launch)
+    return extend_components(scheduler.draft_worker) if _hosts_a_drafter(scheduler.draft_worker) else None
+
+
+def _build_in_best_mode(original: Callable[[Any], None], scheduler: Any, launch: SglangLaunch) -> None:
+    while launch.may_fall_back:
         try:
             return original(scheduler)
         except InputError:
             raise
         except ValueError as error:  # if the mode was not the cause, the last try raises it again
             launch.may_use_head = False
-            launch.fall_back(f"SGLang refuses any other here ({in_brief(error)})")
+            launch.fall_back(f"SGLang refuses any other here ({first_sentence(error)})")
         gc.collect()
     return original(scheduler)
 
 
+@hook("sglang.srt.models.dspark:build_confidence_head", "config")
 def build_head(original: Callable[[Any], Any], config: Any) -> Any:
     """SGLang builds the confidence head only for ragged batches, but one length is chosen from it too."""
     launch = launch_of(get_server_args())
@@ -101,6 +130,7 @@ def build_head(original: Callable[[Any], Any], config: Any) -> Any:
         return original(config) if getattr(config, "enable_confidence_head", None) else None
 
 
+@hook(f"{SCHEDULER}.init_memory_pools")
 def build_pools(original: Callable[[Any], None], scheduler: Any) -> None:
     """What is free is known only once both models are loaded, so a lack of room costs one more load of the drafter."""
     while True:
@@ -118,15 +148,19 @@ def build_pools(original: Callable[[Any], None], scheduler: Any) -> None:
         scheduler.maybe_init_draft_worker()
 
 
+@hook(f"{SCHEDULER}.init_all_cuda_graphs")
 def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
-    original(scheduler)
     launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
-    if launch and isinstance(worker, DSparkWorkerV2) and worker._hosts_draft:
-        wanted = launch.widths(worker.gamma)
-        worker.dspark_widths, worker.model_runner.dspark_worker = build_widths(worker, wanted), worker
-        if launch.verifying is Verifying.UNIFORM and wanted and wanted[0] not in worker.dspark_widths:
-            worker.dspark_widths.clear()
-            launch.fall_back("the graphs of a narrower step could not be captured")
+    if not (launch and _hosts_a_drafter(worker)):
+        return original(scheduler)
+    wanted = launch.widths(worker.gamma)
+    with capture_kept_open():
+        original(scheduler)
+        widths = worker.model_runner.dspark = Widths(worker, wanted)
+    if launch.verifying is Verifying.UNIFORM and wanted and wanted[0] not in widths:
+        widths.drop(*widths)
+        launch.fall_back("the graphs of a narrower step could not be captured")
+    return None
 
 
 def _has_confidences(args: Any) -> bool:
@@ -141,78 +175,59 @@ def _has_confidences(args: Any) -> bool:
 
 
 def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> SchedulerSide:
-    worker = scheduler.draft_worker
-    first = worker._tp_sync._tp_group.rank_in_group == 0
-    guard, worker_side, scheduling, check, reason = None, None, None, None, launch.reason
-    try:
-        if launch.verifying is not Verifying.WHOLE:
-            worker_side = _on_all_ranks(worker, lambda: _worker_side(scheduler, launch, args))
-            worker_side.attach(worker)
-            abilities = _abilities(worker_side, launch, args)
-            logger.info("DSpark checks each kind of step that it may take.")
-            check = check_steps(scheduler, worker_side, abilities, launch.settings.options)
-            if TRIMMED in check.turned_off:
-                raise _OnlyWholeBlocks("trimmed steps failed the check at start")
-            with in_flags():
-                require_options_honoured(launch.settings, check.turned_off)
-            given: dict[str, Any] = abilities.without(check.turned_off).for_controller | {"graphs": worker_side.graphs}
-            start = functools.partial(start_controller, launch.settings, _key(worker, args, ragged=abilities.ragged))
-            guard, scheduling = _on_all_ranks(worker, lambda: start(**given) if first else (None, None))
-    except _OnlyWholeBlocks as why:
-        launch.require_whole_blocks_suffice(reason := str(why))
-        if worker_side:
-            worker_side.detach(worker)
-        worker_side = None
-    monitor = export = steering = None
-    if first:
-        startup = Startup(
-            engine="SGLang",
-            mode=launch.verifying if scheduling else Verifying.WHOLE,
-            reason=reason,
-            scheduling=scheduling,
-            check=check,
-            confidences=_source_of_confidences(worker),
-            drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),
-        )
-        logger.info("%s", startup.line)
-        limit = length_limit(description_in(worker.draft_model_runner.model_config.hf_config))
-        slots = max(worker.gamma, worker_side.copy_size if worker_side else 0)
-        monitor = Monitor(guard, slots, worker_side.graphs if worker_side else None, limit)
+    worker, mode, reason, side = scheduler.draft_worker, launch.verifying, launch.reason, None
+    group, options = worker._tp_sync._tp_group, launch.settings.options
+    on_all_ranks = functools.partial(together, cpu_group=group.cpu_group)
+    if mode is not Verifying.WHOLE:
+        try:
+            side = on_all_ranks(lambda: _worker_side(scheduler, launch, args))
+        except RankFailure as failure:
+            logger.exception("dspark-plugin could not start its scheduler.")
+            cause = first_sentence(failure.__cause__ or failure)
+            mode, reason = Verifying.WHOLE, f"its scheduler did not start ({cause})"
+
+    def check(abilities: Abilities) -> StartCheck:
+        assert side is not None
+        hand_to_components(worker, side)
+        worker._verify_planner.take_plans()
+        logger.info("DSpark checks each kind of step that it may take.")
+        return check_steps(scheduler, side, abilities, options)
+
+    ready = Ready(
+        engine="SGLang",
+        mode=mode,
+        reason=reason,
+        abilities=_abilities(side, launch, args) if side else Abilities(block_size=worker.gamma, ragged=False),
+        graphs=worker.model_runner.dspark.graphs,
+        drafter=description_in(worker.draft_model_runner.model_config.hf_config),
+        confidences=_source_of_confidences(worker),
+        drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),
+        may_steer_to_cap=False,
+        has_planner=group.rank_in_group == 0,
+    )
+    key = functools.partial(_key, worker, args, ragged=ready.abilities.ragged)
+    serving = start_serving(launch.settings, ready, key=key, check_steps=check, together=on_all_ranks)
+    if serving.mode is Verifying.WHOLE:
+        hand_to_components(worker, side := None)
+    export = None
+    if serving.startup:
+        logger.info("%s", serving.startup.line)
         if args.enable_metrics:
             labels = args.served_model_name, get_parallel().dp_rank or 0
-            export = Exporter(labels, slots, startup.info, launch.settings.options)
-        if guard and launch.settings.options.control:
-            plain_failed = check is not None and PLAIN in check.turned_off
-            steering = Steering(
-                guard, worker.gamma, lockstep=_steps_in_lockstep(args), can_cap=False, plain_failed=plain_failed
-            )
+            export = Exporter(labels, serving.abilities.max_draft_length, serving.startup.info, options)
+    relay = PlanRelay(serving.abilities, group.cpu_group) if side and group.world_size > 1 else None
     return SchedulerSide(
-        worker, guard=guard, worker_side=worker_side, monitor=monitor, export=export, steering=steering
+        worker_side=side, planner=serving.planner, export=export, steering=serving.steering, relay=relay
     )
-
-
-class _OnlyWholeBlocks(Exception):
-    """Its message follows the word "because". It is raised on every rank."""
-
-
-def _on_all_ranks(worker: Any, start: Callable[[], Result]) -> Result:
-    try:
-        return together(start, worker._tp_sync._tp_group.cpu_group)
-    except RankFailure as failure:
-        logger.exception("dspark-plugin could not start its scheduler.")
-        cause = failure.__cause__ if isinstance(failure.__cause__, Exception) else failure
-        raise _OnlyWholeBlocks(f"its scheduler did not start ({in_brief(cause)})") from None
 
 
 def _worker_side(scheduler: Any, launch: SglangLaunch, args: Any) -> WorkerSide:
     worker = scheduler.draft_worker
-    copy_size = max(worker.gamma, max(worker.dspark_widths, default=0) - 1) * bool(launch.copy_size)
+    copy_size = max(worker.gamma, max(worker.model_runner.dspark, default=0) - 1) * bool(launch.copy_size)
     if worker._sharded_accept:
-        with in_flags():
-            launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
+        launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
         copy_size = 0
-    requests = len(scheduler.req_to_token_pool.req_to_token)
-    return WorkerSide(worker, args, worker.dspark_widths, requests=requests, copy_size=copy_size)
+    return WorkerSide(worker, args, rows=len(scheduler.req_to_token_pool.req_to_token), copy_size=copy_size)
 
 
 def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
@@ -224,7 +239,7 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
         lengths=() if ragged else tuple(sorted({worker.gamma, *(width - 1 for width in side.widths)})),
         may_rest=can_leave_requests_out(worker),
         copy_size=side.copy_size,
-        wide=side.copy_size > worker.gamma,
+        wide_buckets=tuple(size for width in side.widths.values() for size in width.buckets),
     )
 
 

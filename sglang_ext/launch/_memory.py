@@ -11,16 +11,39 @@ import torch
 from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule, get_server_args, get_spec
-from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from sglang_ext._attention_memory import attention_bytes
-from sglang_ext._launch import SglangLaunch, launch_of
-from sglang_ext._laws import make_spare, needs_spare, spare_rows
-from sglang_ext._modes import uses_graphs
-from sglang_ext._widths import request_sizes, wide_requests
+from sglang_ext._paths import ARGS, CONTEXT, EPILOGUE, MODEL, RUNNER
+from sglang_ext.launch._arguments import SglangLaunch, launch_of
+from sglang_ext.launch._attention_memory import attention_bytes
+from sglang_ext.launch._modes import uses_graphs
+from sglang_ext.launch._sizes import needs_spare, request_sizes, spare_rows, wide_requests
+
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+RELIES_ON = (
+    Hook(RUNNER, "capture_tail_hooks is_draft_worker token_to_kv_pool model_config dtype spec_aux_config"),
+    Hook(
+        ARGS,
+        "max_running_requests cuda_graph_config page_size enable_deterministic_inference "
+        "triton_attention_num_kv_splits triton_attention_split_tile_size",
+    ),
+    Hook("sglang.srt.environ:Envs", "SGLANG_TRITON_DECODE_SPLIT_TILE_SIZE"),
+    Hook(
+        MODEL,
+        "context_len vocab_size hidden_size sliding_window_size v_head_dim swa_v_head_dim kv_lora_rank "
+        "get_max_num_attention_heads",
+    ),
+    Hook(_CONFIGURATOR, "server_args device is_draft_worker model_config spec_aux_config"),
+    Hook(
+        "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state:SpecAuxHiddenStateConfig",
+        "dflash_target_layer_ids",
+    ),
+    Hook(EPILOGUE, "max_bs"),
+    Hook(f"{CONTEXT}:max_speculative_num_draft_tokens"),
+    Hook(f"{CONTEXT}:_ConfigBag", "_set override"),
+)
 
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = _TOKEN_BYTES = 4
@@ -32,6 +55,7 @@ class NoRoom(Exception):
     """Raised before any pool is allocated, and on every rank alike, since they agree on what is free."""
 
 
+@hook(f"{_CONFIGURATOR}._profile_available_bytes")
 def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwargs: Any) -> int:
     available, launch = original(configurator, *rest, **kwargs), launch_of(configurator.server_args)
     if not launch or configurator.is_draft_worker:
@@ -101,6 +125,7 @@ def _ragged_bytes(configurator: Any) -> int:
     return rows * (model.vocab_size * _LOGIT_BYTES + hidden_width * model.dtype.itemsize)
 
 
+@hook(f"{RUNNER}.max_shared_logits_buffer_rows")
 def shared_logits_rows(original: Callable[[Any], int], runner: Any) -> int:
     """SGLang would size its buffer for the widest window at the largest batch, which no graph has both of."""
     if not (launch := launch_of(get_server_args())):
@@ -115,13 +140,7 @@ def shared_logits_rows(original: Callable[[Any], int], runner: Any) -> int:
     return rows
 
 
-def make_buffers(original: Callable[[Any], None], scheduler: Any) -> None:
-    original(scheduler)
-    launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
-    if launch and isinstance(worker, DSparkWorkerV2) and worker._hosts_draft:
-        make_spare(launch, worker)
-
-
+@hook(f"{EPILOGUE}.capture_hook", "runner")
 def capture_epilogue(original: Callable[..., None], epilogue: Any, runner: Any, *rest: Any) -> None:
     """SGLang would size the buffers for its default graph limit, which is far above its default for requests."""
     with swapped(epilogue, "max_bs", min(epilogue.max_bs, runner.max_bs)):

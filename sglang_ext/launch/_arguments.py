@@ -15,14 +15,35 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 
 from dspark_plugin.drafter import Checkpoint, check_launch
+from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.monitoring import Mode as Verifying
 from dspark_plugin.runtime.serving import Settings, wanted_widths
 from dspark_plugin.scheduler import Options
 from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import load_profile
-from dspark_plugin.support import InputError
-from sglang_ext._checkpoints import serve_drafter_of
+from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import flag, in_flags
+from sglang_ext._paths import ARGS
+from sglang_ext.models import serve_drafter_of
+
+RELIES_ON = (
+    Hook(
+        ARGS,
+        "speculative_dspark_sps_table_path speculative_dspark_confidence_sts_path speculative_attention_mode "
+        "prefill_attention_backend decode_attention_backend disaggregation_mode attn_dp_size attn_cp_size dcp_size "
+        "ep_size enable_hisparse enable_two_batch_overlap disable_cuda_graph_padding disable_overlap_schedule "
+        "model_path revision served_model_name device quantization kv_cache_dtype tp_size enable_metrics "
+        "speculative_draft_model_path speculative_draft_model_revision speculative_num_draft_tokens attention_backend "
+        "enable_lora lora_paths moe_a2a_backend cuda_graph_persistence enable_nvidia_megakernel enable_amd_monokernel "
+        "linear_attn_backend linear_attn_decode_backend linear_attn_verify_backend",
+    ),
+    Hook(
+        "sglang.srt.environ:Envs",
+        "SGLANG_RAGGED_VERIFY_MODE SGLANG_DSPARK_STS_COLLECT_PATH SGLANG_DSPARK_ENABLE_SPS_RECORD "
+        "SGLANG_DSPARK_USE_GREEDY_DRAFT SGLANG_SIMULATE_ACC_LEN SGLANG_OPT_USE_ONLINE_COMPRESS",
+    ),
+    Hook("sglang.srt.configs.hybrid_arch:hybrid_kda_config", "model_config"),
+)
 
 logger = logging.getLogger(__name__)
 
@@ -91,11 +112,6 @@ class SglangLaunch:
             self.settings.require_whole_blocks_suffice(reason)
 
 
-def in_brief(error: Exception) -> str:
-    """The first sentence, for the start-up line."""
-    return str(error).partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__
-
-
 def launch_of(server_args: Any) -> SglangLaunch | None:
     """None unless this is DSpark under the plugin. Every hook is inert without it."""
     return vars(server_args).get("_dspark_launch")
@@ -151,6 +167,7 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
         )
 
 
+@hook("sglang.srt.speculative.spec_info:SpeculativeAlgorithm.resolve_max_speculative_num_draft_tokens", "server_args")
 def widest_window(original: Callable[[Any, Any], int | None], algorithm: Any, server_args: Any) -> int | None:
     """SGLang sizes its pools and each request's look-ahead by this."""
     tokens, launch = original(algorithm, server_args), launch_of(server_args)
@@ -209,7 +226,7 @@ def _refusal(resolve: Callable[[Any], None], args: Any, mode: Mode) -> str | Non
             trial.check_server_args()
         model_type = model_config_of(trial).hf_config.model_type
     except Exception as error:  # if the mode was not the cause, the real resolution raises it again
-        return f"SGLang refuses any other here ({in_brief(error)})"
+        return f"SGLang refuses any other here ({first_sentence(error)})"
     finally:
         logging.disable(silenced)
         for name in os.environ.keys() - environment.keys():
@@ -227,6 +244,7 @@ def _mode(mode: Mode) -> Iterator[None]:
         yield
 
 
+@hook(f"{ARGS}.check_server_args")
 def check_arguments(original: Callable[[Any], None], args: Any) -> None:
     if not (launch := launch_of(args)):
         return original(args)

@@ -14,23 +14,41 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
-from sglang.srt.runtime_context import get_schedule, get_spec
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
 
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.device import RankFailure, together
-from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS, thinned
 from dspark_plugin.scheduler.cost import Graphs
-from sglang_ext._launch import launch_of
-from sglang_ext._modes import uses_graphs
+from sglang_ext._paths import EXECUTION, EXECUTOR, INJECTOR, PLANNER, RUNNER, WORKER
+from sglang_ext.launch import request_sizes, uses_graphs, wide_requests
+
+RELIES_ON = (
+    Hook(f"{EXECUTION}.model_runner_components.cuda_graph_setup:finalize_cuda_graph_capture", "model_runner"),
+    Hook(RUNNER, "_get_attention_backend attn_backend decode_cuda_graph_runner lora_manager runner_ids"),
+    Hook(f"{EXECUTION}.model_runner_components.cuda_graph_setup:capture_decode_graph", "model_runner"),
+    Hook(f"{EXECUTION}.runner.decode_cuda_graph_runner:get_batch_sizes_to_capture", "model_runner"),
+    Hook(f"{EXECUTION}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner", "capture_bs capture_num_tokens max_bs"),
+    Hook(
+        "sglang.srt.layers.attention.base_attn_backend:AttentionBackend",
+        "prefill_attention_backend_str decode_attention_backend_str",
+    ),
+    Hook("sglang.srt.mem_cache.kv.alloc.runner_ids:RunnerIds", "bind_and_verify_backends space"),
+    Hook("sglang.srt.lora.lora_manager:LoRAManager", "lora_backend init_decode_cuda_graph_batch_info"),
+    Hook("sglang.srt.lora.backend.base_backend:BaseLoRABackend", "init_decode_cuda_graph_batch_info"),
+    Hook(WORKER, "verify_num_draft_tokens _block_pos_offsets _verify_executor _observers _kv_injector"),
+    Hook(EXECUTOR, "verify_num_draft_tokens gamma kv_injector _tp_sync"),
+    Hook(EXECUTOR, "verify_epilogue"),
+    Hook(PLANNER, "verify_num_draft_tokens _uniform_layout_cache"),
+    Hook(INJECTOR, "verify_num_draft_tokens _block_pos_offsets"),
+)
 
 logger = logging.getLogger(__name__)
-
-_WIDE_GRAPHS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +70,14 @@ class Width:
     def request_sizes(self) -> tuple[int, ...]:
         return tuple(getattr(self.graphs, "capture_bs", ()))
 
-    def filled(self, requests: int, budget: int) -> int:
-        """The budget that takes the same graph as this one, and leaves it no padding."""
-        sizes = self.graphs.capture_num_tokens if self.ragged and uses_graphs() else ()
-        tokens = next((size for size in sizes if size >= requests + budget), requests + budget)
-        return min(tokens, requests * self.tokens) - requests
+    @functools.cached_property
+    def buckets(self) -> tuple[int, ...]:
+        """The token counts of its graphs, if they are ragged."""
+        return tuple(getattr(self.graphs, "capture_num_tokens", None) or ()) if self.ragged else ()
+
+    @functools.cached_property
+    def most_padding(self) -> int:
+        return int(max(np.diff([0, *self.buckets]), default=0))
 
     @contextmanager
     def in_place(self, worker: Any) -> Iterator[None]:
@@ -83,51 +104,49 @@ class Width:
             yield
 
 
-def captured(worker: Any, widths: dict[int, Width]) -> Graphs:
-    target, drafter = worker.model_runner, worker.draft_model_runner
-    whole = tuple(getattr(target.decode_cuda_graph_runner, "capture_bs", ()))
-    sizes = {
-        tokens: own.request_sizes for tokens, own in sorted(widths.items()) if own.request_sizes and not own.ragged
-    }
-    if buckets := tuple(ragged_capture_num_tokens(model_runner=target) or ()):
-        wide = (size for own in widths.values() if own.ragged for size in own.graphs.capture_num_tokens)
-        buckets += tuple(size for size in wide if size > buckets[-1])
-    return Graphs(
-        buckets=buckets,
-        bucket_requests=whole[-1] if buckets else None,
-        widths=sizes if buckets or not whole else sizes | {worker.gamma + 1: whole},
-        draft_requests=max(getattr(drafter.decode_cuda_graph_runner, "capture_bs", ()), default=None),
-    )
+class Widths(dict[int, Width]):
+    """By their tokens, a launch's widths beside SGLang's own. It is the target runner's `dspark` attribute."""
+
+    def __init__(self, worker: Any, wanted: Sequence[int]) -> None:
+        self._worker = worker
+        self.build(wanted)
+
+    def build(self, wanted: Sequence[int]) -> None:
+        """Every rank must call this. A width that fails on any of them is left out on all."""
+        group = self._worker._tp_sync._tp_group
+        for tokens in wanted:
+            try:
+                self[tokens] = together(functools.partial(_build, self._worker, tokens), group.cpu_group)
+            except RankFailure:
+                logger.warning("dspark-plugin goes without steps of %d tokens a request.", tokens, exc_info=True)
+            if tokens not in self:
+                gc.collect()  # out here, the error no longer holds the memory of the frames that it passed through
+        self._list_graphs()
+
+    def drop(self, *widths: int) -> None:
+        for tokens in widths:
+            self.pop(tokens, None)
+        self._list_graphs()
+
+    def _list_graphs(self) -> None:
+        target, drafter = self._worker.model_runner, self._worker.draft_model_runner
+        whole = tuple(getattr(target.decode_cuda_graph_runner, "capture_bs", ()))
+        sizes = {key: own.request_sizes for key, own in sorted(self.items()) if own.request_sizes and not own.ragged}
+        buckets = tuple(ragged_capture_num_tokens(model_runner=target) or ())
+        self.most_padding = int(max(np.diff([whole[-1], *buckets]))) if buckets else 0
+        """In SGLang's own ragged graphs, for a batch that fills their rows."""
+        if buckets:
+            buckets += tuple(size for own in self.values() for size in own.buckets if size > buckets[-1])
+        self.graphs = Graphs(
+            buckets=buckets,
+            bucket_requests=whole[-1] if buckets else None,
+            widths=sizes if buckets or not whole else sizes | {self._worker.gamma + 1: whole},
+            draft_requests=max(getattr(drafter.decode_cuda_graph_runner, "capture_bs", ()), default=None),
+        )
 
 
-def wide_requests(block_size: int, tokens: int) -> int:
-    """The most in a step this wide. Its logits then take no more room than those of the largest batch of blocks."""
-    running = get_schedule().max_running_requests
-    return max(min(running, max(running * (block_size + 1), COPY_GRAPH_TOKENS) // tokens), 1)
-
-
-def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[int]:
-    """A plain step must keep up with plain decoding, so it has all of SGLang's sizes. Others have half, or a few."""
-    if tokens > block_size + 1:
-        most = min(wide_requests(block_size, tokens), stock[-1])
-        return sorted({1, *thinned([*(size for size in stock if size < most), most], _WIDE_GRAPHS)})
-    return list(stock) if tokens == 1 else thinned(list(stock), -(-len(stock) // 2))
-
-
-def build_widths(worker: Any, wanted: Sequence[int]) -> dict[int, Width]:
-    """Every rank must call this. A width that fails on any of them is left out on all."""
-    built, group = {}, worker._tp_sync._tp_group
-    for tokens in wanted:
-        try:
-            built[tokens] = together(functools.partial(_build, worker, tokens), group.cpu_group)
-        except RankFailure:
-            logger.warning("dspark-plugin goes without steps of %d tokens a request.", tokens, exc_info=True)
-        if tokens not in built:
-            gc.collect()  # out here, the error no longer holds the memory of the frames that it passed through
-    return built
-
-
-def close_capture_last(original: Callable[[Any], None], scheduler: Any) -> None:
+@contextmanager
+def capture_kept_open() -> Iterator[None]:
     """SGLang would register the user's forward hooks before the widths are captured, and so trace them into those."""
     finalize = cuda_graph_setup.finalize_cuda_graph_capture
     targets: list[Any] = []
@@ -138,13 +157,10 @@ def close_capture_last(original: Callable[[Any], None], scheduler: Any) -> None:
         else:
             targets.append(runner)
 
-    if not launch_of(scheduler.server_args):
-        return original(scheduler)
     with swapped(cuda_graph_setup, "finalize_cuda_graph_capture", put_off):
-        original(scheduler)
+        yield
     for runner in targets:
         finalize(runner)
-    return None
 
 
 def _build(worker: Any, tokens: int) -> Width:
@@ -212,10 +228,12 @@ def _own_lora_buffers(manager: Any) -> Iterator[dict[str, Any]]:
         state.update(before)
 
 
+@hook(f"{RUNNER}.init_decode_cuda_graph")
 def recapture(original: Callable[[Any], None], runner: Any) -> None:
     """New weights may lie elsewhere, so no graph from before may run again."""
-    worker = vars(runner).get("dspark_worker")
-    wanted = list(widths := worker.dspark_widths if worker else {})
+    if (widths := vars(runner).get("dspark")) is None:
+        return original(runner)
+    wanted = list(widths)
     widths.clear()
     original(runner)
-    widths |= build_widths(worker, wanted) if wanted else {}
+    return widths.build(wanted)

@@ -13,12 +13,20 @@ from sglang.srt.layers.rotary_embedding import get_rope
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.models.dflash import DFlashAttention, DFlashDecoderLayer, DFlashDraftModel
 from sglang.srt.models.dspark import DSparkDraftModel
-from sglang.srt.models.registry import ModelRegistry
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
 from dspark_plugin.drafter import Description
+from dspark_plugin.runtime import Hook
 from dspark_plugin.support import InputError
+from sglang_ext._paths import DRAFTER
+
+RELIES_ON = (
+    Hook(DRAFTER, "_build_fused_kv_write_bundle _stacked_ctx_kv_params lm_head markov_head"),
+    Hook("sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding", "quant_method tp_size shard_indices"),
+    Hook("sglang.srt.models.dflash:DFlashAttention", "kv_proj_only apply_k_norm qkv_proj save_kv_cache"),
+    Hook("sglang.srt.models.dflash:DFlashDecoderLayer.forward", "positions hidden_states forward_batch residual"),
+)
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
 _SAME_KEYS = (
@@ -32,6 +40,8 @@ _SAME_KEYS = (
 
 def gemma4_config(description: Description, raw: dict[str, Any], source: object) -> Any:
     """Qwen3's, so that SGLang sizes one KV pool for layers that are all of global attention."""
+    from sglang.srt.models.registry import ModelRegistry  # it imports every model, so only a launch that needs it does
+
     backbone = description.backbone
     assert backbone is not None
     if raw.get("quantization_config") or backbone.hidden_act not in _ACTIVATIONS or any(backbone.windows):

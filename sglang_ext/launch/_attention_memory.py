@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_ext._modes import verifying_backend
+from sglang_ext.launch._modes import verifying_backend
 
 _PAGED = ("fa3", "fa4", "trtllm_mha")
 _PAGE_BYTES = 4 * 4

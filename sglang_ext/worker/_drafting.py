@@ -14,8 +14,29 @@ from sglang.srt.speculative.dspark_components.dspark_planner import alloc_verify
 from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
+from dspark_plugin.runtime import Hook
 from dspark_plugin.runtime.device import Backlog, StepClock
-from sglang_ext._laws import spare, with_slots
+from sglang_ext._paths import ARGS, DSPARK, INJECTOR, MODEL, WORKER
+from sglang_ext.worker._laws import spare
+
+RELIES_ON = (
+    Hook(
+        ARGS,
+        "enable_hierarchical_cache enable_unified_cache_external_linker enable_unified_memory enable_lmcache "
+        "enable_flexkv radix_cache_backend disaggregation_decode_enable_offload_kvcache",
+    ),
+    Hook(MODEL, "model_is_mrope"),
+    Hook("sglang.srt.mem_cache.kv.alloc.id_space:IdSpaceKind", "SLIDING_WINDOW"),
+    Hook("sglang.srt.speculative.dflash_info_v2:DFlashDraftInputV2", "bonus_tokens nxt_kv_lens_cpu"),
+    Hook(WORKER, "_draft_is_moe _sharded_accept _acceptance_estimator _draft_context draft_model_runner"),
+    Hook(
+        f"{DSPARK}.dspark_planner:alloc_verify_window",
+        "batch bs device verify_num_draft_tokens block_pos_offsets model_runner seq_lens_cpu",
+    ),
+    Hook(f"{DSPARK}.dspark_draft:resolve_draft_params", "sampling_info bs device"),
+    Hook(f"{INJECTOR}.inject_target_hidden", "target_hidden cache_loc positions"),
+    Hook(INJECTOR, "ids_for swa_ring_size"),
+)
 
 # With any of these, something beside the worker moves the drafter's cache or copies it.
 _READERS_OF_THE_CACHE = (
@@ -55,33 +76,24 @@ def make_backlog(worker: Any, args: Any, clock: StepClock) -> Backlog | None:
     return Backlog(write, torch.empty(0, width, dtype=target.dtype, device=worker.device))
 
 
-def with_own_window(worker: Any, offsets: Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    """The drafter fills a whole block, whatever the step's width. `offsets` are those of a whole window."""
+def with_own_window(side: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The drafter fills a whole block, whatever the step's width."""
     batch, draft_input = given["batch"], given["draft_input"]
     window = alloc_verify_window(
         batch=batch,
         bs=given["bs"],
         device=given["device"],
-        verify_num_draft_tokens=len(offsets),
-        block_pos_offsets=offsets,
-        model_runner=worker.model_runner,
+        verify_num_draft_tokens=len(side.block_offsets),
+        block_pos_offsets=side.block_offsets,
+        model_runner=side.worker.model_runner,
         seq_lens_cpu=draft_input.nxt_kv_lens_cpu if batch.seq_lens_cpu is None else batch.seq_lens_cpu,
     )
     return given | {"verify_window": window, "anchor_prepared": False}
 
 
-def shortened(proposal: Any, length: int) -> Any:
-    block = proposal.draft_block
-    logits = block.corrected_logits
-    block = msgspec.structs.replace(
-        block,
-        draft_tokens=block.draft_tokens[:, :length].contiguous(),
-        corrected_logits=None if logits is None else with_slots(logits, length),
-    )
-    return msgspec.structs.replace(proposal, draft_block=block, verify_ids=None, folded=False)
-
-
-def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], given: dict[str, Any]) -> Any:
+def for_rows(
+    propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], slots: int, given: dict[str, Any]
+) -> Any:
     """A proposal for the whole batch, in which only those rows draft. The rest hold token 0, with no confidence."""
     batch, draft_input, info, requests = given["batch"], given["draft_input"], given["sampling_info"], given["bs"]
     rows, anchors = async_h2d(rows_np.tolist(), dtype=torch.int64, device=given["device"]), draft_input.bonus_tokens
@@ -91,7 +103,7 @@ def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], 
         "sampling_info": _of_rows(info, rows, rows_np, ("temperatures", "top_ks")),
         "bs": len(rows_np),
     }
-    proposal = propose(**with_own_window(side.worker, side.offsets, given | fewer))
+    proposal = propose(**with_own_window(side, given | fewer))
 
     def spread(own: Tensor | None, rest: float = 0) -> Any:
         return None if own is None else own.new_full((requests, *own.shape[1:]), rest).index_copy_(0, rows, own)
@@ -99,13 +111,9 @@ def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], 
     block, logits = proposal.draft_block, None
     tokens, block_ids = spread(block.draft_tokens), spread(proposal.draft_block_ids)
     block_ids[:, 0] = anchors.view(-1)
-    epilogue = side.worker._verify_epilogue
-    if folded := proposal.folded and epilogue is not None and requests <= epilogue.max_bs:
-        epilogue.draft_tokens_buf[: tokens.numel()] = tokens.flatten()  # where the verify graph reads them
     if block.corrected_logits is not None and not info.facts.all_greedy:
         # Token 0 is then a true draw from its row, and may be verified like any other.
         # They get the step's own width at once, since the spare buffer cannot be resized into itself.
-        slots = side.step.width.tokens - 1 if side.step.width else tokens.shape[1]
         logits = spare(block.corrected_logits, requests, slots).fill_(-torch.inf)
         logits[..., 0] = 0
         logits[:, : tokens.shape[1]].index_copy_(0, rows, block.corrected_logits[:, :slots])
@@ -123,8 +131,6 @@ def for_rows(propose: Callable[..., Any], side: Any, rows_np: NDArray[np.intp], 
         draft_block=block,
         confidence=spread(proposal.confidence),
         confidence_raw=spread(proposal.confidence_raw, -torch.inf),
-        verify_ids=None,
-        folded=folded,
     )
 
 

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from dspark_plugin.drafter.model import W2, kept_tokens
-from dspark_plugin.runtime import swapped
+from dspark_plugin.runtime import Hook, hook, swapped
+from sglang_ext._paths import DRAFTER
+
+RELIES_ON = (Hook("sglang.srt.models.dspark:VanillaMarkov", "markov_w1 markov_w2 step_bias step_logits_dtype"),)
 
 
 def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
@@ -28,6 +31,7 @@ def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
         tensors[W2] = narrow.new_zeros(vocab_size, narrow.shape[1]).index_copy(0, ids.to(narrow.device), narrow)
 
 
+@hook(f"{DRAFTER}.attach_shared_modules", "embed_tokens lm_head")
 def attach_head(original: Callable[..., None], drafter: Any, **given: Any) -> None:
     """Copy out the rows that count, so that a draft reads no others."""
     original(drafter, **given)
@@ -70,6 +74,7 @@ def follow_update(drafter: Any) -> None:
             drafter.dspark_lm_rows.weight.data.copy_(drafter.lm_head.weight[ids])
 
 
+@hook(f"{DRAFTER}.compute_base_logits", "hidden")
 def base_logits(original: Callable[..., Any], drafter: Any, hidden: Tensor) -> Any:
     if (vocabulary := getattr(drafter, "dspark_vocabulary", None)) is None:
         return original(drafter, hidden)

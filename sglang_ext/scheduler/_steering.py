@@ -12,13 +12,22 @@ from typing import Any
 from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
 from sglang.srt.utils.auth import AUTH_LEVELS, AuthLevel
 
+from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.serving import Reply, add_route
 from dspark_plugin.support import CONTROL_ROUTE
-from sglang_ext._launch import launch_of
+from sglang_ext._paths import SCHEDULER
+from sglang_ext.launch import launch_of
+
+RELIES_ON = (
+    Hook("sglang.srt.managers.tokenizer_manager:TokenizerManager", "set_internal_state get_internal_state"),
+    Hook("sglang.srt.sampling.sampling_params:SamplingParams", "custom_params max_new_tokens top_k sampling_seed"),
+    Hook("sglang.srt.managers.io_struct:GetInternalStateReqOutput", "internal_state"),
+)
 
 _MARK = "dspark-plugin "
 
 
+@hook("sglang.srt.managers.tokenizer_manager:TokenizerManager.__init__", "server_args")
 def open_front_end(original: Callable[..., None], manager: Any, server_args: Any, *rest: Any, **kwargs: Any) -> None:
     original(manager, server_args, *rest, **kwargs)
     launch, server = launch_of(server_args), sys.modules.get("sglang.srt.entrypoints.http_server")
@@ -37,6 +46,7 @@ def open_front_end(original: Callable[..., None], manager: Any, server_args: Any
     add_route(server.app, ask)
 
 
+@hook(f"{SCHEDULER}.set_internal_state", "recv_req")
 def set_state(original: Callable[..., Any], scheduler: Any, recv_req: Any) -> Any:
     key, launch = next(iter(recv_req.server_args), ""), launch_of(scheduler.server_args)
     if not (key.startswith(_MARK) and launch and launch.settings.options.control):
@@ -45,16 +55,19 @@ def set_state(original: Callable[..., Any], scheduler: Any, recv_req: Any) -> An
         asked, changes, apply = json.loads(key.removeprefix(_MARK))
     except (ValueError, TypeError, RecursionError):
         return SetInternalStateReqOutput(updated=False)
-    if (side := vars(scheduler).get("dspark")) and side.steering:
+    if (side := vars(scheduler).get("dspark")) and side.relay:
+        side.relay.drop_earlier_plan()  # it was made under the old options
+    if side and side.steering:
         reply = side.steering(changes, bool(apply))
         if (gauges := reply.pop("gauges", None)) and side.export:
             side.export(gauges)
-        scheduler.dspark_reply = reply | {"asked": str(asked)}
+        side.reply = reply | {"asked": str(asked)}
     return SetInternalStateReqOutput(updated=True)
 
 
+@hook(f"{SCHEDULER}.get_internal_state", "recv_req")
 def get_state(original: Callable[..., Any], scheduler: Any, recv_req: Any) -> Any:
     output = original(scheduler, recv_req)
-    if reply := vars(scheduler).get("dspark_reply"):
-        output.internal_state["dspark"] = reply
+    if (side := vars(scheduler).get("dspark")) and side.reply:
+        output.internal_state["dspark"] = side.reply
     return output

@@ -8,7 +8,18 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_platform
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
-from sglang_ext._launch import MEGAKERNELS, MODE_VARIABLE
+from dspark_plugin.runtime import Hook
+from sglang_ext._paths import CONTEXT, MODEL
+from sglang_ext.launch._arguments import MEGAKERNELS, MODE_VARIABLE
+
+RELIES_ON = (
+    Hook(
+        "sglang.srt.layers.attention.base_attn_backend:AttentionBackend",
+        "supports_ragged_verify_graph needs_cpu_seq_lens",
+    ),
+    Hook(f"{CONTEXT}:get_platform"),
+    Hook(MODEL, "has_asymmetric_kv hf_config hf_text_config attention_arch head_dim dtype"),
+)
 
 _BACKENDS = "sglang.srt.layers.attention"
 # Attention back ends that read a ragged layout. Whether one also replays it in a graph, its class says.

@@ -19,8 +19,30 @@ from sglang.srt.speculative.dspark_components import dspark_verify
 from sglang.srt.utils.device import async_h2d
 from torch import Tensor
 
-from dspark_plugin.runtime import swapped
-from sglang_ext._launch import launch_of
+from dspark_plugin.runtime import Hook, hook, swapped
+from sglang_ext._paths import DSPARK, RUNNER, WORKER
+from sglang_ext.launch import launch_of
+
+_SAMPLER = "sglang.srt.layers.sampler:Sampler"
+RELIES_ON = (
+    Hook(
+        f"{DSPARK}.dspark_verify:accept_draft_tokens",
+        "candidates target_logits draft_block sampling_info draft_input gamma verify_num_draft_tokens",
+    ),
+    Hook(
+        "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo",
+        "temperatures top_ps top_ks min_ps sampling_seeds sampling_mask_batch_indices grammars greedy facts "
+        "vocab_size copy_for_forward",
+    ),
+    Hook("sglang.srt.sampling.sampling_batch_info:SamplingFacts", "all_greedy"),
+    Hook(RUNNER, "sampling_pipeline"),
+    Hook("sglang.srt.sampling.sampling_pipeline:SamplingPipeline", "sampler"),
+    Hook(_SAMPLER, "enable_deterministic"),
+    Hook(
+        f"{_SAMPLER}.forward",
+        "logits_output sampling_info return_logprob top_logprobs_nums token_ids_logprobs positions",
+    ),
+)
 
 _honours_seeds = True
 
@@ -35,6 +57,7 @@ def _is_ours() -> bool:
     return _honours_seeds and launch_of(get_server_args()) is not None
 
 
+@hook("sglang.srt.sampling.sampling_params_pool:_any_row_with_seed", "has_seed top_ks")
 def any_seed(original: Callable[..., bool], has_seed: Any, top_ks: Any) -> bool:
     """Under speculation SGLang would drop the seeds, unless all of its inference is deterministic."""
     return bool((has_seed & (top_ks > 1)).any()) if _is_ours() else original(has_seed, top_ks)
@@ -45,6 +68,7 @@ def _has_seeds(info: Any) -> bool:
     return draws and _is_ours()
 
 
+@hook(f"{WORKER}._forward_decode", "batch")
 def decode(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:
     if not _has_seeds(batch.sampling_info):
         return original(worker, batch, *rest, **kwargs)
@@ -121,6 +145,7 @@ def _of_rows(sampling_info: Any, rows: Tensor) -> Any:
     return info
 
 
+@hook(f"{_SAMPLER}._sample_from_probs", "probs sampling_info positions simple_sampling_case")
 def draw(
     original: Callable[..., Any], sampler: Any, probs: Tensor, info: Any, positions: Tensor, unfiltered: bool
 ) -> Any:

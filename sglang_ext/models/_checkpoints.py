@@ -17,6 +17,7 @@ from dspark_plugin.drafter import (
     window_keys,
     with_window,
 )
+from dspark_plugin.runtime import hook
 from dspark_plugin.scheduler import Options
 from sglang_ext._flags import in_flags
 
@@ -41,6 +42,7 @@ def description_in(config: Any) -> Description | None:
     return Description.model_validate_json(text) if text else None
 
 
+@hook("sglang.srt.hf_transformers.config:HfModelConfigParser.parse", "model trust_remote_code revision")
 def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
     raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
     description = describe_for(
@@ -54,7 +56,7 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
     backbone = description.backbone
     assert backbone is not None
     if backbone.family == "gemma4":
-        from sglang_ext._gemma4 import gemma4_config
+        from sglang_ext.models._gemma4 import gemma4_config
 
         config = gemma4_config(description, raw, model)
     elif description.dialect == "speculators":

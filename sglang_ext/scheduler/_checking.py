@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.managers.req import Req
@@ -18,15 +17,33 @@ from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from dspark_plugin.runtime import checking, swapped
-from dspark_plugin.runtime.checking import Abilities, Logits, MadeUpRequest, Round, StepKind
+from dspark_plugin.runtime import Hook, starting, swapped
 from dspark_plugin.runtime.device import together
-from dspark_plugin.runtime.monitoring import GuardedController, StartCheck
-from dspark_plugin.scheduler import Options
-from sglang_ext._scheduling import SchedulerSide
-from sglang_ext._seeds import drop_seeds
-from sglang_ext._widths import captured
-from sglang_ext._worker import WorkerSide, with_step_blocks
+from dspark_plugin.runtime.monitoring import StartCheck
+from dspark_plugin.runtime.planning import Planner
+from dspark_plugin.runtime.starting import Logits, MadeUpRequest, Round, StepKind
+from dspark_plugin.scheduler import Abilities, Options
+from sglang_ext._paths import SCHEDULER, WORKER
+from sglang_ext.scheduler._scheduling import SchedulerSide
+from sglang_ext.worker import WorkerSide, drop_seeds
+
+RELIES_ON = (
+    Hook("sglang.srt.managers.req:Req.__init__", "rid origin_input_text origin_input_ids sampling_params"),
+    Hook("sglang.srt.managers.req:Req", "init_next_round_input lock last_node extend_end logprob_start_len"),
+    Hook("sglang.srt.sampling.sampling_params:SamplingParams.normalize", "tokenizer"),
+    Hook(
+        "sglang.srt.managers.schedule_batch:ScheduleBatch.init_new",
+        "reqs req_to_token_pool token_to_kv_pool_allocator tree_cache model_config spec_algorithm",
+    ),
+    Hook("sglang.srt.managers.schedule_batch:ScheduleBatch", "prepare_for_extend prepare_for_decode forward_iter"),
+    Hook("sglang.srt.mem_cache.common:release_kv_cache", "req tree_cache checkpoint"),
+    Hook(
+        SCHEDULER,
+        "schedule_stream device_module page_size chunked_prefill_size max_prefill_tokens max_req_len forward_ct "
+        "tree_cache token_to_kv_pool_allocator sampling_params_pool dp_attn_adapter batch_result_processor",
+    ),
+    Hook(WORKER, "_observe_acceptance"),
+)
 
 Result = TypeVar("Result")
 
@@ -43,14 +60,15 @@ def check_steps(scheduler: Any, side: WorkerSide, abilities: Abilities, options:
         streams.StreamContext(scheduler.schedule_stream),
         swapped(worker, "_observe_acceptance", lambda **_: None),  # SGLang's estimator must not learn from these
         swapped(worker._observers, "observe_verify_step", lambda **_: None),  # nor its recorders record them
+        swapped(worker._verify_executor, "always_spreads_logits", True),
     ):
-        return checking.check_steps(_Stage(scheduler, side), abilities, options)
+        return starting.check_steps(_Stage(scheduler, side), abilities, options)
 
 
 class _Stage:
     def __init__(self, scheduler: Any, side: WorkerSide) -> None:
         self._scheduler, self._side, model = scheduler, side, scheduler.model_config
-        self.device, self.dtype, self.graphs = torch.device(scheduler.device), model.dtype, side.graphs
+        self.device, self.dtype, self.graphs = torch.device(scheduler.device), model.dtype, side.widths.graphs
         self.layers, self.vocab_size = model.num_hidden_layers, model.vocab_size
         self._cpu_group = get_parallel().tp_group.cpu_group  # it spans data-parallel ranks that step together
 
@@ -73,14 +91,10 @@ class _Stage:
         return int(room)
 
     @contextmanager
-    def prefill(
-        self, requests: Sequence[MadeUpRequest], guard: GuardedController, abilities: Abilities, all_tokens: int
-    ) -> Iterator["_Batch"]:
+    def prefill(self, requests: Sequence[MadeUpRequest], planner: Planner, all_tokens: int) -> Iterator["_Batch"]:
+        """Every rank has a planner of its own here. They take the same drills, and so make the same plans."""
         scheduler, side = self._scheduler, self._side
-        first = side.worker._tp_sync._tp_group.rank_in_group == 0
-        scheduler.dspark = SchedulerSide(
-            side.worker, guard=guard if first else None, worker_side=side, monitor=None, export=None, steering=None
-        )
+        scheduler.dspark = SchedulerSide(worker_side=side, planner=planner)
         with ExitStack() as stack:
             stack.callback(vars(scheduler).pop, "dspark")
             made = [stack.enter_context(_request(scheduler, *each, all_tokens)) for each in enumerate(requests)]
@@ -92,17 +106,17 @@ class _Stage:
         if side.backlog is not None:
             side.backlog.begin(())
         self._scheduler.device_module.synchronize()
-        side.clock.finished()  # the controller must not learn from the times of these steps
-        side.step, side.sample, side.waited = None, None, True
+        side.device.clock.finished()  # the controller must not learn from the times of these steps
+        side.step, side.sample, side.has_waited = None, None, True
 
     def turn_off(self, kind: StepKind) -> list[str]:
         side = self._side
-        if kind.name == checking.SEEDED:
+        if kind.name == starting.SEEDED:
             drop_seeds()
-        if kind.name == checking.PLAIN:
+        if kind.name == starting.PLAIN:
             side.backlog = None
-        side.widths.pop(side.copy_size + 1 if kind.name == checking.COPIES else kind.tokens, None)
-        self.graphs = side.graphs = captured(side.worker, side.widths)
+        side.widths.drop(side.copy_size + 1 if kind.name == starting.COPIES else kind.tokens)
+        self.graphs = side.widths.graphs
         return []
 
 
@@ -163,14 +177,11 @@ class _Batch:
         return rounds
 
     def _propose(self, original: Callable[..., Any], drafts: list[list[int]] | None, **given: Any) -> Any:
-        proposal, side = original(**given), self._side
-        proposed = proposal.draft_block.draft_tokens
-        if drafts is None or not proposed.numel():
-            return proposal
-        tokens = proposed.new_tensor(drafts)[:, : proposed.shape[1]]
-        as_copies = torch.ones_like(tokens[:, 0], dtype=torch.bool)
-        replaced = with_step_blocks(side.worker, side.step, proposal, tokens, as_copies, given)
-        return msgspec.structs.replace(replaced, confidence=proposal.confidence)
+        proposal = original(**given)
+        if drafts is not None:
+            tokens = proposal.draft_block.draft_tokens
+            tokens.copy_(tokens.new_tensor(drafts)[:, : tokens.shape[1]])
+        return proposal
 
     def _run(self) -> tuple[Any, list[list[int]]]:
         """The step's result, and each request's new tokens."""
@@ -180,7 +191,7 @@ class _Batch:
             result = scheduler.run_batch(scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch))
         scheduler.device_module.synchronize()
         outputs = scheduler.batch_result_processor.resolve_output_ids(result, batch)
-        if self._side.allocations.take_failure():
+        if self._side.device.guard.take_failure():
             raise RuntimeError("the plugin's work on the device failed")
         for request, tokens in zip(batch.reqs, outputs, strict=True):
             request.output_ids.extend(tokens)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from dspark_plugin.drafter import Description
 from dspark_plugin.drafter.model import check_first_load
-from sglang_ext import _vocabulary
+from dspark_plugin.runtime import hook
+from sglang_ext._paths import DRAFTER, DSPARK
+from sglang_ext.models import _vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +19,7 @@ _anchor_rows: list[Tensor] = []
 """Of the block being drafted. A graph captures the pass and the head together, so a view serves."""
 
 
+@hook(f"{DRAFTER}.load_weights", "weights")
 def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
         return original(drafter, weights)
@@ -38,11 +41,17 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     return loaded
 
 
+@hook(f"{DSPARK}.dspark_draft:select_draft_hidden_without_anchor", "hidden_states bs gamma")
+@hook(f"{DSPARK}.dspark_draft_sampler:select_draft_hidden_without_anchor", "hidden_states bs gamma")
 def drop_anchor_rows(original: Callable[..., Any], hidden_states: Tensor, *, bs: int, gamma: int) -> Any:
     _anchor_rows[:] = [hidden_states[:: gamma + 1]]
     return original(hidden_states, bs=bs, gamma=gamma)
 
 
+@hook(
+    f"{DSPARK}.dspark_draft:_draft_step",
+    "markov_head prev_tokens base_logits hidden_states state temperatures noise step logits_out",
+)
 def draft_slot(original: Callable[..., Any], markov_head: Any, prev_tokens: Tensor, *rest: Any, **given: Any) -> Any:
     if given["step"] == 0 and getattr(markov_head, "dspark_reads_anchor", False):
         _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=_anchor_rows[0], state=given["state"])

@@ -1,0 +1,3 @@
+"""Drafters that SGLang lacks: other dialects of config, other heads, reduced vocabularies and Gemma 4."""
+
+from ._checkpoints import description_in, serve_drafter_of

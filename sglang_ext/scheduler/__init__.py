@@ -1,0 +1,1 @@
+"""In SGLang's scheduler: it starts the planner, gives it each batch, and tells it what was verified."""

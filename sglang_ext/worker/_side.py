@@ -1,0 +1,138 @@
+"""The worker's state from step to step, and what it does before and after each of SGLang's forward passes."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dspark_plugin.runtime import Hook, hook
+from dspark_plugin.runtime.device import Backlog, DeviceStep, History
+from dspark_plugin.runtime.planning import Notes, StepPlan
+from dspark_plugin.scheduler.cost import StepSample
+from sglang_ext._paths import WORKER
+from sglang_ext.worker._drafting import make_backlog
+from sglang_ext.worker._widths import Width, Widths
+
+RELIES_ON = (
+    Hook("sglang.srt.managers.schedule_batch:Req", "origin_input_ids output_ids kv retraction_count"),
+    Hook("sglang.srt.managers.req:ReqKvInfo", "req_pool_idx"),
+)
+
+_STEPS_IN_FLIGHT = 4
+
+
+@dataclass(slots=True)
+class Step:
+    """A decode step, from its plan to its result."""
+
+    planned: StepPlan
+    width: Width | None = None
+    """None if the step takes SGLang's own window and graphs."""
+    notes: Notes | None = None
+
+
+class WorkerSide:
+    """It is the `dspark` attribute of the worker and of its components, if the plugin schedules this launch."""
+
+    def __init__(self, worker: Any, args: Any, *, rows: int, copy_size: int) -> None:
+        """SGLang has so many `rows` for requests."""
+        device, runner = torch.empty(0, device=worker.device).device, worker.model_runner
+        model, group, slots = runner.model_config, worker._tp_sync._tp_group, max(worker.gamma, copy_size)
+        self.worker, self.copy_size = worker, copy_size
+        self.widths: Widths = runner.dspark
+        self.block_offsets = worker._block_pos_offsets
+        """Those of a whole block's window. A step of another width swaps out the worker's own."""
+        self.device = DeviceStep(
+            block_size=worker.gamma,
+            copy_size=copy_size,
+            rows=rows,
+            vocab_size=model.vocab_size,
+            steps_in_flight=_STEPS_IN_FLIGHT,
+            device=device,
+            ranks=group.device_group if group.world_size > 1 else None,
+        )
+        self.history = History(rows, model.context_len if copy_size else 0, copy_size, device)
+        self.backlog: Backlog | None = make_backlog(worker, args, self.device.clock) if 1 in self.widths else None
+        # Flat, so that a step of any width has a contiguous view.
+        self.tokens = torch.zeros(rows * slots, dtype=torch.int64, device=device)
+        self.chances = torch.zeros(rows * slots, dtype=torch.float32, device=device)
+        # These stand in for what the drafter would give, in a step without it or with no confidence head.
+        self.anchors = torch.zeros(rows, worker.gamma, dtype=torch.int64, device=device)
+        self.unit_temperatures = torch.ones(rows, dtype=torch.float32, device=device)
+        self.zero_logits = torch.zeros(rows, worker.gamma, dtype=torch.float32, device=device)
+
+        self.step: Step | None = None
+        """The one being launched. None leaves the batch to SGLang."""
+        self.sample: StepSample | None = None
+        """What the time of the batch being launched is a sample of, on the rank that learns from it."""
+        self.has_waited = True
+        """The engine has idled or been paused since the last step."""
+        self._owners: dict[int, tuple[object, int]] = {}
+        """By row, the request whose text is in it, and how often that request had been retracted."""
+
+    def plan_step(self, planned: StepPlan) -> Step:
+        plan = planned.plan
+        if not self.worker._verify_planner.schedules_verify_budget:
+            width = self.widths.get(1 + plan.budget // len(planned.ids))
+        elif plan.draft and not plan.lookup_slots:
+            width = None
+        else:  # beside ragged graphs, only a plain step and a long copy have a width of their own
+            width = self.widths.get(1 + plan.lookup_slots)
+        return Step(planned, width)
+
+    def admit(self, batch: Any) -> None:
+        """Put on the device the text and the stop tokens of each request that is new to its row."""
+        owners = {request.kv.req_pool_idx: (request.dspark, request.retraction_count) for request in batch.reqs}
+        if owners.items() <= self._owners.items():
+            return
+        joined = {
+            row: each for row, each in zip(owners, batch.reqs, strict=True) if self._owners.get(row) != owners[row]
+        }
+        self._owners |= owners
+        self.device.admit({row: _stop_tokens(request) for row, request in joined.items()})
+        with self.device.guard:
+            for row, request in joined.items():
+                self.history.admit(row, [*request.origin_input_ids, *request.output_ids])
+            # With overlap, the host does not yet have the token that the prefill gave.
+            anchors = batch.spec_info.bonus_tokens.view(-1, 1)
+            self.history.write(batch.req_pool_indices, batch.seq_lens, anchors, after_anchor=False)
+
+    def release(self, batch: Any) -> None:
+        """A prefill adds nothing to the texts on the device, so its requests are admitted again when they decode."""
+        for request in batch.reqs:
+            self._owners.pop(request.kv.req_pool_idx, None)
+
+
+def _stop_tokens(request: Any) -> list[int | None]:
+    """Under `ignore_eos`, SGLang ignores the request's own stop tokens too."""
+    params, tokenizer = request.sampling_params, request.tokenizer
+    if params.ignore_eos:
+        return []
+    of_tokenizer = [] if tokenizer is None else [tokenizer.eos_token_id, *(tokenizer.additional_stop_token_ids or ())]
+    return [*(request.eos_token_ids or ()), *of_tokenizer, *(params.stop_token_ids or ())]
+
+
+@hook(f"{WORKER}.forward_batch_generation", "batch")
+def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **kwargs: Any) -> Any:
+    if not (side := vars(worker).get("dspark")):
+        return original(worker, batch, *rest, **kwargs)
+    if side.has_waited:
+        side.device.clock.mark(None)
+        side.has_waited = False
+    step, rows, cached_lengths = side.step, batch.req_pool_indices, batch.seq_lens
+    width = step and step.width
+    if side.backlog is not None:
+        side.backlog.begin(step.planned.ids if width and width.tokens == 1 and not step.planned.plan.draft else ())
+    keeps_texts = side.copy_size and batch.forward_mode.is_decode() and not batch.is_extend_in_batch and batch.reqs
+    if keeps_texts:
+        side.admit(batch)
+    else:
+        side.release(batch)
+    with width.in_place(worker) if width else nullcontext():
+        result = original(worker, batch, *rest, **kwargs)
+    if keeps_texts:
+        side.history.write(rows, cached_lengths, result.next_token_ids.view(len(rows), -1), after_anchor=True)
+    side.device.clock.mark(side.sample)
+    return result
