@@ -2,7 +2,7 @@
 """Set up an environment under .venvs/ and run the demo, the tests or a benchmark in it.
 
     python3 scripts/run.py demo [--engine sglang]
-    python3 scripts/run.py test [--quick | --older | --minutes N] [--engine E] [pytest arguments]
+    python3 scripts/run.py test [--quick | --older] [--engine E] [pytest arguments]
     python3 scripts/run.py bench [--engine sglang] [arguments of benchmarks/back_ends.py]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
@@ -14,7 +14,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENVS = ROOT / ".venvs"
 NEWEST = {"vllm": "0.36", "sglang": "1.0"}
 OLDER = {"vllm": "0.35"}
-_OLDER_TESTS = "tests/vllm_engine", "-m", "every_release", "--slow-until=0"
+_OLDER_TESTS = "tests/vllm_engine", "-m", "every_release"
 _NO_TESTS_SELECTED = 5
 _PRINT_PINS = """
 from importlib.metadata import requires
@@ -82,17 +81,16 @@ def install_prometheus() -> None:
         subprocess.run([*create, "--override-channels", "--channel", "conda-forge", "prometheus"], check=False)
 
 
-def test_all(arguments: list[str], until: float | None) -> None:
-    """Two suites at a time. The engines' come last, so that their slow tests get what time is left."""
+def test_all(arguments: list[str]) -> None:
+    """Two suites at a time, the longest first."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
     vllm, sglang = (environment(engine, release) for engine, release in NEWEST.items())
-    limit = () if until is None else (f"--slow-until={until}",)
-    suites: list[tuple[Path, tuple[str, ...]]] = [(sglang, ("tests/reference",)), (vllm, ("tests/core",))]
+    folders = {"vllm_engine": vllm, "sglang_engine": sglang, "core": vllm, "reference": sglang}
+    suites: list[tuple[Path, tuple[str, ...]]] = [(home, (f"tests/{name}",)) for name, home in folders.items()]
     if not arguments:
         for linter in (("ruff", "check"), ("ruff", "format", "--check"), ("lint-imports", "--no-cache"), ("mypy",)):
             run(vllm / linter[0], *linter[1:])
         suites.append((environment("vllm", OLDER["vllm"]), _OLDER_TESTS))
-    suites += [(vllm, ("tests/vllm_engine", *limit)), (sglang, ("tests/sglang_engine", *limit))]
 
     def test(suite: tuple[Path, tuple[str, ...]]) -> int:
         say(f"Testing {suite[1][0]} in {suite[0].parent.name}")
@@ -115,9 +113,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
     parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
     parser.add_argument("--quick", action="store_true", help="test only the core, with no engine")
-    parser.add_argument("--minutes", type=float, help="with all the tests: start no slow one after this long")
     args, rest = parser.parse_known_args()
-    until = None if args.minutes is None else time.time() + 60 * args.minutes
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile torch and the engine again
     if args.quick:
         if args.task != "test" or args.older or args.engine:
@@ -132,7 +128,7 @@ def main() -> None:
     elif args.task == "test":
         install_prometheus()
     if args.task == "test" and not (args.engine or named_tests or args.older):
-        test_all(rest, until)
+        test_all(rest)
     engine = args.engine or ("sglang" if any("sglang" in name for name in named_tests) else "vllm")
     if engine not in releases:
         parser.error(f"only one release of {engine} is supported, so leave out --older")

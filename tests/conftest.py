@@ -2,33 +2,10 @@ import functools
 import os
 import subprocess
 import sys
-import time
-from collections import Counter
 
 import pytest
 
 from tests.support import CLEAN_ENV, linear_profile
-
-
-def pytest_addoption(parser):
-    parser.addoption("--slow-until", type=float, metavar="UNIX_TIME", help="run slow tests last, and start none after")
-
-
-def pytest_collection_modifyitems(config, items):
-    cases = Counter()
-    for item in items:
-        cases[item.path, item.originalname] += 1
-        mark = item.get_closest_marker("slow")
-        item.is_slow = mark is not None and cases[item.path, item.originalname] > mark.kwargs.get("but_the_first", 0)
-    if config.getoption("slow_until") is not None:
-        items.sort(key=lambda item: item.is_slow)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    until = item.config.getoption("slow_until")
-    if item.is_slow and until is not None and time.time() > until:
-        pytest.skip("slow, and no time was left for it")
 
 
 @pytest.fixture(autouse=True)

@@ -89,7 +89,7 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         mode=launch.mode,
         reason=launch.reason,
         abilities=worker.abilities if worker else Abilities(block_size=launch.block_size, ragged=False),
-        graphs=worker.graphs if worker else Graphs(),
+        graphs=lambda: worker.graphs if worker else Graphs(),
         drafter=getattr(spec, "dspark_description", None),
         confidences="the drafter's confidence head" if has_head else "vLLM's acceptance estimator",
         drafter_kv_tokens=round(worker.drafter_kv_share * kv_tokens) if worker else None,

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dspark_plugin.drafter import Description, length_limit
@@ -27,7 +27,8 @@ class Ready:
     reason: str
     """For the mode. It follows the word "because"."""
     abilities: Abilities
-    graphs: Graphs = field(default_factory=Graphs)
+    graphs: Callable[[], Graphs]
+    """It is asked after the check at start, which may have dropped some."""
     drafter: Description | None
     confidences: str
     """Where they come from."""
@@ -69,7 +70,7 @@ def start_serving(
         _require_options_honoured(settings, check.turned_off)
 
         def start() -> Any:
-            return start_controller(settings, key(), abilities, ready.graphs, lambda: time_steps(abilities))
+            return start_controller(settings, key(), abilities, ready.graphs(), lambda: time_steps(abilities))
 
         try:
             controller, watchers, scheduling = together(start if ready.has_planner else lambda: (None, None, None))
@@ -81,7 +82,7 @@ def start_serving(
     if not ready.has_planner:
         return Serving(mode=mode, reason=reason, abilities=abilities)
 
-    graphs = ready.graphs if controller else None
+    graphs = ready.graphs() if controller else None
     monitor = Monitor(controller, abilities.max_draft_length, graphs, length_limit(ready.drafter))
     planner, steering = Planner(abilities, controller, monitor, watchers), None
     if controller and settings.options.control:
