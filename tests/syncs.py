@@ -12,6 +12,12 @@ READS_ON_HOST = {"item", "tolist", "numpy", "cpu", "equal", "allclose"} | {
 }
 SIZE_DEPENDS_ON_DATA = {"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"}
 COPIES_FROM_HOST = {"tensor", "as_tensor", "new_tensor", "cuda"}
+DEVICE_STAND_INS = (
+    "vllm_ext.cpu",
+    "sglang_ext.cpu",
+    "dspark_plugin.cpu",
+    "dspark_plugin.runtime.device.kernels._on_host",
+)
 
 
 class SyncWatch(TorchFunctionMode):
@@ -45,9 +51,7 @@ class SyncWatch(TorchFunctionMode):
         ].startswith("torch."):
             frame = frame.f_back
         module = frame.f_globals["__name__"]
-        if not module.startswith(
-            ("vllm_ext.cpu", "sglang_ext.cpu", "dspark_plugin.cpu")
-        ):  # these stand in for the device
+        if not module.startswith(DEVICE_STAND_INS):
             self.syncs[module, name] += 1
 
 
