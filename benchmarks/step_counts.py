@@ -54,11 +54,12 @@ def _for(count: str, steps: list[Step]) -> list[Step]:
 
 
 def missed_targets(stock: Figures, plugin: Figures) -> list[str]:
+    """The few Python calls that are counted in the stock engine are the hooks of the CPU back end."""
     outside = plugin["outside_graphs"] - stock["outside_graphs"]
     met = {
         "launches outside graphs": outside <= MOST_ADDED_OUTSIDE_GRAPHS,
         "kernels": outside + plugin["inside_graphs"] - stock["inside_graphs"] <= MOST_ADDED_KERNELS,
-        "Python calls": plugin["python_calls"] <= MOST_PYTHON_CALLS,
+        "Python calls": plugin["python_calls"] - stock["python_calls"] <= MOST_PYTHON_CALLS,
         "host time": plugin.get("host_ms", 0) <= MOST_HOST_TIME * stock.get("host_ms", 0),
     }
     return [target for target, is_met in met.items() if not is_met]

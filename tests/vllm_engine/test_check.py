@@ -5,6 +5,7 @@ from prometheus_client import REGISTRY
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from dspark_plugin.runtime.monitoring._metrics import INFO, _families
 from dspark_plugin.support import EngineError
 from tests.copying import NEW_TOKENS, repeating
 from tests.support import expected
@@ -22,6 +23,7 @@ PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"][:NEW_
 def hooked():
     """Before a test patches what the plugin's hooks wrap."""
     _entry.activate()
+    _families()[INFO].clear()  # it holds the labels of every engine that this process has run
 
 
 def answers(vllm):

@@ -53,6 +53,7 @@ def test_resting_requests_leave_the_draft_pass_and_resume_with_their_context(fla
         assert vllm.generate(PROMPTS) == OUTPUTS
     assert count["controller_errors"] == 0 < count["plain_rounds"] < count["rounds"]
     assert max(sizes[1:]) == 2
+    monkeypatch.undo()  # the reference decoder has a controller too
     assert [wrong_blocks(rounds[at], row, at_least=3) for at, row in enumerate(ROWS)] == [0] * len(ROWS)
 
 

@@ -1,5 +1,6 @@
 """The rules that keep the step path safe on a GPU, checked in the real engine."""
 
+import functools
 import itertools
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from vllm.v1.worker.gpu import kv_connector
 from dspark_plugin.runtime.device._clock import _HostEvent
 from dspark_plugin.scheduler import Sources, allocate, survival
 from dspark_plugin.scheduler._controller import Controller
+from tests.step_counts import counted_steps
 from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
@@ -47,7 +49,8 @@ def watching(vllm):
         yield watch.syncs
 
 
-def stock_syncs(mode):
+@functools.cache
+def stock_syncs(**mode):
     with engine(speculation(), env={"DSPARK_PLUGIN": "off"}, **mode) as vllm, watching(vllm) as syncs:
         vllm.generate(PROMPTS)
     assert ("vllm.v1.worker.gpu.async_utils", "synchronize") in syncs, "the watch should see vLLM wait for its tokens"
@@ -73,7 +76,7 @@ def violations(vllm, allowed):
 @pytest.mark.parametrize("mode", [{}, {"async_scheduling": False}, UNIFORM], ids=["ragged", "sync", "uniform"])
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
 def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
-    allowed = stock_syncs(mode)
+    allowed = stock_syncs(**mode)
     with engine(speculation(options=steep | {"policy": policy, "learn": True}), **mode) as vllm:
         assert violations(vllm, allowed) == set()
 
@@ -92,7 +95,7 @@ def test_no_sync_is_added_and_no_buffer_replaced(policy, mode, steep):
     ids=["read", "blocking-copy", "wait", "new-buffer"],
 )
 def test_the_check_catches_a_fault(fault, caught, steep, monkeypatch):
-    allowed, begin = stock_syncs({}), WorkerSide.begin
+    allowed, begin = stock_syncs(), WorkerSide.begin
     monkeypatch.setattr(WorkerSide, "begin", lambda side, plan: (fault(side), begin(side, plan)))
     with engine(speculation(options=steep)) as vllm:
         assert violations(vllm, allowed) == {caught}
@@ -225,3 +228,7 @@ def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatc
         assert vllm.generate(PROMPTS[:4]) == OUTPUTS[:4]
     assert 0 < count["verified_tokens"] < count["proposed_tokens"]
     assert count["replayed_steps"] == count["steps"]
+
+
+def test_a_steady_step_is_nearly_as_light_as_stocks():
+    assert {scene: figures for scene, figures in counted_steps("vllm").items() if figures["missed"]} == {}

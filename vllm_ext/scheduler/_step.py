@@ -158,5 +158,6 @@ def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any,
     outputs = original(scheduler, scheduler_output, model_runner_output)
     if last_tokens := _last_tokens(verified.ids, outputs):
         verified = verified._replace(last_tokens=last_tokens)
-    report_in_stats(outputs, *scheduler.dspark.planner.observe(planned, verified), scheduler.num_spec_tokens)
+    outcome, report = scheduler.dspark.planner.observe(planned, verified)
+    report_in_stats(outputs, outcome, report, scheduler.num_spec_tokens)
     return outputs

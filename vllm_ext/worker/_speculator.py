@@ -17,10 +17,10 @@ from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._names import BATCH, GPU, SPECULATOR
 from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, launch_of
 from vllm_ext.worker._matching import SharedNoise
-from vllm_ext.worker._step import WorkerSide
+from vllm_ext.worker._step import WorkerSide, widened
 
-_WIDE_CONTEXT_ROWS = 64
-"""The drafter's graph stores so many rows of a wide step. A GPU takes no longer for them than for a block's."""
+_WIDE_CONTEXT_ROWS = 128
+"""The drafter's graph stores so many rows of a wide step. For so few, a GPU only waits for the weights."""
 
 RELIES_ON = (
     *overrides(
@@ -87,9 +87,7 @@ class PlannedSpeculator(DSparkSpeculator):
 
     def propose(self, *given: Any, **more: Any) -> Tensor:
         if (side := self.dspark) is None or more.get("dummy_run"):
-            drafts = super().propose(*given, **more)
-            spare_slots = self.launch.copy_size - drafts.shape[1]
-            return torch.nn.functional.pad(drafts, (0, spare_slots)) if spare_slots > 0 else drafts
+            return widened(super().propose(*given, **more), self.launch.copy_size)
         plan, proposes = side.step and side.step.plan, more["num_speculative_tokens"] > 0
         if plan and not plan.draft:
             more["num_speculative_tokens"] = 0

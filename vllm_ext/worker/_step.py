@@ -128,9 +128,7 @@ class WorkerSide:
         step, blocks = self.step, self._blocks[: batch.num_reqs]
         if step is None or step.request_inputs is None:
             self.may_hold_lookup[batch.idx_mapping_np] = False
-            if drafter is not None:
-                blocks[:, : drafter.tokens.shape[1]] = drafter.tokens
-            return blocks
+            return blocks if drafter is None else widened(drafter.tokens, blocks.shape[1])
         # vLLM keeps the texts for its penalties. On a GPU they lie in pinned memory.
         longest = (
             int((self._states.num_computed_tokens_np[batch.idx_mapping_np] + batch.num_scheduled_tokens).max()) + 1
@@ -149,6 +147,10 @@ class WorkerSide:
             self.clock.mark(UPKEEP)
         failed = self.device_step.guard.take_failure()
         return WorkerReport(replayed, self._notes, self._verified_tokens, self.clock.finished(), failed)
+
+
+def widened(drafts: Tensor, slots: int) -> Tensor:
+    return torch.nn.functional.pad(drafts, (0, slots - drafts.shape[1])) if slots > drafts.shape[1] else drafts
 
 
 @hook(f"{RUNNER}.load_model")

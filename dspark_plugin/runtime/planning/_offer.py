@@ -112,11 +112,11 @@ def offer_of(
 
 
 @lru_cache(_CACHED_STEPS)
-def slots_to_run(offer: Offer, length: int | None, keeps_placeholders: bool) -> tuple[tuple[int, ...], bool]:
+def slots_to_run(offer: Offer, most_drafts: int | None, most_placeholders: int | None) -> tuple[tuple[int, ...], bool]:
     """For each request, the most slots that go through the target, and whether any of them are placeholders."""
     slots, placeholders = offer.slots, offer.placeholders
-    if length is not None:
-        slots = np.minimum(slots, length)
-    if not keeps_placeholders:  # only a batch of one length has a use for them
-        placeholders = np.minimum(placeholders, min(length or 0, offer.most_slots))
+    if most_drafts is not None:
+        slots = np.minimum(slots, most_drafts)
+    if most_placeholders is not None:
+        placeholders = np.minimum(placeholders, min(most_placeholders, offer.most_slots))
     return tuple((slots + placeholders).tolist()), bool(placeholders.any())

@@ -71,11 +71,8 @@ class Planner:
             drafter_blocks = offer.blocks - offer.undrafted
             for request, block in zip(batch.requests, blocks, strict=True):
                 request.block = block
-        runs_whole_blocks = wanted is None or plan.cap_only
-        step = StepPlan(plan=plan, ids=roster.ids, offer=offer, follows_on=batch.follows_on)
-        step.slots, has_placeholders = slots_to_run(
-            offer, None if runs_whole_blocks else plan.length, runs_whole_blocks
-        )
+        slots, has_placeholders = slots_to_run(offer, *_cuts(plan, block_size, is_fallback=wanted is None))
+        step = StepPlan(plan=plan, ids=roster.ids, slots=slots, offer=offer, follows_on=batch.follows_on)
         if self.controller is not None:
             step.has_notes = bool(offer.blocks or offer.searched)
             if plan.draft or plan.lookups:
@@ -157,7 +154,7 @@ class Planner:
         """The nearest plan that the engine can carry out in this step."""
         if shape.declining and not limits.may_exclude_requests:
             plan = replace(plan, budget=0, length=plan.length and 0, lookup_slots=0)
-        if (offer.most_slots if offer else plan.lookup_slots) > self.abilities.block_size:
+        if (min(offer.most_slots, plan.budget) if offer else plan.lookup_slots) > self.abilities.block_size:
             # Wide steps have few graphs, so the budget grows to fill the one that the step takes.
             buckets, anchors = self.abilities.wide_buckets, shape.anchors
             place = bisect_left(buckets, anchors + plan.budget)
@@ -194,3 +191,13 @@ class Planner:
                 "The DSpark controller failed. Output stays exact: a step with no plan verifies every draft. "
                 "Further errors are only counted, in dspark_controller_errors_total."
             )
+
+
+def _cuts(plan: Plan, block_size: int, *, is_fallback: bool) -> tuple[int | None, int | None]:
+    """The most drafts that the host leaves a request with, and the most placeholders. None leaves it all."""
+    if is_fallback or plan.cap_only:
+        return None, None
+    if plan.length is not None:  # only a batch of one length has a use for placeholders
+        return plan.length, plan.length
+    # So small a budget cannot reach past a block. The step then needs no wide graph, whatever its requests hold.
+    return (block_size if plan.budget <= block_size else None), 0
