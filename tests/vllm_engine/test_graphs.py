@@ -148,7 +148,7 @@ def test_attention_metadata_is_built_for_the_graph_that_a_step_replays(steep, pl
         runner = type(vllm.runner)
         monkeypatch.setattr(runner, "prepare_inputs", runner.prepare_inputs.__wrapped__)
         vllm.controller.plan = lambda shape: Plan(budget=0, length=0, draft=False)
-        with pytest.raises(ReplayError, match="max_query_len is 1, and was over 1 at capture"):
+        with pytest.raises(ReplayError, match="max_query_len is 1, and was 2 to 8 at capture"):
             vllm.generate(PROMPTS[:1])
 
 
