@@ -198,7 +198,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         mode=mode,
         reason=reason,
         abilities=_abilities(side, launch, args) if side else Abilities(block_size=worker.gamma, ragged=False),
-        graphs=worker.model_runner.dspark.graphs,
+        graphs=lambda: worker.model_runner.dspark.graphs,
         drafter=description_in(worker.draft_model_runner.model_config.hf_config),
         confidences=_source_of_confidences(worker),
         drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),

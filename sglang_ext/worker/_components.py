@@ -27,6 +27,7 @@ def extend_components(worker: Any) -> None:
         if (component := getattr(worker, name)) is not None:
             own = type(component)
             component.__class__ = subclass if own in subclass.__bases__ else type(own.__name__, (subclass, own), {})
+    worker._verify_executor.always_spreads_logits = bool(worker._observers._sts_collect_path)
 
 
 def hand_to_components(worker: Any, side: WorkerSide | None) -> None:

@@ -20,7 +20,7 @@ _LAYOUT = "sglang.srt.speculative.ragged_verify:RaggedVerifyLayout"
 RELIES_ON = (
     Hook(
         PLANNER,
-        "gamma is_compact_mode model_runner _is_verify_all _dynamic_graph_tier _schedule_cfg _budget_planner "
+        "gamma is_compact_mode model_runner _dynamic_graph_tier _schedule_cfg _budget_planner "
         "schedules_verify_budget _align_verify_tokens_to_graph_tier",
     ),
     Hook(f"{DSPARK}.dspark_planner:DSparkScheduleConfig", "survival_eps"),

@@ -90,7 +90,6 @@ class WorkerSide:
         joined = {
             row: each for row, each in zip(owners, batch.reqs, strict=True) if self._owners.get(row) != owners[row]
         }
-        self._owners |= owners
         self.device.admit({row: _stop_tokens(request) for row, request in joined.items()})
         with self.device.guard:
             for row, request in joined.items():
@@ -98,6 +97,7 @@ class WorkerSide:
             # With overlap, the host does not yet have the token that the prefill gave.
             anchors = batch.spec_info.bonus_tokens.view(-1, 1)
             self.history.write(batch.req_pool_indices, batch.seq_lens, anchors, after_anchor=False)
+            self._owners |= owners  # after a failure, the next step tries again
 
     def release(self, batch: Any) -> None:
         """A prefill adds nothing to the texts on the device, so its requests are admitted again when they decode."""

@@ -135,10 +135,7 @@ class Observers(dspark_observability.DsparkStepObservers):
             return None
         if not self._sts_collect_path:
             return super().observe_verify_step(**given)
-        # SGLang's STS recorder labels by the target's best token, which is not what sampling accepts. So it is given
-        # the real labels, and a column of zeros in place of the logits that it would take them from.
+        # SGLang's STS recorder labels by the target's best token. Give it what was really accepted.
         labels = given["num_correct_drafts"] + given["cap_trim_lens"], None
-        if len(given["target_logits"]) != given["verify_ids_2d"].numel():
-            given["target_logits"] = given["target_logits"].new_zeros(given["verify_ids_2d"].numel(), 1)
         with swapped(dspark_observability, "compute_dflash_correct_drafts_and_bonus", lambda **_: labels):
             return super().observe_verify_step(**given)

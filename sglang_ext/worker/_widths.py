@@ -41,9 +41,8 @@ RELIES_ON = (
     Hook("sglang.srt.mem_cache.kv.alloc.runner_ids:RunnerIds", "bind_and_verify_backends space"),
     Hook("sglang.srt.lora.lora_manager:LoRAManager", "lora_backend init_decode_cuda_graph_batch_info"),
     Hook("sglang.srt.lora.backend.base_backend:BaseLoRABackend", "init_decode_cuda_graph_batch_info"),
-    Hook(WORKER, "verify_num_draft_tokens _block_pos_offsets _verify_executor _observers _kv_injector"),
-    Hook(EXECUTOR, "verify_num_draft_tokens gamma kv_injector _tp_sync"),
-    Hook(EXECUTOR, "verify_epilogue"),
+    Hook(WORKER, "verify_num_draft_tokens _block_pos_offsets _verify_executor _kv_injector"),
+    Hook(EXECUTOR, "verify_num_draft_tokens gamma kv_injector _tp_sync verify_epilogue"),
     Hook(PLANNER, "verify_num_draft_tokens _uniform_layout_cache"),
     Hook(INJECTOR, "verify_num_draft_tokens _block_pos_offsets"),
 )

@@ -13,6 +13,7 @@ import pytest
 import torch
 from scipy.special import expit
 
+from dspark_plugin.cpu import capturing
 from dspark_plugin.support import EngineError
 from tests.laws import NEW_TOKENS, exact_law, skewed_prompt
 from tests.sglang_engine import spies
@@ -189,6 +190,28 @@ def test_sglang_relays_confidences_to_the_host_only_while_its_profiler_pins_the_
         httpx.post(f"{sglang.url}/set_internal_state", json=pinned, headers=headers, trust_env=False).raise_for_status()
         assert sglang.generate(PROMPTS[:4]) == OUTPUTS[:4]
         assert sglang.notes("relayed")
+
+
+def on_spread_logits():
+    from sglang_ext.cpu import _kernels
+
+    def noted(original, *, out, **given):
+        if out.shape[1] == 640:
+            note("spread", rows=len(out), in_a_graph=capturing())
+        return scatter(original, out=out, **given)
+
+    scatter, _kernels.scatter_into = _kernels.scatter_into, noted
+
+
+def test_logits_are_spread_out_only_for_a_reader_and_only_for_the_requests_in_the_batch():
+    greedy = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+    with server(*speculation(budget_fraction=0.5), spies=[on_spread_logits]) as sglang:
+        sglang.generate(PROMPTS[:3], greedy)
+        assert sglang.notes("spread") == []  # nor was any captured
+        for params, more in ((greedy, {"return_logprob": True}), (greedy | {"temperature": 1}, {})):
+            before = len(sglang.notes("spread"))
+            sglang.outputs(PROMPTS[:1], params, **more)
+            assert {(each["rows"], each["in_a_graph"]) for each in sglang.notes("spread")[before:]} == {(8, False)}
 
 
 # The controls. Each fault is one that only a graph shows, or shows for certain.

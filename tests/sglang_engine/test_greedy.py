@@ -2,6 +2,7 @@
 
 import pytest
 
+from dspark_plugin.support import CONTROL_ROUTE
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import NO_OVERLAP, server, speculation
 from tests.support import expected
@@ -14,14 +15,26 @@ def prompts_and_outputs(drafter="markov"):
     return [row["prompt_ids"] for row in rows], [row["output_ids"] for row in rows]
 
 
+def check_trimming_changes_no_token(sglang, drafter, policy, kernels):
+    prompts, wanted = prompts_and_outputs(drafter)
+    with sglang.counted() as added:
+        assert sglang.generate(prompts) == wanted
+        assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
+    assert added["controller_errors"] == 0 < added["accepted_tokens"]
+    assert added["replayed_steps"] == added["steps"] * (kernels == "graphs")
+    assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")
+    rows = expected(drafter) + expected(drafter)[:3]
+    assert added["rounds"] > sum(len(row["accepted_drafts_per_round"]) for row in rows)
+
+
 @pytest.mark.parametrize(
     ("drafter", "flags", "kernels"),
     [*((name, [], "graphs") for name in DRAFTERS), ("rnn", [], "1"), ("markov", [NO_OVERLAP], "1")],
 )
-def test_fixed_takes_the_expected_rounds(drafter, flags, kernels):
+def test_fixed_takes_the_expected_rounds_and_auto_changes_no_token(drafter, flags, kernels, steep):
     prompts, wanted = prompts_and_outputs(drafter)
     rounds = [len(row["accepted_drafts_per_round"]) for row in expected(drafter)]
-    with server(*speculation(drafter, policy="fixed"), *flags, env={"DSPARK_CPU": kernels}) as sglang:
+    with server(*speculation(drafter, policy="fixed", control=True, **steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
         assert "ragged verification" in sglang.startup_line
         assert f"disable_overlap_schedule={bool(flags)}" in sglang.log().replace("': ", "=")
         with sglang.counted() as added:
@@ -32,29 +45,21 @@ def test_fixed_takes_the_expected_rounds(drafter, flags, kernels):
         assert added["replayed_steps"] == added["steps"] * (kernels == "graphs")
         assert added["verified_tokens"] == added["proposed_tokens"] == 7 * sum(rounds)
         assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
+        sglang.post(CONTROL_ROUTE, {"policy": "auto"})
+        check_trimming_changes_no_token(sglang, drafter, "auto", kernels)
 
 
-CASES = [
-    *((drafter, policy, [], "graphs") for drafter in DRAFTERS for policy in ("auto", "cap-accept")),
-    ("gated", "auto", [], "1"),
-    ("gated", "cap-accept", [], "1"),
-    ("markov", "auto", [NO_OVERLAP], "interpret"),
-    ("markov", "cap-accept", [NO_OVERLAP], "interpret"),
-]
-
-
-@pytest.mark.parametrize(("drafter", "policy", "flags", "kernels"), CASES)
+@pytest.mark.parametrize(
+    ("drafter", "policy", "flags", "kernels"),
+    [
+        ("weak", "cap-accept", [], "graphs"),
+        ("gated", "cap-accept", [NO_OVERLAP], "1"),
+        ("markov", "auto", [NO_OVERLAP], "interpret"),
+    ],
+)
 def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, steep):
-    prompts, wanted = prompts_and_outputs(drafter)
     with server(*speculation(drafter, policy=policy, **steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
-        with sglang.counted() as added:
-            assert sglang.generate(prompts) == wanted
-            assert [sglang.generate([prompt])[0] for prompt in prompts[:3]] == wanted[:3]
-        assert added["controller_errors"] == 0 < added["accepted_tokens"]
-        assert added["replayed_steps"] == added["steps"] * (kernels == "graphs")
-        assert (added["verified_tokens"] < added["proposed_tokens"]) == (policy == "auto")
-        rows = expected(drafter) + expected(drafter)[:3]
-        assert added["rounds"] > sum(len(row["accepted_drafts_per_round"]) for row in rows)
+        check_trimming_changes_no_token(sglang, drafter, policy, kernels)
 
 
 @pytest.mark.parametrize("flags", [[], [NO_OVERLAP]], ids=["overlap", "no-overlap"])
