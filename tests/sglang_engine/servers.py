@@ -134,7 +134,9 @@ def server(*more, env=None, spies=(), faulty=False, **kwargs):
         running, deadline = Running(f"http://127.0.0.1:{port}", process.pid, log), time.monotonic() + 300
         while True:
             if not process.is_alive() or time.monotonic() > deadline:
-                raise running.failure("the server did not start")
+                failure = running.failure("the server did not start")
+                failure.whole_log = running.log()  # the message has only its end, which any rank may have written
+                raise failure
             with suppress(EngineError):
                 running.get("/metrics")
                 break

@@ -126,11 +126,9 @@ def without_widths_on_the_second_rank():
 
 def test_a_width_that_fails_on_one_rank_alone_stops_the_launch_and_does_not_hang_it():
     flags = *speculation(), "--tp-size=2", "--cuda-graph-bs-decode", 1
-    with (
-        pytest.raises(EngineError, match="This rank cannot go on starting"),
-        server(*flags, spies=[without_widths_on_the_second_rank]),
-    ):
+    with pytest.raises(EngineError) as stopped, server(*flags, spies=[without_widths_on_the_second_rank]):
         pass
+    assert "This rank cannot go on starting" in stopped.value.whole_log
 
 
 @pytest.mark.parametrize(
