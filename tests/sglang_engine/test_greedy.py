@@ -34,7 +34,9 @@ def check_trimming_changes_no_token(sglang, drafter, policy, kernels):
 def test_fixed_takes_the_expected_rounds_and_auto_changes_no_token(drafter, flags, kernels, steep):
     prompts, wanted = prompts_and_outputs(drafter)
     rounds = [len(row["accepted_drafts_per_round"]) for row in expected(drafter)]
-    with server(*speculation(drafter, policy="fixed", control=True, **steep), *flags, env={"DSPARK_CPU": kernels}) as sglang:
+    with server(
+        *speculation(drafter, policy="fixed", control=True, **steep), *flags, env={"DSPARK_CPU": kernels}
+    ) as sglang:
         assert "ragged verification" in sglang.startup_line
         assert f"disable_overlap_schedule={bool(flags)}" in sglang.log().replace("': ", "=")
         with sglang.counted() as added:
