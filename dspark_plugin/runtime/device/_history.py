@@ -12,7 +12,7 @@ from dspark_plugin.runtime.device._lookups import Texts
 
 
 class History:
-    """A row for each of the engine's request slots. The host writes it once, and the device adds each round's tokens."""
+    """A row for each of the engine's request slots. The host writes it once, and the device adds each round."""
 
     def __init__(self, rows: int, context_length: int, max_draft_length: int, device: torch.device) -> None:
         # With overlap, a request runs on past its end, and the host's length of it is a round behind.
