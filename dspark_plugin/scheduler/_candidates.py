@@ -32,6 +32,9 @@ class Candidate:
     def is_plain(self) -> bool:
         return not (self.drafts or self.lookups)
 
+    def has_sources_of(self, other: Self) -> bool:
+        return (self.drafts, self.resting, self.lookups) == (other.drafts, other.resting, other.lookups)
+
     def draft_length(self, budget: int) -> int:
         """The slots to offer each request. A wide step costs more, so it needs a use for those past a block."""
         shape, block_size = self.priced.shape, self.forecast.block_size

@@ -52,7 +52,8 @@ class Controller:
         self.watchdog.limit_steps(options.max_p99_step_ms if is_auto else None)
         self._max_requests: int | None = None
         self._checked_at = self._reviewed_at = _NEVER
-        self._reviewed_for: tuple[object, ...] = ()
+        self._reviewed_batch: tuple[object, ...] = ()
+        self._reviewed_news: tuple[object, ...] = ()
         self._in_flight: tuple[Choice, bool] | None = None
         """In an engine that drafts at a step's end: what made the blocks that are held, and whether as a trial."""
         self._last_plan: tuple[object, Plan] = None, Plan(budget=0)
@@ -98,7 +99,7 @@ class Controller:
         scores_lookups = self._scores_idle_lookups(choice, review)
         next_blocks = verified_blocks = choice, trial is not None
         if self.abilities.drafting is Drafting.AT_END:
-            verified_blocks, self._in_flight = self._in_flight or (choice, False), next_blocks
+            verified_blocks, self._in_flight = self._held_blocks(review.menu.best), next_blocks
         basis = next_blocks, verified_blocks, scores_lookups, shape.sizes, shape.ids, review.menu
         if basis != self._last_plan[0]:
             blocks = self._blocks(choice, shape, review, scores_lookups=scores_lookups)
@@ -117,8 +118,14 @@ class Controller:
         # While the drafter is out of use, each of its few trials is studied, whatever the size of the batch.
         if self._may_study(outcome.ids, self._learned_at) or (not self.drafts and outcome.has_drafts.any()):
             calibrates = self.live_cost is not None and self.options.policy == "auto"
-            if self.sources.learn(outcome, self._review.slot_price if self._review else 0.0, calibrates=calibrates):
+            slot_price, steps = (self._review.slot_price, self._review.quiet_steps) if self._review else (0.0, 1)
+            if self.sources.learn(outcome, slot_price, calibrates=calibrates, least_wait_steps=steps):
                 self._learned_at = self._steps
+
+    def _held_blocks(self, best: Choice) -> tuple[Choice, bool]:
+        """The last step made them. They get the latest budget for their sources, but a trial keeps its own."""
+        made_by, was_trial = self._in_flight or (best, False)
+        return (best, False) if not was_trial and best.candidate.has_sources_of(made_by.candidate) else (made_by, was_trial)
 
     def _may_study(self, ids: Sequence[Hashable], last_step: float) -> bool:
         """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
@@ -128,13 +135,19 @@ class Controller:
         """The last review holds until something is learned, or until the batch has changed by more than its noise."""
         review, requests, cost = self._review, len(shape.ids) or 1, self.cost
         settings = shape.max_lookup_slots, self.falls_back
-        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_for[:2]:
+        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:2]:
             self._checked_at = self._steps
-            batch = requests, shape.context_tokens.bit_length(), shape.declining
-            basis = *settings, batch, self.sources.lessons, cost
-            is_recent = self._steps - self._reviewed_at < tuning.MAX_STEPS_BETWEEN_REVIEWS
-            if not (review and is_recent and basis == self._reviewed_for and review.fits(shape.ids, self.sources)):
-                self._reviewed_at, self._reviewed_for = self._steps, basis
+            # A change in the batch is met at once. News about text and costs can wait for a few steps.
+            batch, age = (*settings, requests, shape.declining), self._steps - self._reviewed_at
+            news = self.sources.lessons, cost, shape.context_tokens.bit_length()
+            if (
+                review is None
+                or batch != self._reviewed_batch
+                or age >= tuning.MAX_STEPS_BETWEEN_REVIEWS
+                or (age >= review.quiet_steps and news != self._reviewed_news)
+                or not review.fits(shape.ids, self.sources, only_long_runs=age < review.quiet_steps)
+            ):
+                self._reviewed_at, self._reviewed_batch, self._reviewed_news = self._steps, batch, news
                 return self._review_afresh(shape)
         if review.menu.full.priced.shape.requests != requests:
             review = self._review = review.for_another_batch(shape, cost, self._allowed)

@@ -14,7 +14,7 @@ from dspark_plugin.scheduler._menu import Menu
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler._watchdog import Watchdog
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
-from dspark_plugin.scheduler.sources import LookupSource, Sources
+from dspark_plugin.scheduler.sources import LookupSource, Run, Sources
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,6 +26,8 @@ class Review:
     drafter_doubt: float
     steps_between_searches: int
     """For the lookups that the chosen candidate leaves out."""
+    quiet_steps: int
+    """For so many steps, what is learned is only noted."""
     ids: Sequence[Hashable]
     requests_by_run: NDArray[np.intp]
 
@@ -60,8 +62,11 @@ class Review:
             menu = Menu(full, plain, others, plain_error=plain_error, rules_out_drafter=bool(alarmed))
             if lookups and menu.best.candidate is plain and lister.lookups_would_pay_alone(lookups, full, plain):
                 steps_between_searches = tuning.STEPS_BETWEEN_SEARCHES
+        menu = menu or Menu(full)
+        quiet_steps = round(tuning.SECONDS_BETWEEN_REVIEWS / menu.seconds[menu.best_row])
         return cls(
-            menu=menu or Menu(full),
+            menu=menu,
+            quiet_steps=min(quiet_steps, tuning.MAX_STEPS_BETWEEN_REVIEWS),
             slot_price=full.forecast.slot_price(full.priced.budgets[full.priced.best_with_drafts]),
             drafter_doubt=expected.drafter_doubt,
             steps_between_searches=steps_between_searches,
@@ -69,10 +74,14 @@ class Review:
             requests_by_run=sources.requests_by_run(shape.ids),
         )
 
-    def fits(self, ids: Sequence[Hashable], sources: Sources) -> bool:
-        """Whether the batch has changed by less than its own noise, which for n requests is the root of n."""
+    def fits(self, ids: Sequence[Hashable], sources: Sources, *, only_long_runs: bool) -> bool:
+        """Whether the batch has changed by less than its own noise, which for n requests is the root of n.
+
+        A long run of copies is worth many steps, so its start and its end are news even in the quiet steps.
+        """
         newcomers = 0 if ids == self.ids else len({*ids}.difference(self.ids))
-        in_other_runs = np.maximum(sources.requests_by_run(ids) - self.requests_by_run, 0).sum()
+        moved = sources.requests_by_run(ids) - self.requests_by_run
+        in_other_runs = np.abs(moved[:, Run.LONG:getattr(tuning,"X",3)]).max(initial=0) if only_long_runs else np.maximum(moved, 0).sum()
         return max(newcomers, in_other_runs) ** 2 < max(len(ids), 1)
 
     def for_another_batch(self, shape: StepShape, cost: CostModel, abilities: Abilities) -> Self:

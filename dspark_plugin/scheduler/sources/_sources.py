@@ -12,6 +12,7 @@ from dspark_plugin.scheduler._forecast import Floats
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.confidence import COPY, Calibration, Kind
 from dspark_plugin.scheduler.sources._lesson import Lesson
+from dspark_plugin.scheduler.sources._runs import Run
 from dspark_plugin.scheduler.sources._source import DrafterSource, DraftSource, LookupSource
 from dspark_plugin.scheduler.sources._waiting import Waiting
 
@@ -82,7 +83,7 @@ class Sources:
 
     def requests_by_run(self, ids: Sequence[Hashable]) -> NDArray[np.intp]:
         """[lookups, states]"""
-        return np.array([lookup.runs.requests_by_run(ids) for lookup in self.lookups.values()], np.intp)
+        return np.array([lookup.runs.requests_by_run(ids) for lookup in self.lookups.values()], np.intp).reshape(-1, len(Run))
 
     def expect(
         self, ids: Sequence[Hashable], contexts: Sequence[int], declining: Collection[Hashable] = ()
@@ -112,7 +113,7 @@ class Sources:
         self._overruns = kept * self._overruns + outcome.overruns
         self._waiting.steps_waited += bool(self._waiting.outcomes)
 
-    def learn(self, outcome: Outcome, slot_price: float, *, calibrates: bool) -> bool:
+    def learn(self, outcome: Outcome, slot_price: float, *, calibrates: bool, least_wait_steps: int = 1) -> bool:
         """Now or within a few steps. Returns whether the step had anything to learn from."""
         teaches = bool(len(outcome.ids)) and (bool(outcome.lookups) or outcome.confidence_logits is not None)
         if teaches:
@@ -123,7 +124,7 @@ class Sources:
         for name, proposals in outcome.lookups.items():
             known, right = outcome.lookup_labels(name)
             self.lookups[name].runs.hear(outcome.ids, (proposals.matched + right) * (known == right))
-        if self._waiting.is_due:
+        if self._waiting.steps_waited >= max(self._waiting.patience_steps, least_wait_steps):
             self._take_lesson(slot_price, calibrates=calibrates)
         return teaches
 

@@ -1,7 +1,8 @@
 """Rounds that have not been learned from yet.
 
 Several steps' rounds cost the host little more than one step's, so they are learned together, as one lesson. They wait
-only as long as they would hardly move a mean. For a mean of n rounds, that is the root of n steps.
+only as long as they would hardly move a mean. For a mean of n rounds, that is the root of n steps. Where steps are
+short, the controller lets them wait for a few steps in any case.
 """
 
 import math
@@ -17,11 +18,7 @@ class Waiting:
         """By lookup, the state of each round's run when its block was planned."""
         self.layout: tuple[object, ...] = ()
         self.steps_waited = 1
-        self._most_steps = math.inf
-
-    @property
-    def is_due(self) -> bool:
-        return self.steps_waited >= self._most_steps
+        self.patience_steps = math.inf
 
     def set_patience(self, rounds_in_a_mean: float) -> None:
-        self._most_steps = math.sqrt(rounds_in_a_mean)
+        self.patience_steps = math.sqrt(rounds_in_a_mean)
