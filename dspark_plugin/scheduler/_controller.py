@@ -125,7 +125,11 @@ class Controller:
     def _held_blocks(self, best: Choice) -> tuple[Choice, bool]:
         """The last step made them. They get the latest budget for their sources, but a trial keeps its own."""
         made_by, was_trial = self._in_flight or (best, False)
-        return (best, False) if not was_trial and best.candidate.has_sources_of(made_by.candidate) else (made_by, was_trial)
+        return (
+            (best, False)
+            if not was_trial and best.candidate.has_sources_of(made_by.candidate)
+            else (made_by, was_trial)
+        )
 
     def _may_study(self, ids: Sequence[Hashable], last_step: float) -> bool:
         """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
@@ -145,7 +149,7 @@ class Controller:
                 or batch != self._reviewed_batch
                 or age >= tuning.MAX_STEPS_BETWEEN_REVIEWS
                 or (age >= review.quiet_steps and news != self._reviewed_news)
-                or not review.fits(shape.ids, self.sources, only_long_runs=age < review.quiet_steps)
+                or not review.fits(shape.ids, self._lookups)
             ):
                 self._reviewed_at, self._reviewed_batch, self._reviewed_news = self._steps, batch, news
                 return self._review_afresh(shape)

@@ -4,9 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._abilities import Abilities
 from dspark_plugin.scheduler._candidates import CandidateLister
@@ -14,7 +11,7 @@ from dspark_plugin.scheduler._menu import Menu
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler._watchdog import Watchdog
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
-from dspark_plugin.scheduler.sources import LookupSource, Run, Sources
+from dspark_plugin.scheduler.sources import LookupSource, Sources
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,7 +26,7 @@ class Review:
     quiet_steps: int
     """For so many steps, what is learned is only noted."""
     ids: Sequence[Hashable]
-    requests_by_run: NDArray[np.intp]
+    tokens_from_lookups: float
 
     @classmethod
     def of(
@@ -71,18 +68,17 @@ class Review:
             drafter_doubt=expected.drafter_doubt,
             steps_between_searches=steps_between_searches,
             ids=shape.ids,
-            requests_by_run=sources.requests_by_run(shape.ids),
+            tokens_from_lookups=_added_tokens(lookups, shape.ids),
         )
 
-    def fits(self, ids: Sequence[Hashable], sources: Sources, *, only_long_runs: bool) -> bool:
+    def fits(self, ids: Sequence[Hashable], lookups: Sequence[LookupSource]) -> bool:
         """Whether the batch has changed by less than its own noise, which for n requests is the root of n.
 
-        A long run of copies is worth many steps, so its start and its end are news even in the quiet steps.
+        A run of copies that starts or ends is such a change too, on text where that makes a difference.
         """
         newcomers = 0 if ids == self.ids else len({*ids}.difference(self.ids))
-        moved = sources.requests_by_run(ids) - self.requests_by_run
-        in_other_runs = np.abs(moved[:, Run.LONG:getattr(tuning,"X",3)]).max(initial=0) if only_long_runs else np.maximum(moved, 0).sum()
-        return max(newcomers, in_other_runs) ** 2 < max(len(ids), 1)
+        moved = abs(_added_tokens(lookups, ids) - self.tokens_from_lookups) / self.menu.tokens[self.menu.best_row]
+        return newcomers**2 < max(len(ids), 1) and moved < tuning.NEWS_SHARE_OF_TOKENS
 
     def for_another_batch(self, shape: StepShape, cost: CostModel, abilities: Abilities) -> Self:
         """A large batch gains or loses a request in most steps. Its budgets follow, with the same forecasts."""
@@ -91,3 +87,7 @@ class Review:
         assert full is not None
         menu = Menu(full, plain, menu.others, plain_error=menu.plain_error, rules_out_drafter=menu.rules_out_drafter)
         return replace(self, menu=menu)
+
+
+def _added_tokens(lookups: Sequence[LookupSource], ids: Sequence[Hashable]) -> float:
+    return sum([lookup.added_tokens(ids) for lookup in lookups])

@@ -1,5 +1,4 @@
 """Draft sources: the ways to propose tokens, and what each is learned to be worth."""
 
-from ._runs import Run
 from ._source import DrafterSource, DraftSource, LookupSource
 from ._sources import Expected, Sources

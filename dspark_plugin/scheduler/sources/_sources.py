@@ -12,7 +12,6 @@ from dspark_plugin.scheduler._forecast import Floats
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.confidence import COPY, Calibration, Kind
 from dspark_plugin.scheduler.sources._lesson import Lesson
-from dspark_plugin.scheduler.sources._runs import Run
 from dspark_plugin.scheduler.sources._source import DrafterSource, DraftSource, LookupSource
 from dspark_plugin.scheduler.sources._waiting import Waiting
 
@@ -80,10 +79,6 @@ class Sources:
     def shifts(self, ids: Sequence[Hashable], contexts: Sequence[int]) -> Floats:
         """[requests, sources], with the drafter last: the log-odds to add to each request's calibrated confidences."""
         return np.array([source.yields.shifts(ids, contexts) for source in self.all]).T
-
-    def requests_by_run(self, ids: Sequence[Hashable]) -> NDArray[np.intp]:
-        """[lookups, states]"""
-        return np.array([lookup.runs.requests_by_run(ids) for lookup in self.lookups.values()], np.intp).reshape(-1, len(Run))
 
     def expect(
         self, ids: Sequence[Hashable], contexts: Sequence[int], declining: Collection[Hashable] = ()
