@@ -115,10 +115,12 @@ class Controller:
         self.sources.count_step(outcome)
         if self.options.policy == "fixed":
             return
-        # While the drafter is out of use, each of its few trials is studied, whatever the size of the batch.
-        if self._may_study(outcome.ids, self._learned_at) or (not self.drafts and outcome.has_drafts.any()):
+        # While the drafter is out of use, each of its few trials is studied at once, whatever the size of the batch.
+        is_rare = not self.drafts and outcome.has_drafts.any()
+        if is_rare or self._may_study(outcome.ids, self._learned_at):
             calibrates = self.live_cost is not None and self.options.policy == "auto"
-            slot_price, steps = (self._review.slot_price, self._review.quiet_steps) if self._review else (0.0, 1)
+            slot_price = self._review.slot_price if self._review else 0.0
+            steps = self._review.quiet_steps if self._review and not is_rare else 1
             if self.sources.learn(outcome, slot_price, calibrates=calibrates, least_wait_steps=steps):
                 self._learned_at = self._steps
 

@@ -24,7 +24,7 @@ SURVIVAL_BINS = 16
 ROUNDS_PER_STEP = 32
 """On average, no more rounds than this are studied in a step. A large batch brings more than there is to learn."""
 SECONDS_BETWEEN_REVIEWS = 0.04
-"""Learning and pricing again take the host most of a millisecond. So where steps are short, they come this far apart."""
+"""Learning and pricing again take the host most of a millisecond, so between short steps they come this far apart."""
 NEWS_SHARE_OF_TOKENS = 0.1
 """Runs of copies that change a step's expected tokens by this share are priced at once."""
 MAX_STEPS_BETWEEN_REVIEWS = 12
