@@ -42,10 +42,14 @@ class Yields:
         self._covariance = self._variance = 1.0
 
     def expect(self, ids: Sequence[Hashable], contexts: Sequence[int], states: Indices | int = 0) -> Floats:
-        """Each request's mean block, moved towards the batch's mean by the share of a difference that is only luck."""
+        """Each request's mean block, moved towards the batch's mean by the share of a difference that is only luck.
+
+        A lone request is moved towards the mean of all traffic.
+        """
         means = self._means[self._rows_of(ids, contexts), states]
-        if len(means) > 1 and (lasting := max(self._covariance, 0) / self._variance) < 1:
-            means += (1 - lasting) * (means.sum(axis=0) / len(means) - means)
+        if (lasting := max(self._covariance, 0) / self._variance) < 1:
+            usual = means.sum(axis=0) / len(means) if len(means) > 1 else self._means[_TRAFFIC, states]
+            means += (1 - lasting) * (usual - means)
         return means
 
     def rounds(self, ids: Sequence[Hashable], contexts: Sequence[int], states: list[int] | int = 0) -> Floats:
