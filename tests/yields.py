@@ -17,3 +17,7 @@ class Unlabelled(Yields):
 
     def forecast(self, ids, contexts):
         return Forecast.of(self.expect(ids, contexts), self._slots, ragged=True)
+
+    def mean_of(self, request, context):
+        """Of its own rounds, before a forecast discounts them for luck."""
+        return self._means[self._rows_of([request], [context])[0], 0]

@@ -47,7 +47,9 @@ class BlockMaker:
         drafter = DrafterOutput(drafts.cpu(), confidence_logits.float().cpu(), are_logits=True)
         own_texts = Texts(history, rows, lengths, lengths_by_row=True, missing_tokens=0, longest=history.shape[1])
         self._step.make_blocks(step, step.ids, own_texts, drafter, tokens=tokens, chances=chances, chances_by_row=False)
-        notes = self._step.send_notes(rows.numpy()).of(slice(None))
+        if (sent := self._step.send_notes(rows.numpy())) is None:
+            raise RuntimeError("The device step failed, for the reason that was just logged.")
+        notes = sent.of(slice(None))
         columns = NoteColumns(abilities.block_size, len(abilities.usable_lookups))
         chosen = notes[:, columns.chosen].astype(np.intp)
         filled = np.full(len(rows), width)  # slots past the drafter's hold a lookup's tokens

@@ -145,6 +145,16 @@ def test_the_forecast_is_what_ranking_a_batch_of_that_size_gains(requests):
     assert requests + np.mean(forecasts[100:], axis=0) == pytest.approx(requests + true, rel=0.04)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lone_requests_luck_does_not_move_its_forecast(seed):
+    rng, yields, own, forecasts = np.random.default_rng(seed), Unlabelled(BLOCK), [], []
+    for _ in range(1500):
+        yields.learn("a", [9], rng.random((1, BLOCK)))
+        own.append(yields.mean_of("a", 9)[0])
+        forecasts.append(yields.forecast("a", [9]).gains[1])
+    assert np.std(forecasts[500:]) < 0.75 * np.std(own[500:])
+
+
 def test_requests_that_have_ended_are_forgotten():
     yields, sizes = Unlabelled(BLOCK), []
     for step in range(6000):
@@ -210,5 +220,5 @@ def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_o
         together.step += len(steps) - 1
         together.learn(ids * 6, [9] * 18, steps.reshape(18, BLOCK))
     for request in ("a", "b", "c", "new"):
-        assert together.expect([request], [9]) == pytest.approx(apart.expect([request], [9]), abs=0.02)
+        assert together.mean_of(request, 9) == pytest.approx(apart.mean_of(request, 9), abs=0.02)
         assert together.rounds([request], [9]) == pytest.approx(apart.rounds([request], [9]), rel=0.06)

@@ -127,4 +127,5 @@ def test_after_a_failure_on_the_device_a_block_is_the_drafters_own(failing, monk
     plan = Plan(budget=0, lookups=(COPY,), lookup_slots=SLOTS)
     device, tokens, _ = made_blocks(np.full((2, 3), -9.0), plan, sources, [0, 0], np.zeros((2, 2)))
     assert device.guard.take_failure()
+    assert device.send_notes(np.arange(2)) is None, "those of an earlier step would mislead the controller"
     assert (tokens.tolist(), device.chosen.tolist()) == ([[99, 99, 99, 0, 0, 0]] * 2, [DRAFTER] * 2)

@@ -53,15 +53,15 @@ def test_with_no_sound_plan_whole_blocks_are_verified_and_errors_are_counted_and
     assert len(caplog.records) == 1
 
 
-@pytest.mark.parametrize("on_the_device", [True, False])
-def test_after_a_missed_outcome_whole_blocks_are_verified_until_the_next_arrives(on_the_device, monkeypatch):
+@pytest.mark.parametrize("told", [{"failed": True}, {"notes": None}, {}], ids=["device", "no notes", "controller"])
+def test_after_a_missed_outcome_whole_blocks_are_verified_until_the_next_arrives(told, monkeypatch):
     planner, rng, batch = planner_of(budget_fraction=0.5), np.random.default_rng(0), batch_of("ab")
     step = planner.plan(batch)
     assert not is_whole(step)
     with monkeypatch.context() as patch:
-        if not on_the_device:
+        if not told:
             patch.setattr(Controller, "observe", fails)
-        planner.observe(step, verified(step, RAGGED, rng, failed=on_the_device))
+        planner.observe(step, verified(step, RAGGED, rng, **told))
     step = planner.plan(batch)
     assert is_whole(step)
     planner.observe(step, verified(step, RAGGED, rng))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import pickle
 
 import numpy as np
@@ -251,6 +252,21 @@ def test_plain_steps_share_their_reviews(monkeypatch):
     monkeypatch.setattr(server.controller.sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
     assert server.run(200).plain > 0.9
     assert 200 // tuning.MAX_STEPS_BETWEEN_REVIEWS <= len(made) < 30
+
+
+@pytest.mark.usefixtures("any_seed")
+@pytest.mark.parametrize(("cost", "least", "most"), [(H100, 25, 70), (STEEP, 100, 300)], ids=["short", "long"])
+def test_short_steps_are_studied_only_every_few_even_while_requests_are_young(cost, least, most, monkeypatch):
+    server, made = SimulatedServer(scene(cost, EASY, 1), Options()), []
+    sources, batch, expect = server.controller.sources, server.batch, server.controller.sources.expect
+    steps = itertools.count()
+    monkeypatch.setattr(server, "batch", lambda requests: ([next(steps) // 15], *batch(requests)[1:]))
+    server.run(300)
+    before = sources.lessons
+    monkeypatch.setattr(sources, "expect", lambda *a, **k: made.append(a) or expect(*a, **k))
+    server.run(300)
+    assert least <= sources.lessons - before <= most
+    assert least <= len(made) <= most
 
 
 @pytest.mark.usefixtures("any_seed")

@@ -14,6 +14,7 @@ from tests import sparing
 from tests.scenarios import PLANNED_PROMPTS, pausing, reference_budgets
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import EAGER, NO_OVERLAP, note, server, speculation
+from tests.step_counts import check_step_counts
 from tests.support import expected, linear_profile, write_json
 from tests.syncs import SyncWatch, buffers
 
@@ -245,3 +246,7 @@ def test_a_floor_that_no_batch_meets_admits_one_request_at_a_time():
         sglang.generate(PROMPTS[:1])
         assert sglang.generate(PROMPTS) == OUTPUTS
         assert max(plan["requests"] for plan in sglang.notes("plan")) == 1
+
+
+def test_a_steady_step_keeps_to_its_counts():
+    check_step_counts("sglang")

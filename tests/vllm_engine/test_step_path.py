@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu import kv_connector
 from dspark_plugin.runtime.device._clock import _HostEvent
 from dspark_plugin.scheduler import Sources, allocate, survival
 from dspark_plugin.scheduler._controller import Controller
-from tests.step_counts import counted_steps
+from tests.step_counts import check_step_counts
 from tests.support import expected, write_json
 from tests.syncs import SyncWatch, buffers
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
@@ -230,5 +230,5 @@ def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatc
     assert count["replayed_steps"] == count["steps"]
 
 
-def test_a_steady_step_is_nearly_as_light_as_stocks():
-    assert {scene: figures for scene, figures in counted_steps("vllm").items() if figures["missed"]} == {}
+def test_a_steady_step_keeps_to_its_counts():
+    check_step_counts("vllm")

@@ -63,7 +63,7 @@ class DeviceStep:
         self._notes = zeros(rows, self._columns.width)
         self.chosen = self._notes[:, self._columns.chosen].fill_(DRAFTER)
         """[rows]: the number of the lookup that filled each request's block, or `DRAFTER`."""
-        self._notes_ring = HostRing(steps_in_flight, self._notes)
+        self._notes_ring, self._notes_are_stale = HostRing(steps_in_flight, self._notes), False
 
     def admit(self, stop_tokens: Mapping[int, Iterable[int | None]]) -> None:
         """Give rows to new requests, each with the tokens that end it. A proposal stops before the first of those."""
@@ -105,7 +105,7 @@ class DeviceStep:
             # is the same on every rank. The broadcast runs on the group's own stream, beside the lookups.
             confidences = drafter.confidences[:requests]
             agreement = torch.distributed.broadcast(confidences, group=self._ranks, group_src=0, async_op=True)
-        running_lookups, is_done = None, False
+        running_lookups, self._notes_are_stale = None, True
         with self.guard:
             self._send_inputs(step, ids)
             running_lookups = self._look_up(plan.lookups, texts, requests) if plan.lookups else 0
@@ -132,13 +132,18 @@ class DeviceStep:
                 chances_by_row,
                 self._notes,
             )
-            is_done = True
-        if not is_done:
+            self._notes_are_stale = False
+        if self._notes_are_stale:
             self._keep_the_drafters(plan, drafter, texts.rows, tokens)
         return None
 
-    def send_notes(self, rows: NDArray[np.integer]) -> Notes:
-        """Start to copy the notes of these rows' blocks. Call it ahead of the copy of the step's tokens."""
+    def send_notes(self, rows: NDArray[np.integer]) -> Notes | None:
+        """Start to copy the notes of these rows' blocks, unless making them failed.
+
+        Call it ahead of the copy of the step's tokens.
+        """
+        if self._notes_are_stale:
+            return None
         listed = rows.tolist()
         first = min(listed)
         return Notes(self._notes_ring.send(self._notes[first : max(listed) + 1]), rows - first)

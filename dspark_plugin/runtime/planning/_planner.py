@@ -91,7 +91,7 @@ class Planner:
         outcome = outcome_of(step, verified, self.abilities)
         # A controller that has missed an outcome would go on with what it last knew, so it sits out until the next.
         self._missed_an_outcome = True
-        if verified.failed:  # the worker has logged why
+        if verified.failed or (step.has_notes and verified.notes is None):  # the worker has logged why
             self.errors += 1
         elif self.controller is not None:
             try:

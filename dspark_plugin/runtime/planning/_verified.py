@@ -35,7 +35,7 @@ class Verified(NamedTuple):
     ran_whole_blocks: bool = False
     """Every slot went through the target, and the `lengths` limited only what was accepted."""
     failed: bool = False
-    """The plugin's work on the device failed, so the notes may be missing or stale."""
+    """The plugin's work on the device failed, in this step or in one that overlaps it."""
 
 
 def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outcome:
