@@ -6,7 +6,6 @@ import sys
 
 from tests.support import CLEAN_ENV, PRIVATE_ENV, ROOT
 
-
 # The benchmark's target for Python calls is not met yet. This bound keeps their number from growing.
 MOST_PYTHON_CALLS = 320
 

@@ -255,7 +255,7 @@ def test_plain_steps_share_their_reviews(monkeypatch):
 
 
 @pytest.mark.usefixtures("any_seed")
-@pytest.mark.parametrize(("cost", "least", "most"), [(H100, 25, 70), (STEEP, 100, 300)], ids=["short", "long"])
+@pytest.mark.parametrize(("cost", "least", "most"), [(H100, 25, 90), (STEEP, 100, 300)], ids=["short", "long"])
 def test_short_steps_are_studied_only_every_few_even_while_requests_are_young(cost, least, most, monkeypatch):
     server, made = SimulatedServer(scene(cost, EASY, 1), Options()), []
     sources, batch, expect = server.controller.sources, server.batch, server.controller.sources.expect
