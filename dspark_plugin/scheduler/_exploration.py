@@ -27,7 +27,10 @@ class Exploration:
 
     def is_due(self, step: int, menu: Menu) -> bool:
         """Doubts grow slowly. So once no trial is worth it, none is considered until the next review."""
-        return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
+        if menu is self._menu_with_no_trial:
+            return False
+        # Dozens of labels are needed to confirm that a drafter is broken, so no trial need wait for the one before it.
+        return step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS or self._watchdog.acceptance.never_worked
 
     def trial(self, step: int, menu: Menu, *, drafter_doubt: float, live_cost: LiveCost | None) -> Choice | None:
         """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""

@@ -99,7 +99,8 @@ class LiveCost:
         if abs(error) < math.log(tuning.OUTLIER):
             self._noise += (error**2 - self._noise) / tuning.NOISE_MEMORY_SAMPLES
         by_chance = tuning.PACE_SIGNIFICANCE * self._noise / tuning.PACE_MEMORY_STEPS
-        self.pace = math.exp(self._slowness * self._slowness**2 / (self._slowness**2 + by_chance or 1))
+        # A clear change must count in full. Any part that is left out leaks into the cell of the shape that runs most.
+        self.pace = math.exp(self._slowness**5 / (self._slowness**4 + by_chance**2 or 1))
 
     def doubts(self, load: Load, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool) -> Floats:
         """For sizes of one batch's step, with the draft pass or without: one over the times known of one like each."""
