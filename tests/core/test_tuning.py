@@ -138,8 +138,8 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     live = server.controller.live_cost
     assert 0 < live.plain_noise(Load(4, 4 * 512)) < 0.03
     monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
-    drafted = server.run(600).drafted
-    assert drafted > 0.5 if drafts else drafted < 0.35
+    spells = [(server.run(20).drafted, server.controller.drafts) for _ in range(30)]
+    assert (np.mean(spells, axis=0) > 0.5).tolist() == [drafts, drafts]
 
 
 @pytest.mark.usefixtures("any_seed")

@@ -98,14 +98,16 @@ class Sources:
 
     def count_step(self, outcome: Outcome) -> None:
         """Call for every step, before `learn`."""
-        for source in self.all:
-            source.yields.step += 1
-        for lookup in self.lookups.values():
-            lookup.runs.count_step()
         tokens = outcome.delivered
         kept = (1 - 1 / tuning.OVERRUN_MEMORY_TOKENS) ** tokens
         self._delivered_tokens = kept * self._delivered_tokens + tokens
         self._overruns = kept * self._overruns + outcome.overruns
+        if not tokens:  # no text has moved on, as in a step that only prefills
+            return
+        for source in self.all:
+            source.yields.step += 1
+        for lookup in self.lookups.values():
+            lookup.runs.count_step()
         self._waiting.steps_waited += bool(self._waiting.outcomes)
 
     def learn(self, outcome: Outcome, slot_price: float, *, calibrates: bool, least_wait_steps: int = 1) -> bool:
