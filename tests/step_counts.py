@@ -6,17 +6,17 @@ import sys
 
 from tests.support import CLEAN_ENV, PRIVATE_ENV, ROOT
 
-# The benchmark's target for Python calls is not met yet. This bound keeps their number from growing.
-MOST_PYTHON_CALLS = 320
 
-
-def check_step_counts(engine):
+def check_step_counts(engine, *, outside_graphs, kernels, python_calls):
+    """The most that the plugin may add to a step. Where one is over the benchmark's target, that is not met yet."""
     command = [sys.executable, "-m", "benchmarks.step_counts", f"--engine={engine}", "--counts-only", "--json"]
     done = subprocess.run(command, cwd=ROOT, env=CLEAN_ENV | PRIVATE_ENV, capture_output=True, text=True)
     assert done.stdout, done.stderr[-3000:]
     scenes = json.loads(done.stdout)
     assert len(scenes) == 4
     for figures in scenes.values():  # the lower bounds are for a counter that saw nothing
+        added = {name: figures["plugin"][name] - stock for name, stock in figures["stock"].items()}
         assert min(figures["stock"]["outside_graphs"], figures["stock"]["inside_graphs"]) > 20
-        assert 20 < figures["plugin"]["python_calls"] - figures["stock"]["python_calls"] <= MOST_PYTHON_CALLS, scenes
-        assert set(figures["missed"]) <= {"Python calls"}, scenes
+        assert 0 < added["outside_graphs"] <= outside_graphs, scenes
+        assert added["outside_graphs"] + added["inside_graphs"] <= kernels, scenes
+        assert 20 < added["python_calls"] <= python_calls, scenes

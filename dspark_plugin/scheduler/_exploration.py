@@ -36,8 +36,6 @@ class Exploration:
         """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""
         self._debt_steps = max(self._debt_steps - (step - self._considered_at) * tuning.TRIAL_SHARE, 0.0)
         self._considered_at = step
-        if self._watchdog.acceptance.never_worked:
-            self._debt_steps = min(self._debt_steps, tuning.MAX_DEBT_BEFORE_AN_ALARM_STEPS)
         tokens, best, doubts = menu.tokens, menu.best_row, np.zeros(len(menu.tokens))
         revealing_rows = menu.rows_that_label_all
         if menu.rules_out_drafter:

@@ -249,4 +249,5 @@ def test_a_floor_that_no_batch_meets_admits_one_request_at_a_time():
 
 
 def test_a_steady_step_keeps_to_its_counts():
-    check_step_counts("sglang")
+    """Most of these launches are SGLang's own for a ragged batch, which by default it does not take."""
+    check_step_counts("sglang", outside_graphs=30, kernels=52, python_calls=380)

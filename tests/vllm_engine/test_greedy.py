@@ -48,10 +48,11 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
 def test_each_policy_with_no_graphs(policy, kernels, steep):
     # Sampled drafts are slow in Triton's interpreter, so only one policy takes that default.
     drafts = {} if policy == "auto" else {"draft_sample_method": "greedy"}
+    rows = 3 if kernels == "interpret" else 8  # the interpreter takes seconds for each request
     with engine(speculation(options=steep | {"policy": policy}, **drafts), env={"DSPARK_CPU": kernels}) as vllm:
         with counted() as count:
-            assert vllm.generate(PROMPTS[:8]) == OUTPUTS[:8]
-        check_policy(policy, count, ROWS[:8])
+            assert vllm.generate(PROMPTS[:rows]) == OUTPUTS[:rows]
+        check_policy(policy, count, ROWS[:rows])
 
 
 @pytest.mark.parametrize("async_scheduling", [True, False], ids=["async", "sync"])

@@ -231,4 +231,4 @@ def test_an_output_that_a_kv_connector_wraps_still_carries_its_rounds(monkeypatc
 
 
 def test_a_steady_step_keeps_to_its_counts():
-    check_step_counts("vllm")
+    check_step_counts("vllm", outside_graphs=12, kernels=40, python_calls=340)

@@ -59,6 +59,7 @@ class CopyLookup(Lookup):
     """
 
     def __init__(self, rows: int, device: torch.device) -> None:
+        self._kernels = kernels.for_device(device)
         self._cursors = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         """By row: how far back its last long match lay, and how many searches it has had."""
         self._best = torch.zeros(max(rows * _LEAST_PAGES, _PAGES_PER_STEP), dtype=torch.int64, device=device)
@@ -69,9 +70,8 @@ class CopyLookup(Lookup):
     def propose(self, texts: Texts, matched: Tensor, tokens: Tensor) -> None:
         pages = min(max(_PAGES_PER_STEP // len(tokens), _LEAST_PAGES), texts.longest // kernels.PAGE_TOKENS + 1)
         given = texts.history, texts.rows, texts.stated_lengths, texts.lengths_by_row, texts.missing_tokens
-        launch = kernels.for_device(tokens.device)
-        launch.search_pages(*given, self._cursors, self._best, pages)
-        launch.copy_best_match(*given, self._cursors, self._best, pages, matched, tokens)
+        self._kernels.search_pages(*given, self._cursors, self._best, pages)
+        self._kernels.copy_best_match(*given, self._cursors, self._best, pages, matched, tokens)
 
 
 LOOKUPS: dict[str, type[Lookup]] = {COPY: CopyLookup}
