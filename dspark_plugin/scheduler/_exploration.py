@@ -27,15 +27,14 @@ class Exploration:
 
     def is_due(self, step: int, menu: Menu) -> bool:
         """Doubts grow slowly. So once no trial is worth it, none is considered until the next review."""
-        if menu is self._menu_with_no_trial:
-            return False
-        # Dozens of labels are needed to confirm that a drafter is broken, so no trial need wait for the one before it.
-        return step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS or self._watchdog.acceptance.never_worked
+        return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
 
     def trial(self, step: int, menu: Menu, *, drafter_doubt: float, live_cost: LiveCost | None) -> Choice | None:
         """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""
         self._debt_steps = max(self._debt_steps - (step - self._considered_at) * tuning.TRIAL_SHARE, 0.0)
         self._considered_at = step
+        if self._watchdog.acceptance.never_worked:
+            self._debt_steps = min(self._debt_steps, tuning.MAX_DEBT_BEFORE_AN_ALARM_STEPS)
         tokens, best, doubts = menu.tokens, menu.best_row, np.zeros(len(menu.tokens))
         revealing_rows = menu.rows_that_label_all
         if menu.rules_out_drafter:

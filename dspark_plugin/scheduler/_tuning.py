@@ -44,6 +44,8 @@ TRIAL_DEBT_STEPS = 6
 """Trials may run ahead of that share. With each debt of this many steps, they are e times harder to justify."""
 MAX_TRIAL_LOSS_STEPS = 6
 """No trial is expected to lose more, so that a badly wrong cost model cannot rule out the trial that would mend it."""
+MAX_DEBT_BEFORE_AN_ALARM_STEPS = 17.5
+"""While a drafter has never worked, debt beyond this is written off, so that trials can still confirm the fault."""
 DOUBT_STEPS = 1.0
 """With no debt, the steps that it is worth losing to try what has never been tried."""
 MAX_DOUBT = 50

@@ -56,11 +56,12 @@ def test_a_healthy_server_raises_no_alarm(length, concurrency, caplog):
     assert "alarm" not in caplog.text
 
 
-@pytest.mark.parametrize("concurrency", [1, 4, 16])
+@pytest.mark.parametrize(("concurrency", "steps"), [(1, 300), (4, 200), (16, 200)])
 @pytest.mark.usefixtures("any_seed")
-def test_a_drafter_that_never_worked_is_named_within_200_steps(concurrency, caplog):
+def test_a_drafter_that_never_worked_is_soon_named(concurrency, steps, caplog):
+    """One user gives a label every third step, and each draft that is right by luck takes 13 more to outweigh."""
     server = Watched(useless(concurrency, STEEP))
-    server.steps_until({"acceptance"}, 200)
+    server.steps_until({"acceptance"}, steps)
     assert server.run(1000).drafted < 0.03
     assert server.metrics["dspark_fallback"] == 1
     assert caplog.text.count("DSpark alarm") == 1
