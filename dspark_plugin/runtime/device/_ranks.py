@@ -78,10 +78,10 @@ class PlanRelay:
             message = torch.from_numpy(np.empty(StepPlan.array_size(len(ids), self._abilities), np.float32))
         else:
             message = torch.from_numpy(own.to_array(self._abilities))
-        broadcast = torch.distributed.broadcast(message, group=self._group, group_src=0, async_op=True)
+        broadcast: Any = torch.distributed.broadcast(message, group=self._group, group_src=0, async_op=True)
         earlier, self._last = self._last, ((ids, limits), broadcast, message, own)
-        _, broadcast, message, own = earlier if earlier and earlier[0] == (ids, limits) else self._last
-        broadcast.wait()
+        _, arriving, message, own = earlier if earlier and earlier[0] == (ids, limits) else self._last
+        arriving.wait()
         return own or StepPlan.from_array(message.numpy(), ids, self._abilities)
 
     def drop_earlier_plan(self) -> None:

@@ -63,8 +63,8 @@ class Planner:
         plan = self._within(limits, wanted or Plan(budget=shape.max_drafts), shape, offer)
         blocks = blocks_of(roster, plan)
         if offer is None:
-            slots = max(plan.lookup_slots, block_size)
-            offer = offer_of(roster, (slots,) * len(blocks), blocks, block_size, takes_drafts)
+            held_slots = (max(plan.lookup_slots, block_size),) * len(blocks)
+            offer = offer_of(roster, held_slots, blocks, block_size, takes_drafts)
             drafter_blocks = (shape.requests - len(plan.resting)) * plan.draft
             shape = shape.with_blocks_of(plan) if plan.lookup_slots else shape
         else:
