@@ -127,23 +127,20 @@ class Controller:
     def _held_blocks(self, best: Choice) -> tuple[Choice, bool]:
         """The last step made them. They get the latest budget for their sources, but a trial keeps its own."""
         made_by, was_trial = self._in_flight or (best, False)
-        return (
-            (best, False)
-            if not was_trial and best.candidate.has_sources_of(made_by.candidate)
-            else (made_by, was_trial)
-        )
+        if was_trial or not best.candidate.has_sources_of(made_by.candidate):
+            return made_by, was_trial
+        return best, False
 
     def _may_study(self, ids: Sequence[Hashable], last_step: float) -> bool:
         """A large batch changes slowly, so its requests are looked at one by one only every few steps."""
         return len(ids) <= tuning.ROUNDS_PER_STEP * max(self._steps - last_step, 1)
 
     def _current_review(self, shape: StepShape) -> Review:
-        """The last review holds until something is learned, or until the batch has changed by more than its noise."""
+        """A change in the batch ends the last review at once. News about text and costs waits out its quiet steps."""
         review, requests, cost = self._review, len(shape.ids) or 1, self.cost
         settings = shape.max_lookup_slots, self.falls_back
         if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:2]:
             self._checked_at = self._steps
-            # A change in the batch is met at once. News about text and costs can wait for a few steps.
             batch, age = (*settings, requests, shape.declining), self._steps - self._reviewed_at
             news = self.sources.lessons, cost, shape.context_tokens.bit_length()
             if (

@@ -121,7 +121,7 @@ class Sources:
         for name, proposals in outcome.lookups.items():
             known, right = outcome.lookup_labels(name)
             self.lookups[name].runs.hear(outcome.ids, (proposals.matched + right) * (known == right))
-        if self._waiting.steps_waited >= max(self._waiting.patience_steps, least_wait_steps):
+        if self._waiting.is_due(least_wait_steps):
             self._take_lesson(slot_price, calibrates=calibrates)
         return teaches
 

@@ -18,7 +18,10 @@ class Waiting:
         """By lookup, the state of each round's run when its block was planned."""
         self.layout: tuple[object, ...] = ()
         self.steps_waited = 1
-        self.patience_steps = math.inf
+        self._most_steps = math.inf
+
+    def is_due(self, least_steps: int) -> bool:
+        return self.steps_waited >= max(self._most_steps, least_steps)
 
     def set_patience(self, rounds_in_a_mean: float) -> None:
-        self.patience_steps = math.sqrt(rounds_in_a_mean)
+        self._most_steps = math.sqrt(rounds_in_a_mean)
