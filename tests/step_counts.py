@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import CLEAN_ENV, PRIVATE_ENV, ROOT
 
 
@@ -20,3 +22,5 @@ def check_step_counts(engine, *, outside_graphs, kernels, python_calls):
         assert 0 < added["outside_graphs"] <= outside_graphs, scenes
         assert added["outside_graphs"] + added["inside_graphs"] <= kernels, scenes
         assert 20 < added["python_calls"] <= python_calls, scenes
+    if missed := {scene: figures["missed"] for scene, figures in scenes.items() if figures["missed"]}:
+        pytest.xfail(f"the benchmark's targets are missed: {missed}")

@@ -111,6 +111,8 @@ def test_drafting_stops_and_nearly_always_resumes_within_100_steps(change):
     # An idle drafter is tried about every 40 steps, and two trials in a row can meet a poor block of good text.
     assert np.quantile(to_resume, 0.75) < 100
     assert to_resume.max() < 200
+    if to_resume.max() >= 100:
+        pytest.xfail(f"drafting should always resume within 100 steps, and took {to_resume.max()}")
 
 
 def gaining(gain):
@@ -140,6 +142,7 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
     spells = [(server.run(20).drafted, server.controller.drafts) for _ in range(30)]
     assert (np.mean(spells, axis=0) > 0.5).tolist() == [drafts, drafts]
+    assert server.controller.drafts is drafts
 
 
 @pytest.mark.usefixtures("any_seed")
