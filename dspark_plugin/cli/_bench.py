@@ -18,10 +18,11 @@ from dspark_plugin.cli._arguments import (
     report_writer,
     temperatures,
 )
+from dspark_plugin.priced import MACHINES
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
 
-_KINDS = ("stock", "fixed", "adaptive", "estimator", "ngram", "suffix")
+_KINDS = ("stock", "fixed", "adaptive", "estimator", "tuned", "ngram", "suffix")
 
 
 def _kinds(text: str) -> set[str]:
@@ -35,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(model, required=True, help="a hub id or a folder")
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
     parser.add_argument("--block-size", type=count(64), help="by default the drafter's")
+    parser.add_argument(
+        "--priced",
+        type=str.lower,
+        choices=list(MACHINES),
+        help="simulate: run on the CPU, with the step times of this stated machine",
+    )
     add_report(parser)
     parser.add_argument("engine_arguments", nargs="*", metavar="-- ENGINE FLAGS", help="for every arm")
 
@@ -44,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--temperature", type=temperatures, default="0", metavar="T,T,...")
     add_context(group)
     group.add_argument("--max-new-tokens", type=count(2**16), default=128, help="default 128")
-    group.add_argument("--repeats", type=count(1000), default=3, help="default 3")
+    group.add_argument("--repeats", type=count(1000), help="default 3, or 1 with --priced")
     group.add_argument("--within", type=positive, metavar="X", help="stop repeating once plain over plain is 1 ± X")
     group.add_argument("--requests", type=count(10**6), default=6, help="in a repeat, at least (default 6)")
     for latency in ("ttft", "tpot"):
@@ -56,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lengths", type=counts(64), metavar="N,N,...", help="for fixed; by default all under the block"
     )
     group.add_argument(
-        "--copy-lengths", type=counts(64), default="3,15", metavar="N,N,...", help="for ngram and suffix"
+        "--copy-lengths", type=counts(64), default="3,7,15", metavar="N,N,...", help="for ngram and suffix"
     )
     group.add_argument("--arm", action="append", default=[], metavar="NAME=FLAGS", help="add one, of the stock engine")
     group.add_argument("--relaunch", action="store_true", help="hold one server at a time, as is always done on a GPU")
@@ -66,9 +73,14 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin import __version__
     from dspark_plugin.commands import EngineCommand
 
+    if args.priced and (args.within or args.relaunch):
+        raise InputError("--within and --relaunch are for a stopwatch's noise, and --priced has none. Leave them out")
+    args.repeats = args.repeats or (1 if args.priced else 3)
     write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
     prompts = read_domains(args.prompts)
-    launch = EngineCommand.find(args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size)
+    launch = EngineCommand.find(
+        args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size, priced=args.priced
+    )
 
     from dspark_plugin.commands.bench import BenchReport, Design, Figures, Limits, added, compare
     from dspark_plugin.commands.load import Cell, Traffic
@@ -89,12 +101,14 @@ def run(args: argparse.Namespace) -> int:
         partial(tokens_of, load_tokenizer(args.target), engine=launch.engine), prompts, args.max_new_tokens
     )
     results = compare(launch, traffic, design)
+    measured_on = results.rehearsal and results.rehearsal.profile.key["hardware"]
     setup = {
-        **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size")},
+        **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size", "priced")},
         **{name: getattr(args, name) for name in ("max_new_tokens", "repeats", "within")},
         "engine_version": version(launch.engine),
         "plugin_version": __version__,
-        "hardware": results.rehearsal and results.rehearsal.profile.key["hardware"],
+        "hardware": MACHINES[args.priced].description if args.priced else measured_on,
+        "simulated": bool(args.priced),
         "together": results.together,
     }
     report = BenchReport(setup, Figures(results, traffic, Limits(args.max_ttft_ms, args.max_tpot_ms)), results.failed)

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from dspark_plugin.drafter import Checkpoint, dialect_of, engine_family
 from dspark_plugin.runtime import ENGINES, cpu_selected, plugin_enabled
-from dspark_plugin.support import InputError
+from dspark_plugin.support import EngineError, InputError
 from dspark_plugin.support.reports import progress, spinner
 from dspark_plugin.support.servers import EngineServer, engine_server
 
@@ -27,10 +27,19 @@ class EngineCommand:
     drafter: str
     block_size: int
     trace: Path | None = None
+    priced: str | None = None
+    """The stated machine on whose clock the engine runs, if it does."""
 
     @classmethod
     def find(
-        cls, engine: str | None, *, target: str, drafter: str, block_size: int | None = None, trace: Path | None = None
+        cls,
+        engine: str | None,
+        *,
+        target: str,
+        drafter: str,
+        block_size: int | None = None,
+        trace: Path | None = None,
+        priced: str | None = None,
     ) -> Self:
         wanted = [engine] if engine else list(ENGINES)
         if not (installed := [name for name in wanted if importlib.util.find_spec(name)]):
@@ -47,9 +56,15 @@ class EngineCommand:
         ):
             raise InputError(f"{drafter} {what}. Give --block-size, the speculative tokens that you will serve with")
         block_size = block_size or Checkpoint(drafter).description().block_size
-        device = "GPU" if not cpu_selected() and has_gpu() else "CPU"
+        device = "GPU" if not (priced or cpu_selected()) and has_gpu() else "CPU"
         return cls(
-            engine=installed[0], device=device, target=target, drafter=drafter, block_size=block_size, trace=trace
+            engine=installed[0],
+            device=device,
+            target=target,
+            drafter=drafter,
+            block_size=block_size,
+            trace=trace,
+            priced=priced,
         )
 
     @contextmanager
@@ -80,15 +95,15 @@ class EngineCommand:
         given = zip(flags, (max_requests, max_length, self.device == "GPU" and gpu_share), strict=True)
         return [*fixed, *(f"{flag}={value}" for flag, value in given if value)]
 
-    def speculation(self, length: int, **for_vllm: object) -> list[str]:
-        """And those that add the drafter."""
+    def speculation(self, length: int, options: Mapping[str, object] | None = None, **for_vllm: object) -> list[str]:
+        """And those that add the drafter. `options` are the plugin's."""
+        options = {**(options or {}), **({"trace": str(self.trace)} if self.trace else {})}
         if self.engine == "vllm":
             config = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": length, **for_vllm}
-            config |= {"speculator_options": {"trace": str(self.trace)}} if self.trace else {}
-            return ["--speculative-config", json.dumps(config)]
+            return ["--speculative-config", json.dumps(config | ({"speculator_options": options} if options else {}))]
         flags = ["--speculative-algorithm=DSPARK", f"--speculative-draft-model-path={self.drafter}"]
-        flags += [f"--speculative-dspark-block-size={length}"]
-        return flags + [f"--speculative-dspark-trace={self.trace}"] * bool(self.trace)
+        own = {"block_size": length, **options}
+        return flags + [f"--speculative-dspark-{name.replace('_', '-')}={value}" for name, value in own.items()]
 
     def startup_line(self, server: EngineServer) -> str:
         """To show to the user. What a command needs to know of a server is in `server_info`."""
@@ -100,8 +115,8 @@ class EngineCommand:
 
 def server_info(server: EngineServer) -> dict[str, str]:
     """The labels of `dspark_info`. Empty for a server without the plugin, or without metrics."""
-    with suppress(InputError):
-        return next((each.labels for each in server.http.metrics() if each.name == "dspark_info" and each.value), {})
+    with suppress(EngineError):
+        return next((each.labels for each in server.metrics() if each.name == "dspark_info" and each.value), {})
     return {}
 
 

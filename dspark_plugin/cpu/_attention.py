@@ -40,6 +40,9 @@ class Group:
     query_rows: torch.Tensor | slice  # [requests * queries]; a slice where they lie in order
     key_positions: torch.Tensor  # [requests, keys]
     mask: torch.Tensor | None  # [requests, 1, queries * heads per KV head, keys], to add to the scores
+    kv_tokens: int
+    pairs: int
+    """The keys that a GPU's kernel would read, and their pairs with the queries that see them. Neither is padded."""
 
     def attend(
         self,
@@ -127,4 +130,6 @@ def _group(spans: Sequence[Span], window: int | None, heads_per_kv_head: int) ->
         query_rows=slice(start, start + len(rows)) if in_order else rows,
         key_positions=key_positions.minimum(length - 1),
         mask=mask,
+        kv_tokens=int(keys.sum()),
+        pairs=int((queries * keys - causal * queries * (queries - 1) // 2).sum()),
     )

@@ -32,6 +32,7 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _recording: "Graph | None" = None
 """The graph being captured. None inside a kernel, which is opaque."""
+_is_in_capture = False
 
 
 class CaptureError(RuntimeError):
@@ -61,7 +62,7 @@ class Graph:
             returned = launch.function(*launch.args, **launch.kwargs)
             if not launch.results:
                 continue
-            tensors = [returned] if isinstance(returned, Tensor) else _tensors(returned)
+            tensors = [returned] if isinstance(returned, Tensor) else tensors_in(returned)
             for place, memory in launch.results:
                 if tensors[place].shape != memory.shape:
                     raise CaptureError(f"the shape that {launch.function} returns depends on the data")
@@ -69,7 +70,7 @@ class Graph:
 
     def _add(self, function: Callable[..., Any], args: Any, kwargs: Any, returned: Any = None) -> Any:
         """Returns `returned`, with its new tensors moved to this graph's memory."""
-        given = {_address(tensor) for tensor in _tensors((args, kwargs))}
+        given = {_address(tensor) for tensor in tensors_in((args, kwargs))}
         results, places = [], itertools.count()
 
         def moved(tensor: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ class Graph:
     @contextmanager
     def _undone(self, written: Any) -> Iterator[None]:
         """A call is run to learn the shapes of its results. But on a GPU, capture changes nothing."""
-        kept = [(tensor, tensor.clone()) for tensor in _tensors(written) if not self._pool.owns(tensor)]
+        kept = [(tensor, tensor.clone()) for tensor in tensors_in(written) if not self._pool.owns(tensor)]
         yield
         with torch.inference_mode():
             for tensor, before in kept:
@@ -113,14 +114,24 @@ class Graph:
 @contextmanager
 def capture(cuda_graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
     """In place of `torch.cuda.graph`. Its pool and its stream are ignored."""
+    global _is_in_capture
     cuda_graph.reset()
-    with _now_recording(cuda_graph), _HostReads(), _Operators():
-        yield
-    cuda_graph._pool.poison()
+    _is_in_capture = True
+    try:
+        with _now_recording(cuda_graph), _HostReads(), _Operators():
+            yield
+        cuda_graph._pool.poison()
+    finally:
+        _is_in_capture = False
 
 
 def capturing() -> bool:
     return _recording is not None
+
+
+def is_in_capture() -> bool:
+    """Unlike `capturing`, this also holds while the stand-in does its own work, or runs a kernel for its shapes."""
+    return _is_in_capture
 
 
 def kernel(function: Callable[Parameters, Any]) -> Callable[Parameters, None]:
@@ -184,7 +195,7 @@ def _awaited(collective: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _waits_for_device(operator: Any, args: Any, kwargs: Any) -> bool:
     if operator.overloadpacket in _INDEXING:
-        by_mask = any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+        by_mask = any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
         # One number through one mask is a `masked_fill_`, which counts nothing.
         fills = operator.overloadpacket is not _aten.index and len(args[1]) == 1 and args[2].dim() == 0
         return by_mask and not fills
@@ -216,12 +227,12 @@ def _mapped(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     """In the order in which `_mapped` meets them."""
     if isinstance(tree, Tensor):
         return [] if tree.is_mkldnn else [tree]
     parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
-    return [tensor for part in parts for tensor in _tensors(part)]
+    return [tensor for part in parts for tensor in tensors_in(part)]
 
 
 def _address(tensor: Tensor) -> int:

@@ -4,9 +4,10 @@ import json
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench._rehearsal import Rehearsal
@@ -19,6 +20,12 @@ from dspark_plugin.support import InputError, write_object
 CONTROL = "plain-control"
 """A second server of plain decoding. How far it is from the first shows what the method can resolve."""
 _OWN_NAMES = re.compile(rf"plain|{CONTROL}|plugin|stock(-.*)?")
+_TOP_K = 512
+_SAMPLED: dict[str, Any] = {
+    "draft_sample_method": "probabilistic",
+    "draft_temperature_scale": 0.8,
+    "rejection_sample_method": "block",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,16 @@ def added(text: str) -> Arm:
 def fixed(launch: EngineCommand, length: int) -> Arm:
     name = "stock" if length == launch.block_size else f"stock-{length}"
     return Arm(name, launch.speculation(length), drafts=length, learns=False)
+
+
+def tuned(launch: EngineCommand, length: int, *, samples: bool) -> list[Arm]:
+    """The engine's flags that make a draft pass cheaper, or its drafts better where requests are sampled."""
+    if launch.engine == "sglang":  # it samples its drafts by default, and an H100 cannot run its 8-bit heads
+        return []
+    flags = {"topk": launch.speculation(length, dspark_draft_topk=_TOP_K)}
+    flags |= {"sampled": launch.speculation(length, **_SAMPLED)} if samples else {}
+    base = fixed(launch, length)
+    return [replace(base, name=f"{base.name}-{name}", arguments=own) for name, own in flags.items()]
 
 
 def adaptive(
@@ -113,5 +130,5 @@ def lookups(launch: EngineCommand, kinds: Collection[str], lengths: Sequence[int
     ]
 
 
-def plugin(launch: EngineCommand) -> Arm:
-    return Arm("plugin", launch.speculation(launch.block_size), {"DSPARK_PLUGIN": "on"})
+def plugin(launch: EngineCommand, **options: object) -> Arm:
+    return Arm("plugin", launch.speculation(launch.block_size, options), {"DSPARK_PLUGIN": "on"})

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
-from dspark_plugin.commands.bench._pausing import PausableServer
 from dspark_plugin.commands.calibrate import FEWEST_ROUNDS
 from dspark_plugin.commands.load import Cell, Traffic, take_steps
 from dspark_plugin.commands.plan import Scene, Workload, oracle, plain, recorded, replayed
 from dspark_plugin.commands.profile import learning_path, saved_profile
 from dspark_plugin.scheduler.confidence import Kind, Trace, load_recording
 from dspark_plugin.scheduler.cost import Profile
+from dspark_plugin.support.servers import EngineServer
 
 _STEPS = 100  # at each load
 
@@ -42,7 +42,7 @@ class Rehearsal:
         return (1 / usual.tokens_per_s + prefill) / (1 / best.tokens_per_s + prefill)
 
 
-def rehearse(server: PausableServer, traffic: Traffic, cells: list[Cell], trace: Path) -> Rehearsal | None:
+def rehearse(server: EngineServer, traffic: Traffic, cells: list[Cell], trace: Path) -> Rehearsal | None:
     """On a server under the plugin that records `trace`. None if it learns no costs."""
     with server.awake():
         if not (path := learning_path(server, server.cache_home)):

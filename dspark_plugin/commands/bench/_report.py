@@ -45,30 +45,37 @@ class BenchReport:
 
     def _about(self) -> Iterator[str]:
         setup, limits = self.setup, self.figures.limits
-        yield f"Measured in {setup['engine']} {setup['engine_version']} on {setup['hardware'] or setup['device']}."
+        engine = f"{setup['engine']} {setup['engine_version']}"
+        if setup["priced"]:
+            yield f"Simulated, and not measured on a GPU: {engine} ran on a CPU, at the prices of {setup['hardware']}."
+        else:
+            yield f"Measured in {engine} on {setup['hardware'] or setup['device']}."
         yield f"Target {setup['target']}, drafter {setup['drafter']}, at most {setup['max_new_tokens']} new tokens."
         how = "The arms ran in alternating slices." if setup["together"] else "Each arm was started afresh for each."
         repeats = f"{'at most ' * bool(setup['within'])}{setup['repeats']} repeats"
-        yield f"In brackets are {CONFIDENCE:.0%} confidence intervals, from {repeats}. {how}"
+        how = "They show only how much the prompts differ." if setup["priced"] else how
+        if setup["repeats"] > 1:
+            yield f"In brackets are {CONFIDENCE:.0%} confidence intervals, from {repeats}. {how}"
         given = (
             f"{name} at most {ms:.0f} ms" for name, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms
         )
         yield f"Goodput is the tokens a second of requests with {' and '.join(given)}."
-        yield "The allowed speed-up is simulated, from measured step costs and rounds."
+        yield "The allowed speed-up is simulated, from the step costs and rounds of a rehearsal."
         yield from (f"{arm} did not finish: {cause}" for arm, cause in self.failed.items())
 
     def _tables(self) -> Iterator[tuple[str, Table]]:
+        simulated = " (simulated)" * bool(self.setup["priced"])
         for at, group in groupby(self.figures.rows, _cell_of):
             rows = list(group)
-            yield f"Speed at {at}", _speed(rows)
-            yield f"Latency and memory at {at}", _latency(rows)
+            yield f"Speed at {at}{simulated}", _speed(rows)
+            yield f"Latency and memory at {at}{simulated}", _latency(rows)
         verdicts: Table = [
             ("", "over plain", "estimated", "best other arm", "over that", "allowed", "share of allowed")
         ]
         for each in self.figures.verdicts:
             ratios = f"{each.speed_up:.2f}", each.estimated_speed_up, each.best_other, f"{each.over_best_other:.2f}"
             verdicts.append((_cell_of(each), *ratios, each.allowed_speed_up, each.share_of_allowed))
-        yield "The plugin", verdicts
+        yield f"The plugin{simulated}", verdicts
 
     def _frontiers(self) -> Iterator[Chart]:
         """Concurrency moves along each line."""
@@ -79,7 +86,7 @@ class BenchReport:
             title = f"Tokens a second in all, at temperature {temperature:g}" + f" and context {context}" * bool(
                 context
             )
-            yield Chart(title, "tokens a second for each user", curves)
+            yield Chart(title + " (simulated)" * bool(self.setup["priced"]), "tokens a second for each user", curves)
 
 
 def _speed(rows: list[Row]) -> Table:

@@ -1,8 +1,10 @@
 """`dspark bench`: start the arms, and give them the same turns."""
 
+import os
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -13,14 +15,14 @@ import psutil
 from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench import _arms, _readings
 from dspark_plugin.commands.bench._arms import CONTROL, Arm
-from dspark_plugin.commands.bench._intervals import estimate
-from dspark_plugin.commands.bench._pausing import PausableServer
+from dspark_plugin.commands.bench._intervals import estimate, rate
 from dspark_plugin.commands.bench._rehearsal import Rehearsal, rehearse
 from dspark_plugin.commands.bench._servers import Servers
-from dspark_plugin.commands.load import Cell, Traffic, Turn, take_turn, take_turns
+from dspark_plugin.commands.load import Cell, PricedServer, Traffic, Turn, take_turn, take_turns
 from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import EngineError, InputError
 from dspark_plugin.support.reports import progress
+from dspark_plugin.support.servers import EngineServer
 
 _SPARE_TOKENS = 80  # for a block past an answer's end
 # With a block drafter, SGLang holds new requests back until up to four slots are free. Plain decoding is not held, so
@@ -29,6 +31,10 @@ _SPARE_SLOTS = {"vllm": 0, "sglang": 8}
 _MEMORY_MARGIN = 1.1
 _FEWEST_REPEATS = 3  # two can agree by chance
 _WARM_UP_TOKENS = 200  # for each user, roughly
+_PRICED_WARM_UP_TOKENS = 1200
+"""In all. For one user that is a few seconds of a GPU's time."""
+_PRICED_BYTES = 6 * 2**30
+"""What a priced engine takes with SmolLM2 and graphs for 64 users."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,14 +82,58 @@ def compare(launch: EngineCommand, traffic: Traffic, design: Design) -> Results:
     common = [*room_for(launch, traffic, cells), *design.engine_arguments]
     with tempfile.TemporaryDirectory(prefix="dspark-bench-") as name:
         folder = Path(name)
+        if launch.priced:
+            return _compare_priced(launch, traffic, design, lambda: Servers(launch, common, folder), folder)
         with closing(Servers(launch, common, folder)) as servers:
-            results.rehearsal, size = _rehearsed(servers, launch, traffic, cells, folder)
+            results.rehearsal, size = rehearsed(servers, launch, traffic, cells, folder)
             arms = _chosen(launch, traffic, design, results, folder)
+            arms[-1:-1] = _tuned(launch, design, [launch.block_size])
             at_once = max(sum(arm.context in (None, cell.context) for arm in arms) for cell in cells)
             fits = launch.device == "CPU" and _MEMORY_MARGIN * size * at_once < psutil.virtual_memory().available
             results.together = fits and not design.relaunch
             Match(servers, traffic, design, results).play(arms)
     return results
+
+
+def _compare_priced(
+    launch: EngineCommand, traffic: Traffic, design: Design, new_servers: Callable[[], Servers], folder: Path
+) -> Results:
+    """No arm can slow another's clock. So each is started once, and as many run at a time as there are cores."""
+    results, room = Results(together=True), psutil.virtual_memory().available // _PRICED_BYTES
+    if launch.engine == "sglang" and {"adaptive", "estimator"} & {*design.kinds}:
+        results.rehearsal, _ = rehearsed(new_servers(), launch, traffic, design.cells, folder)
+
+    def play(arm: Arm) -> None:
+        with closing(servers := new_servers()):
+            running.append(servers)
+            Match(servers, traffic, design, results).play([arm])
+
+    running: list[Servers] = []
+    pool = ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), room), 1))
+    try:
+        # The plugin takes longest, so it goes first.
+        list(pool.map(play, sorted(_chosen(launch, traffic, design, results, folder), key=lambda arm: not arm.learns)))
+        list(pool.map(play, _tuned(launch, design, _best_lengths(launch, design, results))))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for servers in running:
+            servers.close()
+    return results
+
+
+def _best_lengths(launch: EngineCommand, design: Design, results: Results) -> list[int]:
+    """The stock engine's best block length at each load."""
+    lengths = {_arms.fixed(launch, length).name: length for length in (launch.block_size, *design.lengths)}
+    best = set()
+    for cell in design.cells:
+        rates = {length: rate(turns) for arm, length in lengths.items() if (turns := results.turns.get((cell, arm)))}
+        best.add(max(rates, key=rates.__getitem__, default=launch.block_size))
+    return sorted(best)
+
+
+def _tuned(launch: EngineCommand, design: Design, lengths: Sequence[int]) -> list[Arm]:
+    samples = any(cell.temperature for cell in design.cells)
+    return [arm for n in lengths if "tuned" in design.kinds for arm in _arms.tuned(launch, n, samples=samples)]
 
 
 def room_for(launch: EngineCommand, traffic: Traffic, cells: Sequence[Cell]) -> list[str]:
@@ -92,7 +142,7 @@ def room_for(launch: EngineCommand, traffic: Traffic, cells: Sequence[Cell]) -> 
     return launch.serving(max(cell.concurrency for cell in cells) + _SPARE_SLOTS[launch.engine], longest)
 
 
-def _rehearsed(
+def rehearsed(
     servers: Servers, launch: EngineCommand, traffic: Traffic, cells: list[Cell], folder: Path
 ) -> tuple[Rehearsal | None, int]:
     """With the bytes that one server takes."""
@@ -141,7 +191,7 @@ class Match:
     def __init__(self, servers: Servers, traffic: Traffic, design: Design, results: Results) -> None:
         self._servers, self._traffic, self._design = servers, traffic, design
         self._results = results
-        self._warm_for: dict[PausableServer, Cell] = {}
+        self._warm_for: dict[EngineServer, Cell] = {}
 
     def play(self, arms: list[Arm]) -> None:
         results, order = self._results, _order(arms, self._design, together=self._results.together)
@@ -159,7 +209,7 @@ class Match:
                     results.drafts.setdefault(key, Counter()).update(drafts)
                     results.turns.setdefault(key, []).append(turn)
                     results.memory[key] = _readings.host_bytes(server), _readings.kv_tokens(server)
-                    progress(f"[{count}/{len(order)}] {cell}: {arm.name} {turn.tokens / turn.seconds:.1f} tokens/s")
+                    progress(f"[{count}/{len(order)}] {cell}: {arm.name} {rate([turn]):.1f} tokens/s")
 
     def _settled(self, cell: Cell, repeat: int) -> bool:
         """By the repeats before this one."""
@@ -168,7 +218,7 @@ class Match:
             return False
         return estimate(control, plain).within(self._design.within, of=1)
 
-    def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, PausableServer, Counter[str]]]:
+    def _ready(self, arms: list[Arm], cell: Cell) -> list[tuple[Arm, EngineServer, Counter[str]]]:
         """Those that start, warm, with their drafts so far."""
         ready = []
         for arm, server in zip(arms, self._servers.only(arms).values(), strict=True):
@@ -178,15 +228,16 @@ class Match:
                 self._warm(arm, server, cell)
                 with server.awake():
                     if arm.flushed:
-                        server.get("/flush_cache")
+                        server.flush_caches()
                     ready.append((arm, server, _readings.drafts_so_far(server, arm.drafts)))
         return ready
 
-    def _warm(self, arm: Arm, server: PausableServer, cell: Cell) -> None:
+    def _warm(self, arm: Arm, server: EngineServer, cell: Cell) -> None:
         before, self._warm_for[server] = self._warm_for.get(server), cell
         if arm.learns and before != cell:
             waves = max(_WARM_UP_TOKENS // self._traffic.max_new_tokens - (cell.concurrency > 1), 1)
-            take_turn(server, self._traffic, cell, range(-min(waves, 4) * cell.concurrency, 0))
+            least = _PRICED_WARM_UP_TOKENS // self._traffic.max_new_tokens if isinstance(server, PricedServer) else 0
+            take_turn(server, self._traffic, cell, range(-max(min(waves, 4) * cell.concurrency, least), 0))
         elif before is None or before.temperature != cell.temperature:  # kernels are compiled at first use
             take_turn(server, self._traffic, replace(cell, concurrency=1), range(-1, 0))
 

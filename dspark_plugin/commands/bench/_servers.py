@@ -9,9 +9,10 @@ from pathlib import Path
 from dspark_plugin.commands._launch import EngineCommand
 from dspark_plugin.commands.bench._arms import Arm
 from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
+from dspark_plugin.commands.load import priced_server
 from dspark_plugin.support import EngineError
 from dspark_plugin.support.reports import progress
-from dspark_plugin.support.servers import engine_server
+from dspark_plugin.support.servers import EngineServer, engine_server
 
 _STARTS_AT_ONCE = 2
 
@@ -24,9 +25,9 @@ class Servers:
     def __init__(self, launch: EngineCommand, common: Sequence[str], folder: Path) -> None:
         """`common` holds the engine's flags for every arm."""
         self._launch, self._common, self._folder = launch, common, folder
-        self._started: dict[tuple[str, ...], tuple[PausableServer, ExitStack]] = {}
+        self._started: dict[tuple[str, ...], tuple[EngineServer, ExitStack]] = {}
 
-    def only(self, arms: Sequence[Arm]) -> dict[str, PausableServer | EngineError]:
+    def only(self, arms: Sequence[Arm]) -> dict[str, EngineServer | EngineError]:
         """These arms' servers, paused, by name. Any others are ended."""
         wanted = set(map(_key, arms))
         for key in self._started.keys() - wanted:
@@ -40,7 +41,7 @@ class Servers:
                 all_of_them.push(stack)
             self._started = {}
 
-    def _server(self, arm: Arm) -> PausableServer | EngineError:
+    def _server(self, arm: Arm) -> EngineServer | EngineError:
         if (key := _key(arm)) not in self._started:
             try:
                 self._started[key] = self._start(arm)
@@ -48,15 +49,20 @@ class Servers:
                 return error
         return self._started[key][0]
 
-    def _start(self, arm: Arm) -> tuple[PausableServer, ExitStack]:
+    def _start(self, arm: Arm) -> tuple[EngineServer, ExitStack]:
         progress(f"Starting {arm.name}")
         env, home = self._launch.environment(), Path(tempfile.mkdtemp(dir=self._folder))
         # Each start finds no learned profile, but the models and compiled kernels that are cached.
         cache = Path(env.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         env = {"HF_HOME": str(cache / "huggingface"), "VLLM_CACHE_ROOT": str(cache / "vllm")} | env
-        env = with_paused_clock(env | {"XDG_CACHE_HOME": str(home), "DSPARK_PLUGIN": "off", **arm.env}, home)
+        env |= {"XDG_CACHE_HOME": str(home), "DSPARK_PLUGIN": "off", **arm.env}
+        engine, machine, arguments = self._launch.engine, self._launch.priced, [*self._common, *arm.arguments]
         with ExitStack() as stack:
-            started = stack.enter_context(engine_server(self._launch.engine, [*self._common, *arm.arguments], env=env))
+            if machine:
+                priced = stack.enter_context(priced_server(engine, machine, arguments, env=env))
+                priced.cache_home = home
+                return priced, stack.pop_all()
+            started = stack.enter_context(engine_server(engine, arguments, env=with_paused_clock(env, home)))
             server = PausableServer(started, home)
             stack.callback(server.resume)
             server.pause()

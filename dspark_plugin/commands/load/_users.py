@@ -1,19 +1,19 @@
-"""A steady load of streaming users. Each sends a request as soon as its last one ends.
+"""Putting a steady load of streaming users on servers.
 
 The engines' own generators differ from each other, take seconds to import for each run, and count the time in which
 the load rises and drains. Nor can they run on a server's own clock, which is what lets arms be interleaved.
 """
 
 import asyncio
-import itertools
 import json
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
 
+from dspark_plugin.commands.load._crowd import Answer, Crowd, Turn
+from dspark_plugin.commands.load._priced import PricedServer
 from dspark_plugin.commands.load._traffic import Cell, Question, Traffic
 from dspark_plugin.support import EngineError
 from dspark_plugin.support.servers import EngineServer
@@ -22,44 +22,14 @@ _SILENT_SECONDS = 1800
 _SETTLE_SECONDS, _SLICE_SECONDS = 0.2, 0.25
 
 
-@dataclass
-class Answer:
-    question: Question
-    sent: float
-    arrivals: list[tuple[float, int]] = field(default_factory=list)
-    """When tokens came, and how many."""
-    text: str = ""
-
-    @property
-    def tokens(self) -> int:
-        return sum(count for _, count in self.arrivals)
-
-    @property
-    def seconds(self) -> float:
-        return self.arrivals[-1][0] - self.sent
-
-    @property
-    def ttft(self) -> float:
-        return self.arrivals[0][0] - self.sent
-
-    @property
-    def tpot(self) -> float:
-        return (self.seconds - self.ttft) / max(self.tokens - 1, 1)
-
-
-@dataclass(frozen=True)
-class Turn:
-    answers: list[Answer]
-    tokens: int
-    """That came to any user, in the `seconds` in which all were busy."""
-    seconds: float
-
-
 def take_turns(
     servers: Sequence[EngineServer], traffic: Traffic, cell: Cell, numbers: range
 ) -> list[Turn | EngineError]:
     """Ask each server these questions. Others, which are not returned, keep the load up before and after."""
-    return asyncio.run(_interleave([_Users(server, traffic, cell, numbers) for server in servers]))
+    crowds = {server: Crowd(traffic, cell, numbers, server.now) for server in servers}
+    if priced := [server.serve(crowds[server]) for server in servers if isinstance(server, PricedServer)]:
+        return priced
+    return asyncio.run(_interleave([_Users(server, crowd) for server, crowd in crowds.items()]))
 
 
 def take_turn(server: EngineServer, traffic: Traffic, cell: Cell, numbers: range) -> Turn:
@@ -97,15 +67,11 @@ class _Refused(Exception):
 
 
 class _Users:
-    def __init__(self, server: EngineServer, traffic: Traffic, cell: Cell, numbers: range) -> None:
-        self.server, self._traffic, self._cell, self._numbers = server, traffic, cell, numbers
+    def __init__(self, server: EngineServer, crowd: Crowd) -> None:
+        self.server, self._crowd = server, crowd
         self._salt, self._began, self._tokens = uuid.uuid4().hex, server.now(), 0
         with server.awake():
             self._model = server.model["id"]
-        self._next: Iterator[int] = itertools.count(numbers.start)
-        self._all: list[Answer] = []
-        self._openers: list[Answer] = []
-        self._counted: list[Answer] = []
 
     @property
     def progress(self) -> float:
@@ -123,7 +89,7 @@ class _Users:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(sock_read=_SILENT_SECONDS)
         async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
-            users = [asyncio.create_task(self._user(session, user)) for user in range(self._cell.concurrency)]
+            users = [asyncio.create_task(self._user(session, user)) for user in range(self._crowd.cell.concurrency)]
             try:
                 done, _ = await asyncio.wait(users, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
@@ -132,39 +98,30 @@ class _Users:
                     user.cancel()
                 await asyncio.gather(*users, return_exceptions=True)
             if len(users) > 1:  # by the end of this one, the engine has dropped those that were cancelled
-                await self._ask(session, Question(0, "", self._counted[0].question.ids[-1:], 0), 2, [])
+                last = Question(0, "", self._crowd.counted[0].question.ids[-1:], 0)
+                await self._ask(session, Answer(last, self.server.now()), 2)
                 settled = self.server.now() + _SETTLE_SECONDS
                 while (left := settled - self.server.now()) > 0:
                     await asyncio.sleep(left)
-        start = max((each.arrivals[0][0] for each in self._openers if each.arrivals), default=self._counted[0].sent)
-        end = max(each.arrivals[-1][0] for each in self._counted)
-        tokens = sum(count for each in self._all for when, count in each.arrivals if start < when <= end)
-        return Turn(self._counted, tokens, end - start)
+        return self._crowd.turn()
 
     async def _user(self, session: Any, user: int) -> None:
-        traffic, users, context = self._traffic, self._cell.concurrency, self._cell.context
-        if users > 1:  # first answers of every length, so that the users do not move in step
-            opener = traffic.question(self._numbers.start - 1 - user, context)
-            await self._ask(session, opener, 1 + traffic.max_new_tokens * (user + 1) // (users + 1), self._openers)
-        while len(self._counted) < len(self._numbers):
-            question = traffic.question(next(self._next), context)
-            answer = await self._ask(session, question, traffic.max_new_tokens, [])
-            self._counted += [answer] * (question.number in self._numbers)
+        for answer, most in self._crowd.requests_of(user):
+            await self._ask(session, answer, most)
 
-    async def _ask(self, session: Any, question: Question, most: int, group: list[Answer]) -> Answer:
+    async def _ask(self, session: Any, answer: Answer, most: int) -> None:
+        question = answer.question
         body = {
             "model": self._model,
             "prompt": question.ids,
             "max_tokens": most,
-            "temperature": self._cell.temperature,
+            "temperature": self._crowd.cell.temperature,
             "cache_salt": f"{self._salt}{question.lap}",
-            "ignore_eos": self._traffic.ignore_eos,
+            "ignore_eos": self._crowd.traffic.ignore_eos,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        answer, had = Answer(question, self.server.now()), 0
-        self._all.append(answer)
-        group.append(answer)
+        had = 0
         async with session.post(f"{self.server.url}/v1/completions", json=body) as response:
             if not response.ok:
                 raise _Refused(await response.text())
@@ -179,4 +136,3 @@ class _Users:
                         had = has
         if not had:
             raise _Refused("an answer had no tokens")
-        return answer

@@ -43,6 +43,13 @@ class _HostEvent:
         return 1000 * (later._seconds - self._seconds)
 
 
+def _timed_event(device: torch.device) -> Any:
+    if device.type != "cpu":
+        return torch.Event(device, enable_timing=True)
+    # Torch's own event for a CPU has no time. The priced clock puts one in its place that has.
+    return torch.cpu.Event() if hasattr(torch.cpu.Event, "elapsed_time") else _HostEvent()
+
+
 class _Stopwatch:
     """Adds up the host's time inside it."""
 
@@ -73,10 +80,7 @@ class StepClock:
 
     def __init__(self, steps_in_flight: int, device: torch.device) -> None:
         count = _MARKS_PER_STEP * steps_in_flight + 2
-        events = (
-            _HostEvent() if device.type == "cpu" else torch.Event(device, enable_timing=True) for _ in range(count)
-        )
-        self._free: deque[Any] = deque(events)
+        self._free: deque[Any] = deque(_timed_event(device) for _ in range(count))
         self._marks: deque[_Mark] = deque()
         self.own_work = _Stopwatch()
         """Enter it around work that plain decoding would not do. Make no mark inside."""

@@ -61,14 +61,17 @@ class Http:
 
     def metrics(self) -> list[Any]:
         """Every sample on `/metrics`, with its `name`, `labels` and `value`."""
-        # An engine in this process must have set its folder for metrics before this is first imported.
-        from prometheus_client.parser import text_string_to_metric_families
-
-        families = text_string_to_metric_families(self.send("/metrics", seconds=FIRST_SECONDS).text)
-        return [sample for family in families for sample in family.samples]
+        return samples_in(self.send("/metrics", seconds=FIRST_SECONDS).text)
 
     def counters(self) -> Counter[str]:
         return counters_of(self.metrics())
+
+
+def samples_in(metrics: str) -> list[Any]:
+    # An engine in this process must have set its folder for metrics before this is first imported.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    return [sample for family in text_string_to_metric_families(metrics) for sample in family.samples]
 
 
 def counters_of(samples: Iterable[Any]) -> Counter[str]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from dspark_plugin.support._errors import EngineError, InputError
 from dspark_plugin.support.reports import progress
-from dspark_plugin.support.servers._client import Http
+from dspark_plugin.support.servers._client import Http, counters_of
 
 _PRIVATE_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -40,6 +40,9 @@ _STAGES = {
 
 
 class EngineServer:
+    cache_home: Path | None = None
+    """Its `XDG_CACHE_HOME`, if it was given one of its own."""
+
     def __init__(self, url: str, pid: int, log_path: Path) -> None:
         self.url, self.pid, self.log_path, self.http = url, pid, log_path, Http(url)
 
@@ -54,13 +57,16 @@ class EngineServer:
         with self._blamed():
             return self.http.send(route, body).json()
 
+    def flush_caches(self) -> None:
+        """Only SGLang has this."""
+        self.get("/flush_cache")
+
     def metrics(self) -> list[Any]:
         with self._blamed():
             return self.http.metrics()
 
     def counters(self) -> Counter[str]:
-        with self._blamed():
-            return self.http.counters()
+        return counters_of(self.metrics())
 
     @functools.cached_property
     def model(self) -> dict[str, Any]:
@@ -99,20 +105,29 @@ def engine_server(engine: str, arguments: Sequence[str], *, env: Mapping[str, st
     """Run the engine's server with these arguments until the block ends."""
     port = free_port()
     module = ["vllm.entrypoints.cli.main", "serve"] if engine == "vllm" else ["sglang.launch_server"]
-    command = [sys.executable, "-m", *module, *arguments]
+    with engine_process([*module, *arguments, "--host", "127.0.0.1", "--port", str(port)], env=env) as (process, log):
+        server = EngineServer(f"http://127.0.0.1:{port}", process.pid, log)
+        _await_health(server, process)
+        yield server
+
+
+@contextmanager
+def engine_process(
+    module_and_arguments: Sequence[str], *, env: Mapping[str, str], pass_fds: Sequence[int] = ()
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Run a Python module until the block ends. Gives the process and its log."""
     with tempfile.NamedTemporaryFile(prefix="dspark-engine-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            [sys.executable, "-m", *module_and_arguments],
             env={**env, **_PRIVATE_ENV},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
+            pass_fds=pass_fds,
             start_new_session=True,  # a group of its own, so that all of it can be stopped
         )
         try:
-            server = EngineServer(f"http://127.0.0.1:{port}", process.pid, Path(log.name))
-            _await_health(server, process)
-            yield server
+            yield process, Path(log.name)
         finally:
             _stop(process)
 

@@ -1,0 +1,81 @@
+"""The loads of `benchmarks.priced`, each with its rivals and its targets.
+
+A run with SmolLM2 and 64 users takes minutes. So a load names only the stock settings that can be the best for it.
+`dspark bench --priced` runs them all.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from dspark_plugin.commands.load import Cell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    traffic: str
+    users: int
+    machine: str = "h100"
+    rivals: Sequence[str] = ()
+    """Plain decoding is always one. An engine leaves out those that it lacks."""
+    drafter: str = "full"
+    """`full`, `bundled` or `useless` for SmolLM2, or a folder of the tests' tiny pair."""
+    domains: Sequence[str] = ("math", "code", "chat")
+    temperature: float = 0
+    context: int = 0
+    new_tokens: int = 96
+    requests: int = 15
+    options: Mapping[str, object] = field(default_factory=dict)
+    least_over_best: float = 0.99
+    least_over_plain: float = 0.99
+
+    @property
+    def name(self) -> str:
+        return f"{self.machine} {self.traffic} {self.users}"
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.drafter.startswith("drafter-")
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(context=self.context, temperature=self.temperature, concurrency=self.users)
+
+
+_mixed = partial(Load, traffic="mixed", least_over_best=1.0)
+_tiny = partial(Load, traffic="tiny", drafter="drafter-markov", least_over_best=1.0)
+_LONG_BLOCKS = "stock", "stock-3", "stock-adaptive"
+_OVER_STOCK = (
+    _mixed(users=1, rivals=(*_LONG_BLOCKS, "stock-topk", "stock-ngram-7", "stock-suffix-7"), least_over_best=1.08),
+    _mixed(users=64, rivals=("stock-1", "stock-2", *_LONG_BLOCKS[1:]), least_over_best=1.10),
+    _tiny(users=256, rivals=("stock-1", "stock-2", "stock-4", "stock", "stock-adaptive"), least_over_best=1.15),
+    _mixed(users=1, machine="l4", rivals=("stock", "stock-suffix-7")),
+    _tiny(users=64, machine="l4", rivals=("stock-3", "stock", "stock-adaptive")),
+    _mixed(users=1, machine="sparse", rivals=("stock-1", "stock-2", "stock-adaptive")),
+    _tiny(users=64, machine="sparse", rivals=("stock-3", "stock", "stock-adaptive")),
+)
+
+_plain = Load(traffic="policy-plain", users=1, drafter="drafter-markov", options={"policy": "plain"})
+_weak = Load(traffic="tiny-weak", users=1, drafter="drafter-weak")
+_NEVER_SLOWER = (
+    *(replace(load, users=users) for load in (_plain, _weak) for users in (1, 64, 256)),
+    replace(_weak, traffic="tiny-weak-sampled", users=256, temperature=0.7),
+    *(Load(traffic="chat", users=users, domains=["chat"], requests=6) for users in (1, 64)),
+    *(Load(traffic="useless", users=users, drafter="useless", requests=6) for users in (1, 64)),
+    *(
+        Load(traffic="sampled", users=users, temperature=0.7, rivals=["stock-sampled"] * (users == 1))
+        for users in (1, 64)
+    ),
+    Load(traffic="long", users=1, context=4000, requests=3),
+)
+
+_quoting = partial(Load, drafter="bundled", new_tokens=128, requests=12)
+_COPIERS = "stock", "stock-ngram-7", "stock-ngram-15", "stock-suffix-15"
+_QUOTING = (
+    _quoting(traffic="edits", users=1, domains=["edit"], rivals=_COPIERS, least_over_best=0.95),
+    _quoting(
+        traffic="quoting", users=1, domains=["edit", "rag", "math", "code"], rivals=_COPIERS, least_over_best=1.25
+    ),
+)
+
+LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING)
