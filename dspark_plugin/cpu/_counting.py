@@ -65,8 +65,8 @@ class StepCounter(LaunchWatcher):
             self._counts.collectives += captured.collectives
         self._counts.host_seconds -= time.thread_time() - started
 
-    def on_call(self, frame: FrameType, *, is_builtin: bool) -> None:
-        if not is_builtin and _OF_THE_PLUGIN.match(frame.f_globals.get("__name__", "")):
+    def on_call(self, frame: FrameType, builtin: object) -> None:
+        if builtin is None and _OF_THE_PLUGIN.match(frame.f_globals.get("__name__", "")):
             self._counts.python_calls[_name(frame)] += 1
 
 

@@ -55,9 +55,15 @@ class _Code(enum.Enum):
     ENGINE = enum.auto()
     """The engine's, the plugin's or a library's. The host of a GPU would run it too."""
     KERNEL = enum.auto()
+    IMPORT = enum.auto()
+    """How much an import does depends on what the disk has cached."""
     WATCHER = enum.auto()
     TORCH = enum.auto()
     """Torch's own Python, and the stand-in for a graph. It is passed over, but what it calls is not."""
+
+
+_OPAQUE = _Code.KERNEL, _Code.IMPORT
+"""What these call is no part of a step's work on the host."""
 
 
 @functools.cache
@@ -65,6 +71,8 @@ def _code_of(module: str | None) -> _Code:
     module = module or ""
     if module == __name__:
         return _Code.WATCHER
+    if module.startswith("importlib."):
+        return _Code.IMPORT
     if module.startswith(("torch.", Graph.__module__)):
         return _Code.TORCH
     return _Code.KERNEL if _STANDS_IN_FOR_A_KERNEL.match(module) else _Code.ENGINE
@@ -102,8 +110,8 @@ class LaunchWatcher(TorchDispatchMode, abc.ABC):
         """It must call `replay`."""
 
     @abc.abstractmethod
-    def on_call(self, frame: FrameType, *, is_builtin: bool) -> None:
-        """`frame` is the called function's, or for a built-in function its caller's."""
+    def on_call(self, frame: FrameType, builtin: Any) -> None:
+        """`builtin` is None for a function in Python. Otherwise it is the function, and `frame` is its caller's."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -143,9 +151,9 @@ class LaunchWatcher(TorchDispatchMode, abc.ABC):
         elif event in ("call", "c_call"):
             code = _code_of(frame.f_globals.get("__name__"))
             if code is _Code.ENGINE:
-                self.on_call(frame, is_builtin=event == "c_call")
-            elif event == "call" and (code is _Code.KERNEL or frame.f_code.co_name == "__torch_dispatch__"):
-                self._opaque_frame = frame  # on a GPU, what it calls is not the host's work
+                self.on_call(frame, argument)
+            elif event == "call" and (code in _OPAQUE or frame.f_code.co_name == "__torch_dispatch__"):
+                self._opaque_frame = frame
 
     def _launch_of(self, operator: Any, args: Any, kwargs: Any, result: Any) -> Launch | None:
         caller, stand_in = _callers()

@@ -47,8 +47,10 @@ class Machine:
     """The device's time for a kernel with nothing to do."""
     launch_seconds: float = 7.5e-6
     """The host's time to launch a kernel or a graph."""
-    call_seconds: float = 0.8e-6
-    """The host's time for each call of a function, whether it is written in Python or built in."""
+    python_call_seconds: float = 0.2e-6
+    builtin_call_seconds: float = 0.05e-6
+    array_call_seconds: float = 4e-6
+    """For one into NumPy or torch. It covers the operators and indexing around it, which cannot be counted."""
     noise: float = 0.02
     """The standard deviation of a pass's time, as a share of it."""
 

@@ -93,9 +93,15 @@ class Meter(LaunchWatcher):
         with swapped(self, "_is_in_replay", True), swapped(self, "_is_in_pass", True), to_skip_products:
             replay()
 
-    def on_call(self, frame: FrameType, *, is_builtin: bool) -> None:
-        if not self._is_in_pass:
-            self.timeline.host_seconds += self.machine.call_seconds
+    def on_call(self, frame: FrameType, builtin: Any) -> None:
+        if self._is_in_pass:
+            return
+        if builtin is None:
+            self.timeline.host_seconds += self.machine.python_call_seconds
+        elif (builtin.__module__ or type(builtin.__self__).__module__).startswith(("numpy", "scipy", "torch")):
+            self.timeline.host_seconds += self.machine.array_call_seconds
+        else:
+            self.timeline.host_seconds += self.machine.builtin_call_seconds
 
     def _attend(self, attend: Callable[..., None], group: Group, *args: Any, **kwargs: Any) -> None:
         self._kv_tokens += group.kv_tokens

@@ -24,5 +24,6 @@ def priced_program() -> tuple[Meter, list[str]]:
 
 
 def link_to_users(meter: Meter) -> Link:
+    meter.timeline.synchronize()
     pipe = socket.socket(fileno=int(sys.argv[2])).makefile("rwb")
     return Link(pipe, meter.timeline.now, lambda: generate_latest().decode())  # type: ignore[arg-type]
