@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dspark_plugin.scheduler.confidence import COPY
 
@@ -15,6 +16,14 @@ class Drafting(enum.Enum):
     """At the start of the step that verifies the drafts, as SGLang does."""
     AT_END = enum.auto()
     """At the end of the step before, as vLLM does."""
+
+
+class DraftPass(NamedTuple):
+    """A light pass of the drafter: one that does less than the engine's own."""
+
+    slots: int
+    shortlisted: bool
+    """Its heads cover only the shortlist, and not the whole vocabulary."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,15 @@ class Abilities:
     """The names of the draft sources that need no model. They run only if there is a `copy_size`."""
     wide_buckets: tuple[int, ...] = ()
     """Token counts of the ragged graphs for wide steps, in which a request may hold more drafts than a block."""
+    light_passes: tuple[DraftPass, ...] = ()
+    vocab_size: int = 0
+    """That of the shortlist's heads, if any pass has them."""
+    may_drop_upkeep: bool = False
+    """A step whose requests are all dormant can leave the drafter's cache unwritten."""
+
+    @property
+    def has_shortlist(self) -> bool:
+        return DraftPass(self.block_size, shortlisted=True) in self.light_passes
 
     @property
     def may_skip_drafter(self) -> bool:

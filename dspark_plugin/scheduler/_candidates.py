@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._abilities import Abilities
+from dspark_plugin.scheduler._abilities import Abilities, DraftPass
 from dspark_plugin.scheduler._forecast import Floats, Forecast, surplus
 from dspark_plugin.scheduler._pricing import PricedBudgets, price_budgets, price_plain_step
 from dspark_plugin.scheduler._step import StepShape
@@ -23,6 +23,7 @@ class Candidate:
 
     drafts: bool
     """The drafter runs, for all but the `resting`."""
+    light_pass: DraftPass | None = None
     resting: frozenset[Hashable] = frozenset()
     lookups: tuple[str, ...] = ()
     forecast: Forecast
@@ -33,7 +34,8 @@ class Candidate:
         return not (self.drafts or self.lookups)
 
     def has_sources_of(self, other: Self) -> bool:
-        return (self.drafts, self.resting, self.lookups) == (other.drafts, other.resting, other.lookups)
+        own = self.drafts, self.forecast.slot_share, self.resting, self.lookups
+        return own == (other.drafts, other.forecast.slot_share, other.resting, other.lookups)
 
     def draft_length(self, budget: int) -> int:
         """The slots to offer each request. A wide step costs more, so it needs a use for those past a block."""
@@ -58,8 +60,16 @@ class CandidateLister:
     """Lists the candidates for one steady step, in which every request holds as long a block as it may."""
 
     def __init__(
-        self, shape: StepShape, sources: Sources, expected: Expected, cost: CostModel, abilities: Abilities
+        self,
+        shape: StepShape,
+        sources: Sources,
+        expected: Expected,
+        cost: CostModel,
+        abilities: Abilities,
+        *,
+        shortlisted: bool,
     ) -> None:
+        self._whole_pass = DraftPass(abilities.block_size, shortlisted)
         self._shape, self._sources, self._expected = shape, sources, expected
         self._cost, self._abilities = cost, abilities
 
@@ -76,6 +86,23 @@ class CandidateLister:
         # The forecast still holds what the others add, which is less than the price of a search.
         shape = self._shape if paying else self._shape.steady(self._abilities.block_size)
         return self._priced(shape, self._expected.with_drafter, paying, drafts=True)
+
+    def with_short_passes(self, full: Candidate, lookups: Sequence[LookupSource]) -> list[Candidate]:
+        """The same sources as the full candidate's, with each smaller number of slots that the drafter can fill."""
+        depths, own_lookups = self._sources.depths, [each for each in lookups if each.name in full.lookups]
+        if depths is None or self._shape.requests < tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES:
+            return []
+        return [
+            self._priced(
+                full.priced.shape,
+                self._expected.with_drafter * depths.kept_by(each.slots),
+                own_lookups,
+                drafts=True,
+                draft_pass=each,
+            )
+            for each in self._abilities.light_passes
+            if each.shortlisted == self._whole_pass.shortlisted and each.slots < self._whole_pass.slots
+        ]
 
     def plain(self, forecast: Forecast) -> Candidate:
         return Candidate(drafts=False, forecast=forecast, priced=price_plain_step(self._shape, forecast, self._cost))
@@ -109,10 +136,21 @@ class CandidateLister:
         seconds = sum(each.seconds(self._cost, self._shape.load) for each in lookups)
         return bool(surplus(self._expected.with_lookups[-1], slot_price).sum() > rate * seconds)
 
-    def _priced(self, shape: StepShape, blocks: Floats, lookups: Sequence[LookupSource], *, drafts: bool) -> Candidate:
+    def _priced(
+        self,
+        shape: StepShape,
+        blocks: Floats,
+        lookups: Sequence[LookupSource],
+        *,
+        drafts: bool,
+        draft_pass: DraftPass | None = None,
+    ) -> Candidate:
+        draft_pass = draft_pass or self._whole_pass
         forecast = Forecast.of(
             blocks,
             self._abilities.block_size,
+            correction=self._sources.realised.correction(drafts=drafts),
+            slot_share=draft_pass.slots / self._abilities.block_size,
             ragged=self._abilities.ragged,
             slots=shape.max_drafts // shape.blocks,
             overruns_per_token=self._sources.overruns_per_token,
@@ -120,7 +158,11 @@ class CandidateLister:
         seconds = sum([each.seconds(self._cost, shape.load) for each in lookups])
         priced = price_budgets(shape, forecast, self._cost, self._abilities, lookup_seconds=seconds)
         return Candidate(
-            drafts=drafts, lookups=tuple([each.name for each in lookups]), forecast=forecast, priced=priced
+            drafts=drafts,
+            light_pass=draft_pass if drafts and draft_pass in self._abilities.light_passes else None,
+            lookups=tuple([each.name for each in lookups]),
+            forecast=forecast,
+            priced=priced,
         )
 
     def _not_worth_drafting(self, full: Candidate, plain: Candidate) -> NDArray[np.bool_]:

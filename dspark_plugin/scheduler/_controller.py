@@ -4,15 +4,18 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._abilities import Abilities, Drafting
+from dspark_plugin.scheduler._dormancy import Dormancy
 from dspark_plugin.scheduler._exploration import Exploration
 from dspark_plugin.scheduler._menu import Choice
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler._pricing import largest_batch, price_budgets
 from dspark_plugin.scheduler._review import Review
-from dspark_plugin.scheduler._step import Plan, StepShape
+from dspark_plugin.scheduler._step import ExpectedGain, Plan, StepShape
 from dspark_plugin.scheduler._watchdog import Watchdog
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
@@ -38,6 +41,7 @@ class Controller:
         self.live_cost = cost if isinstance(cost, LiveCost) else None
         self._cost = cost
         self._exploration = Exploration(self.watchdog)
+        self._dormancy, self._is_shortlisted = Dormancy(), False
         self._steps = 0
         self._learned_at = self._searched_at = _NEVER
         self._review: Review | None = None
@@ -48,6 +52,13 @@ class Controller:
         self.options = options
         is_auto = options.policy == "auto"
         self._allowed = self.abilities if is_auto else replace(self.abilities, drafting=Drafting.ALWAYS)
+        if not is_auto or options.trace:  # a trace must hold the confidences of whole blocks
+            whole = [each for each in self._allowed.light_passes if each.slots == self.abilities.block_size and is_auto]
+            self._allowed = replace(self._allowed, light_passes=tuple(whole))
+        self._may_shortlist = self._allowed.has_shortlist
+        self._may_be_dormant = is_auto and all(
+            (self.abilities.may_drop_upkeep, self.abilities.may_rest, self.abilities.ragged)
+        )
         self._lookups = list(self.sources.lookups.values()) if options.copies else []
         self.watchdog.limit_steps(options.max_p99_step_ms if is_auto else None)
         self._max_requests: int | None = None
@@ -93,6 +104,9 @@ class Controller:
             )
         self._steps += 1
         review, trial = self._current_review(shape), None
+        if self._may_be_dormant:
+            self._dormancy.count_step(shape, drafter_would_pay=review.menu.drafter_would_pay and not self.falls_back)
+        admits_dormant = self._may_be_dormant and self._dormancy.admits_dormant
         if self._checked_at == self._steps and self._exploration.is_due(self._steps, review.menu):
             trial = self._trial(review, shape)
         choice = trial or review.menu.best
@@ -100,9 +114,10 @@ class Controller:
         next_blocks = verified_blocks = choice, trial is not None
         if self.abilities.drafting is Drafting.AT_END:
             verified_blocks, self._in_flight = self._held_blocks(review.menu.best), next_blocks
-        basis = next_blocks, verified_blocks, scores_lookups, shape.sizes, shape.ids, review.menu
+        basis = next_blocks, verified_blocks, scores_lookups, shape.sizes, shape.ids, review.menu, admits_dormant
         if basis != self._last_plan[0]:
             blocks = self._blocks(choice, shape, review, scores_lookups=scores_lookups)
+            blocks = replace(blocks, admits_dormant=True) if admits_dormant else blocks
             self._last_plan = basis, self._with_budget(blocks, shape, *verified_blocks)
         return self._last_plan[1]
 
@@ -138,10 +153,11 @@ class Controller:
     def _current_review(self, shape: StepShape) -> Review:
         """A change in the batch ends the last review at once. News about text and costs waits out its quiet steps."""
         review, requests, cost = self._review, len(shape.ids) or 1, self.cost
-        settings = shape.max_lookup_slots, self.falls_back
-        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:2]:
+        self._is_shortlisted = self._may_shortlist and review is not None and self._shortlist_pays(shape, review)
+        settings = shape.max_lookup_slots, self.falls_back, self._is_shortlisted
+        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:3]:
             self._checked_at = self._steps
-            batch, age = (*settings, requests, shape.declining), self._steps - self._reviewed_at
+            batch, age = (*settings, requests, shape.declining, len(shape.dormant)), self._steps - self._reviewed_at
             news = self.sources.lessons, cost, shape.context_tokens.bit_length()
             if (
                 review is None
@@ -153,13 +169,29 @@ class Controller:
                 self._reviewed_at, self._reviewed_batch, self._reviewed_news = self._steps, batch, news
                 return self._review_afresh(shape)
         if review.menu.full.priced.shape.requests != requests:
-            review = self._review = review.for_another_batch(shape, cost, self._allowed)
+            review = self._review = review.for_another_batch(shape, self._cost_as_drafted, self._allowed)
         return review
+
+    def _shortlist_pays(self, shape: StepShape, review: Review) -> bool:
+        saving = self.cost.shortlist_saving
+        saved_share = review.draft_share * (saving / (1 - saving) if self._is_shortlisted else saving)
+        return shape.shortlist_loss < min(saved_share, tuning.MAX_SHORTLIST_LOSS)
+
+    @property
+    def _cost_as_drafted(self) -> CostModel:
+        return self.cost.shortlisted if self._is_shortlisted else self.cost
 
     def _review_afresh(self, shape: StepShape) -> Review:
         alarmed = self.watchdog if self.falls_back else None
         self._review = Review.of(
-            shape, self.sources, self._lookups, self.cost, self._allowed, live_cost=self.live_cost, alarmed=alarmed
+            shape,
+            self.sources,
+            self._lookups,
+            self._cost_as_drafted,
+            self._allowed,
+            live_cost=self.live_cost,
+            alarmed=alarmed,
+            shortlisted=self._is_shortlisted,
         )
         if (floor := self.options.min_user_tokens_per_s) is not None:
             full, may_skip = self._review.menu.full, self._allowed.may_skip_drafter
@@ -186,9 +218,11 @@ class Controller:
     def _blocks(self, choice: Choice, shape: StepShape, review: Review, *, scores_lookups: bool) -> Plan:
         """How the next blocks are made. The plan has no budget yet."""
         candidate = choice.candidate
-        resting = candidate.resting.intersection(shape.ids)
+        resting = candidate.resting.intersection(shape.ids) | shape.dormant
         draft = candidate.drafts and len(resting) < (len(shape.ids) or 1)  # all that were worth it may have ended
-        blocks = Plan(budget=0, draft=draft, resting=resting if draft else frozenset())
+        blocks = (
+            Plan(budget=0, light_pass=candidate.light_pass, resting=resting) if draft else Plan(budget=0, draft=False)
+        )
         if candidate.lookups:
             slots = candidate.draft_length(choice.budget)
         elif scores_lookups:
@@ -208,9 +242,17 @@ class Controller:
             budget = choice.budget
             # A trial keeps its own number of drafts for each block. Otherwise the step is priced as it really is.
             if choice.candidate.is_plain or (not is_trial and priced.shape.sizes != shape.sizes):
-                priced = price_budgets(shape, choice.candidate.forecast, self.cost, self._allowed)
+                priced = price_budgets(shape, choice.candidate.forecast, self._cost_as_drafted, self._allowed)
                 budget = int(priced.budgets[priced.best])
             share = budget / priced.shape.blocks * shape.blocks / shape.max_drafts if budget else 0.0
+            if (
+                budget
+                and not choice.candidate.is_plain
+                and self.sources.lessons >= tuning.LESSONS_BEFORE_A_FORECAST_COUNTS
+            ):
+                forecast = choice.candidate.forecast
+                gain = float(forecast.at(priced.shape.blocks, np.array(budget))) / forecast.correction
+                blocks = replace(blocks, forecast=ExpectedGain(choice.candidate.drafts, gain / priced.shape.anchors))
         if not (share or blocks.draft or holds_blocks):
             blocks = replace(blocks, lookup_slots=0)
         return self._finished(blocks, share, shape)

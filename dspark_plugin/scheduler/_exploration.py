@@ -52,7 +52,7 @@ class Exploration:
         # The reported speed-up rests on the times of plain steps. Until there are enough, they get every second trial.
         is_plains_turn, self._plain_is_next = row == best or self._plain_is_next, row != best
         if is_plains_turn and live_cost and (plain := menu.plain_row) is not None and plain != best:
-            timed = live_cost.times_known(menu.full.priced.shape.load)[0]
+            timed = live_cost.sample_worth * live_cost.times_known(menu.full.priced.shape.load)[0]
             # A debt seldom clears while requests come and go, so these steps may borrow too.
             affordable = not self._debt_steps or doubt_worth * tuning.PLAIN_SAMPLES / max(timed, 1) > losses[plain]
             if timed < tuning.PLAIN_SAMPLES and affordable:

@@ -11,6 +11,11 @@ from dspark_plugin.scheduler import _tuning as tuning
 Floats = NDArray[np.float64]
 
 
+def survival_bins(survivals: Floats) -> NDArray[np.intp]:
+    """The highest survivals are in bin 0."""
+    return np.minimum(((1 - survivals) * tuning.SURVIVAL_BINS).astype(np.intp), tuning.SURVIVAL_BINS - 1)
+
+
 def as_blocks(survivals: Floats) -> Floats:
     """[rows, slots] survivals in a form that can be added and averaged without losing how they are spread.
 
@@ -18,7 +23,7 @@ def as_blocks(survivals: Floats) -> Floats:
     number of its slots in that bin, and then their sum.
     """
     count, bins = len(survivals), tuning.SURVIVAL_BINS
-    places = np.minimum(((1 - survivals) * bins).astype(np.intp), bins - 1) + bins * np.arange(count)[:, None]
+    places = survival_bins(survivals) + bins * np.arange(count)[:, None]
     counts = np.bincount(places.ravel(), minlength=count * bins).reshape(count, bins)
     sums = np.bincount(places.ravel(), survivals.ravel(), count * bins).reshape(count, bins)
     return np.concatenate([survivals, counts, sums], axis=1)
@@ -49,10 +54,22 @@ class Forecast:
     """
     overruns_per_token: float
     """An engine that plans ahead spends a step on each request that has just ended."""
+    correction: float = 1.0
+    """The factor by which the gains above have been corrected."""
+    slot_share: float = 1.0
+    """Of a block, the part that the drafter fills."""
 
     @classmethod
     def of(
-        cls, blocks: Floats, block_size: int, *, ragged: bool, slots: int | None = None, overruns_per_token: float = 0
+        cls,
+        blocks: Floats,
+        block_size: int,
+        *,
+        ragged: bool,
+        slots: int | None = None,
+        overruns_per_token: float = 0,
+        correction: float = 1.0,
+        slot_share: float = 1.0,
     ) -> Self:
         """From each request's mean block, of which only the first `slots` are offered."""
         requests, survivals = len(blocks), blocks[:, : slots or -2 * tuning.SURVIVAL_BINS]
@@ -70,11 +87,13 @@ class Forecast:
             gains += (moved - gains) * (1 - 1 / requests)
         return cls(
             requests=requests,
-            gains=gains,
+            gains=correction * gains,
             block_size=block_size,
-            block_gain=float(survivals[:, :block_size].sum()) / requests,
+            block_gain=correction * float(survivals[:, :block_size].sum()) / requests,
             past_the_block=float(past.max()),
             overruns_per_token=overruns_per_token,
+            correction=correction,
+            slot_share=slot_share,
         )
 
     def at(self, blocks: NDArray[np.integer] | int, budgets: NDArray[np.integer]) -> Floats:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dspark_plugin.scheduler._candidates import Candidate
 from dspark_plugin.scheduler._forecast import Floats
@@ -48,9 +49,11 @@ class Menu:
                 seconds.append(other.priced.seconds[best : best + 1])
             self.tokens, self.seconds = np.concatenate(tokens), np.concatenate(seconds)
         rates = self.tokens / self.seconds
-        if rules_out_drafter:
-            rates[1 : self._full_rows] = 0
         self.best_row = int(rates.argmax())
+        self.drafter_would_pay = self.choice(self.best_row).candidate.drafts
+        """Even if it is ruled out."""
+        if rules_out_drafter:
+            self.best_row = int(np.where(self._rows_with_drafter(), 0, rates).argmax())
         self.best = self.choice(self.best_row)
 
     def choice(self, row: int) -> Choice:
@@ -71,20 +74,24 @@ class Menu:
         return slice(int(self.full.priced.budgets.searchsorted(self.full.priced.shape.blocks)), self._full_rows)
 
     def tokens_if_drafts_gain_nothing(self) -> Floats:
-        tokens = self.tokens.copy()
-        tokens[: self._full_rows] = tokens[_PLAIN_ROW]
-        return tokens
+        return np.where(self._rows_with_drafter(), self.tokens[_PLAIN_ROW], self.tokens)
+
+    def _rows_with_drafter(self) -> NDArray[np.bool_]:
+        return np.array([False, *[True] * (self._full_rows - 1), *(other.drafts for other in self.others)])
 
     def doubts_about_times(self, live_cost: LiveCost) -> Floats:
         """For each row, one over the number of such steps that have been timed at this load."""
         priced, doubts = self.full.priced, np.zeros(len(self.tokens))
         load, anchors = priced.shape.load, priced.shape.anchors
         doubts[: self._full_rows] = live_cost.doubts(load, anchors + priced.budgets, priced.trims, drafts=True)
-        plain_steps, steps_with_resting = live_cost.times_known(load)
+        worth = live_cost.sample_worth
+        plain_steps, steps_with_resting = (worth * steps for steps in live_cost.times_known(load))
         if self.plain is not None:
             doubts[_PLAIN_ROW] = 1 / max(plain_steps, 1)
         for row, (other, best) in enumerate(zip(self.others, self._best_of_others, strict=True), self._full_rows):
-            if other.drafts:
+            if other.forecast.slot_share < 1:
+                doubts[row] = 1 / (1 + worth * live_cost.short_passes_known(load, other.forecast.slot_share))
+            elif other.drafts:
                 doubts[row] = 1 / (1 + steps_with_resting)
             else:
                 tokens, trims = anchors + other.priced.budgets[[best]], other.priced.trims[[best]]

@@ -28,6 +28,9 @@ class Options(BaseModel):
     copy: bool = Field(  # type: ignore[assignment]
         default=True, description="Under auto, also draft by copying from the request's own text: true or false."
     )
+    shortlist: bool = Field(
+        default=True, description="Under auto, draft from only the tokens in use where that pays: true or false."
+    )
     profile: Path | None = Field(default=None, description="A cost profile to start from, ours or SGLang's.")
     calibration: Path | None = Field(default=None, description="A calibration to start from, ours or SGLang's.")
     learn: bool = Field(default=True, description="Learn costs and calibration from traffic: true or false.")
@@ -77,6 +80,15 @@ class Options(BaseModel):
         return self.copies or self.control
 
     @property
+    def may_choose(self) -> bool:
+        """Whether the controller may choose its own steps, at some time while the server runs."""
+        return self.policy == "auto" or self.control
+
+    @property
+    def never_drafts(self) -> bool:
+        return self.policy == "plain" and not self.control
+
+    @property
     def copies(self) -> bool:
         return self.copy and self.policy == "auto"
 
@@ -103,7 +115,7 @@ class Options(BaseModel):
                 f"'budget_fraction' has no effect under policy {self.policy!r}: "
                 "set 'policy' to 'fixed', or leave the fraction out"
             )
-        for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy"):
+        for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy", "shortlist"):
             if name in self.model_fields_set and getattr(self, name) and self.policy != "auto":
                 raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
         if self.trace_folder and not self.control:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark_plugin.scheduler._abilities import DraftPass
+from dspark_plugin.scheduler._step import ExpectedGain
 from dspark_plugin.scheduler.confidence import Kind, Trace, lookup_logits
 from dspark_plugin.scheduler.cost import StepSample
 
@@ -53,10 +55,12 @@ class Outcome:
     room: Counts | None = None
     """The tokens that the answer had left, by its limit on length or because it ended in this round."""
     lookups: Mapping[str, Proposals] = field(default_factory=dict)
-    """By name, for those that ran. The next two fields are given only with them."""
+    """By name, for those that ran."""
     drafter_slots: Counts | None = None
-    """The slots that the drafter filled, or 0 where it did not run."""
+    """The slots that the drafter filled, or 0 where it did not run. By default they are the `proposed`."""
     first_draft_was_right: Flags | None = None
+    """It is given only with lookups."""
+    forecast: ExpectedGain | None = None
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in: this one or earlier ones."""
     overruns: int = 0
@@ -65,6 +69,8 @@ class Outcome:
     An engine that plans ahead runs each request for a step past its end. It may also throw a request's output away.
     """
     ends_a_request: bool = False
+    light_pass: DraftPass | None = None
+    dropped_upkeep: bool = False
     replayed: bool = False
     """The target's pass was a replayed graph."""
 
@@ -82,7 +88,7 @@ class Outcome:
     @property
     def layout(self) -> tuple[object, ...]:
         """Which of the optional fields this step has."""
-        optional = self.confidence_logits, self.kinds, self.caps, self.contexts, self.room
+        optional = self.confidence_logits, self.kinds, self.caps, self.contexts, self.room, self.drafter_slots
         return *map(type, optional), *self.lookups
 
     def with_lookups(self, lookups: Mapping[str, Proposals], drafter_slots: Counts, first_was_right: Flags) -> Self:
@@ -97,6 +103,10 @@ class Outcome:
             drafter_slots=drafter_slots,
             first_draft_was_right=first_was_right,
         )
+
+    def with_short_blocks(self, drafter_slots: Counts) -> Self:
+        """The same for a step with no lookups, in which the drafter filled fewer slots than were on offer."""
+        return replace(self, proposed=np.maximum(drafter_slots, self.verify_lens), drafter_slots=drafter_slots)
 
     def as_taken(self, last_tokens: Mapping[int, int]) -> Self:
         """Once the engine has handed out the tokens. `last_tokens` has, by row, how many each request took that ended.
@@ -159,7 +169,7 @@ class Outcome:
     def drafter_labels(self) -> tuple[Counts, Counts]:
         """For each round, the drafter's slots whose fate is known, and those of them that were right."""
         if self.first_draft_was_right is None:
-            known = self.label_lens
+            known = self.label_lens if self.drafter_slots is None else np.minimum(self.label_lens, self.drafter_slots)
             return known, np.minimum(self.accepted, known)
         verified = np.minimum(self.label_lens, self._drafter_slots_in_block())
         # A sampled draft is accepted more often than it equals the token that came, so only a greedy one is scored so.

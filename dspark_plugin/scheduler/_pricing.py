@@ -56,6 +56,7 @@ def price_budgets(
             drafts=(shape.blocks - shape.undrafted) / anchors,
             trims=trims,
             sampled=shape.sampled,
+            slot_share=forecast.slot_share,
         )
 
     seconds = seconds_beside(anchors)

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._abilities import Abilities
 from dspark_plugin.scheduler._candidates import CandidateLister
@@ -21,6 +23,8 @@ class Review:
     menu: Menu
     slot_price: float
     drafter_doubt: float
+    draft_share: float
+    """Of the time of a step with a whole draft pass."""
     steps_between_searches: int
     """For the lookups that the chosen candidate leaves out."""
     quiet_steps: int
@@ -39,24 +43,34 @@ class Review:
         *,
         live_cost: LiveCost | None,
         alarmed: Watchdog | None,
+        shortlisted: bool,
     ) -> Self:
-        """`lookups` are those that may run. `alarmed` is the watchdog, if it keeps the drafter from running."""
+        """`lookups` are those that may run. `alarmed` is the watchdog, if it keeps the drafter from running.
+
+        `cost` must be that of a drafter whose passes are `shortlisted`, if they are.
+        """
         draft_length = max(abilities.block_size, shape.max_lookup_slots if lookups else 0)
         steady = shape.steady(draft_length)
         expected = sources.expect(steady.ids, steady.each_context, shape.declining)
         if not lookups:
             expected = replace(expected, with_lookups=[])
-        lister = CandidateLister(steady, sources, expected, cost, abilities)
+        # If all are dormant, the drafter is still priced for them all, to see whether it should wake.
+        all_dormant = bool(shape.dormant) and len(shape.dormant) == shape.anchors
+        drafter_doubt = 0.0 if all_dormant else expected.drafter_doubt
+        if shape.dormant and not all_dormant:
+            is_dormant = np.array([request in shape.dormant for request in steady.ids])
+            expected, drafter_doubt = expected.without_drafter_for(is_dormant), expected.drafter_doubt_of(~is_dormant)
+        lister = CandidateLister(steady, sources, expected, cost, abilities, shortlisted=shortlisted)
         full = lister.with_drafter(lookups)
         menu, steps_between_searches = None, tuning.STEPS_BETWEEN_IDLE_SEARCHES
         if abilities.may_skip_drafter:
-            plain, others = lister.plain(full.forecast), []
+            plain, others = lister.plain(full.forecast), [] if alarmed else lister.with_short_passes(full, lookups)
             if abilities.may_rest and abilities.ragged and steady.requests > 1 and not alarmed:
                 others += lister.with_resting(full, plain, lookups)
             if not (alarmed and alarmed.latency.over):
                 others += lister.without_drafter(lookups)
             plain_error = live_cost.plain_noise(steady.load) if live_cost else 0.0
-            menu = Menu(full, plain, others, plain_error=plain_error, rules_out_drafter=bool(alarmed))
+            menu = Menu(full, plain, others, plain_error=plain_error, rules_out_drafter=bool(alarmed) or all_dormant)
             if lookups and menu.best.candidate is plain and lister.lookups_would_pay_alone(lookups, full, plain):
                 steps_between_searches = tuning.STEPS_BETWEEN_SEARCHES
         menu = menu or Menu(full)
@@ -65,7 +79,8 @@ class Review:
             menu=menu,
             quiet_steps=min(quiet_steps, tuning.MAX_STEPS_BETWEEN_REVIEWS),
             slot_price=full.forecast.slot_price(full.priced.budgets[full.priced.best_with_drafts]),
-            drafter_doubt=expected.drafter_doubt,
+            drafter_doubt=drafter_doubt,
+            draft_share=sources.drafter.seconds(cost, steady.load) / full.priced.seconds[full.priced.best],
             steps_between_searches=steps_between_searches,
             ids=shape.ids,
             tokens_from_lookups=_added_tokens(lookups, shape.ids),
@@ -85,7 +100,12 @@ class Review:
         menu, steady = self.menu, shape.steady(abilities.block_size)
         full, plain = (each and each.for_another_batch(steady, cost, abilities) for each in (menu.full, menu.plain))
         assert full is not None
-        menu = Menu(full, plain, menu.others, plain_error=menu.plain_error, rules_out_drafter=menu.rules_out_drafter)
+        # A short pass gains little on a whole one, so the two must be priced for the very same batch.
+        others = [
+            each.for_another_batch(steady, cost, abilities) if each.forecast.slot_share < 1 else each
+            for each in menu.others
+        ]
+        menu = Menu(full, plain, others, plain_error=menu.plain_error, rules_out_drafter=menu.rules_out_drafter)
         return replace(self, menu=menu)
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from dspark_plugin.scheduler import _tuning as tuning
+from dspark_plugin.scheduler._abilities import DraftPass
 from dspark_plugin.scheduler.cost import Load, StepSample, Timing
 
 
@@ -33,6 +34,13 @@ class StepShape:
     """Of the `blocks`, the number for which the drafter did not run."""
     declining: frozenset[Hashable] = frozenset()
     """Of the `ids`, those that have asked for no drafts."""
+    dormant: frozenset[Hashable] = frozenset()
+    """Of the `ids`, those that the drafter cannot draft for, since its cache is not kept for them."""
+    joined_tokens: int = 0
+    joined_cached_tokens: int = 0
+    """The prompts of the requests that are new in this step, and what the prefix cache had of them."""
+    shortlist_loss: float = 1.0
+    """The share of the accepted length that drafting from the shortlist is estimated to lose."""
 
     @property
     def anchors(self) -> int:
@@ -93,6 +101,14 @@ class StepShape:
         return replace(self, blocks=blocks, max_drafts=self.max_drafts // self.blocks * blocks) if count else self
 
 
+class ExpectedGain(NamedTuple):
+    """Of a step, before any correction."""
+
+    drafts: bool
+    """The drafter made any of its blocks."""
+    gain_per_round: float
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
     """How much a step verifies, and how the next blocks are made.
@@ -108,6 +124,8 @@ class Plan:
     """Run whole blocks through the target, and let the budget limit only what is accepted."""
     draft: bool = True
     """Run the drafter."""
+    light_pass: DraftPass | None = None
+    """With none, its pass is the engine's own."""
     resting: frozenset[Hashable] = frozenset()
     """The requests that are left out of its pass."""
     lookups: tuple[str, ...] = ()
@@ -118,6 +136,9 @@ class Plan:
     """What one more verified slot costs, as a share of a token."""
     max_requests: int | None = None
     """Admit no request while this many are running."""
+    admits_dormant: bool = False
+    """The drafter's cache will not be kept for requests that arrive from now on."""
+    forecast: ExpectedGain | None = field(default=None, compare=False)
 
     def verifying(self, share: float, shape: StepShape, *, ragged: bool) -> Self:
         """This plan, with the budget nearest to that share of the step's drafts."""
@@ -127,8 +148,16 @@ class Plan:
         return replace(self, budget=min(strides * stride, shape.max_drafts), length=None if ragged else strides)
 
 
-def untimed_sample(shape: StepShape, plan: Plan, *, blocks: int, as_planned: bool = True) -> StepSample:
-    """What a step's time will be a sample of. The drafter ran for so many `blocks`."""
+def untimed_sample(
+    shape: StepShape,
+    plan: Plan,
+    *,
+    blocks: int,
+    as_planned: bool = True,
+    slot_share: float = 1.0,
+    shortlisted: bool = False,
+) -> StepSample:
+    """What a step's time will be a sample of. The drafter ran for so many `blocks`, and filled that share of each."""
     anchors = len(shape.ids)
     drafts = shape.max_drafts if plan.cap_only else plan.budget
     requests, tokens = shape.requests, anchors + drafts + shape.prefill_tokens
@@ -142,6 +171,8 @@ def untimed_sample(shape: StepShape, plan: Plan, *, blocks: int, as_planned: boo
         context_tokens=shape.context_tokens * requests // shape.requests,
         drafted=blocks / max(anchors, 1),
         sampled=shape.sampled,
+        slot_share=slot_share,
+        shortlisted=shortlisted,
         trimmed=plan.length is None and blocks + drafts > 0 and is_uneven,
         seconds=0.0,
         timing=timing,

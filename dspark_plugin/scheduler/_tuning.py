@@ -19,6 +19,39 @@ OVERRUN_MEMORY_TOKENS = 4000
 SURVIVAL_BINS = 16
 """How finely the slots of a batch are ranked when their yield is forecast."""
 
+REALISED_MEMORY_STEPS = 1000
+"""Over so many steps, the gains that were forecast are compared with those that came."""
+PRIOR_REALISED_TOKENS = 100
+"""Forecasts count as having been right about so many tokens. A few unlucky copies then correct little."""
+LESSONS_BEFORE_A_FORECAST_COUNTS = 4
+"""The first forecasts rest on hope alone, and their errors say nothing of later ones."""
+MAX_CORRECTIONS = (2.0, 1.1)
+"""For lookups alone, and with the drafter. Its yields follow a real change by themselves, which must not count twice."""
+
+# Light passes
+
+FEWEST_REQUESTS_FOR_SHORT_PASSES = 16
+"""With fewer, a GPU only waits for the drafter's weights, and a slot costs next to nothing."""
+MAX_SHORTLIST_LOSS = 0.015
+"""The share of the accepted length that the shortlist may be estimated to lose, however much time it saves."""
+GUESSED_SHORTLIST_SAVING = 0.25
+"""Of a draft pass. The heads are nearly half of a published drafter's weights, and the shortlist reads a quarter."""
+MAX_SHORTLIST_SAVING = 0.75
+"""A shortlist reads a quarter of the heads, so it cannot save more."""
+
+# Dormancy
+
+STEPS_TO_FALL_DORMANT = 1000
+"""On a GPU that is about ten seconds in which the drafter did not pay."""
+STEPS_TO_WAKE = 16
+"""In a row in which it would pay. One lucky review must not cost the prefix cache."""
+MAX_STEPS_BETWEEN_PROBES = 16_000
+"""A dormant drafter is tried on a request ever more seldom, down to once in a few minutes."""
+UPKEEP_SHARE = 0.015
+"""Of the target's work on a token. That is a published drafter's share of the weights that the token goes through."""
+CACHED_TOKENS_IN_USE = 1_000_000
+"""No more different tokens than this are taken to be in use in a prefix cache, however often they are hit."""
+
 # How often the controller works
 
 ROUNDS_PER_STEP = 32
@@ -54,6 +87,12 @@ RESTING_LOSS_STEPS = 0.35
 """A request rests once the loss from drafting for it, times the rounds that show the loss, is over this."""
 PLAIN_SAMPLES = 16
 """Until a plain step has run so often, it gets at least every second trial. They give the speed-up to 2.5%."""
+USUAL_NOISE = 0.1
+"""The values above are for step times that vary by this share. On a steadier machine, each time counts for several."""
+MAX_SAMPLE_WORTH = 5
+"""It never counts for more than so many, since a step's time also varies with what no cell tells apart."""
+PRIOR_NOISE_SAMPLES = 2
+"""The machine is taken to have the usual noise, as surely as if so many samples had shown it."""
 STEPS_BETWEEN_TRIALS = 3
 """An engine has up to two steps in flight, and one trial's outcome should arrive before the next is chosen."""
 

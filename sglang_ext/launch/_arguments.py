@@ -17,8 +17,8 @@ from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 from dspark_plugin.drafter import Checkpoint, check_launch
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from dspark_plugin.runtime.serving import Settings, wanted_widths
-from dspark_plugin.scheduler import Options
+from dspark_plugin.runtime.serving import Settings, light_passes, wanted_widths
+from dspark_plugin.scheduler import DraftPass, Options
 from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import load_profile
 from dspark_plugin.support import InputError, first_sentence
@@ -68,6 +68,7 @@ class SglangLaunch:
     no_widths: str | None
     """Why no step can be narrower than SGLang's own window, if so."""
     may_use_head: bool = True
+    has_room_for_light_passes: bool = True
     copy_size: int = 0
     """The most slots of a copy that SGLang keeps room for, or 0 if nothing is copied."""
 
@@ -87,6 +88,12 @@ class SglangLaunch:
         wanted = wanted_widths(options, block_size) if self.mode is Mode.STATIC else [1]
         wide = [self.copy_size + 1] * (self.copy_size > block_size)
         return [width for width in wanted if width <= block_size] + wide
+
+    def light_passes(self, block_size: int, max_requests: int) -> list[DraftPass]:
+        """They need all that a narrower step does: attention that takes any length, and room for their graphs."""
+        if self.no_widths or not self.has_room_for_light_passes:
+            return []
+        return light_passes(self.settings.options, block_size, max_requests, shortlist=True, short=True)
 
     @property
     def may_fall_back(self) -> bool:

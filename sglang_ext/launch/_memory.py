@@ -15,6 +15,8 @@ from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 
 from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.monitoring import Mode as Verifying
+from dspark_plugin.runtime.planning import shortlist_sizes
+from dspark_plugin.runtime.serving import light_pass_sizes
 from sglang_ext._paths import ARGS, CONTEXT, EPILOGUE, MODEL, RUNNER
 from sglang_ext.launch._arguments import SglangLaunch, launch_of
 from sglang_ext.launch._attention_memory import attention_bytes
@@ -47,6 +49,7 @@ RELIES_ON = (
 
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = _TOKEN_BYTES = 4
+_MARKOV_RANK = 256
 _GRAPH_BYTES = 16 * 2**20
 """An upper bound, from reading. It is for the graph itself, and the 8 MiB that FlashInfer keeps for each."""
 
@@ -73,7 +76,11 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
         get_spec()._set("max_speculative_num_draft_tokens", block_size + 1)
         return kv_bytes(lambda *_, **__: available, configurator)
     if not needed or needed <= _MOST_OF_THE_KV_CACHE * available:
-        return available - needed - copies * (launch.verifying is not Verifying.WHOLE)
+        needed += copies * (launch.verifying is not Verifying.WHOLE)
+        light = _light_bytes(configurator, launch, block_size)
+        launch.has_room_for_light_passes &= needed + light <= _MOST_OF_THE_KV_CACHE * available
+        return available - needed - light * launch.has_room_for_light_passes
+    launch.has_room_for_light_passes = False
     if launch.insisted:
         return available
     raise NoRoom(
@@ -95,6 +102,24 @@ def _width_bytes(configurator: Any, widths: list[int], block_size: int) -> int:
         sizes = request_sizes(width, _graph_sizes(), block_size) if uses_graphs() else []
         total += len(sizes) * _GRAPH_BYTES
         total += attention_bytes(args, configurator.model_config, width, max(sizes, default=0))
+    return total
+
+
+def _light_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int:
+    """The target's sizes stand in for the drafter's, which are not known here and are no larger."""
+    args, model, running = (
+        resolved_view(configurator.server_args),
+        configurator.model_config,
+        get_schedule().max_running_requests,
+    )
+    passes, total = launch.light_passes(block_size, running), 0
+    for light_pass in passes if configurator.device != "cpu" else ():
+        sizes = light_pass_sizes(light_pass, block_size, _graph_sizes()) if uses_graphs() else []
+        total += len(sizes) * _GRAPH_BYTES + attention_bytes(args, model, light_pass.slots + 1, max(sizes, default=0))
+    if any(each.shortlisted for each in passes):
+        shared, own = shortlist_sizes(model.vocab_size)
+        rows = (shared + running * own) * (model.hidden_size + _MARKOV_RANK)
+        total += (rows + 2 * running * model.vocab_size) * model.dtype.itemsize
     return total
 
 

@@ -13,7 +13,7 @@ from sglang.srt.managers.scheduler_components import batch_result_processor
 from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.device import UPKEEP, PlanRelay
 from dspark_plugin.runtime.monitoring import Exporter
-from dspark_plugin.runtime.planning import Batch, Planner, Request, Verified
+from dspark_plugin.runtime.planning import Batch, Planner, Request, Verified, dormant_salt
 from dspark_plugin.runtime.serving import Reply, Steering
 from dspark_plugin.scheduler.cost import Timing
 from sglang_ext._paths import EXECUTION, SCHEDULER
@@ -36,7 +36,10 @@ RELIES_ON = (
     Hook(
         "sglang.srt.managers.scheduler_components.batch_result_processor:stream_then_release", "stream reqs release_ops"
     ),
-    Hook("sglang.srt.managers.schedule_batch:Req", "finished_len eos_token_ids tokenizer"),
+    Hook(
+        "sglang.srt.managers.schedule_batch:Req", "finished_len eos_token_ids tokenizer _user_cache_salt cached_tokens"
+    ),
+    Hook("sglang.srt.managers.io_struct:TokenizedGenerateReqInput", "cache_salt session_params session_id"),
     Hook("sglang.srt.sampling.sampling_params:SamplingParams", "ignore_eos stop_token_ids"),
 )
 
@@ -57,6 +60,8 @@ class SchedulerSide:
     reply: Reply | None = None
     """To the last attempt to steer."""
     max_requests: int | None = None
+    admits_dormant: bool = False
+    """Both are of the last plan, which all ranks have taken at the same step."""
 
     def plan(self, batch: Any) -> tuple[Planner | None, Step] | None:
         """For a batch that decodes: its step, and the planner that is to observe it."""
@@ -85,7 +90,7 @@ class SchedulerSide:
             planned = self.relay.exchange(planned, [request.rid for request in requests], limits)
             planned.follows_on = batch.follows_on  # each rank knows this for itself
         assert planned is not None
-        self.max_requests = planned.plan.max_requests
+        self.max_requests, self.admits_dormant = planned.plan.max_requests, planned.plan.admits_dormant
         return side.plan_step(planned)
 
     def process(
@@ -160,13 +165,29 @@ def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *rest: A
         if "dspark" not in vars(request):
             params, constrained = request.sampling_params, request.grammar is not None
             request.dspark = Request.of(
-                request.rid, greedy=params.top_k == 1, constrained=constrained, extra_arguments=params.custom_params
+                request.rid,
+                greedy=params.top_k == 1,
+                constrained=constrained,
+                extra_arguments=params.custom_params,
+                cache_salt=request._user_cache_salt,
+                prompt=request.origin_input_ids,
+                answer=request.output_ids,
+                cached_tokens=request.cached_tokens,
             )
     planned = side.plan(batch)
     result = original(scheduler, batch, *rest, **kwargs)
     if planned:
         result.dspark = planned
     return result
+
+
+@hook(f"{SCHEDULER}.handle_generate_request", "recv_req")
+def admit(original: Callable[..., Any], scheduler: Any, recv_req: Any, *rest: Any, **kwargs: Any) -> Any:
+    """A session's turns go on from each other's cache, so none of them is dormant."""
+    in_session = recv_req.session_params is not None or recv_req.session_id is not None
+    if (side := vars(scheduler).get("dspark")) and side.admits_dormant and not in_session:
+        recv_req.cache_salt = dormant_salt(recv_req.cache_salt)
+    return original(scheduler, recv_req, *rest, **kwargs)
 
 
 @hook(f"{SCHEDULER}.process_batch_result", "batch result")

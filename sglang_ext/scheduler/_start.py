@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_parallel, get_server_args
+from sglang.srt.runtime_context import get_parallel, get_schedule, get_server_args
 from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
@@ -36,6 +36,7 @@ from sglang_ext.models import description_in
 from sglang_ext.scheduler._checking import check_steps
 from sglang_ext.scheduler._scheduling import SchedulerSide
 from sglang_ext.worker import (
+    LightPasses,
     Widths,
     WorkerSide,
     can_leave_requests_out,
@@ -160,6 +161,11 @@ def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
     if launch.verifying is Verifying.UNIFORM and wanted and wanted[0] not in widths:
         widths.drop(*widths)
         launch.fall_back("the graphs of a narrower step could not be captured")
+    is_ordinary = can_leave_requests_out(worker) and not _steps_in_lockstep(resolved_view(scheduler.server_args))
+    light = launch.light_passes(worker.gamma, get_schedule().max_running_requests) if is_ordinary else []
+    worker.draft_model_runner.dspark = LightPasses(
+        worker, light, len(worker.model_runner.req_to_token_pool.req_to_token)
+    )
     return None
 
 
@@ -207,6 +213,8 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
     )
     key = functools.partial(_key, worker, args, ragged=ready.abilities.ragged)
     serving = start_serving(launch.settings, ready, key=key, check_steps=check, together=on_all_ranks)
+    if side:
+        side.may_drop_upkeep, side.never_drafts = serving.abilities.may_drop_upkeep, options.never_drafts
     if serving.mode is Verifying.WHOLE:
         hand_to_components(worker, side := None)
     export = None
@@ -240,6 +248,9 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
         may_rest=can_leave_requests_out(worker),
         copy_size=side.copy_size,
         wide_buckets=tuple(size for width in side.widths.values() for size in width.buckets),
+        light_passes=tuple(side.light),
+        vocab_size=worker.model_runner.model_config.vocab_size,
+        may_drop_upkeep=side.backlog is not None and not args.kv_events_config and args.disaggregation_mode == "null",
     )
 
 

@@ -3,6 +3,7 @@
 from ._components import extend_components, hand_to_components
 from ._drafting import can_leave_requests_out
 from ._layout import step_limits
+from ._light import LightPasses
 from ._seeds import drop_seeds
 from ._side import Step, WorkerSide
 from ._widths import Widths, capture_kept_open

@@ -1,5 +1,7 @@
 """Each request's block for a planned step: the drafter's pass if there is one, and then the core's device step."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from dspark_plugin.runtime import Hook, overrides
 from dspark_plugin.runtime.device import DrafterOutput, kernels
+from dspark_plugin.scheduler import DraftPass
 from dspark_plugin.scheduler.confidence import DRAFTER
 from sglang_ext._paths import DSPARK, WORKER
 from sglang_ext.worker._drafting import for_rows, with_own_window
@@ -69,9 +72,10 @@ class Proposer(DraftBlockProposer):
         block, logits = proposal.draft_block, None
         if slots and not (block.greedy_draft or given["sampling_info"].facts.all_greedy):
             logits = with_slots(block.corrected_logits, slots)
-            if plan.lookup_slots or plan.resting:  # a copied token is a draw from a law that is all on it
+            drawn = block.draft_tokens.shape[1]
+            if plan.lookup_slots or plan.resting or drawn < slots:  # any other token is a draw from a law all on it
                 rows = given["batch"].req_pool_indices
-                kernels.for_device(tokens.device).make_certain(logits, tokens, side.device.chosen, rows, self.gamma)
+                kernels.for_device(tokens.device).make_certain(logits, tokens, side.device.chosen, rows, drawn)
         proposal = msgspec.structs.replace(
             proposal,
             draft_block=msgspec.structs.replace(block, draft_tokens=tokens, corrected_logits=logits),
@@ -83,10 +87,13 @@ class Proposer(DraftBlockProposer):
         return self._without_declined(proposal, given) if slots and (plan.draft or plan.lookup_slots) else proposal
 
     def _draft(self, side: WorkerSide, step: Step, slots: int, given: dict[str, Any]) -> Any:
-        if resting := step.planned.plan.resting:
-            rows = np.flatnonzero([request not in resting for request in step.planned.ids])
-            return for_rows(super().propose, side, rows, slots, given)
-        return super().propose(**(with_own_window(side, given) if step.width else given))
+        plan, propose = step.planned.plan, super().propose
+        if plan.light_pass and plan.light_pass in side.light:
+            propose = functools.partial(_propose_lightly, propose, side, plan.light_pass)
+        if plan.resting:
+            rows = np.flatnonzero([request not in plan.resting for request in step.planned.ids])
+            return for_rows(propose, side, rows, slots, given)
+        return propose(**(with_own_window(side, given) if step.width else given))
 
     def _make_blocks(
         self, side: WorkerSide, step: Step, batch: Any, drafter: DrafterOutput | None, tokens: Tensor, chances: Tensor
@@ -126,13 +133,26 @@ class Proposer(DraftBlockProposer):
         return msgspec.structs.replace(proposal, draft_block=block, confidence=confidence, verify_ids=None)
 
 
+def _propose_lightly(propose: Callable[..., Any], side: WorkerSide, light_pass: DraftPass, **given: Any) -> Any:
+    is_short = light_pass.slots < side.worker.gamma
+    with side.light.in_place(light_pass, given["batch"].req_pool_indices):
+        proposal = propose(**given | {"anchor_prepared": False} if is_short else given)
+    if not is_short:
+        return proposal
+    block_ids = side.anchors[: given["bs"]]  # the verifier reads the anchors from rows of a whole block's length
+    block_ids[:, 0] = proposal.draft_block_ids[:, 0]
+    return msgspec.structs.replace(proposal, draft_block_ids=block_ids)
+
+
 def _drafter_output(side: WorkerSide, proposal: Any) -> DrafterOutput:
     tokens = proposal.draft_block.draft_tokens
     if proposal.confidence_raw is not None:
         return DrafterOutput(tokens, proposal.confidence_raw.float(), are_logits=True)
     if proposal.confidence is not None:  # from SGLang's acceptance estimator
         return DrafterOutput(tokens, proposal.confidence.float(), are_logits=False)
-    return DrafterOutput(tokens, side.zero_logits, are_logits=True)  # the calibration learns each position's rate
+    return DrafterOutput(
+        tokens, side.zero_logits[:, : tokens.shape[1]], are_logits=True
+    )  # the calibration learns each position's rate
 
 
 def _undrafted(side: WorkerSide, given: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dspark_plugin.runtime.planning import Notes, StepPlan
 from dspark_plugin.scheduler.cost import StepSample
 from sglang_ext._paths import WORKER
 from sglang_ext.worker._drafting import make_backlog
+from sglang_ext.worker._light import LightPasses
 from sglang_ext.worker._widths import Width, Widths
 
 RELIES_ON = (
@@ -21,6 +23,7 @@ RELIES_ON = (
 )
 
 _STEPS_IN_FLIGHT = 4
+_is_dormant = attrgetter("dspark.is_dormant")
 
 
 @dataclass(slots=True)
@@ -42,6 +45,7 @@ class WorkerSide:
         model, group, slots = runner.model_config, worker._tp_sync._tp_group, max(worker.gamma, copy_size)
         self.worker, self.copy_size = worker, copy_size
         self.widths: Widths = runner.dspark
+        self.light: LightPasses = worker.draft_model_runner.dspark
         self.block_offsets = worker._block_pos_offsets
         """Those of a whole block's window. A step of another width swaps out the worker's own."""
         self.device = DeviceStep(
@@ -67,6 +71,8 @@ class WorkerSide:
         """The one being launched. None leaves the batch to SGLang."""
         self.sample: StepSample | None = None
         """What the time of the batch being launched is a sample of, on the rank that learns from it."""
+        self.may_drop_upkeep = self.never_drafts = self.drops_upkeep = False
+        """The last is of the batch being launched: none of its requests will ever get the drafter's drafts."""
         self.has_waited = True
         """The engine has idled or been paused since the last step."""
         self._owners: dict[int, tuple[object, int]] = {}
@@ -90,6 +96,11 @@ class WorkerSide:
         joined = {
             row: each for row, each in zip(owners, batch.reqs, strict=True) if self._owners.get(row) != owners[row]
         }
+        if self.light.heads is not None:
+            self.light.heads.admit({row: request.origin_input_ids for row, request in joined.items()})
+        if not self.copy_size:
+            self._owners |= owners
+            return
         self.device.admit({row: _stop_tokens(request) for row, request in joined.items()})
         with self.device.guard:
             for row, request in joined.items():
@@ -121,18 +132,25 @@ def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, *
     if side.has_waited:
         side.device.clock.mark(None)
         side.has_waited = False
+        if side.light.heads is not None:
+            side.light.heads.is_stale = True
     step, rows, cached_lengths = side.step, batch.req_pool_indices, batch.seq_lens
     width = step and step.width
+    if step and step.planned.shortlist_changes is not None and side.light.heads is not None:
+        with side.device.guard:
+            side.light.heads.change(step.planned.shortlist_changes)
+    side.drops_upkeep = side.may_drop_upkeep and (side.never_drafts or all(map(_is_dormant, batch.reqs)))
     if side.backlog is not None:
-        side.backlog.begin(step.planned.ids if width and width.tokens == 1 and not step.planned.plan.draft else ())
-    keeps_texts = side.copy_size and batch.forward_mode.is_decode() and not batch.is_extend_in_batch and batch.reqs
-    if keeps_texts:
+        is_plain = width and width.tokens == 1 and not (step.planned.plan.draft or side.drops_upkeep)
+        side.backlog.begin(step.planned.ids if is_plain else ())
+    decodes = batch.forward_mode.is_decode() and not batch.is_extend_in_batch and batch.reqs
+    if decodes and (side.copy_size or side.light.heads):
         side.admit(batch)
     else:
         side.release(batch)
     with width.in_place(worker) if width else nullcontext():
         result = original(worker, batch, *rest, **kwargs)
-    if keeps_texts:
+    if decodes and side.copy_size:
         side.history.write(rows, cached_lengths, result.next_token_ids.view(len(rows), -1), after_anchor=True)
     side.device.clock.mark(side.sample)
     return result

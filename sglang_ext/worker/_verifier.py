@@ -107,6 +107,8 @@ class Executor(TargetVerifyExecutor):
         )
 
     def commit_hidden(self, **given: Any) -> None:
+        if self.dspark and self.dspark.drops_upkeep:
+            return None
         backlog = self.dspark.backlog if self.dspark else None
         if backlog is None or not backlog.takes_step:
             return super().commit_hidden(**given)
@@ -120,7 +122,9 @@ class Injector(TargetHiddenKvInjector):
 
     def inject_prefill(self, placement: Any, **given: Any) -> None:
         """The drafter's share of a prefill is timed apart from the target's."""
-        if (side := self.dspark) and side.sample:
+        if (side := self.dspark) and side.drops_upkeep:
+            return
+        if side and side.sample:
             side.device.clock.mark(side.sample)
             side.sample = UPKEEP
         super().inject_prefill(placement, **given)

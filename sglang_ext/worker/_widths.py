@@ -180,14 +180,7 @@ def _build(worker: Any, tokens: int) -> Width:
         swapped(decode_cuda_graph_runner, "get_batch_sizes_to_capture", sizes),
         _own_lora_buffers(runner.lora_manager) as lora,
     ):
-        attention = runner._get_attention_backend()  # no two widths run at once, so they share a workspace
-        for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
-            setattr(attention, name, getattr(runner.attn_backend, name))
-        runner.runner_ids.bind_and_verify_backends([attention])
-        with swapped(runner, "attn_backend", attention), torch.no_grad():
-            graphs = runner.decode_cuda_graph_runner
-            if uses_graphs():
-                graphs = cuda_graph_setup.capture_decode_graph(model_runner=runner).runner
+        attention, graphs = own_attention_and_graphs(runner, captures=uses_graphs())
     return Width(
         tokens=tokens,
         attention=attention,
@@ -205,6 +198,18 @@ def _build(worker: Any, tokens: int) -> Width:
             "_uniform_layout_cache": {},
         },
     )
+
+
+def own_attention_and_graphs(runner: Any, *, captures: bool) -> tuple[Any, Any]:
+    """Another attention back end for that runner, by SGLang's settings as they stand, and graphs on it."""
+    attention = runner._get_attention_backend()  # no two of a runner's run at once, so they share a workspace
+    for name in ("prefill_attention_backend_str", "decode_attention_backend_str"):
+        setattr(attention, name, getattr(runner.attn_backend, name))
+    runner.runner_ids.bind_and_verify_backends([attention])
+    if not captures:
+        return attention, runner.decode_cuda_graph_runner
+    with swapped(runner, "attn_backend", attention), torch.no_grad():
+        return attention, cuda_graph_setup.capture_decode_graph(model_runner=runner).runner
 
 
 @contextmanager

@@ -61,9 +61,10 @@ def choose_blocks(rng):
     stop_tokens[:, :2] = ints(rng, 3 * VOCAB, ROWS, 2)
     lookup_slots = int(rng.choice([0, block, slots, slots]))
     width = lookup_slots or int(rng.choice([0, block]))
-    drafts = ints(rng, VOCAB, ROWS, block, dtype=torch.int64)
+    filled = int(rng.choice([block, block, -(-block // 2)]))
+    drafts = ints(rng, VOCAB, ROWS, block, dtype=torch.int64)[:, :filled]
     return (
-        *(drafts, floats(confidences), bool(are_logits), bool(rng.random() < 0.8)),
+        *(drafts, floats(confidences)[:, :filled], bool(are_logits), bool(rng.random() < 0.8)),
         ints(rng, 17, max(lookups, 1), ROWS) * ints(rng, 4, ROWS).bool(),
         ints(rng, VOCAB + 2, max(lookups, 1), ROWS, slots, least=-1),
         *(int(rng.integers(2**lookups, size=2).max()), lookup_slots, stop_tokens, VOCAB),
@@ -102,8 +103,8 @@ def rounds(rng, fewest):
 
 def hide_matched_drafts(rng):
     inputs, *rest = rounds(rng, 1)
-    seeded = ints(rng, 2, ROWS, dtype=torch.bool)
-    return inputs, *rest, seeded, chosen_sources(rng), 7, torch.full_like(inputs, 77), floats(rng.random(ROWS))
+    slots_with_a_law = ints(rng, 2, ROWS) * ints(rng, 8, ROWS)
+    return inputs, *rest, slots_with_a_law, chosen_sources(rng), torch.full_like(inputs, 77), floats(rng.random(ROWS))
 
 
 def accept_matches(rng):

@@ -27,7 +27,7 @@ logger = logging.getLogger("vllm.dspark_plugin")
 SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
 EXACT_REJECTION = ("standard", "block")
-_ANY_LENGTH = ("AUTO", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+ANY_LENGTH_ATTENTION = ("AUTO", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 _MODEL, _PARALLEL = "vllm.config.model:ModelConfig", "vllm.config.parallel:ParallelConfig"
 RELIES_ON = (
@@ -197,7 +197,7 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
     )
 
     parallel = spec.target_parallel_config
-    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window", "copy"})
+    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window", "copy", "shortlist"})
     if only_prefills:
         launch.settle(spec, Mode.WHOLE, "this server only prefills, and verifies no drafts")
     elif turned_off:
@@ -238,7 +238,7 @@ def _copy_size(spec: Any, launch: VllmLaunch, args: Any) -> int:
     in_the_way = (
         not hasattr(spec, "dspark_description") or _special_family(spec),
         target.is_hybrid or target.is_attention_free or target.use_mla,
-        backend and getattr(backend, "name", backend).upper() not in _ANY_LENGTH,
+        backend and getattr(backend, "name", backend).upper() not in ANY_LENGTH_ATTENTION,
         steps_in_lockstep(spec) or parallel.use_ubatching,
         max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1,
         spec.num_speculative_tokens_per_batch_size,

@@ -53,7 +53,7 @@ class _AnyHead(Qwen3DSparkForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._description = description = vllm_config.speculative_config.dspark_description
         launch = launch_of(vllm_config)
-        self._drafts_per_block = launch.block_size if launch else vllm_config.num_speculative_tokens
+        self.drafts_per_block = launch.block_size if launch else vllm_config.num_speculative_tokens
         self._rank = description.markov_rank
         self.sequential_head = sequential_head(description, tables=False)
         # Gemma 4's soft cap is for the base logits alone.
@@ -66,7 +66,7 @@ class _AnyHead(Qwen3DSparkForCausalLM):
         hidden = super().forward(*args, **kwargs)
         if self._description.head_reads_anchor:
             # The speculator drops these rows. A graph captures this pass and the head together, so a view serves.
-            self._anchor_rows = hidden[:: 1 + self._drafts_per_block]
+            self._anchor_rows = hidden[:: 1 + self.drafts_per_block]
         return hidden
 
     def markov_step(self, prev: Tensor, hidden: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dspark_plugin.runtime import Hook, hook
-from dspark_plugin.runtime.planning import Batch, Planner, Request, StepLimits, Verified
+from dspark_plugin.runtime.planning import Batch, Planner, Request, StepLimits, Verified, dormant_salt
 from vllm_ext._messages import WorkerReport
 from vllm_ext._names import SCHEDULED, SCHEDULER
 from vllm_ext.scheduler._stats import report_in_stats
@@ -24,7 +24,10 @@ RELIES_ON = (
     Hook(f"{SCHEDULED}:SchedulerOutput", "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs"),
     Hook(f"{SCHEDULED}:SchedulerOutput", "scheduled_spec_decode_tokens num_spec_tokens_to_schedule"),
     Hook("vllm.v1.request:Request", "num_tokens num_computed_tokens num_output_tokens is_finished max_tokens"),
-    Hook("vllm.v1.request:Request", "sampling_params use_structured_output"),
+    Hook(
+        "vllm.v1.request:Request", "sampling_params use_structured_output cache_salt prompt_token_ids output_token_ids"
+    ),
+    Hook("vllm.v1.engine:EngineCoreRequest", "cache_salt block_hashes"),
     Hook("vllm.sampling_params:SamplingParams", "temperature extra_args"),
     Hook("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
     Hook("vllm.v1.engine:EngineCoreOutputs", "outputs"),
@@ -37,6 +40,7 @@ class SchedulerSide:
         """Both limits are vLLM's, for one step."""
         self.planner, self._max_logits, self._max_tokens = planner, max_logits, max_tokens
         self.was_paused = False
+        self.admits_dormant = False
         self.max_running = 0
         """vLLM's own limit on requests, which a plan may lower for a while."""
 
@@ -59,6 +63,7 @@ class SchedulerSide:
         )
         step.dspark = planned = self.planner.plan(batch, limits)
         self.was_paused, plan = False, planned.plan
+        self.admits_dormant = plan.admits_dormant
         if planned.slots != held_slots:
             cut_drafts(step, dict(zip(scheduled, planned.slots, strict=True)))
         # With no slots, vLLM still hands the drafter the target's states.
@@ -73,6 +78,10 @@ def _new_record(request: Any) -> Request:
         greedy=params is None or params.temperature == 0,
         constrained=request.use_structured_output,
         extra_arguments=params and params.extra_args,
+        cache_salt=request.cache_salt,
+        prompt=request.prompt_token_ids or (),
+        answer=request.output_token_ids,
+        cached_tokens=request.num_computed_tokens,
     )
 
 
@@ -141,6 +150,13 @@ def plan(original: Callable[..., None], scheduler: Any, step: Any) -> None:
         side.plan(step, scheduler.requests)
         scheduler.max_num_active_reqs = min(step.dspark.plan.max_requests or side.max_running, side.max_running)
     original(scheduler, step)
+
+
+@hook("vllm.v1.engine.core:EngineCore.preprocess_add_request", "request")
+def admit(original: Callable[..., Any], core: Any, request: Any) -> Any:
+    if (side := getattr(core.scheduler, "dspark", None)) and side.admits_dormant:
+        request.cache_salt, request.block_hashes = dormant_salt(request.cache_salt), None  # so that it is hashed anew
+    return original(core, request)
 
 
 @hook(f"{SCHEDULER}.set_pause_state", "pause_state")

@@ -44,10 +44,11 @@ class Matcher:
     """A step takes its three launches only if a request samples, and has a seed or may hold a lookup's block."""
 
     def __init__(self, states: Any, block_size: int) -> None:
-        self._states, self._block_size = states, block_size
+        self._states = states
+        self.drafter_slots = np.full(len(states.seeds_set), block_size, np.int32)
         self.may_hold_lookup = np.zeros_like(states.seeds_set)
         self.chosen: Tensor | None = None
-        """A worker that runs lookups puts its own in place of these two."""
+        """A worker that runs lookups puts its own in place of these three."""
 
     def is_needed(self, rows: NDArray[np.integer], has_draft_logits: bool) -> bool:
         """With no logits, rejection sampling already takes every draft's law to be on one token."""
@@ -57,13 +58,11 @@ class Matcher:
     def sample(self, reject: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         """[requests, slots + 1] tokens, and how many of each request's count. Each path skips the other's requests."""
         logits, draft_logits, inputs, starts, positions, rows, row_of_token, _, temperatures, seeds = arguments[:10]
-        launch, seeded = kernels.for_device(logits.device), torch.empty_like(temperatures, dtype=torch.bool)
-        copy_to_device(seeded, self._states.seeds_set.copy())
+        launch, slots_with_a_law = kernels.for_device(logits.device), torch.empty_like(temperatures, dtype=torch.int32)
+        copy_to_device(slots_with_a_law, self.drafter_slots * ~self._states.seeds_set)
         chosen = torch.full_like(temperatures, DRAFTER) if self.chosen is None else self.chosen
         to_reject, to_match = torch.empty_like(inputs), torch.empty_like(temperatures)
-        launch.hide_matched_drafts(
-            inputs, starts, rows, temperatures, seeded, chosen, self._block_size, to_reject, to_match
-        )
+        launch.hide_matched_drafts(inputs, starts, rows, temperatures, slots_with_a_law, chosen, to_reject, to_match)
         tokens, counts = reject(logits, draft_logits, to_reject, *arguments[3:], **options)
         noise = {"apply_temperature": False, "is_drafting": False, "use_fp64": options["use_fp64"]}
         drawn = gumbel.gumbel_sample(logits, row_of_token, to_match, seeds, positions, **noise)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from dspark_plugin.runtime import Hook, hook, overrides, swapped
 from dspark_plugin.runtime.device import Backlog, DrafterOutput
 from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._names import BATCH, GPU, SPECULATOR
-from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, launch_of
+from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, launch_of, steps_in_lockstep
+from vllm_ext.worker._light import LightPasses, may_have_light_passes
 from vllm_ext.worker._matching import SharedNoise
 from vllm_ext.worker._step import WorkerSide, widened
 
@@ -26,6 +28,8 @@ RELIES_ON = (
     *overrides(
         SPECULATOR,
         load_model="target_model",
+        init_cudagraph_manager="cudagraph_mode",
+        capture="",
         prepare_propose="input_batch num_sampled num_rejected sampler",
         propose="input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states num_sampled num_rejected "
         "last_sampled next_prefill_tokens temperature seeds",
@@ -69,6 +73,7 @@ class PlannedSpeculator(DSparkSpeculator):
     dspark: WorkerSide | None = None
     """Once the worker is ready, unless it verifies whole blocks."""
     shared_noise: SharedNoise | None = None
+    light: LightPasses | None = None
 
     @property
     def launch(self) -> VllmLaunch:
@@ -84,6 +89,19 @@ class PlannedSpeculator(DSparkSpeculator):
             _pad_draft_logits(self.draft_logits, self.launch.copy_size)
             if self.speculative_config.rejection_sample_method in EXACT_REJECTION and self.draft_watermarker is None:
                 self.shared_noise = SharedNoise(self.seeds, self.launch.block_size)
+        may_choose = self.launch.settings.options.may_choose and not steps_in_lockstep(self.speculative_config)
+        if may_choose and self.launch.mode is not Mode.WHOLE and type(self) is PlannedSpeculator:
+            self.light = LightPasses(self) if may_have_light_passes(self) else None
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        super().init_cudagraph_manager(cudagraph_mode)
+        if self.light is not None:
+            self.light.plan_graphs()
+
+    def capture(self) -> None:
+        super().capture()
+        if self.light is not None and self.launch.mode is not Mode.WHOLE:
+            self.light.capture(super().capture)
 
     def propose(self, *given: Any, **more: Any) -> Tensor:
         if (side := self.dspark) is None or more.get("dummy_run"):
@@ -91,8 +109,11 @@ class PlannedSpeculator(DSparkSpeculator):
         plan, proposes = side.step and side.step.plan, more["num_speculative_tokens"] > 0
         if plan and not plan.draft:
             more["num_speculative_tokens"] = 0
-        with side.clock.own_work:
-            if side.backlog is not None and side.backlog.takes_step:
+        light_pass = plan.light_pass if plan and more["num_speculative_tokens"] else None
+        with side.clock.own_work, self.light.in_place(light_pass) if self.light and light_pass else nullcontext():
+            if side.step and side.step.drops_upkeep:
+                drafts = self.draft_tokens[: given[0].num_reqs]
+            elif side.backlog is not None and side.backlog.takes_step:
                 drafts = self._put_upkeep_off(side.backlog, *given, **more)
             elif plan and plan.resting and more["num_speculative_tokens"]:
                 drafts = self._propose_without(plan.resting, *given, **more)
@@ -159,7 +180,9 @@ class PlannedSpeculator(DSparkSpeculator):
             return super()._sample_logits(logits, idx_map, sample_pos, step, *rest)
 
     def _sample_sequential(self, num_reqs: int, head_hidden: Tensor) -> None:
-        self._sample_from_finite(super()._sample_sequential, num_reqs, head_hidden)
+        light = self.light
+        sample = light.sample_from_shortlist if light and light.is_shortlisting else super()._sample_sequential
+        self._sample_from_finite(sample, num_reqs, head_hidden)
 
     def _sample_sequential_sharded(self, num_reqs: int, head_hidden: Tensor) -> None:
         self._sample_from_finite(super()._sample_sequential_sharded, num_reqs, head_hidden)

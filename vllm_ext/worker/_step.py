@@ -14,7 +14,16 @@ from torch import Tensor
 from vllm.distributed.parallel_state import get_tp_group
 
 from dspark_plugin.runtime import Hook, hook
-from dspark_plugin.runtime.device import UPKEEP, Backlog, DeviceGuard, DeviceStep, DrafterOutput, HostRing, Texts
+from dspark_plugin.runtime.device import (
+    UPKEEP,
+    Backlog,
+    DeviceGuard,
+    DeviceStep,
+    DrafterOutput,
+    HostRing,
+    ShortlistHeads,
+    Texts,
+)
 from dspark_plugin.runtime.monitoring import Mode
 from dspark_plugin.runtime.planning import Notes, StepPlan
 from dspark_plugin.scheduler import Plan
@@ -40,7 +49,7 @@ class WorkerSide:
     def __init__(self, runner: Any, launch: VllmLaunch) -> None:
         device, rows, ranks = runner.device, runner.max_num_reqs, get_tp_group()
         steps_in_flight = runner.vllm_config.max_concurrent_batches + 1
-        self._states = runner.req_states
+        self._states, self._block_size = runner.req_states, launch.block_size
         self.device_step = DeviceStep(
             block_size=launch.block_size,
             copy_size=launch.copy_size,
@@ -55,10 +64,13 @@ class WorkerSide:
         self._unused_chances = torch.zeros_like(self._blocks, dtype=torch.float32)
         self._lengths_ring = HostRing(steps_in_flight, torch.zeros(rows, dtype=torch.int32, device=device))
         self.may_hold_lookup = np.zeros(rows, bool)
-        """By row: the block may not be the drafter's. Only the device knows whether it is."""
+        """By row: the block may hold tokens that the drafter did not draw. Only the device knows whether it does."""
+        self.drafter_slots = np.full(rows, launch.block_size, np.int32)
+        """By row: the slots that the drafter filled, if the block is the drafter's."""
         # vLLM makes what these need after the buffers above.
         self.manager: BudgetManager | None = None
         self.backlog: Backlog | None = None
+        self.shortlist: ShortlistHeads | None = None
         self.graphs = Graphs()
         # Of the step in hand.
         self.step: StepPlan | None = None
@@ -73,9 +85,14 @@ class WorkerSide:
         sample, proposes = step and step.sample, scheduled.num_spec_tokens_to_schedule > 0
         if step and not step.follows_on:
             self.clock.mark(None)
+        if self.shortlist is not None and step:
+            self.shortlist.is_stale |= not step.follows_on
+            if step.shortlist_changes is not None:
+                with self.device_step.guard:
+                    self.shortlist.change(step.shortlist_changes)
         if self.backlog is not None:
             requests = list(scheduled.num_scheduled_tokens)
-            is_plain = sample and not (proposes or scheduled.scheduled_new_reqs)
+            is_plain = step and sample and not (proposes or scheduled.scheduled_new_reqs or step.drops_upkeep)
             is_plain = is_plain and scheduled.total_num_scheduled_tokens == len(requests)
             self.runs_as_planned &= not self.backlog.begin(requests if is_plain else ())
             self._ends_drafting = not proposes and bool(
@@ -92,6 +109,9 @@ class WorkerSide:
         self.may_hold_lookup[list(by_row)] = False
         stops = {row: [own.eos_token_id, *(own.stop_token_ids or ())] if own else [] for row, own in by_row.items()}
         self.device_step.admit(stops)
+        if self.shortlist is not None:
+            rows = self._states.req_id_to_index
+            self.shortlist.admit({rows[request.req_id]: request.prompt_token_ids or () for request in joining})
 
     def after_verify(self, batch: Any, num_sampled: Tensor, num_rejected: Tensor) -> None:
         """vLLM's copy of the step's tokens is queued after this, so what is sent here has landed when they have."""
@@ -126,6 +146,8 @@ class WorkerSide:
     def make_blocks(self, batch: Any, drafter: DrafterOutput | None, *, proposes: bool) -> Tensor:
         """[requests, vLLM's slots]. Unless the step `proposes`, vLLM discards them and the lookups are only scored."""
         step, blocks = self.step, self._blocks[: batch.num_reqs]
+        drafter_slots = self._block_size if drafter is None else drafter.tokens.shape[1]
+        self.drafter_slots[batch.idx_mapping_np] = drafter_slots
         if step is None or step.request_inputs is None:
             self.may_hold_lookup[batch.idx_mapping_np] = False
             return blocks if drafter is None else widened(drafter.tokens, blocks.shape[1])
@@ -139,7 +161,9 @@ class WorkerSide:
         self.device_step.make_blocks(
             step, batch.req_ids, texts, drafter, tokens=tokens, chances=chances, chances_by_row=True
         )
-        self.may_hold_lookup[batch.idx_mapping_np] = step.plan.lookup_slots > 0 or self.device_step.guard.has_failed
+        self.may_hold_lookup[batch.idx_mapping_np] = (
+            step.plan.lookup_slots > 0 or drafter_slots < self._block_size or self.device_step.guard.has_failed
+        )
         return blocks
 
     def report(self, replayed: bool) -> WorkerReport:

@@ -71,7 +71,7 @@ class Meter(LaunchWatcher):
             yield
 
     def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if self._skips_products and "out" not in kwargs and (shape := product_shape(operator, args)):
+        if self._skips_products and (shape := product_shape(operator, args)) and not operator._schema.is_mutable:
             return args[0].new_zeros(*(args[0].shape[:-1] if operator.namespace == "mkldnn" else shape[:1]), shape[2])
         return operator(*args, **kwargs)
 

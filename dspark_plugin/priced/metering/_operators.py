@@ -29,7 +29,7 @@ def product_shape(operator: Any, args: Any) -> tuple[int, int, int] | None:
     if packet is torch.ops.mkldnn._linear_pointwise:
         outputs, inputs = args[1].shape
         return args[0].numel() // inputs, inputs, outputs
-    if packet is _aten.mm or packet is _aten.addmm:
+    if packet in (_aten.mm, _aten.addmm, _aten.addmm_):
         x, weights = args[:2] if packet is _aten.mm else args[1:3]
         return len(x), weights.shape[0], weights.shape[1]
     return None

@@ -9,4 +9,6 @@ from ._clock import UPKEEP, StepClock, hardware_name
 from ._history import History
 from ._lookups import LOOKUPS, Lookup, Texts
 from ._ranks import PlanRelay, RankFailure, together
+from ._shortlist import MOST_RANKS as MOST_SHORTLIST_RANKS
+from ._shortlist import FullHeads, ShortlistHeads
 from ._step import DeviceStep, DrafterOutput

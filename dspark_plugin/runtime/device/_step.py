@@ -23,7 +23,7 @@ from dspark_plugin.scheduler.confidence import DRAFTER, Kind
 
 
 class DrafterOutput(NamedTuple):
-    """Both are [at least the requests, block_size]. The rows of requests that rest are not read."""
+    """Both are [at least the requests, the slots that it filled]. The rows of requests that rest are not read."""
 
     tokens: Tensor
     confidences: Tensor
@@ -45,7 +45,7 @@ class DeviceStep:
     ) -> None:
         """The engine has so many `rows` for requests. `ranks` are those that share each step, if there are several."""
         self.clock, self.guard = StepClock(steps_in_flight, device), DeviceGuard()
-        self._block_size, self._vocab_size, self._ranks = block_size, vocab_size, ranks
+        self._vocab_size, self._ranks = vocab_size, ranks
         self._kernels = kernels.for_device(device)
         self._lookups = {name: lookup(rows, device) for name, lookup in LOOKUPS.items()} if copy_size else {}
         lookups, slots = len(self._lookups), max(block_size, copy_size)
@@ -174,7 +174,7 @@ class DeviceStep:
     def _keep_the_drafters(self, plan: Plan, drafter: DrafterOutput | None, rows: Tensor, tokens: Tensor) -> None:
         """After a failure, propose the drafter's block or token 0. The target verifies it, so output stays exact."""
         drafter = None if plan.resting else drafter
-        drafted = 0 if drafter is None else min(self._block_size, tokens.shape[1])
+        drafted = 0 if drafter is None else min(drafter.tokens.shape[1], tokens.shape[1])
         if drafter is not None:
             tokens[:, :drafted] = drafter.tokens[: len(tokens), :drafted]
         tokens[:, drafted:] = 0

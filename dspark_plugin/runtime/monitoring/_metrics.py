@@ -14,6 +14,9 @@ INFO = "dspark_info"
 COUNTERS = {
     "dspark_steps_total": "Decode steps.",
     "dspark_replayed_steps_total": "Decode steps whose verify pass was a replayed graph.",
+    "dspark_shortlist_steps_total": "Decode steps whose drafts came from the shortlist, and not the whole vocabulary.",
+    "dspark_short_pass_steps_total": "Decode steps for which the drafter filled fewer slots than a block has.",
+    "dspark_dormant_steps_total": "Decode steps that left the drafter's cache unwritten.",
     "dspark_rounds_total": "Rounds: one request in one decode step.",
     "dspark_plain_rounds_total": "Rounds that had no draft, from the drafter or copied.",
     "dspark_nan_rounds_total": "Rounds in which the drafter gave NaN.",

@@ -90,6 +90,12 @@ class Monitor:
             report["dspark_steps_total"] += 1
             if outcome.replayed:
                 report["dspark_replayed_steps_total"] += 1
+            if outcome.dropped_upkeep:
+                report["dspark_dormant_steps_total"] += 1
+            if outcome.light_pass and self._controller:
+                report["dspark_shortlist_steps_total"] += outcome.light_pass.shortlisted
+                is_short = outcome.light_pass.slots < self._controller.abilities.block_size
+                report["dspark_short_pass_steps_total"] += is_short
         self._unreported = []
         for steps in alike.values():
             joined = Outcome.join(steps)

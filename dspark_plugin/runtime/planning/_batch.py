@@ -4,9 +4,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from dspark_plugin.scheduler import DraftPass
 from dspark_plugin.scheduler.confidence import Kind
 
 _OPT_OUT_KEY = "dspark"
+_DORMANT = "dspark-dormant:"
+
+
+def dormant_salt(cache_salt: str | None) -> str:
+    """A dormant request leaves holes in the drafter's cache. With this salt, only other dormant ones can hit them."""
+    return _DORMANT + (cache_salt or "")
 
 
 def declines_drafts(extra_arguments: Mapping[str, Any] | None) -> bool:
@@ -18,6 +25,7 @@ class Block(NamedTuple):
     """How a request's block was made."""
 
     drafted: bool
+    light_pass: DraftPass | None
     lookups: tuple[str, ...]
     is_filled: bool
     """If not, no source wrote its slots, though lookups may have been scored."""
@@ -30,12 +38,32 @@ class Request:
     id: Hashable
     kind: int = Kind.GREEDY.value
     declines_drafts: bool = False
+    is_dormant: bool = False
+    """The drafter's cache is not kept for it."""
+    prompt: Sequence[int] = ()
+    answer: Sequence[int] = ()
+    """The engine's own list, which grows as the request takes its tokens."""
+    cached_tokens: int | None = None
+    """Of the prompt, what the prefix cache had. The planner clears this once it has counted the request."""
+    own_tokens: frozenset[int] | None = None
+    """Its own part of the shortlist, once that has been needed."""
     block: Block | None = None
     """In an engine that drafts at a step's end, the block that it holds. It has none before its first step."""
 
     @classmethod
-    def of(cls, id: Hashable, *, greedy: bool, constrained: bool, extra_arguments: Mapping[str, Any] | None) -> Self:
-        return cls(id, Kind.of(greedy=greedy, constrained=constrained).value, declines_drafts(extra_arguments))
+    def of(
+        cls,
+        id: Hashable,
+        *,
+        greedy: bool,
+        constrained: bool,
+        extra_arguments: Mapping[str, Any] | None,
+        cache_salt: str | None = None,
+        **text: Any,
+    ) -> Self:
+        """`text` is the `prompt`, the `answer` and the `cached_tokens`."""
+        kind, is_dormant = Kind.of(greedy=greedy, constrained=constrained), (cache_salt or "").startswith(_DORMANT)
+        return cls(id, kind.value, declines_drafts(extra_arguments), is_dormant, **text)
 
 
 class Batch(NamedTuple):

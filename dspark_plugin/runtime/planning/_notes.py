@@ -1,6 +1,6 @@
 """What the device notes of each block for the host. The host reads it once the block has been verified."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ class NoteColumns:
         self.first_draft = block_size + 1
         self.first_lookup = block_size + 2
         self.width = self.first_lookup + self.PER_LOOKUP * lookups
+
+    @classmethod
+    def of_width(cls, width: int, lookups: int) -> Self:
+        return cls(width - cls(0, lookups).width, lookups)
 
 
 class Notes(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.runtime.planning._batch import Block, Request
-from dspark_plugin.scheduler import Plan
+from dspark_plugin.scheduler import DraftPass, Plan
 from dspark_plugin.scheduler.confidence import Kind
 
 _CACHED_STEPS = 8
@@ -31,7 +31,9 @@ class Roster:
     decodes: tuple[bool, ...]
     decoding_ids: list[Hashable]
     declining_ids: frozenset[Hashable]
-    """Of those that decode."""
+    dormant_ids: frozenset[Hashable]
+    """Both are of those that decode."""
+    all_dormant: frozenset[Hashable]
     prefill_tokens: int
 
 
@@ -49,20 +51,27 @@ def roster_of(requests: tuple[Request, ...], new_tokens: tuple[int, ...] | None)
         decodes=decodes,
         decoding_ids=list(compress(ids, decodes)),
         declining_ids=frozenset([request.id for request in compress(requests, decodes) if request.declines_drafts]),
+        dormant_ids=frozenset([request.id for request in compress(requests, decodes) if request.is_dormant]),
+        all_dormant=frozenset([request.id for request in requests if request.is_dormant]),
         prefill_tokens=sum(new_tokens) - sum(decodes),
     )
 
 
 @lru_cache(_CACHED_STEPS)
 def blocks_made_by(
-    roster: Roster, draft: bool, resting: frozenset[Hashable], lookups: tuple[str, ...], fills: bool
+    roster: Roster,
+    draft: bool,
+    light_pass: DraftPass | None,
+    resting: frozenset[Hashable],
+    lookups: tuple[str, ...],
+    fills: bool,
 ) -> tuple[Block, ...]:
-    drafted, undrafted = Block(True, lookups, True), Block(False, lookups, fills)
+    drafted, undrafted = Block(True, light_pass, lookups, True), Block(False, None, lookups, fills)
     return tuple([drafted if draft and request not in resting else undrafted for request in roster.ids])
 
 
 def blocks_of(roster: Roster, plan: Plan) -> tuple[Block, ...]:
-    return blocks_made_by(roster, plan.draft, plan.resting, plan.lookups, plan.lookup_slots > 0)
+    return blocks_made_by(roster, plan.draft, plan.light_pass, plan.resting, plan.lookups, plan.lookup_slots > 0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False)
@@ -75,6 +84,8 @@ class Offer:
     placeholders: NDArray[np.intp]
     """Slots that the engine has scheduled for a request with no block yet, to give it its neighbours' length."""
     drafter_slots: NDArray[np.intp]
+    light_pass: DraftPass | None
+    """That of any of the blocks. They are nearly always of one step."""
     searched: dict[str, NDArray[np.bool_]]
     """By the name of each lookup that ran for any of the requests."""
     blocks: int
@@ -98,11 +109,13 @@ def offer_of(
         name: takes & [block is not None and name in block.lookups for block in blocks]
         for name in dict.fromkeys([name for block in dict.fromkeys(blocks) if block for name in block.lookups])
     }
+    light_passes = [block and block.light_pass for block in blocks]
     return Offer(
         roster=roster,
         slots=slots,
         placeholders=np.minimum(held, block_size) * [block is None for block in blocks],
-        drafter_slots=block_size * drafted,
+        drafter_slots=drafted * [each.slots if each else block_size for each in light_passes],
+        light_pass=next(filter(None, light_passes), None),
         searched={name: rows for name, rows in searched.items() if rows.any()},
         blocks=int(np.count_nonzero(slots)),
         undrafted=int(np.count_nonzero(slots) - np.count_nonzero(drafted)),

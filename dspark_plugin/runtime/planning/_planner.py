@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dspark_plugin.runtime.monitoring import MetricUpdates, Monitor
 from dspark_plugin.runtime.planning._batch import Batch, Block, StepLimits
 from dspark_plugin.runtime.planning._offer import Offer, Roster, blocks_of, offer_of, roster_of, slots_to_run
+from dspark_plugin.runtime.planning._shortlist import Shortlist
 from dspark_plugin.runtime.planning._step_plan import FIRST_SHIFT, StepPlan
 from dspark_plugin.runtime.planning._verified import Verified, outcome_of
 from dspark_plugin.scheduler import Abilities, Controller, Options, Outcome, Plan, StepShape, untimed_sample
@@ -46,6 +47,8 @@ class Planner:
         self.abilities, self.controller, self.monitor = abilities, controller, monitor
         self.watchers = watchers or {}
         self.errors = self._reported_errors = 0
+        self.shortlist = Shortlist(abilities.vocab_size) if controller and abilities.has_shortlist else None
+        self._last_roster: Roster | None = None
         self._has_logged = False
         self._missed_an_outcome = self._last_step_prefilled = False
         self._inputs: tuple[object, _DeviceInputs] | None = None
@@ -61,6 +64,8 @@ class Planner:
         shape = self._shape(roster, offer, batch, limits)
         wanted = self._guarded_plan(shape)
         plan = self._within(limits, wanted or Plan(budget=shape.max_drafts), shape, offer)
+        if roster.all_dormant and plan.draft:
+            plan = _without_dormant(plan, roster)
         blocks = blocks_of(roster, plan)
         if offer is None:
             held_slots = (max(plan.lookup_slots, block_size),) * len(blocks)
@@ -74,12 +79,23 @@ class Planner:
         slots, has_placeholders = slots_to_run(offer, *_cuts(plan, block_size, is_fallback=wanted is None))
         step = StepPlan(plan=plan, ids=roster.ids, slots=slots, offer=offer, follows_on=batch.follows_on)
         if self.controller is not None:
+            is_dormant = self.controller.options.never_drafts or len(roster.all_dormant) == shape.requests
+            step.drops_upkeep = is_dormant and self.abilities.may_drop_upkeep and not plan.draft
+            step.shortlist_changes = self.shortlist.changes() if self.shortlist else None
             step.has_notes = bool(offer.blocks or offer.searched)
             if plan.draft or plan.lookups:
                 step.scales_and_biases, step.request_inputs = self._device_inputs(roster, blocks, batch)
             # A step is timed from the end of the last. After a prefill, that includes the drafter's work on the prompt.
             as_planned = batch.follows_on and limits.may_pad and not (has_placeholders or self._last_step_prefilled)
-            step.sample = untimed_sample(shape, plan, blocks=drafter_blocks, as_planned=as_planned)
+            slots_filled, shortlisted = offer.light_pass or (block_size, False)
+            step.sample = untimed_sample(
+                shape,
+                plan,
+                blocks=drafter_blocks,
+                as_planned=as_planned,
+                slot_share=slots_filled / block_size,
+                shortlisted=shortlisted,
+            )
             self._last_step_prefilled = step.sample.timing is Timing.PREFILL
         if self.monitor:
             self.monitor.host_seconds += time.perf_counter() - started
@@ -97,6 +113,8 @@ class Planner:
             try:
                 self.controller.observe(outcome)
                 self._missed_an_outcome = False
+                if self.shortlist:
+                    _teach(self.shortlist, step, verified, outcome)
                 for watcher in self.watchers.values():
                     watcher(outcome)
             except Exception:
@@ -122,7 +140,13 @@ class Planner:
 
     def _shape(self, roster: Roster, offer: Offer | None, batch: Batch, limits: StepLimits) -> StepShape:
         """With no `offer`, the blocks are yet to be made, and every request can have one."""
-        requests = len(roster.ids)
+        requests, joined_tokens, joined_cached_tokens = len(roster.ids), 0, 0
+        for request in roster.requests if roster is not self._last_roster else ():
+            if request.cached_tokens is not None:
+                joined_tokens += len(request.prompt)
+                joined_cached_tokens += request.cached_tokens
+                request.cached_tokens = None
+        self._last_roster = roster
         max_drafts = offer.total_slots if offer else requests * self.abilities.block_size
         return StepShape(
             requests=requests,
@@ -136,6 +160,10 @@ class Planner:
             max_lookup_slots=min(limits.max_lookup_slots, self.abilities.max_lookup_slots),
             undrafted=offer.undrafted if offer else 0,
             declining=roster.declining_ids,
+            dormant=roster.dormant_ids,
+            joined_tokens=joined_tokens,
+            joined_cached_tokens=joined_cached_tokens,
+            shortlist_loss=self.shortlist.loss if self.shortlist else 1.0,
         )
 
     def _guarded_plan(self, shape: StepShape) -> Plan | None:
@@ -191,6 +219,31 @@ class Planner:
                 "The DSpark controller failed. Output stays exact: a step with no plan verifies every draft. "
                 "Further errors are only counted, in dspark_controller_errors_total."
             )
+
+
+def _without_dormant(plan: Plan, roster: Roster) -> Plan:
+    """Where the drafter's cache was not written, it may still hold what another request left there."""
+    resting = plan.resting | roster.all_dormant
+    if len(resting) < len(roster.ids):
+        return replace(plan, resting=resting)
+    return replace(plan, draft=False, light_pass=None, resting=frozenset())
+
+
+def _teach(shortlist: Shortlist, step: StepPlan, verified: Verified, outcome: Outcome) -> None:
+    offer = step.offer
+    assert offer is not None
+    requests, rows = offer.roster.requests, offer.roster.rows
+    if step.shortlist_changes is not None:
+        shortlist.confirmed(step.shortlist_changes)
+    for place in verified.last_tokens:
+        if verified.last_tokens[place]:
+            shortlist.add_answer(requests[rows[verified.ids[place]]].answer)
+    if (with_drafts := outcome.has_drafts).any():
+        gained, ids = outcome.gained, compress(outcome.ids, with_drafts)
+        drafted = None
+        if not (offer.light_pass and offer.light_pass.shortlisted):
+            drafted = (gained - outcome.looked_up(gained) if outcome.lookups else gained)[with_drafts].tolist()
+        shortlist.add_rounds([requests[rows[request]] for request in ids], gained[with_drafts].tolist(), drafted)
 
 
 def _cuts(plan: Plan, block_size: int, *, is_fallback: bool) -> tuple[int | None, int | None]:

@@ -61,6 +61,9 @@ def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outc
         overruns=verified.overruns,
         timed=verified.timed,
         replayed=verified.replayed,
+        light_pass=offer.light_pass,
+        dropped_upkeep=step.drops_upkeep,
+        forecast=step.plan.forecast,
     )
     if notes is not None and offer.searched:
         columns = NoteColumns(0, len(abilities.usable_lookups))
@@ -77,4 +80,6 @@ def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outc
                 first_was_right=first_token == first_tokens,
             )
         outcome = outcome.with_lookups(lookups, offer.drafter_slots[rows], counts[columns.first_draft] == first_tokens)
+    elif offer.light_pass and offer.light_pass.slots < block_size:
+        outcome = outcome.with_short_blocks(offer.drafter_slots[rows])
     return outcome.as_taken(verified.last_tokens)

@@ -2,7 +2,17 @@
 
 from ._cache import Key, fingerprint, profiles_folder
 from ._drill import DRILLS, PLAIN, WHOLE, Drill, DrilledController, choose_drill
-from ._graphs import COPY_GRAPH_TOKENS, Shape, added_shapes, copy_shapes, thinned, wanted_widths, wide_graph_sizes
+from ._graphs import (
+    COPY_GRAPH_TOKENS,
+    Shape,
+    added_shapes,
+    copy_shapes,
+    light_pass_sizes,
+    light_passes,
+    thinned,
+    wanted_widths,
+    wide_graph_sizes,
+)
 from ._route import add_route
 from ._start import STEPS_WORTH_SAVING, Settings, start_controller
 from ._steering import Reply, Steering

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Plan, StepShape
+from dspark_plugin.scheduler import Abilities, Controller, Drafting, DraftPass, Options, Plan, StepShape
 from dspark_plugin.scheduler.confidence import Calibration
 
 
@@ -25,6 +25,7 @@ class Drill:
     """A copy may be longer than the drafter's block."""
     rests: bool = False
     """One request in three stays out of the draft pass."""
+    light_pass: DraftPass | None = None
 
 
 PLAIN, WHOLE = Drill(0.0, draft=False), Drill()
@@ -73,6 +74,8 @@ class DrilledController(Controller):
             slots = max(shape.max_lookup_slots * drill.wide, allowed.block_size)
             draft = drill.draft or not allowed.may_skip_drafter
             blocks = Plan(budget=0, draft=draft, lookups=allowed.lookups, lookup_slots=slots)
+        if blocks.draft and drill.light_pass in allowed.light_passes:
+            blocks = replace(blocks, light_pass=drill.light_pass)
         if drill.rests and blocks.draft and allowed.may_rest and allowed.ragged and allowed.may_skip_drafter:
             blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
         if self.abilities.drafting is not Drafting.AT_END:

@@ -1,14 +1,14 @@
-"""Which graphs to add where a whole batch verifies one length. Each length needs graphs of its own."""
+"""Which graphs to add to an engine's. Each verify length of a whole batch, and each light pass, needs its own."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
 
-from dspark_plugin.scheduler import Options
+from dspark_plugin.scheduler import DraftPass, Options, tuning
 
 COPY_GRAPH_TOKENS = 256
 """Graphs are added for copies in steps up to this size. Beyond it a GPU charges for every token that is verified."""
-_WIDE_GRAPHS = 6
+_WIDE_GRAPHS, _WHOLE_PASS_GRAPHS, _SHORT_PASS_GRAPHS = 6, 20, 10
 _FEW_REQUESTS = 1, 2, 4
 """The whole copies of so many requests get graphs that fit them, since copies gain most at a light load."""
 
@@ -61,6 +61,26 @@ def wanted_widths(options: Options, block_size: int) -> list[int]:
         return fixed or [1]
     halves = {math.ceil((block_size + 1) / 2**times) for times in range(1, block_size.bit_length() + 1)}
     return list(dict.fromkeys([1, *fixed, *sorted(halves, reverse=True)]))
+
+
+def light_passes(
+    options: Options, block_size: int, max_requests: int, *, shortlist: bool, short: bool
+) -> list[DraftPass]:
+    """Those that a launch has a use for, if it can have a `shortlist` and `short` passes. The most useful is first."""
+    if not options.may_choose:
+        return []
+    short = short and max_requests >= tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES
+    sizes = dict.fromkeys([block_size, *[math.ceil(block_size / 2), math.ceil(block_size / 4)] * short])
+    heads = [True, False] if shortlist and options.shortlist else [False]
+    return [DraftPass(slots, each) for each in heads for slots in sizes if each or slots < block_size]
+
+
+def light_pass_sizes(light_pass: DraftPass, block_size: int, request_sizes: Iterable[int]) -> list[int]:
+    """Of an engine's request counts for graphs, those that a light pass gets. Small batches take no short pass."""
+    sizes = sorted(set(request_sizes))
+    if light_pass.slots == block_size:
+        return sorted({*sizes[:1], *thinned(sizes, _WHOLE_PASS_GRAPHS)})
+    return thinned([size for size in sizes if size >= tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES], _SHORT_PASS_GRAPHS)
 
 
 def thinned(grid: list[int], count: int) -> list[int]:

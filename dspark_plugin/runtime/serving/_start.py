@@ -54,13 +54,18 @@ class Settings:
         met = {
             "learn",
             "draft_window",
-            *(() if self.options.copy else ("copy",)),
+            *(name for name in ("copy", "shortlist") if not getattr(self.options, name)),
             *(("policy", "budget_fraction") if whole else ()),
         }
         self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
 
     def require_no_copies(self, reason: str) -> None:
         self._refuse(self.typed & {"copy"} if self.options.copy else (), f"copies nothing, because {reason}")
+
+    def require_no_shortlist(self, reason: str) -> None:
+        self._refuse(
+            self.typed & {"shortlist"} if self.options.shortlist else (), f"has no shortlist, because {reason}"
+        )
 
     def require_drafting_suffices(self, reason: str = "its data-parallel ranks step together") -> None:
         """For a launch that can take no plain step."""
@@ -110,7 +115,7 @@ def start_controller(
     cost, source = (profile.cost, f"costs from {path}") if profile else _timed(time_steps(), graphs)
     # Under cap-accept every step verifies whole blocks, so its times say nothing of trimming. And with no
     # trials to bring labels from past the cap, one bad spell would hold its calibration down for good.
-    live = options.learn and (options.policy == "auto" or options.control)
+    live = options.learn and options.may_choose
     learning = LiveCost(cost, block_size=key.block_size, graphs=graphs)
     controller = Controller(cost=learning if live else learning.model, **given)
     if profile and not misfit and options.calibration is None:
@@ -120,6 +125,7 @@ def start_controller(
         watchers["profile"] = ProfileWriter(key.path, lambda: _learned(controller, key))
         line += f"; learning into {key.path}"
     line += f"; copies of up to {abilities.max_lookup_slots} tokens" * bool(options.copies and abilities.copy_size)
+    line += "; a shortlist where it pays" * (abilities.has_shortlist and options.policy == "auto")
     line += "; `dspark set` may steer it" * options.control
     return controller, watchers, Scheduling(options.policy, line, key.path if live else None)
 

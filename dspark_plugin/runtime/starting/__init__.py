@@ -2,6 +2,6 @@
 
 from ._check import MadeUpBatch, MadeUpRequest, Stage, check_steps
 from ._comparison import Logits, Round
-from ._kinds import COPIES, PLAIN, SEEDED, TRIMMED, WIDE, StepKind
+from ._kinds import COPIES, PLAIN, SEEDED, SHORT, TRIMMED, WIDE, StepKind
 from ._sequence import Ready, Serving, start_serving
 from ._timing import TimedBatch, TimingStage, time_steps

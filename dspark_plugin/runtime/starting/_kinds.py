@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from dspark_plugin.runtime import serving
 from dspark_plugin.runtime.serving import Drill
-from dspark_plugin.scheduler import Abilities, Drafting, Options
+from dspark_plugin.scheduler import Abilities, Drafting, DraftPass, Options
 
 SEEDED, PLAIN, TRIMMED, COPIES, WIDE, RESTING = "seeded", "plain", "trimmed", "copies", "wide", "resting"
+SHORTLIST, SHORT = "shortlist", "short"
 # Triton compiles a kernel apart for an integer that is 1, a multiple of 16, or neither. So the budgets are all three.
 _TRIMS = Drill(0.9, most_drafts=16), Drill(0.7), Drill(most_drafts=1)
 
@@ -29,7 +30,7 @@ def kinds_of(abilities: Abilities, options: Options) -> Iterator[StepKind]:
     if abilities.may_skip_drafter and 0 in lengths:
         # The drafter then catches up. With one length, it may also run in a step that is as narrow as a plain one.
         yield StepKind(PLAIN, (serving.PLAIN, serving.PLAIN, serving.WHOLE if ragged else Drill(0.0)), 1)
-    if options.policy == "plain" and not options.control:
+    if options.never_drafts:
         return
     if ragged:
         yield StepKind(TRIMMED, (*_TRIMS, Drill(0.0)), whole)
@@ -43,8 +44,13 @@ def kinds_of(abilities: Abilities, options: Options) -> Iterator[StepKind]:
         wide = Drill(copy=True, wide=True)
         trims = [replace(drill, copy=True, wide=True) for drill in _TRIMS] * ragged
         yield StepKind(WIDE, (wide, replace(wide, draft=False), wide, *trims), abilities.copy_size + 1)
-    if abilities.may_rest and ragged and abilities.may_skip_drafter and (options.policy == "auto" or options.control):
+    if abilities.may_rest and ragged and abilities.may_skip_drafter and options.may_choose:
         yield StepKind(RESTING, (Drill(0.7, rests=True), Drill(rests=True), Drill(rests=True, copy=True)), whole)
+    if abilities.has_shortlist:
+        shortlisted = Drill(light_pass=DraftPass(block_size, shortlisted=True))
+        yield StepKind(SHORTLIST, (shortlisted, replace(shortlisted, rests=True)), whole)
+    if short := [Drill(light_pass=each) for each in abilities.light_passes if each.slots < block_size]:
+        yield StepKind(SHORT, (*short, replace(short[0], copy=True)), whole)
 
 
 def without(abilities: Abilities, turned_off: Collection[str]) -> Abilities:
@@ -54,6 +60,13 @@ def without(abilities: Abilities, turned_off: Collection[str]) -> Abilities:
         may_rest=abilities.may_rest and RESTING not in turned_off,
         copy_size=0 if COPIES in turned_off else abilities.copy_size,
         may_widen=abilities.may_widen and WIDE not in turned_off,
+        may_drop_upkeep=abilities.may_drop_upkeep and PLAIN not in turned_off,
+        light_passes=tuple(
+            each
+            for each in abilities.light_passes
+            if not (SHORTLIST in turned_off and each.shortlisted)
+            and not (SHORT in turned_off and each.slots < abilities.block_size)
+        ),
     )
     longest = max(left.block_size, left.max_lookup_slots)
     lengths = tuple(each for each in _lengths(abilities) if _length_name(each) not in turned_off and each <= longest)

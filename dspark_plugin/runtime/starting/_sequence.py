@@ -68,6 +68,8 @@ def start_serving(
             mode, reason = Mode.WHOLE, "trimmed steps failed the check at start"
     if check is not None and mode is not Mode.WHOLE:
         _require_options_honoured(settings, check.turned_off)
+        if not abilities.has_shortlist:
+            settings.require_no_shortlist("it cannot have one with this drafter and these heads, or failed to make it")
 
         def start() -> Any:
             return start_controller(settings, key(), abilities, ready.graphs(), lambda: time_steps(abilities))

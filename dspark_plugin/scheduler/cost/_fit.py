@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,9 @@ class StepSample:
     drafted: float
     sampled: float = 0.0
     """Both are shares of the requests."""
+    slot_share: float = 1.0
+    """Of each block that it drafted, the part that the drafter filled."""
+    shortlisted: bool = False
     trimmed: bool = False
     seconds: float
     timing: Timing = Timing.DECODE
@@ -58,6 +61,8 @@ class Samples:
     drafted: Floats
     trimmed: Floats
     sampled: Floats
+    slot_share: Floats
+    shortlisted: Floats
     tokens: Floats
     """After padding."""
     eager: Floats
@@ -66,7 +71,19 @@ class Samples:
     @classmethod
     def of(cls, samples: Sequence[StepSample], graphs: Graphs) -> "Samples":
         rows = [
-            (s.requests, s.context_tokens, s.drafted, s.trimmed, s.sampled, s.tokens, False, s.seconds) for s in samples
+            (
+                s.requests,
+                s.context_tokens,
+                s.drafted,
+                s.trimmed,
+                s.sampled,
+                s.slot_share,
+                s.shortlisted,
+                s.tokens,
+                False,
+                s.seconds,
+            )
+            for s in samples
         ]
         made = cls(*np.array(rows, dtype=np.float64).T)
         made.tokens[:], made.eager[:] = graphs.as_run(made.tokens, made.requests)
@@ -74,7 +91,15 @@ class Samples:
 
     def predicted_by(self, model: CostModel) -> Floats:
         return model.seconds_as_run(
-            self.requests, self.context_tokens, self.drafted, self.trimmed, self.tokens, self.eager, self.sampled
+            self.requests,
+            self.context_tokens,
+            self.drafted,
+            self.trimmed,
+            self.tokens,
+            self.eager,
+            self.sampled,
+            self.slot_share,
+            self.shortlisted,
         )
 
 
@@ -84,11 +109,17 @@ def fit_cost_model(samples: Sequence[StepSample], graphs: Graphs | None = None) 
 
 
 def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel:
-    """Least squares on relative error. Every coefficient is a non-negative rise, so the fit is monotone."""
+    """Least squares on relative error. Every coefficient is a non-negative rise, so the fit is monotone.
+
+    The shortlist's saving multiplies a curve that is being fitted too. So it is taken from `graphs`, if that is an
+    earlier fit, and then corrected by what is left over.
+    """
+    earlier = graphs if isinstance(graphs, CostModel) else CostModel()
     requests, tokens, seconds = samples.requests, samples.tokens, samples.seconds
     context, drafted = samples.context_tokens[:, None], samples.drafted[:, None]
     request_knots, token_knots = _knots(requests, 2), _knots(tokens, 2 ** (1 / tuning.CELLS_PER_OCTAVE))
-    drafting = requests * samples.drafted
+    drafting = requests * samples.drafted * samples.slot_share
+    heads = 1 - earlier.shortlist_saving * samples.shortlisted[:, None]
     draft_knots = _knots(np.concatenate([requests, drafting[drafting > 0]]), 2)
     columns = {
         "fixed": np.ones_like(context),
@@ -96,8 +127,8 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         "kv": context,
         "verify": _ramps(tokens, token_knots),
         "attention": context * (tokens / requests)[:, None],
-        "first_draft": drafted > 0,
-        "draft": _ramps(drafting, draft_knots),
+        "first_draft": heads * (drafted > 0),
+        "draft": heads * _ramps(drafting, draft_knots),
         "draft_kv": drafted * context,
         "sampling": (samples.sampled * tokens)[:, None],
         "draft_sampling": (samples.sampled * drafting)[:, None],
@@ -134,7 +165,7 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
     solution = nnls(system / norms, wanted, maxiter=width**2)[0] / norms
 
     fitted = {name: solution[where] for name, where in span.items()}
-    return CostModel(
+    model = CostModel(
         # Wild timings can leave all of the cost to the other terms, and the smallest step free.
         fixed_seconds=max(fitted["fixed"].item(), float((seconds / tokens).min() / tokens.max())),
         requests=_curve(request_knots, 0.0, fitted["requests"]),
@@ -148,7 +179,20 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         draft_eager_seconds=fitted["draft_eager"].item(),
         sampling_seconds_per_token=fitted["sampling"].item(),
         draft_sampling_seconds_per_request=fitted["draft_sampling"].item(),
+        shortlist_saving=earlier.shortlist_saving,
     ).with_graphs(graphs)
+    if not samples.shortlisted.any():
+        return model
+    # What a change in the saving would do to each error, less all that the other terms could make up for.
+    effects = np.zeros(len(system))
+    effects[: len(errors)] = -samples.shortlisted * model.draft(drafting) * np.sqrt(weights) / seconds
+    in_use = (system / norms)[:, solution > 0]
+    effects -= in_use @ np.linalg.lstsq(in_use, effects, rcond=None)[0]
+    towards_guess = tuning.GUESS_SAMPLES * (tuning.GUESSED_SHORTLIST_SAVING - model.shortlist_saving)
+    change = (effects @ (wanted - system @ solution) + towards_guess) / (effects @ effects + tuning.GUESS_SAMPLES)
+    return replace(
+        model, shortlist_saving=float(np.clip(model.shortlist_saving + change, 0, tuning.MAX_SHORTLIST_SAVING))
+    )
 
 
 def _knots(sizes: Floats, spacing: float) -> Floats:

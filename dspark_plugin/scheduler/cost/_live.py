@@ -40,11 +40,12 @@ class LiveCost:
         self.steps = self._fitted_at = 0
         self.pace = 1.0
         """How much slower than `model` the machine is just now, in every shape alike."""
-        self._cells: dict[tuple[int, ...], int] = {}
+        self._cells: dict[tuple[float, ...], int] = {}
         # For each cell: the means of the fields of `Samples`, at the usual pace, then the three columns above.
         self._table = np.zeros((tuning.MAX_CELLS, len(Samples.__dataclass_fields__) - _WIDTH))
         self._plain = np.zeros(tuning.MAX_CELLS, bool)
         self._news = self._slowness = self._noise = 0.0
+        self._noise_samples = 0
         self._lookup_seconds, self._lookup_samples = self.model.lookup_seconds, 0
         self._asked: tuple[int, Load] | None = None
         self._last_size: tuple[tuple[int, int], tuple[int, int]] = (0, 0), (0, 0)
@@ -73,7 +74,7 @@ class LiveCost:
         if count:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
-        shares = sample.drafted, sample.trimmed, sample.sampled
+        shares = sample.drafted, sample.trimmed, sample.sampled, sample.slot_share, sample.shortlisted
         values = sample.requests, sample.context_tokens, *shares, tokens, eager, seconds
         means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
         self._table[cell] = *means, width, count, self.steps
@@ -98,23 +99,37 @@ class LiveCost:
         self._slowness += (math.log(self.pace) + error - self._slowness) / tuning.PACE_MEMORY_STEPS
         if abs(error) < math.log(tuning.OUTLIER):
             self._noise += (error**2 - self._noise) / tuning.NOISE_MEMORY_SAMPLES
+            self._noise_samples += 1
         by_chance = tuning.PACE_SIGNIFICANCE * self._noise / tuning.PACE_MEMORY_STEPS
         # A clear change must count in full. Any part that is left out leaks into the cell of the shape that runs most.
         self.pace = math.exp(self._slowness**5 / (self._slowness**4 + by_chance**2 or 1))
+
+    @property
+    def sample_worth(self) -> int:
+        """One step's time on this machine says as much as so many would at the usual noise."""
+        memory, prior = tuning.NOISE_MEMORY_SAMPLES, tuning.PRIOR_NOISE_SAMPLES
+        samples = memory * (1 - (1 - 1 / memory) ** self._noise_samples)
+        noise = (memory * self._noise + prior * tuning.USUAL_NOISE**2) / (samples + prior)
+        return min(max(int(tuning.USUAL_NOISE**2 / noise), 1), tuning.MAX_SAMPLE_WORTH)
 
     def doubts(self, load: Load, tokens: NDArray[np.integer], trims: NDArray[np.bool_], *, drafts: bool) -> Floats:
         """For sizes of one batch's step, with the draft pass or without: one over the times known of one like each."""
         seen, weights = self._near(load)
         padded = self.model.padded(tokens, load.requests)
         widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / load.requests)).astype(np.intp)
-        alike = weights * ((seen.drafted > 0) == drafts) * ~self._plain[: len(weights)]
+        alike = weights * ((seen.drafted > 0) == drafts) * ~self._plain[: len(weights)] * (seen.slot_share == 1)
         kinds = (2 * self._table[: len(weights), _WIDTH] + seen.trimmed).astype(np.intp)
-        return 1 / (1 + np.bincount(kinds, alike, 2 * widths.max() + 2)[2 * widths + trims])
+        return 1 / (1 + self.sample_worth * np.bincount(kinds, alike, 2 * widths.max() + 2)[2 * widths + trims])
 
     def times_known(self, load: Load) -> tuple[float, float]:
         """Of steps about this large: the plain ones, and those in which only some requests drafted."""
         seen, weights = self._near(load)
         return float(weights @ self._plain[: len(weights)]), float(weights @ (seen.drafted % 1 > 0))
+
+    def short_passes_known(self, load: Load, slot_share: float) -> float:
+        """The steps about this large whose draft pass filled that share of its slots."""
+        seen, weights = self._near(load)
+        return float(weights @ (np.abs(seen.slot_share - slot_share) < 1e-6))
 
     def plain_noise(self, load: Load) -> float:
         """The standard error of the time of a plain step about this large, as a share of it."""
@@ -148,8 +163,10 @@ class LiveCost:
             round(2 * sample.sampled),
             math.ceil(sample.drafted * tuning.DRAFTED_SHARE_CELLS),
             sample.drafted < 1,
+            sample.slot_share,
+            sample.shortlisted,
             eager,
-            self.model.drafts_eagerly(sample.drafted * sample.requests),
+            self.model.drafts_eagerly(sample.drafted * sample.requests * sample.slot_share),
         )
         if key not in self._cells:
             cell = len(self._cells)

@@ -48,7 +48,8 @@ class CostModel(Graphs):
 
         fixed + requests(R) + verify(padded tokens) + kv · context + attention · pairs + eager + ragged
               + sampling · tokens of requests that sample
-              + draft(requests that draft) + draft_kv · their context + draft_eager + draft_sampling · those that sample
+              + draft(requests that draft · share of their slots filled) · (1 − shortlist_saving, if it is in use)
+              + draft_kv · their context + draft_eager + draft_sampling · those that sample
 
     Each lookup that runs adds `lookup_seconds` to that.
 
@@ -73,11 +74,14 @@ class CostModel(Graphs):
     """What sampling adds to greedy decoding: the filters and the draw, over the whole vocabulary."""
     lookup_seconds: float = 0.0
     """What one lookup, such as the search for copies, adds to a step."""
+    shortlist_saving: float = tuning.GUESSED_SHORTLIST_SAVING
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.type is float):
             if not 0 <= getattr(self, name) < np.inf:
                 raise ValueError(f"{name!r} must be finite and not negative")
+        if self.shortlist_saving > tuning.MAX_SHORTLIST_SAVING:
+            raise ValueError(f"'shortlist_saving' must be at most {tuning.MAX_SHORTLIST_SAVING}")
 
     def seconds(
         self,
@@ -88,29 +92,52 @@ class CostModel(Graphs):
         drafts: Any = True,
         trims: Any = False,
         sampled: Any = 0.0,
+        slot_share: float = 1.0,
     ) -> NDArray[np.float64]:
         """The arguments broadcast. `context_tokens` is summed over the requests, of which `drafts` and `sampled` are
         shares.
         """
-        return self.seconds_as_run(requests, context_tokens, drafts, trims, *self.as_run(tokens, requests), sampled)
+        return self.seconds_as_run(
+            requests, context_tokens, drafts, trims, *self.as_run(tokens, requests), sampled, slot_share
+        )
 
     def seconds_as_run(
-        self, requests: Any, context_tokens: Any, drafts: Any, trims: Any, padded: Any, eager: Any, sampled: Any = 0.0
+        self,
+        requests: Any,
+        context_tokens: Any,
+        drafts: Any,
+        trims: Any,
+        padded: Any,
+        eager: Any,
+        sampled: Any = 0.0,
+        slot_share: Any = 1.0,
+        shortlisted: Any = 0.0,
     ) -> NDArray[np.float64]:
         rest = self.fixed_seconds + self.requests(requests) + self.kv_seconds_per_token * context_tokens
         rest = rest + self.draft_seconds(
-            requests=drafts * requests, context_tokens=drafts * context_tokens, sampled=sampled
+            requests=drafts * requests,
+            context_tokens=drafts * context_tokens,
+            sampled=sampled,
+            slot_share=slot_share,
+            shortlisted=shortlisted,
         )
         each = self.attention_seconds_per_pair * context_tokens / requests + self.sampling_seconds_per_token * sampled
         return rest + trims * self.ragged_seconds + eager * self.eager_seconds + each * padded + self.verify(padded)
 
-    def draft_seconds(self, *, requests: Any, context_tokens: Any, sampled: Any = 0.0) -> NDArray[np.float64]:
-        rest = (
-            self.draft_kv_seconds_per_token * context_tokens + self.drafts_eagerly(requests) * self.draft_eager_seconds
-        )
-        return (
-            (requests > 0) * self.draft(requests) + rest + self.draft_sampling_seconds_per_request * sampled * requests
-        )
+    def draft_seconds(
+        self, *, requests: Any, context_tokens: Any, sampled: Any = 0.0, slot_share: Any = 1.0, shortlisted: Any = 0.0
+    ) -> NDArray[np.float64]:
+        """A pass that fills half of its slots has the rows of half as many whole blocks."""
+        blocks = requests * slot_share
+        rest = self.draft_kv_seconds_per_token * context_tokens + self.drafts_eagerly(blocks) * self.draft_eager_seconds
+        rest = rest + self.draft_sampling_seconds_per_request * sampled * blocks
+        return (requests > 0) * (1 - self.shortlist_saving * shortlisted) * self.draft(blocks) + rest
+
+    @cached_property
+    def shortlisted(self) -> Self:
+        """For a drafter whose every pass uses the shortlist."""
+        seconds = tuple([(1 - self.shortlist_saving) * each for each in self.draft.seconds])
+        return replace(self, draft=Curve(self.draft.at, seconds), shortlist_saving=0.0)
 
     @property
     def prices_sampling(self) -> bool:

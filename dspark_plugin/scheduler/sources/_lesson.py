@@ -10,6 +10,7 @@ from dspark_plugin.scheduler._allocation import survival, within
 from dspark_plugin.scheduler._forecast import Floats, as_blocks
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.confidence import DRAFTER, choose_sources
+from dspark_plugin.scheduler.sources._depths import Depths
 from dspark_plugin.scheduler.sources._source import DrafterSource, LookupSource
 from dspark_plugin.scheduler.sources._waiting import Waiting
 
@@ -47,7 +48,7 @@ class Lesson:
         weights = (1 + outcome.gained[rows]) / (1 + survivals[rows].sum(axis=1))
         lookup.yields.add(*requests, added, self._runs[lookup.name][rows], weights)
 
-    def teach_drafter(self, drafter: DrafterSource, lookups: Sequence[LookupSource]) -> None:
+    def teach_drafter(self, drafter: DrafterSource, lookups: Sequence[LookupSource], depths: Depths | None) -> None:
         if (rounds := self._outcome.drafter_rounds()) is None:
             return
         rows = self._drafted = self._outcome.has_drafts
@@ -56,9 +57,15 @@ class Lesson:
         confidences[rows, :block_size] = drafter.judge(
             *requests, rounds, calibrates=self._calibrates, steps=self._steps
         )
+        if depths is not None:
+            filled = self._outcome.drafter_slots
+            filled = np.full(len(rounds), block_size) if filled is None else filled[rows]
+            confidences[rows, :block_size] = depths.completed(confidences[rows, :block_size], filled)
         self._drafts = confidences[:, :block_size]
         self._survivals[DRAFTER] = within(survival(confidences), self._outcome.useful_slots)
         together = self._best(self._confidences)
+        if depths is not None:
+            depths.add(together[rows], (together == self._survivals[DRAFTER]).all(axis=1)[rows])
         added = as_blocks(together[rows]) - (as_blocks(self._of_lookups[rows]) if self._confidences else 0)
         for number, lookup in enumerate(lookups):
             if number in self._confidences:

@@ -1,7 +1,8 @@
 """All the draft sources of a launch: what each is learned to be worth, alone and together."""
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,9 @@ from dspark_plugin.scheduler._abilities import Abilities
 from dspark_plugin.scheduler._forecast import Floats
 from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.confidence import COPY, Calibration, Kind
+from dspark_plugin.scheduler.sources._depths import Depths
 from dspark_plugin.scheduler.sources._lesson import Lesson
+from dspark_plugin.scheduler.sources._realised import RealisedGains
 from dspark_plugin.scheduler.sources._source import DrafterSource, DraftSource, LookupSource
 from dspark_plugin.scheduler.sources._waiting import Waiting
 
@@ -29,7 +32,21 @@ class Expected:
 
     @property
     def drafter_doubt(self) -> float:
-        return float(1 / (self.drafter_rounds.sum() / len(self.drafter_rounds) + 1 / tuning.MAX_DOUBT))
+        return self.drafter_doubt_of(slice(None))
+
+    def drafter_doubt_of(self, requests: NDArray[np.bool_] | slice) -> float:
+        rounds = self.drafter_rounds[requests]
+        return float(1 / (rounds.sum() / len(rounds) + 1 / tuning.MAX_DOUBT))
+
+    def without_drafter_for(self, requests: NDArray[np.bool_]) -> Self:
+        """That it adds nothing for them is as certain as any number of rounds could make it."""
+        return replace(
+            self,
+            with_drafter=np.where(
+                requests[:, None], self.with_lookups[-1] if self.with_lookups else 0, self.with_drafter
+            ),
+            drafter_rounds=np.where(requests, tuning.REQUEST_MEMORY_STEPS, self.drafter_rounds),
+        )
 
 
 class Sources:
@@ -47,6 +64,9 @@ class Sources:
             for name in abilities.usable_lookups
         }
         self.all: list[DraftSource] = [*self.lookups.values(), self.drafter]
+        has_short_passes = any(each.slots < abilities.block_size for each in abilities.light_passes)
+        self.depths = Depths(abilities.block_size, self._slots) if has_short_passes else None
+        self.realised = RealisedGains()
         self.lessons = 0
         """How often rounds have been learned from. Calibrations and shifts change only then."""
         self._overruns = self._delivered_tokens = 0.0
@@ -104,6 +124,7 @@ class Sources:
         self._overruns = kept * self._overruns + outcome.overruns
         if not tokens:  # no text has moved on, as in a step that only prefills
             return
+        self.realised.observe(outcome)
         for source in self.all:
             source.yields.step += 1
         for lookup in self.lookups.values():
@@ -145,4 +166,4 @@ class Sources:
         lesson = Lesson(waiting, self._slots, slot_price, calibrates=calibrates)
         for number, lookup in enumerate(self.lookups.values()):
             lesson.teach_lookup(number, lookup)
-        lesson.teach_drafter(self.drafter, list(self.lookups.values()))
+        lesson.teach_drafter(self.drafter, list(self.lookups.values()), self.depths)

@@ -52,6 +52,7 @@ class _Stage:
         self._worker, self._runner, self._max_logits = worker, worker.model_runner, readiness.max_logits
         self._launch, model = worker.vllm_config.speculative_config.dspark_launch, worker.vllm_config.model_config
         self.device, self.dtype, self.graphs = self._runner.device, model.dtype, readiness.graphs
+        self._has_short_passes = any(each.slots < self._launch.block_size for each in readiness.abilities.light_passes)
         self.layers, self.vocab_size = model.get_total_num_hidden_layers(), self._runner.vocab_size
 
     def room(self, *, prompt_tokens: int, all_tokens: int, wide: bool) -> int:
@@ -79,7 +80,8 @@ class _Stage:
                 runner.rejection_sampler.dspark = None
                 if noise := runner.speculator.shared_noise:  # rejection sampling needs drafts with noise of their own
                     noise.is_allowed = False
-            return [starting.COPIES] * bool(self._launch.copy_size)  # a sampled request's copy is verified that way too
+            # A sampled request's copy is verified that way too, and so are the slots that a short pass leaves.
+            return [starting.COPIES] * bool(self._launch.copy_size) + [starting.SHORT] * self._has_short_passes
         if kind.name == starting.PLAIN and side:
             side.backlog = None
         # Such a step can still come about, as when a request wants no drafts. It then runs outside the graphs.

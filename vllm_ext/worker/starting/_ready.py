@@ -48,13 +48,16 @@ def get_ready(worker: Any) -> Readiness | None:
     if runner.speculator is None:
         return None
     launch, graphs, manager = spec.dspark_launch, captured(runner), runner.adaptive_verification
+    light, matcher = runner.speculator.light, runner.rejection_sampler.dspark
     # The verifier was made before a back end could refuse ragged batches.
     runner.rejection_sampler.enable_adaptive_verification = launch.mode is Mode.RAGGED
     if (side := vars(runner).pop("dspark_buffers", None)) and launch.mode is not Mode.WHOLE:
         runner.dspark = runner.speculator.dspark = runner.cudagraph_manager.dspark = side
         side.manager, side.graphs = manager, graphs
-        if matcher := runner.rejection_sampler.dspark:
+        if matcher:
             matcher.may_hold_lookup, matcher.chosen = side.may_hold_lookup, side.device_step.chosen
+            matcher.drafter_slots = side.drafter_slots
+        side.shortlist = light and light.heads
         with DeviceGuard():  # it is not made with the weights, which a sleeping engine may discard
             side.backlog = _make_backlog(worker)
     abilities = Abilities(
@@ -65,6 +68,12 @@ def get_ready(worker: Any) -> Readiness | None:
         may_rest=_is_ordinary(runner),
         copy_size=launch.copy_size,
         wide_buckets=wide_buckets(runner),
+        # A short block's other slots are verified as a lookup's are, which takes the matcher.
+        light_passes=tuple(each for each in light.passes if matcher or each.slots == launch.block_size)
+        if light
+        else (),
+        vocab_size=runner.vocab_size,
+        may_drop_upkeep=bool(side and side.backlog and worker.vllm_config.kv_events_config is None),
     )
     return Readiness(
         mode=launch.mode,

@@ -130,10 +130,10 @@ def choose_blocks(
     `running_lookups` has a bit for each lookup that has proposed. Slots past the drafter's hold a lookup's tokens even
     if the drafter is chosen, with no chance. From a stop token on, a lookup's slots hold token 0, with no chance.
     """
-    requests, width, block_size = len(rows), tokens.shape[1], draft_tokens.shape[1]
+    requests, width, drafter_slots = len(rows), tokens.shape[1], draft_tokens.shape[1]
     own_rows, inputs, tables = rows.numpy(), request_inputs.numpy(), scales_and_biases.numpy()
     kinds, drafted = inputs[:, KIND].astype(np.intp), (inputs[:, DRAFTED] > 0) & has_drafts
-    columns = NoteColumns(block_size, len(tables) - 1)
+    columns = NoteColumns.of_width(notes.shape[1], len(tables) - 1)
     noted = np.zeros((requests, columns.width), np.float32)
 
     def calibrated(source: int, logits: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -146,7 +146,7 @@ def choose_blocks(
         logits = np.log(clipped / (1 - clipped))
     drafts = draft_tokens.numpy()[:requests] * drafted[:, None]
     draft_chances = calibrated(len(tables) - 1, logits) * drafted[:, None]
-    noted[:, :block_size], noted[:, columns.first_draft] = logits, drafts[:, 0]
+    noted[:, :drafter_slots], noted[:, columns.first_draft] = logits, drafts[:, 0]
 
     filled, whole_chances = {}, {}
     for number in range(len(tables) - 1):
@@ -171,8 +171,8 @@ def choose_blocks(
         block_tokens = np.where(wins, proposed, block_tokens) if place else proposed.astype(np.int64)
         block_chances = np.where(wins, confidences, block_chances)
     drafter_wins = (chosen == DRAFTER)[:, None]
-    np.copyto(block_tokens[:, :block_size], drafts, where=drafter_wins)
-    np.copyto(block_chances[:, :block_size], draft_chances, where=drafter_wins)
+    np.copyto(block_tokens[:, :drafter_slots], drafts, where=drafter_wins)
+    np.copyto(block_chances[:, :drafter_slots], draft_chances, where=drafter_wins)
     tokens.numpy()[:] = block_tokens[:, :width]
     chances.numpy()[own_rows if chances_by_row else slice(requests)] = block_chances[:, : chances.shape[1]]
     notes.numpy()[own_rows, : columns.width] = noted
@@ -197,25 +197,25 @@ def hide_matched_drafts(
     starts: Tensor,
     rows: Tensor,
     temperatures: Tensor,
-    seeded: Tensor,
+    slots_with_a_law: Tensor,
     chosen: Tensor,
-    block_size: int,
     drafts_to_reject: Tensor,
     temperatures_to_match: Tensor,
 ) -> None:
     """Split the sampling requests between rejection sampling and matching, which takes seeded ones and lookups' blocks.
 
-    `inputs` are each request's anchor and drafts, from its entry of `starts` on. Rejection sampling gets them with -1
-    for any that it has no law for. Matching gets each row's temperature, or 0 if the request is not its own.
+    `inputs` are each request's anchor and drafts, from its entry of `starts` on. `slots_with_a_law` are by row, and
+    are those that the drafter drew, or 0 for a seeded request. Rejection sampling gets the inputs with -1 for any
+    that it has no law for. Matching gets each row's temperature, or 0 if the request is not its own.
     """
     bounds, hidden = starts.tolist(), drafts_to_reject.numpy()
     hidden[:] = inputs.numpy()
     for request, row in enumerate(rows.tolist()):
-        temperature = temperatures.numpy()[row]
-        is_matched = seeded.numpy()[row] or chosen.numpy()[row] != DRAFTER
+        temperature, slots = temperatures.numpy()[row], slots_with_a_law.numpy()[row]
+        is_matched = not slots or chosen.numpy()[row] != DRAFTER
         temperatures_to_match.numpy()[row] = temperature * is_matched
         if temperature:
-            hidden[bounds[request] + 1 + (0 if is_matched else block_size) : bounds[request + 1]] = -1
+            hidden[bounds[request] + 1 + (0 if is_matched else slots) : bounds[request + 1]] = -1
 
 
 def accept_matches(

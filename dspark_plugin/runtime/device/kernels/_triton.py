@@ -170,6 +170,7 @@ def _choose_blocks(
     draft_confidences_stride,
     are_logits,
     has_drafts,
+    drafter_slots,
     all_matched,
     proposals,
     all_rows,
@@ -204,7 +205,7 @@ def _choose_blocks(
     # Triton's interpreter cannot broadcast the result of comparing two scalar floats, so integers are compared.
     drafted = tl.load(inputs + _DRAFTED).to(tl.int32) * has_drafts > 0
 
-    is_drafted = drafted & (slot < BLOCK)
+    is_drafted = drafted & (slot < drafter_slots)
     drafts = tl.load(draft_tokens + request * draft_tokens_stride + slot, mask=is_drafted, other=0).to(tl.int64)
     raw = tl.load(draft_confidences + request * draft_confidences_stride + slot, mask=is_drafted, other=0.0)
     # Both comparisons are false for NaN, which must reach the notes so that the watchdog sees it.
@@ -217,7 +218,7 @@ def _choose_blocks(
     tl.store(notes + BLOCK + 1, _first(drafts, slot).to(tl.float32))
 
     first_chance_throughout = _first(draft_chances, slot) + tl.zeros([PADDED_SLOTS], tl.float32)
-    best_worth = tl.where(drafted, _worth(first_chance_throughout, slot, BLOCK, slot_price), -1.0)
+    best_worth = tl.where(drafted, _worth(first_chance_throughout, slot, drafter_slots, slot_price), -1.0)
     chosen = tl.full([], _DRAFTER, tl.int32)
     tokens, chances = tl.zeros([PADDED_SLOTS], tl.int64), tl.zeros([PADDED_SLOTS], tl.float32)
     stops = tl.load(stop_tokens + row * _STOP_TOKENS + tl.arange(0, _STOP_TOKENS))
@@ -246,7 +247,7 @@ def _choose_blocks(
         best_worth = tl.where(wins, worth, best_worth)
         chosen = tl.where(wins, number, chosen)
 
-    from_drafter = (chosen == _DRAFTER) & (slot < BLOCK)
+    from_drafter = (chosen == _DRAFTER) & (slot < drafter_slots)
     tl.store(notes + BLOCK, chosen.to(tl.float32))
     tl.debug_barrier()  # the tokens may be written over the drafter's own
     tl.store(
@@ -277,14 +278,15 @@ def choose_blocks(
     notes: Tensor,
 ) -> None:
     sources, kinds, _, slots = scales_and_biases.shape
+    block_size = planning.NoteColumns.of_width(notes.shape[1], sources - 1).chosen
     _choose_blocks[(len(rows),)](
         *(draft_tokens, draft_tokens.stride(0), draft_confidences, draft_confidences.stride(0)),
-        *(int(are_logits), int(has_drafts)),
+        *(int(are_logits), int(has_drafts), draft_tokens.shape[1]),
         *(matched, proposals, matched.shape[1], running_lookups, lookup_slots, stop_tokens, vocab_size),
         *(scales_and_biases, request_inputs, slot_price, rows),
         *(tokens, tokens.stride(0), tokens.shape[1]),
         *(chances, chances.stride(0), chances.shape[1], int(chances_by_row), notes, notes.stride(0)),
-        *(draft_tokens.shape[1], sources - 1, kinds, slots, triton.next_power_of_2(slots)),
+        *(block_size, sources - 1, kinds, slots, triton.next_power_of_2(slots)),
         num_warps=1,
     )
 
@@ -348,10 +350,9 @@ def _hide_matched_drafts(
     starts,
     rows,
     temperatures,
-    seeded,
+    slots_with_a_law,
     chosen,
     chosen_stride,
-    block_size,
     drafts_to_reject,
     temperatures_to_match,
     MOST: tl.constexpr,
@@ -360,9 +361,10 @@ def _hide_matched_drafts(
     row, start = tl.load(rows + request).to(tl.int64), tl.load(starts + request)
     is_own = slot < tl.load(starts + request + 1) - start
     temperature = tl.load(temperatures + row)
-    is_matched = (tl.load(seeded + row) != 0) | (tl.load(chosen + row * chosen_stride) != _DRAFTER)
+    slots = tl.load(slots_with_a_law + row)
+    is_matched = (slots == 0) | (tl.load(chosen + row * chosen_stride) != _DRAFTER)
     tl.store(temperatures_to_match + row, tl.where(is_matched, temperature, 0.0))
-    is_hidden = slot > tl.where(temperature != 0, tl.where(is_matched, 0, block_size), MOST)
+    is_hidden = slot > tl.where(temperature != 0, tl.where(is_matched, 0, slots), MOST)
     own_inputs = tl.load(inputs + start + slot, mask=is_own, other=0)
     tl.store(drafts_to_reject + start + slot, tl.where(is_hidden, -1, own_inputs), mask=is_own)
 
@@ -372,14 +374,13 @@ def hide_matched_drafts(
     starts: Tensor,
     rows: Tensor,
     temperatures: Tensor,
-    seeded: Tensor,
+    slots_with_a_law: Tensor,
     chosen: Tensor,
-    block_size: int,
     drafts_to_reject: Tensor,
     temperatures_to_match: Tensor,
 ) -> None:
     _hide_matched_drafts[(len(rows),)](
-        *(inputs, starts, rows, temperatures, seeded, chosen, chosen.stride(0), block_size),
+        *(inputs, starts, rows, temperatures, slots_with_a_law, chosen, chosen.stride(0)),
         *(drafts_to_reject, temperatures_to_match, _MOST_TOKENS_IN_A_ROUND),
     )
 
