@@ -1,17 +1,21 @@
 """Checks on real processes that both engines share."""
 
 import json
+import shlex
 import subprocess
 import sys
 import time
 
 import psutil
+import pytest
 
 from dspark_plugin.cli import main
+from dspark_plugin.commands import EngineCommand
 from dspark_plugin.decoding import Decoder
+from dspark_plugin.priced import MACHINES
 from dspark_plugin.scheduler.confidence import COPY_SIZE
 from tests.prompts import reference_prompts
-from tests.support import CLEAN_ENV, PAIRS, expected, write_json
+from tests.support import CLEAN_ENV, PAIRS, ROOT, expected, write_json
 
 DEMO = [sys.executable, "-m", "dspark_plugin", "demo"]
 
@@ -89,14 +93,34 @@ def benched(folder, *flags):
     assert "<svg" in page
     assert "<td><b>" not in page
     assert "<th>&lt;b&gt;</th>" in page
-    assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]
+    assert ("Simulated, and not measured on a GPU" in page) == report["simulated"] == ("--priced=h100" in flags)
+    if not report["simulated"] or "--arms=adaptive" in flags:  # a priced run rehearses only for those arms
+        assert [verdict["concurrency"] for verdict in report["plugin"] if verdict["allowed_speed_up"] >= 1] == [1, 3]
     assert any(verdict["estimated_speed_up"] for verdict in report["plugin"])
     for row in report["rows"]:
         assert row["same_as_plain"] == 1
         assert row["requests"] == {1: 4, 3: 6}[row["concurrency"]]
         assert row["kv_tokens"] > 0
-        assert (row["accepted_length"] is None) == (row["arm"] == "plain")
+        assert (row["accepted_length"] is None) == (row["arm"] in ("plain", "slowed"))
     return report, {(row["arm"], row["concurrency"]): row for row in report["rows"]}
+
+
+def benched_on_the_priced_clock(folder, engine, *flags):
+    """A second server of the plugin gives the very same figures, and useless launches cost what they should."""
+    launch = EngineCommand(
+        engine=engine, device="CPU", target="", drafter=str(PAIRS / "qwen3/drafter-markov"), block_size=7
+    )
+    twin = f"--arm=twin=DSPARK_PLUGIN=on {shlex.join(launch.speculation(7))}"
+    slowed = f"--arm=slowed=PYTHONPATH={ROOT / 'tests/useless_launches'}"
+    report, rows = benched(folder, "--priced=h100", twin, slowed, *flags)
+    assert report["failed"] == {}
+    for users in (1, 3):
+        assert rows["twin", users]["tokens_per_s"] == rows["plugin", users]["tokens_per_s"]
+        assert rows["plugin", users]["speed_up"]["value"] > 2
+    plain_ms, slowed_ms = (rows[arm, 1]["tpot_ms"]["p50"] for arm in ("plain", "slowed"))
+    assert 5.5 < plain_ms < 6.5, "as an H100 reads 15 GB"
+    assert slowed_ms - plain_ms == pytest.approx(50 * 1000 * MACHINES["h100"].kernel_seconds, rel=0.02)
+    return rows
 
 
 def trained_through(server, folder):

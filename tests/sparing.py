@@ -1,7 +1,10 @@
 """Plans that spare the drafter work, for both engines' tests, and what the reference decoder says of their rounds."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import replace
+
+import numpy as np
 
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler import Plan
@@ -47,3 +50,36 @@ def wrong_blocks(rounds, row, *, at_least):
     assert len(rounds) >= at_least
     wanted = reference_rounds([text[: context - 1] for context, _ in rounds])
     return sum(accepted != own[0] for (_, accepted), own in zip(rounds, wanted, strict=True))
+
+
+def light_by_turns():
+    """Each light pass in turn, and every other time with copies. Slots that no source filled are verified too."""
+    counter = itertools.count()
+
+    def plan(controller, shape):
+        turn, place = divmod(next(counter), len(passes := controller.abilities.light_passes))
+        copies = {"lookups": controller.abilities.lookups, "lookup_slots": 7} if turn % 2 else {}
+        return Plan(budget=shape.max_drafts, light_pass=passes[place], **copies)
+
+    return plan
+
+
+def first_drafts(outcome):
+    """Of a step with a light pass: the pass, its rounds with a known first draft, and those in which that was right."""
+    known, right = outcome.drafter_labels()
+    assert not outcome.light_pass or known.max(initial=0) <= outcome.light_pass.slots
+    return outcome.light_pass and [*outcome.light_pass, int((known > 0).sum()), int((right > 0).sum())]
+
+
+def check_each_light_pass_drafts_well(steps):
+    """Whole passes of the tiny drafter get 0.9 of their first drafts right. A pass that reads wrong rows gets none."""
+    totals = defaultdict(lambda: np.zeros(2))
+    for slots, shortlisted, *counts in filter(None, steps):
+        totals[slots, shortlisted] += counts
+    assert totals.keys() == {(7, True), (4, True), (2, True), (4, False), (2, False)}
+    assert min(right / known for known, right in totals.values()) > 0.6
+
+
+def dormant_when_told(path):
+    """Whole blocks. Requests are admitted dormant once a step has found that file."""
+    return lambda controller, shape: Plan(budget=shape.max_drafts, admits_dormant=path.exists())

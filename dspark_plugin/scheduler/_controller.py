@@ -106,7 +106,7 @@ class Controller:
         review, trial = self._current_review(shape), None
         if self._may_be_dormant:
             self._dormancy.count_step(shape, drafter_would_pay=review.menu.drafter_would_pay and not self.falls_back)
-        admits_dormant = self._may_be_dormant and self._dormancy.admits_dormant
+        admits_dormant = self._may_be_dormant and self._dormancy.admits_dormant and not review.needs_a_probe
         if self._checked_at == self._steps and self._exploration.is_due(self._steps, review.menu):
             trial = self._trial(review, shape)
         choice = trial or review.menu.best

@@ -23,6 +23,8 @@ class Review:
     menu: Menu
     slot_price: float
     drafter_doubt: float
+    needs_a_probe: bool
+    """The drafter is dormant, and its steps have never been timed at this load."""
     draft_share: float
     """Of the time of a step with a whole draft pass."""
     steps_between_searches: int
@@ -80,6 +82,9 @@ class Review:
             quiet_steps=min(quiet_steps, tuning.MAX_STEPS_BETWEEN_REVIEWS),
             slot_price=full.forecast.slot_price(full.priced.budgets[full.priced.best_with_drafts]),
             drafter_doubt=drafter_doubt,
+            needs_a_probe=bool(
+                all_dormant and live_cost and not alarmed and not live_cost.has_timed_drafts(steady.load)
+            ),
             draft_share=sources.drafter.seconds(cost, steady.load) / full.priced.seconds[full.priced.best],
             steps_between_searches=steps_between_searches,
             ids=shape.ids,

@@ -26,7 +26,7 @@ PRIOR_REALISED_TOKENS = 100
 LESSONS_BEFORE_A_FORECAST_COUNTS = 4
 """The first forecasts rest on hope alone, and their errors say nothing of later ones."""
 MAX_CORRECTIONS = (2.0, 1.1)
-"""For lookups alone, and with the drafter. Its yields follow a real change by themselves, which must not count twice."""
+"""For lookups alone, and with the drafter. Its yields follow a real change too, which must not count twice."""
 
 # Light passes
 

@@ -9,7 +9,14 @@ import psutil
 from dspark_plugin.commands import server_info
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS
 from dspark_plugin.support.servers._process import engine_server
-from tests.commands import benched, check_demo, check_doctor, check_doctor_serves, family, idle_cores
+from tests.commands import (
+    benched_on_the_priced_clock,
+    check_demo,
+    check_doctor,
+    check_doctor_serves,
+    family,
+    idle_cores,
+)
 from tests.manual import launch_line
 from tests.sglang_engine.servers import server, speculation
 from tests.support import CLEAN_ENV, PAIRS, expected
@@ -54,9 +61,8 @@ def test_the_demo():
     check_demo("sglang")
 
 
-def test_the_bench_command(tmp_path):
-    report, rows = benched(tmp_path, "--arms=adaptive")
-    assert report["failed"] == {}
+def test_the_bench_command_on_the_priced_clock(tmp_path):
+    rows = benched_on_the_priced_clock(tmp_path, "sglang", "--arms=adaptive")
     assert {"plain", "stock-adaptive", "plugin"} <= {arm for arm, _ in rows}
     assert 1 < rows["stock-adaptive", 1]["accepted_length"] <= 8
 

@@ -20,6 +20,7 @@ from dspark_plugin.support.servers._process import engine_server
 from tests.commands import (
     DEMO,
     benched,
+    benched_on_the_priced_clock,
     check_demo,
     check_doctor,
     check_doctor_serves,
@@ -160,6 +161,10 @@ def test_the_bench_command(tmp_path):
     assert "CUDA graphs" in report["failed"]["stock-adaptive"]
     assert 1 < (length := rows["mine", 1]["accepted_length"]) <= 3
     assert rows["mine", 1]["verify_waste"] == pytest.approx(1 - (length - 1) / 2, abs=0.05)
+
+
+def test_the_bench_command_on_the_priced_clock(tmp_path):
+    benched_on_the_priced_clock(tmp_path, "vllm", "--arms=plain")
 
 
 def test_a_misspelt_option_stops_the_server():

@@ -126,6 +126,10 @@ class LiveCost:
         seen, weights = self._near(load)
         return float(weights @ self._plain[: len(weights)]), float(weights @ (seen.drafted % 1 > 0))
 
+    def has_timed_drafts(self, load: Load) -> bool:
+        seen, weights = self._near(load)
+        return bool(weights @ seen.drafted)
+
     def short_passes_known(self, load: Load, slot_share: float) -> float:
         """The steps about this large whose draft pass filled that share of its slots."""
         seen, weights = self._near(load)
