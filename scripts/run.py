@@ -1,9 +1,8 @@
 #!/usr/bin/env python3
-"""Set up an environment under .venvs/ and run the demo, the tests or a benchmark in it.
+"""Set up an environment under .venvs/ and run the demo or the tests in it.
 
     python3 scripts/run.py demo [--engine sglang]
     python3 scripts/run.py test [--quick | --older] [--engine E] [pytest arguments]
-    python3 scripts/run.py bench [--engine sglang] [arguments of benchmarks/back_ends.py]
 
 It needs only Python 3.11 or later. Each engine release gets its own environment.
 """
@@ -109,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("task", choices=["demo", "test", "bench"])
+    parser.add_argument("task", choices=["demo", "test"])
     parser.add_argument("--engine", choices=list(NEWEST), help="by default vllm, and both for the tests")
     parser.add_argument("--older", action="store_true", help=f"use vLLM {OLDER['vllm']}; test only hooks and exactness")
     parser.add_argument("--quick", action="store_true", help="test only the core, with no engine")
@@ -133,11 +132,7 @@ def main() -> None:
     if engine not in releases:
         parser.error(f"only one release of {engine} is supported, so leave out --older")
     python = str(environment(engine, releases[engine]) / "python")
-    command = {
-        "demo": ["-m", "dspark_plugin", "demo", "--engine", engine],
-        "test": ["-m", "pytest"],
-        "bench": ["-m", "benchmarks.back_ends", "--engine", engine],
-    }[args.task]
+    command = ["-m", "dspark_plugin", "demo", "--engine", engine] if args.task == "demo" else ["-m", "pytest"]
     os.chdir(ROOT)
     os.execv(python, [python, *command, *rest])
 

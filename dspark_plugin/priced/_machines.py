@@ -1,4 +1,4 @@
-"""The stated machines: each is a GPU with a target and a drafter on it. docs/performance.md gives their sources."""
+"""The stated machines: each is a GPU with a target and a drafter on it. docs/bench.md says how far off they are."""
 
 import math
 from dataclasses import dataclass, replace

@@ -1,11 +1,8 @@
 """The manual against the product. Each engine's tests run the README's launch line."""
 
 import json
-import os
 import re
 import runpy
-import subprocess
-import sys
 
 import pytest
 
@@ -96,16 +93,3 @@ def test_every_link_leads_somewhere():
         target = page.parent / name if name else page
         assert target.exists(), (page, name)
         assert not anchor or anchor in anchors(target), (page, name, anchor)
-
-
-def test_the_picture_is_drawn_from_a_report(tmp_path):
-    rows = [
-        {"arm": arm, "concurrency": n, "temperature": 0, "context": 0, "user_tokens_per_s": 9 / n}
-        | {"tokens_per_s": {"value": 9, "low": 8, "high": 10}}
-        for arm in ("plain", "stock", "stock-2", "plugin")
-        for n in (1, 4)
-    ]
-    (tmp_path / "r.json").write_text(json.dumps({"engine": "vllm", "load": "mixed", "device": "CPU", "rows": rows}))
-    command = [sys.executable, ROOT / "scripts/frontier.py", tmp_path / "r.json", "--out", tmp_path / "f.svg"]
-    subprocess.run(command, check=True, env=os.environ | {"MPLCONFIGDIR": str(tmp_path)})
-    assert "vLLM, measured on a CPU" in (tmp_path / "f.svg").read_text()
