@@ -10,7 +10,10 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
     *sorted(ROOT.glob("docs/*.md")),
-    *(ROOT / folder / "README.md" for folder in ("benchmarks", "examples", "sps_profiles", "dspark_plugin/drafter/smollm2")),
+    *(
+        ROOT / folder / "README.md"
+        for folder in ("benchmarks", "examples", "sps_profiles", "dspark_plugin/drafter/smollm2")
+    ),
 ]
 
 

@@ -67,4 +67,5 @@ class Exploration:
         if not latency.over:
             return menu.rows_that_label_all.start, False
         row = menu.full.priced.best_with_drafts
-        return row, menu.seconds[row] * pace <= latency.limit_seconds
+        step_seconds = menu.seconds[row] - menu.full.priced.shape.seconds_between_steps
+        return row, step_seconds * pace <= latency.limit_seconds

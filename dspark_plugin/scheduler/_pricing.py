@@ -49,7 +49,7 @@ def price_budgets(
     tokens = forecast.less_overruns(anchors + gains, anchors)
 
     def seconds_beside(other_tokens: int) -> Floats:
-        return lookup_seconds + cost.seconds(
+        return (lookup_seconds + shape.seconds_between_steps) + cost.seconds(
             requests=shape.requests,
             tokens=other_tokens + budgets,
             context_tokens=shape.context_tokens,
@@ -77,7 +77,7 @@ def price_budgets(
 def price_plain_step(shape: StepShape, forecast: Forecast, cost: CostModel) -> PricedBudgets:
     """It has one budget, of 0, and no source runs in it."""
     anchors = np.array([shape.anchors])
-    seconds = cost.seconds(
+    seconds = shape.seconds_between_steps + cost.seconds(
         requests=shape.requests, tokens=anchors, context_tokens=shape.context_tokens, drafts=0, sampled=shape.sampled
     )
     tokens = forecast.less_overruns(anchors, shape.anchors)

@@ -41,6 +41,8 @@ class StepShape:
     """The prompts of the requests that are new in this step, and what the prefix cache had of them."""
     shortlist_loss: float = 1.0
     """The share of the accepted length that drafting from the shortlist is estimated to lose."""
+    seconds_between_steps: float = 0.0
+    """What the engine spends outside its decode steps for each of them, however many tokens they give."""
 
     @property
     def anchors(self) -> int:
@@ -86,7 +88,10 @@ class StepShape:
         """
         ids = self.ids or [None]
         context_tokens = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
-        return self.decoding(ids, block_size, self.contexts or context_tokens, self.sampled)
+        steady = self.decoding(ids, block_size, self.contexts or context_tokens, self.sampled)
+        return (
+            replace(steady, seconds_between_steps=self.seconds_between_steps) if self.seconds_between_steps else steady
+        )
 
     def with_blocks_of(self, plan: "Plan") -> Self:
         """For a step in which every request holds a block: the same step, with the blocks that this plan makes."""

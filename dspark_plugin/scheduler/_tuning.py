@@ -19,6 +19,9 @@ OVERRUN_MEMORY_TOKENS = 4000
 SURVIVAL_BINS = 16
 """How finely the slots of a batch are ranked when their yield is forecast."""
 
+PREFILL_MEMORY_STEPS = 30
+"""Over so many steps, it is counted how often prompts share a prefill pass. That changes as fast as the load does."""
+
 REALISED_MEMORY_STEPS = 1000
 """Over so many steps, the gains that were forecast are compared with those that came."""
 PRIOR_REALISED_TOKENS = 100

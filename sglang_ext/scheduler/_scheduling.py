@@ -62,6 +62,7 @@ class SchedulerSide:
     max_requests: int | None = None
     admits_dormant: bool = False
     """Both are of the last plan, which all ranks have taken at the same step."""
+    _has_prefilled: bool = False
 
     def plan(self, batch: Any) -> tuple[Planner | None, Step] | None:
         """For a batch that decodes: its step, and the planner that is to observe it."""
@@ -73,8 +74,9 @@ class SchedulerSide:
             side.step = self._planned_step(side, requests)
             side.sample = side.step.planned.sample
             return planner, side.step
+        self._has_prefilled = batch.forward_mode.is_extend()
         if side:
-            side.step, side.sample = None, _PREFILL if planner and batch.forward_mode.is_extend() else None
+            side.step, side.sample = None, _PREFILL if planner and self._has_prefilled else None
         if self.relay:
             self.relay.drop_earlier_plan()  # another request may since have taken one of its ids
         if planner is None or not (batch.forward_mode.is_decode() and requests):
@@ -84,7 +86,8 @@ class SchedulerSide:
 
     def _planned_step(self, side: WorkerSide, requests: list[Any]) -> Step:
         limits = step_limits(side, [request.seqlen for request in requests])
-        batch = _batch_of(requests, follows_on=not side.has_waited)
+        batch = _batch_of(requests, follows_on=not side.has_waited, follows_prefill=self._has_prefilled)
+        self._has_prefilled = False
         planned = self.planner.plan(batch, limits) if self.planner else None
         if self.relay:
             planned = self.relay.exchange(planned, [request.rid for request in requests], limits)
@@ -143,9 +146,10 @@ class SchedulerSide:
         )
 
 
-def _batch_of(requests: list[Any], *, follows_on: bool) -> Batch:
+def _batch_of(requests: list[Any], *, follows_on: bool, follows_prefill: bool = False) -> Batch:
     """A request's last token is its anchor, which is not yet in the KV cache."""
-    return Batch(tuple([each.dspark for each in requests]), [each.seqlen - 1 for each in requests], follows_on)
+    records, contexts = tuple([each.dspark for each in requests]), [each.seqlen - 1 for each in requests]
+    return Batch(records, contexts, follows_on, follows_prefill=follows_prefill)
 
 
 def _last_tokens(lengths_before: list[tuple[Any, int]]) -> dict[int, int]:

@@ -133,7 +133,7 @@ def forward(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, *
         side.device.clock.mark(None)
         side.has_waited = False
         if side.light.heads is not None:
-            side.light.heads.is_stale = True
+            side.light.heads.mark_stale()
     step, rows, cached_lengths = side.step, batch.req_pool_indices, batch.seq_lens
     width = step and step.width
     if step and step.planned.shortlist_changes is not None and side.light.heads is not None:

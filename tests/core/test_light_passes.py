@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from scipy.special import logit
 
+from dspark_plugin.runtime.device import UPKEEP
 from dspark_plugin.runtime.planning import Batch, NoteColumns, Planner, Request, Verified, dormant_salt
 from dspark_plugin.runtime.serving import light_pass_sizes, light_passes
 from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Outcome, allocate, survival, tuning
 from dspark_plugin.scheduler._step import ExpectedGain
 from dspark_plugin.scheduler.confidence import DRAFTER, Calibration
-from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost, Samples, StepSample
+from dspark_plugin.scheduler.cost import CostModel, Curve, Graphs, LiveCost, Samples, StepSample, Timing
 from dspark_plugin.scheduler.sources._realised import RealisedGains
 
 BLOCK, ANSWER_TOKENS = 7, 150
@@ -28,6 +29,8 @@ GPU = CostModel(
 
 class Server:
     """The real planner, with requests that come and go."""
+
+    prefills_apart, tells_of_prefills = False, True
 
     def __init__(self, users, chance, *, passes=True, cost=GPU, cached_tokens=0, options=None):
         options = options or Options()
@@ -64,8 +67,10 @@ class Server:
 
     def step(self):
         self.requests = [each for each in self.requests if len(each.answer) < ANSWER_TOKENS][: self.users]
+        prefills = self.prefills_apart and len(self.requests) < self.users
         self.requests += [self._new_request() for _ in range(self.users - len(self.requests))]
-        step = self.planner.plan(Batch(tuple(self.requests), [300] * self.users))
+        tells = prefills and self.tells_of_prefills
+        step = self.planner.plan(Batch(tuple(self.requests), [300] * self.users, follows_prefill=tells))
         self._admits_dormant, filled = step.plan.admits_dormant, step.offer.drafter_slots
         chances = self._rng.beta(4 * self.chance, 4 * (1 - self.chance), (self.users, BLOCK)).clip(1e-4, 1 - 1e-4)
         is_filled = np.arange(BLOCK) < filled[:, None]
@@ -79,6 +84,7 @@ class Server:
             request.answer += [0] * (1 + drafts)
         seconds = Samples.of([step.sample], self.cost).predicted_by(self.cost).item()
         timed = [replace(step.sample, seconds=seconds * self._rng.normal(1, 0.02))]
+        timed += [replace(UPKEEP, timing=Timing.PREFILL, seconds=self.cost.fixed_seconds)] * prefills
         rounds = accepted, 0 * accepted, [300] * self.users, [1000] * self.users, lengths
         self._late.append((step, Verified(step.ids, *rounds, notes if step.has_notes else None, timed=timed)))
         if len(self._late) > 1:
@@ -112,6 +118,16 @@ def test_under_load_fewer_slots_beat_whole_passes_and_they_go_with_the_load():
     assert speed > 1.08 * whole_speed
     light.users = 24
     assert share(light.run(200) and light.run(200)[0], is_short) < 0.15
+
+
+def test_steps_are_longer_where_each_brings_a_prefill_pass_and_only_there():
+    def mean_budget(users, *, tells):
+        server = Server(users, 0.5)
+        server.prefills_apart, server.tells_of_prefills = True, tells
+        return np.mean([step.plan.budget for step in server.run(250)[0][100:]])
+
+    assert mean_budget(256, tells=True) > 1.2 * mean_budget(256, tells=False)
+    assert mean_budget(1, tells=True) == mean_budget(1, tells=False)
 
 
 def test_a_trace_gets_whole_passes(tmp_path):

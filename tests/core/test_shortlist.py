@@ -60,7 +60,7 @@ def test_after_a_sleep_or_new_weights_all_of_it_is_copied_again(tensors):
     for table in filter(torch.is_tensor, vars(heads).values()):
         table.fill_(77)
     lm += 1
-    heads.is_stale = True
+    heads.mark_stale()
     heads.prepare()
     both = heads, heads_on(lm, markov)
     torch.testing.assert_close(

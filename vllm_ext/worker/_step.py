@@ -85,11 +85,11 @@ class WorkerSide:
         sample, proposes = step and step.sample, scheduled.num_spec_tokens_to_schedule > 0
         if step and not step.follows_on:
             self.clock.mark(None)
-        if self.shortlist is not None and step:
-            self.shortlist.is_stale |= not step.follows_on
-            if step.shortlist_changes is not None:
-                with self.device_step.guard:
-                    self.shortlist.change(step.shortlist_changes)
+            if self.shortlist is not None:
+                self.shortlist.mark_stale()
+        if self.shortlist is not None and step and step.shortlist_changes is not None:
+            with self.device_step.guard:
+                self.shortlist.change(step.shortlist_changes)
         if self.backlog is not None:
             requests = list(scheduled.num_scheduled_tokens)
             is_plain = step and sample and not (proposes or scheduled.scheduled_new_reqs or step.drops_upkeep)

@@ -45,9 +45,12 @@ class ShortlistHeads:
         self._shared = torch.zeros(shared, dtype=torch.int64, device=lm.device)
         self._own = torch.zeros(rows, own, dtype=torch.int64, device=lm.device)
         self._lm_rows, self._markov_rows = lm.new_zeros(shared, lm.shape[1]), markov.new_zeros(shared, markov.shape[1])
-        self.is_stale = True
-        """Set it if the engine may have slept or taken new weights. The next pass then copies all rows again."""
+        self._is_stale = True
         self._unsent_rows: set[int] = set()
+
+    def mark_stale(self) -> None:
+        """Call it if the engine may have slept or taken new weights. The next pass then copies all rows again."""
+        self._is_stale = True
 
     def admit(self, prompts: Mapping[int, Sequence[int]]) -> None:
         """By row. A prompt may hold placeholders for images, which are no tokens."""
@@ -66,25 +69,25 @@ class ShortlistHeads:
         self._shared_set.difference_update(self._shared_on_host[places].tolist())
         self._shared_set.update(tokens.tolist())
         self._shared_on_host[places] = tokens
-        was_stale, self.is_stale = self.is_stale, True
+        was_stale, self._is_stale = self._is_stale, True
         if not was_stale:
             where, new = copy_to_device(self._shared.new_empty(2, len(places)), np.array([places, tokens]))
             self._shared[where], self._markov_rows[where] = new, self._full.markov_w2.weight[new]
             self._lm_rows[where] = self._rows_of_lm_head(new)
-            self.is_stale = False
+            self._is_stale = False
 
     @torch.inference_mode()
     def prepare(self) -> None:
         """Call before each pass, outside its graph. It copies to the device only what has changed."""
-        if self.is_stale:
+        if self._is_stale:
             copy_to_device(self._shared, self._shared_on_host.copy())
             torch.index_select(self._full.markov_w2.weight, 0, self._shared, out=self._markov_rows)
             self._rows_of_lm_head(self._shared, out=self._lm_rows)
-        if self.is_stale or self._unsent_rows:
-            rows = range(len(self._own)) if self.is_stale else self._unsent_rows
+        if self._is_stale or self._unsent_rows:
+            rows = range(len(self._own)) if self._is_stale else self._unsent_rows
             span = slice(min(rows), max(rows) + 1)
             copy_to_device(self._own[span], self._own_on_host[span].copy())
-        self.is_stale, self._unsent_rows = False, set()
+        self._is_stale, self._unsent_rows = False, set()
 
     def begin_block(self, hidden: Tensor, rows: Tensor, dtype: torch.dtype) -> Callable[[int, Tensor], Tensor]:
         """From [requests, slots, width] states and each request's row, which for padding may be -1.

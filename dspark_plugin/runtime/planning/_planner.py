@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dspark_plugin.runtime.monitoring import MetricUpdates, Monitor
 from dspark_plugin.runtime.planning._batch import Batch, Block, StepLimits
 from dspark_plugin.runtime.planning._offer import Offer, Roster, blocks_of, offer_of, roster_of, slots_to_run
+from dspark_plugin.runtime.planning._prefills import SharedPrefills
 from dspark_plugin.runtime.planning._shortlist import Shortlist
 from dspark_plugin.runtime.planning._step_plan import FIRST_SHIFT, StepPlan
 from dspark_plugin.runtime.planning._verified import Verified, outcome_of
@@ -49,6 +50,7 @@ class Planner:
         self.errors = self._reported_errors = 0
         self.shortlist = Shortlist(abilities.vocab_size) if controller and abilities.has_shortlist else None
         self._last_roster: Roster | None = None
+        self._prefills = SharedPrefills()
         self._has_logged = False
         self._missed_an_outcome = self._last_step_prefilled = False
         self._inputs: tuple[object, _DeviceInputs] | None = None
@@ -113,6 +115,7 @@ class Planner:
             try:
                 self.controller.observe(outcome)
                 self._missed_an_outcome = False
+                self._prefills.add_times(outcome.timed)
                 if self.shortlist:
                     _teach(self.shortlist, step, verified, outcome)
                 for watcher in self.watchers.values():
@@ -140,13 +143,15 @@ class Planner:
 
     def _shape(self, roster: Roster, offer: Offer | None, batch: Batch, limits: StepLimits) -> StepShape:
         """With no `offer`, the blocks are yet to be made, and every request can have one."""
-        requests, joined_tokens, joined_cached_tokens = len(roster.ids), 0, 0
+        requests, joined, joined_tokens, joined_cached_tokens = len(roster.ids), 0, 0, 0
         for request in roster.requests if roster is not self._last_roster else ():
             if request.cached_tokens is not None:
+                joined += 1
                 joined_tokens += len(request.prompt)
                 joined_cached_tokens += request.cached_tokens
                 request.cached_tokens = None
         self._last_roster = roster
+        self._prefills.count_step(joined * batch.follows_prefill)
         max_drafts = offer.total_slots if offer else requests * self.abilities.block_size
         return StepShape(
             requests=requests,
@@ -164,6 +169,7 @@ class Planner:
             joined_tokens=joined_tokens,
             joined_cached_tokens=joined_cached_tokens,
             shortlist_loss=self.shortlist.loss if self.shortlist else 1.0,
+            seconds_between_steps=self._prefills.seconds_per_step,
         )
 
     def _guarded_plan(self, shape: StepShape) -> Plan | None:

@@ -21,7 +21,8 @@ _ANSWERS_TO_HALVE_USES = 1000
 
 _ROUNDS_STUDIED_PER_STEP = 16
 _ROUND_MEMORY, _MISS_MEMORY = 200, 600
-_PRIOR_ROUNDS, _PRIOR_MISSES_PER_ROUND = 5, 0.5
+_FIRST_ROUNDS, _FIRST_MISSES = 5.0, 2.5
+"""A new server counts as having seen these, so that it does not trust the shortlist after a few lucky rounds."""
 _PRIOR_MISSES, _PRIOR_DRAFTED_SHARE = 8, 0.6
 """Until it is measured, a drafter is taken to get most tokens right that the shortlist lacks."""
 _ROUNDS_PER_LOST_DRAFT = 0.6
@@ -50,16 +51,15 @@ class Shortlist:
         self._unsent: dict[int, int] = {}
         """By place, the tokens that the workers may not have yet."""
         # A miss is a token that came out and is not on its request's shortlist.
-        self._rounds = self._misses = 0.0
+        self._rounds, self._misses = _FIRST_ROUNDS, _FIRST_MISSES
         self._scored_misses = self._drafted_misses = 0.0
         """Those in rounds over the whole vocabulary, and those of them that were the drafter's accepted drafts."""
 
     @property
     def loss(self) -> float:
         """The share of the accepted length. More misses raise it at once, and make what was measured fade faster."""
-        misses_per_round = (self._misses + _PRIOR_ROUNDS * _PRIOR_MISSES_PER_ROUND) / (self._rounds + _PRIOR_ROUNDS)
         drafted = (self._drafted_misses + _PRIOR_MISSES * _PRIOR_DRAFTED_SHARE) / (self._scored_misses + _PRIOR_MISSES)
-        return _ROUNDS_PER_LOST_DRAFT * misses_per_round * drafted
+        return _ROUNDS_PER_LOST_DRAFT * self._misses / self._rounds * drafted
 
     def changes(self) -> NDArray[np.intp] | None:
         """[any, 2] places and their tokens. Each plan repeats them until one that was carried out is `confirmed`."""
