@@ -7,7 +7,6 @@ import sys
 import time
 
 import psutil
-import pytest
 
 from dspark_plugin.cli import main
 from dspark_plugin.commands import EngineCommand
@@ -119,7 +118,9 @@ def benched_on_the_priced_clock(folder, engine, *flags):
         assert rows["plugin", users]["speed_up"]["value"] > 2
     plain_ms, slowed_ms = (rows[arm, 1]["tpot_ms"]["p50"] for arm in ("plain", "slowed"))
     assert 5.5 < plain_ms < 6.5, "as an H100 reads 15 GB"
-    assert slowed_ms - plain_ms == pytest.approx(50 * 1000 * MACHINES["h100"].kernel_seconds, rel=0.02)
+    # Every step pays the device's time for them. An answer's first step may also wait for the host to launch them.
+    machine, seconds_each = MACHINES["h100"], (slowed_ms - plain_ms) / 1000 / 50
+    assert 0.98 * machine.kernel_seconds < seconds_each < machine.kernel_seconds + machine.launch_seconds / 63
     return rows
 
 

@@ -45,8 +45,8 @@ def info():
 @pytest.mark.parametrize(
     ("mode", "kinds"),
     [
-        ({}, "seeded, plain, trimmed, copies, wide, resting"),
-        (UNIFORM, "seeded, plain, length 1, length 3, copies, wide"),
+        ({}, "seeded, plain, trimmed, copies, wide, resting, shortlist"),
+        (UNIFORM, "seeded, plain, length 1, length 3, copies, wide, shortlist"),
     ],
     ids=["ragged", "one length"],
 )
