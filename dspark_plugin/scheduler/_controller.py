@@ -175,7 +175,7 @@ class Controller:
     def _shortlist_pays(self, shape: StepShape, review: Review) -> bool:
         saving = self.cost.shortlist_saving
         saved_share = review.draft_share * (saving / (1 - saving) if self._is_shortlisted else saving)
-        return shape.shortlist_loss < min(saved_share, tuning.MAX_SHORTLIST_LOSS)
+        return bool(shape.shortlist_loss < min(saved_share, tuning.MAX_SHORTLIST_LOSS))
 
     @property
     def _cost_as_drafted(self) -> CostModel:

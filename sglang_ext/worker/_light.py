@@ -186,7 +186,8 @@ def _full_heads(worker: Any) -> FullHeads | None:
         and type(markov.markov_w2) is torch.nn.Linear
         and get_spec().speculative_dspark_lm_head_dtype is None
     )
-    if not (is_plain and is_unquantised) or hasattr(model, "dspark_vocabulary") or markov.dspark_reads_anchor:
+    reads_anchor = getattr(markov, "dspark_reads_anchor", False)  # unset with dummy weights
+    if not (is_plain and is_unquantised) or hasattr(model, "dspark_vocabulary") or reads_anchor:
         return None
     if lm_head.org_vocab_size != markov.vocab_size or lm_head.tp_size > MOST_SHORTLIST_RANKS:
         return None

@@ -90,6 +90,7 @@ class Server:
         if len(self._late) > 1:
             self.planner.observe(*self._late.popleft())
         assert not self.planner.errors
+        assert [*map(type, step.plan.light_pass or (0, False))] == [int, bool], "adapters name their graphs by these"
         assert not any(each.is_dormant for each, slots in zip(self.requests, filled, strict=True) if slots)
         return step, self.users + accepted.sum(), seconds
 

@@ -20,7 +20,7 @@ from tests.laws import (
     same_law_p_value,
     skewed_prompt,
 )
-from tests.support import chi_square
+from tests.support import chi_square, linear_profile
 from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
 from vllm_ext.cpu._kernels import _noise
 from vllm_ext.worker._step import WorkerSide
@@ -74,7 +74,8 @@ def test_the_engines_own_kernels_draw_the_very_same_samples(prompt):
 
 
 @pytest.mark.parametrize("policy", ["auto", "cap-accept"])
-def test_the_other_policies_keep_the_law(prompt, law, policy, steep, monkeypatch):
+def test_the_other_policies_keep_the_law(prompt, law, policy, tmp_path, monkeypatch):
+    profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002, draft=1e-9)  # it trims 64 requests
     shares, plan = [], Controller.plan
 
     def noting_plan(controller, shape):
@@ -83,7 +84,7 @@ def test_the_other_policies_keep_the_law(prompt, law, policy, steep, monkeypatch
         return made
 
     monkeypatch.setattr(Controller, "plan", noting_plan)
-    with engine(sampled("markov", policy=policy, **steep), max_num_seqs=64) as vllm:
+    with engine(sampled("markov", policy=policy, profile=str(profile), learn=False), max_num_seqs=64) as vllm:
         assert p_value(vllm, prompt, law) > SIGNIFICANCE
     assert 0.05 < np.mean(shares) < 0.8, "blocks should have been cut, but not to nothing"
 

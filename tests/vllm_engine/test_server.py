@@ -130,7 +130,7 @@ def test_two_pipeline_stages_follow_one_plan(tmp_path):
         assert complete_all(server, rows) == [row["output_ids"] for row in rows]
         count, log = server.counters(), server.log()
     assert "one verify length" in log
-    assert "the check at start passed these steps: seeded, plain, length 1, length 3, copies, wide." in log
+    assert "the check at start passed these steps: seeded, plain, length 1, length 3, copies, wide, shortlist." in log
     assert "costs timed in" in log
     assert 0 < count["dspark_verified_tokens_total"] < count["dspark_proposed_tokens_total"]
     assert count["dspark_plain_rounds_total"] > 0
