@@ -106,14 +106,14 @@ class LightPasses:
         positions = speculator.sample_pos[: requests * slots].view(requests, slots)
         dtype = hidden.dtype if speculator.draft_logits is None else speculator.draft_logits.values.dtype
         logits_of_slot = self.heads.begin_block(hidden, rows[:, 0], dtype)
-        tokens, state, embeddings = speculator.input_buffers.input_ids[speculator._anchor_idx[:requests]], None, []
+        tokens, state, embeddings = [speculator.input_buffers.input_ids[speculator._anchor_idx[:requests]]], None, []
         rank = model.model.markov_head.markov_w1.embedding_dim
         for slot in range(slots):
-            embedding, state = speculator._markov_step(tokens, hidden[:, slot], state)
+            embedding, state = speculator._markov_step(tokens[-1], hidden[:, slot], state)
             embeddings.append(embedding)
             logits = logits_of_slot(slot, embedding[:, -rank:])  # a gated or recurrent head puts its own features last
-            tokens = speculator._sample_logits(logits, rows[:, slot], positions[:, slot], slot)
-            speculator.draft_tokens[:requests, slot] = tokens
+            tokens.append(speculator._sample_logits(logits, rows[:, slot], positions[:, slot], slot))
+        torch.stack(tokens[1:], dim=1, out=speculator.draft_tokens[:requests])
         confidences = model.compute_confidence(hidden.flatten(0, 1), torch.stack(embeddings, dim=1).flatten(0, 1))
         speculator.draft_token_confidence_probs[:requests] = confidences.view(requests, slots)
 
