@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
-from dspark_plugin.decoding._caches import attention_windows
 from dspark_plugin.decoding._policies import EarlyStop, Policy, Threshold, whole_blocks
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
@@ -64,7 +63,6 @@ class Decoder:
 
     def _pair(self, target: Target, checkpoint: Checkpoint, window: WindowOption) -> None:
         self._target = target
-        attention_windows(self._target.config)
         self._drafter = load_drafter(checkpoint, self._target.model, window)
         self._timed: dict[int, CostModel] = {}
         self._lap: Lap = no_lap

@@ -55,6 +55,8 @@ def decode(
     ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask, ids = (ids >= 0).long(), ids.clamp(min=0)
     cache = DynamicCache(config=model.config)
+    # A model's own kind of layer, such as DeepSeek-V4's, may hold more than `reorder_cache` moves.
+    may_drop_rows = all(type(layer).__module__ == DynamicLayer.__module__ for layer in cache.layers)
     cache.layers = [
         _RoomyLayer(width + max_new_tokens) if type(each) is DynamicLayer else each for each in cache.layers
     ]
@@ -79,7 +81,7 @@ def decode(
                 going.append(place)
         if not going:
             break
-        if len(going) <= (1 - _FINISHED_SHARE) * len(rows):
+        if may_drop_rows and len(going) <= (1 - _FINISHED_SHARE) * len(rows):
             cache.reorder_cache(kept := torch.tensor(going, device=model.device))
             rows, ids, mask = [rows[place] for place in going], ids[kept], mask[kept]
         mask = torch.cat([mask, torch.ones_like(ids)], dim=1)

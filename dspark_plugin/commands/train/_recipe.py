@@ -54,7 +54,7 @@ def flag(field: str) -> str:
 
 def drafter_config(recipe: Recipe, target: Any, mask_token_id: int) -> dict[str, Any]:
     """In DeepSpec's format, for a target's text config. Qwen3's layers suit any target, and both engines have them."""
-    width, layers, heads = target.hidden_size, target.num_hidden_layers, target.num_attention_heads
+    width, layers = target.hidden_size, target.num_hidden_layers
     large, head = width >= _PUBLISHED_WIDTH, recipe.head or "vanilla"
     if head == "none" and recipe.markov_rank:
         raise InputError("--markov-rank has no effect with --head none: leave one of them out")
@@ -85,9 +85,7 @@ def drafter_config(recipe: Recipe, target: Any, mask_token_id: int) -> dict[str,
         "intermediate_size": (3 if large else 2) * width,
         "num_hidden_layers": depth,
         "layer_types": ["full_attention"] * depth,
-        "num_attention_heads": heads,
-        "num_key_value_heads": uniform.get("num_key_value_heads") or heads,
-        "head_dim": uniform.get("head_dim") or width // heads,
+        **_attention_shape(uniform, width, getattr(target, "num_attention_heads", None)),
         "hidden_act": "silu",
         "attention_bias": False,
         "rms_norm_eps": uniform.get("rms_norm_eps") or 1e-6,
@@ -98,6 +96,17 @@ def drafter_config(recipe: Recipe, target: Any, mask_token_id: int) -> dict[str,
         "tie_word_embeddings": False,
     }
     return config | {key: uniform.get(key) for key in ("bos_token_id", "eos_token_id")}
+
+
+def _attention_shape(target: dict[str, Any], width: int, heads: int | None) -> dict[str, int]:
+    """The target's own, unless its attention is latent. Those heads would give a drafter a huge KV cache."""
+    if heads and not (target.get("kv_lora_rank") or target.get("q_lora_rank")):
+        kv_heads, size = target.get("num_key_value_heads") or heads, target.get("head_dim") or width // heads
+    else:
+        size = 128 if width >= _PUBLISHED_WIDTH else 64
+        heads = 2 ** max(width // size, 1).bit_length() // 2  # a power of two, which any number of ranks can share
+        kv_heads = min(heads, 8)
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
 
 
 def _rope_theta(target: dict[str, Any]) -> float:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dspark_plugin.commands.train._batches import Example
 from dspark_plugin.decoding import Target
 from dspark_plugin.drafter import Description
+from dspark_plugin.drafter.model import taps_in
 from dspark_plugin.support import InputError
 
 _POSITIONS_AT_ONCE = 256
@@ -33,7 +34,7 @@ class Teacher:
         self._target, self._room = target, memory
         self._head = target.model.get_output_embeddings()
         self._cap = getattr(target.config, "final_logit_softcapping", None)
-        self._layers = [*(tap + 1 for tap in description.target_layer_ids), -1]
+        self._taps = description.target_layer_ids
         self._reduced = description.draft_vocab_size < description.vocab_size
         self._known: dict[tuple[int, ...], Reading] = {}
         self.width: int = self._head.weight.shape[1]
@@ -88,7 +89,7 @@ class Teacher:
         return self._head.weight[tokens]
 
     def _pick(self, hidden_states: Sequence[Tensor]) -> Tensor:
-        return torch.cat([hidden_states[layer] for layer in self._layers], dim=-1)
+        return torch.cat([taps_in(hidden_states, self._taps), hidden_states[-1]], dim=-1)
 
     def _normalisers(self, states: Tensor, first: int) -> Tensor:
         normalisers = torch.zeros(len(states), device=states.device)

@@ -1,6 +1,6 @@
 """The drafter: the one definition of the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -17,6 +17,15 @@ class Block:
     tokens: Tensor  # [batch, block_size], in the target's vocabulary
     logits: Tensor  # [batch, block_size, draft vocabulary], after the sequential head
     confidence_logits: Tensor | None  # [batch, block_size]; None without a confidence head
+
+
+def taps_in(hidden_states: Sequence[Tensor], layers: Iterable[int]) -> Tensor:
+    """Those layers' outputs, side by side, from the `hidden_states` that Transformers returns for a target.
+
+    DeepSeek-V4 has several residual streams, and the engines hand a drafter their mean.
+    """
+    outputs = [hidden_states[layer + 1] for layer in layers]
+    return torch.cat([output.mean(dim=2) if output.dim() == 4 else output for output in outputs], dim=-1)
 
 
 class Drafter(nn.Module):
@@ -53,7 +62,7 @@ class Drafter(nn.Module):
 
     def features(self, hidden_states: Sequence[Tensor]) -> Tensor:
         """The taps, side by side, from the `hidden_states` that Transformers returns for the target."""
-        return torch.cat([hidden_states[layer + 1] for layer in self.description.target_layer_ids], dim=-1)
+        return taps_in(hidden_states, self.description.target_layer_ids)
 
     def context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
         """Each layer's keys and values for [batch, tokens, taps * target width] features."""
