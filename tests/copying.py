@@ -27,14 +27,14 @@ def repeating():
     return rows
 
 
-def planning(*turns):
+def planning(*turns, block=BLOCK):
     """Steps that take these in turn: whether the drafter runs, the share that is verified, and whether some rest."""
     cycle = itertools.cycle(turns)
 
     def plan(controller, shape):
         draft, share, rests = next(cycle)
         abilities = controller.abilities
-        slots = max(shape.max_lookup_slots, BLOCK) if share else 0
+        slots = max(shape.max_lookup_slots, block) if share else 0
         resting = frozenset(shape.ids[1::2] if rests and abilities.may_rest and abilities.ragged else ())
         blocks = Plan(budget=0, draft=draft, lookups=(COPY,), lookup_slots=slots, resting=resting)
         if abilities.drafting is Drafting.AT_END:  # this step's blocks are the last one's
@@ -54,8 +54,9 @@ def both_sources():
     return planning((True, 1, False))
 
 
-def every_kind():
-    wide = planning((True, 1, False), (False, 0.5, False), (True, 0.4, True), (False, 0, False), (False, 1, False))
+def every_kind(block=BLOCK):
+    turns = (True, 1, False), (False, 0.5, False), (True, 0.4, True), (False, 0, False), (False, 1, False)
+    wide = planning(*turns, block=block)
     narrow = itertools.cycle([False, False, True])
     return lambda controller, shape: wide(controller, replace(shape, max_lookup_slots=0) if next(narrow) else shape)
 

@@ -1,7 +1,7 @@
 """The `vllm.general_plugins` entry point.
 
-Every vLLM process loads it, whatever it serves. So it hooks only the doors by which a DSpark
-configuration enters a process, and all other hooks are checked and applied when one does.
+Every vLLM process loads it, whatever it serves. So it hooks only the doors by which a speculative
+configuration enters a process, and all other hooks are checked and applied when one of ours does.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dspark_plugin.runtime import Hook, explain_mismatches, hook, hooks_in, install, plugin_enabled, refuse_dropped
-from vllm_ext._names import ARGUMENTS
+from vllm_ext._names import ARGUMENTS, COPY_METHOD
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
@@ -70,22 +70,25 @@ def create_speculative_config(original: Callable[..., Any], args: Any, *rest: An
     typed = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
     if not plugin_enabled() or not (typed or args.spec_model or args.spec_method):
         return original(args, *rest, **kwargs)
-    if (typed.get("method") or args.spec_method) not in (None, "dspark"):
+    method, has_options = typed.get("method") or args.spec_method, typed.get("speculator_options") is not None
+    if method not in (None, "dspark", COPY_METHOD) and not has_options:
         return original(args, *rest, **kwargs)
 
-    if "dspark" in (typed.get("method"), args.spec_method):
+    if method in ("dspark", COPY_METHOD):
         refuse_dropped("vllm")
 
     from vllm_ext import launch
 
     mismatch = activate()  # first, because a hook reads the drafter's config
     spec = launch.build_stock_config(lambda: original(args, *rest, **kwargs), args, typed)
-    if spec is None or spec.method != "dspark":
+    if spec is None or not launch.is_ours(spec, typed):
         return spec
     refuse_dropped("vllm")  # the method may have been left to the checkpoint
     if not mismatch:
         launch.attach(spec, typed, args, earlier=vars(args).get("dspark_tried"))
         args.dspark_tried = spec
+    elif method == COPY_METHOD:
+        raise ValueError(f"{mismatch} Install one of those versions, or use vLLM's own method ngram.")
     elif typed.get("speculator_options"):
         raise ValueError(f"{mismatch} Install one of those versions, or remove speculator_options.")
     else:

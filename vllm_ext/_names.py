@@ -1,4 +1,6 @@
-"""The places in vLLM that hooks name most often."""
+"""The places in vLLM that hooks name most often, and the one method that the plugin adds."""
+
+COPY_METHOD = "copy"
 
 ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 CONFIG = "vllm.config.vllm:VllmConfig"

@@ -1,6 +1,10 @@
 """Running an engine's Triton kernels in Triton's interpreter."""
 
+import ast
+import copy
 import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +15,7 @@ def prepare_interpreter() -> None:
     import numpy as np
     import triton.language as tl
     from triton.language.extra import libdevice
-    from triton.runtime import interpreter
+    from triton.runtime import autotuner, interpreter
     from triton.runtime.jit import JITFunction
 
     from dspark_plugin.cpu._graph import kernel
@@ -44,9 +48,28 @@ def prepare_interpreter() -> None:
 
     interpreter.ReduceOps.generic_reduce = reduce_in_pairs
 
+    # A loop's counter is a Python integer here, which cannot be cast. An assignment makes it a tensor.
+    def visit_loop(transformer: Any, loop: ast.For) -> Any:
+        if f"{(counter := ast.unparse(loop.target))}.to(" in ast.unparse(loop):
+            loop.body.insert(0, ast.copy_location(ast.parse(f"{counter} = {counter}").body[0], loop))
+        return transformer.generic_visit(loop)
+
+    interpreter.ASTTransformer.visit_For = visit_loop
+
+    # There is no device on which to time a kernel's settings, and each of them is right.
+    prune = autotuner.Autotuner.prune_configs
+    autotuner.Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
+
     # Only in debug mode does that check report anything, but it is always worked out.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # The interpreter patches the language's own names, and misses a module's alias such as `exp = tl.exp`.
+    @functools.cache
+    def follow_aliases(fn: Any) -> None:
+        for alias, function in fn.__globals__.items():
+            if inspect.isfunction(function) and tl.core.is_builtin(function) and hasattr(tl, function.__name__):
+                fn.__globals__[alias] = lambda *args, name=function.__name__, **kwargs: vars(tl)[name](*args, **kwargs)
 
     # A nested call patches the language again, which takes longer than most kernels. A module needs
     # it once for each launch.
@@ -56,6 +79,10 @@ def prepare_interpreter() -> None:
     @kernel
     def launch_afresh(executor: Any, *args: Any, **kwargs: Any) -> Any:
         patched_modules.clear()
+        follow_aliases(executor.fn)
+        if callable(grid := executor.grid):  # one that writes to its arguments would change the kernel's here alone
+            executor = copy.copy(executor)
+            executor.grid = lambda arguments: grid(dict(arguments))
         with np.errstate(all="ignore"):  # masked lanes compute on infinities
             return launch(executor, *args, **kwargs)
 
@@ -67,9 +94,22 @@ def prepare_interpreter() -> None:
 
     @functools.cache
     def interpreted(fn: Any) -> Any:
+        follow_aliases(fn)
         return interpreter.InterpretedFunction(fn).rewrite()
 
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call_nested
     # If the user's program imported Triton first, its own helpers (`tl.max`, ...) are compiled functions.
     JITFunction.__call__ = call_nested
+
+
+def without_assertions(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the launcher of a kernel that refuses float32, which a GPU's tiles have no room for.
+
+    It is the one type in which the interpreter computes.
+    """
+    function = inspect.unwrap(function)
+    code = compile(inspect.getsource(function), inspect.getfile(function), "exec", optimize=1)
+    defined: dict[str, Any] = {}
+    exec(code, function.__globals__, defined)
+    return defined[function.__name__]

@@ -32,6 +32,8 @@ class Abilities:
     ragged: bool
     """The requests of one step may verify different numbers of drafts."""
     drafting: Drafting = Drafting.ALWAYS
+    has_drafter: bool = True
+    """If not, only lookups draft. A block is then just the width of a step that is not wide."""
     lengths: tuple[int, ...] = ()
     """If the batch cannot be ragged and only some verify lengths have graphs, those lengths, in ascending order."""
     may_rest: bool = False

@@ -60,6 +60,7 @@ class Controller:
             (self.abilities.may_drop_upkeep, self.abilities.may_rest, self.abilities.ragged)
         )
         self._lookups = list(self.sources.lookups.values()) if options.copies else []
+        self._has_no_source = options.policy == "plain" or not (self.abilities.has_drafter or self._lookups)
         self.watchdog.limit_steps(options.max_p99_step_ms if is_auto else None)
         self._max_requests: int | None = None
         self._checked_at = self._reviewed_at = _NEVER
@@ -87,7 +88,7 @@ class Controller:
     @property
     def drafts(self) -> bool:
         """Whether the draft pass is thought to pay. Trials go against that now and then."""
-        return self._review is None or self._review.menu.best.candidate.drafts
+        return self.abilities.has_drafter and (self._review is None or self._review.menu.best.candidate.drafts)
 
     @property
     def falls_back(self) -> bool:
@@ -95,7 +96,7 @@ class Controller:
         return self.watchdog.falls_back and self._allowed.may_skip_drafter
 
     def plan(self, shape: StepShape) -> Plan:
-        if self.options.policy == "plain" or (shape.declining and len(shape.declining) == shape.requests):
+        if self._has_no_source or (shape.declining and len(shape.declining) == shape.requests):
             return self._finished(Plan(budget=0, draft=not self.abilities.may_skip_drafter), 0.0, shape)
         if self.options.policy == "fixed":
             share = self.options.budget_fraction

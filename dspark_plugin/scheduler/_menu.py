@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 class Menu:
     """A row for each choice: the plain step, every budget of the `full` candidate, and the best budget of each other.
 
-    The full candidate is the one in which the drafter runs for every request.
+    The full candidate is the one in which the drafter runs for every request, or with no drafter, every lookup.
     """
 
     def __init__(
@@ -77,13 +77,15 @@ class Menu:
         return np.where(self._rows_with_drafter(), self.tokens[_PLAIN_ROW], self.tokens)
 
     def _rows_with_drafter(self) -> NDArray[np.bool_]:
-        return np.array([False, *[True] * (self._full_rows - 1), *(other.drafts for other in self.others)])
+        return np.array([False, *[self.full.drafts] * (self._full_rows - 1), *(other.drafts for other in self.others)])
 
     def doubts_about_times(self, live_cost: LiveCost) -> Floats:
         """For each row, one over the number of such steps that have been timed at this load."""
         priced, doubts = self.full.priced, np.zeros(len(self.tokens))
         load, anchors = priced.shape.load, priced.shape.anchors
-        doubts[: self._full_rows] = live_cost.doubts(load, anchors + priced.budgets, priced.trims, drafts=True)
+        doubts[: self._full_rows] = live_cost.doubts(
+            load, anchors + priced.budgets, priced.trims, drafts=self.full.drafts
+        )
         worth = live_cost.sample_worth
         plain_steps, steps_with_resting = (worth * steps for steps in live_cost.times_known(load))
         if self.plain is not None:

@@ -74,6 +74,20 @@ class Options(BaseModel):
         given = self.parse(changes if "budget_fraction" in changes else {"policy": self.policy, **changes})
         return self.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})
 
+    def require_no_drafter_needed(self) -> None:
+        """For a launch that only copies."""
+        needing = {
+            f"policy {self.policy!r}": self.policy in ("fixed", "cap-accept"),
+            "'copy' false": not self.copy,
+            "'max_p99_step_ms'": self.max_p99_step_ms,
+            "'trace'": self.trace,
+            "'draft_window'": self.draft_window not in ("auto", "off"),
+        }
+        if unmet := next((name for name, is_asked in needing.items() if is_asked), None):
+            raise InputError(
+                f"{unmet} is for a drafter, and this launch only copies. Leave it out"
+            )
+
     @property
     def may_copy(self) -> bool:
         """At some time while the server runs."""

@@ -63,13 +63,16 @@ class Review:
             is_dormant = np.array([request in shape.dormant for request in steady.ids])
             expected, drafter_doubt = expected.without_drafter_for(is_dormant), expected.drafter_doubt_of(~is_dormant)
         lister = CandidateLister(steady, sources, expected, cost, abilities, shortlisted=shortlisted)
-        full = lister.with_drafter(lookups)
+        if abilities.has_drafter:
+            full = lister.with_drafter(lookups)
+        else:
+            full, drafter_doubt = lister.without_drafter(lookups)[-1], 0.0
         menu, steps_between_searches = None, tuning.STEPS_BETWEEN_IDLE_SEARCHES
         if abilities.may_skip_drafter:
             plain, others = lister.plain(full.forecast), [] if alarmed else lister.with_short_passes(full, lookups)
             if abilities.may_rest and abilities.ragged and steady.requests > 1 and not alarmed:
                 others += lister.with_resting(full, plain, lookups)
-            if not (alarmed and alarmed.latency.over):
+            if abilities.has_drafter and not (alarmed and alarmed.latency.over):
                 others += lister.without_drafter(lookups)
             plain_error = live_cost.plain_noise(steady.load) if live_cost else 0.0
             menu = Menu(full, plain, others, plain_error=plain_error, rules_out_drafter=bool(alarmed) or all_dormant)

@@ -2,12 +2,33 @@
 
 import json
 
-from tests.support import ROOT
+import torch
+
+from tests.support import PAIRS, ROOT, in_dialect, with_tensors, write_json
 
 FAMILIES = ROOT / "tests/data/families"
+EAGLE3 = FAMILIES / "eagle3"
+"""For the reference target."""
 STOP = 3
 
 
 def rows_of(family):
     """Eight prompts and answers. The last prompt is long, and its answer copies it."""
     return [json.loads(line) for line in (FAMILIES / family / "expected.jsonl").read_text().splitlines()]
+
+
+def dflash(folder, version=1):
+    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, which here do little."""
+    in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
+    if version == 1:
+        return str(folder)
+    config, random = json.loads((folder / "config.json").read_text()), torch.Generator().manual_seed(0)
+    config["dflash_config"] |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4}
+    write_json(folder / "config.json", config | {"architectures": ["DFlash2DraftModel"]})
+    shapes = {"predecessor_codebook": (640, 16), "successor_codebook": (640, 16), "hidden_projection.weight": (16, 128)}
+    shapes = {f"candidate_selector.{name}": shape for name, shape in shapes.items()}
+    convolutions = [f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")]
+    shapes |= {f"{name}.kernel_projection.weight": (32, 128) for name in convolutions}
+    tensors = {name: 0.002 * torch.randn(shape, generator=random) for name, shape in shapes.items()}
+    tensors |= {f"{name}.base_kernel": torch.tensor([1.0, 0.0])[:, None].repeat(2, 1, 128) for name in convolutions}
+    return with_tensors(folder, **{name: tensor.bfloat16() for name, tensor in tensors.items()})

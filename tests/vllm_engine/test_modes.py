@@ -21,7 +21,8 @@ from dspark_plugin.scheduler._controller import Controller
 from tests.support import PAIRS, expected, with_config
 from tests.vllm_engine.engines import GREEDY, UNIFORM, configure, counted, engine, speculation
 from vllm_ext.launch import _options
-from vllm_ext.launch._options import SPECIAL_MODELS, launch_of
+from vllm_ext.launch._options import launch_of
+from vllm_ext.launch._targets import SPECIAL_MODELS
 from vllm_ext.worker._graphs import captured
 
 ROWS = expected()
@@ -205,10 +206,10 @@ def test_every_model_whose_kernels_read_the_flag_is_listed():
 
 def test_such_a_model_is_scheduled_only_on_request(monkeypatch):
     spec = configure(speculation()).speculative_config
-    assert _options._special_family(spec) is None
+    assert _options.special_family(spec) is None
     monkeypatch.setattr(spec.target_model_config, "_architecture", "DeepseekV4ForCausalLM")
-    assert _options._special_family(spec) == "deepseek_v4"
+    assert _options.special_family(spec) == "deepseek_v4"
 
-    monkeypatch.setattr(_options, "_special_family", lambda spec: "minimax_m3")
+    monkeypatch.setattr(_options, "special_family", lambda spec: "minimax_m3")
     assert launch_of(configure(speculation())).mode is Mode.WHOLE
     assert launch_of(configure(speculation(enable_adaptive_verification=True))).mode is Mode.RAGGED

@@ -1,4 +1,4 @@
-"""The ops of vLLM's compiled extension that a dense model calls with no fallback."""
+"""The ops of vLLM's compiled extension that a model calls with no fallback."""
 
 import torch
 
@@ -25,6 +25,11 @@ def _rotary_embedding(
             rotate_(x.view(len(cos_sin), -1, head_size), cos_sin, interleaved=not is_neox)
 
 
+def _silu_and_mul(out: torch.Tensor, x: torch.Tensor) -> None:
+    gate, up = x.chunk(2, dim=-1)
+    torch.mul(torch.nn.functional.silu(gate), up, out=out)
+
+
 def _bind_memory(nodes: list[int]) -> None:
     """Memory placement is left to the operating system."""
 
@@ -34,6 +39,7 @@ for _schema, _kernel in {
     "rms_norm(Tensor(a!) out, Tensor input, Tensor? weight, float epsilon) -> ()": _rms_norm,
     "rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, "
     "Tensor cos_sin_cache, bool is_neox) -> ()": _rotary_embedding,
+    "silu_and_mul(Tensor(a!) out, Tensor input) -> ()": _silu_and_mul,
     "init_cpu_memory_env(int[] node_ids) -> ()": _bind_memory,
 }.items():
     _library.impl(_library.define(_schema), _kernel, "CompositeExplicitAutograd")

@@ -1,15 +1,21 @@
 """vLLM's CPU platform, without the compiled extension that the official wheel lacks."""
 
 import importlib
+import sys
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
-from dspark_plugin.runtime import cpu_captures_graphs
+from dspark_plugin.runtime import cpu_captures_graphs, swapped
 
 # Each graph is run once before it is captured, which at a GPU's sizes would take a CPU minutes.
 _GRAPH_TOKENS = 128
+_GPU_CODE = (
+    "vllm.model_executor.layers.mamba.",
+    "vllm.model_executor.layers.fused_moe.oracle.",
+)
+"""These modules are told that this is no CPU. Their code for one needs the compiled extension."""
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -17,6 +23,9 @@ class TorchCpuPlatform(CpuPlatform):
     def supported_dtypes(self) -> list[torch.dtype]:
         # What `--dtype auto` may pick. An explicit 16-bit type runs too, but no faster.
         return [torch.float32]
+
+    def is_cpu(self) -> bool:
+        return not sys._getframe(1).f_globals["__name__"].startswith(_GPU_CODE)
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
@@ -41,11 +50,13 @@ class TorchCpuPlatform(CpuPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         wanted = attn_selector_config
-        if wanted.use_mla or wanted.use_sparse or wanted.kv_cache_dtype not in (None, "auto"):
+        if wanted.use_sparse or wanted.kv_cache_dtype not in (None, "auto"):
             raise ValueError(
-                "DSPARK_CPU has neither MLA, sparse attention nor a quantised KV cache. "
-                "Use a model with ordinary attention, and leave --kv-cache-dtype at auto."
+                "DSPARK_CPU has neither sparse attention nor a quantised KV cache. "
+                "Use a GPU for this model, or leave --kv-cache-dtype at auto."
             )
+        if wanted.use_mla:
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
         if cpu_captures_graphs():
             return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
         return "vllm_ext.cpu._attention.TorchAttentionBackend"
@@ -87,11 +98,20 @@ class TorchCpuPlatform(CpuPlatform):
         compilation = vllm_config.compilation_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ext.cpu._worker.TorchCpuWorker"
-        # The stock platform turns async scheduling and graphs off, and adds a worker process. Keep what a GPU runs.
-        kept = parallel.distributed_executor_backend, scheduler.async_scheduling, compilation.cudagraph_capture_sizes
-        super().check_and_update_config(vllm_config)
-        parallel.distributed_executor_backend, scheduler.async_scheduling, compilation.cudagraph_capture_sizes = kept
+        # The stock platform turns async scheduling and graphs off, adds a worker process, and with latent attention
+        # gives up the prefix cache. Keep what a GPU runs.
+        with (
+            swapped(parallel, "distributed_executor_backend", parallel.distributed_executor_backend),
+            swapped(scheduler, "async_scheduling", scheduler.async_scheduling),
+            swapped(compilation, "cudagraph_capture_sizes", compilation.cudagraph_capture_sizes),
+            swapped(scheduler, "enable_chunked_prefill", scheduler.enable_chunked_prefill),
+            swapped(scheduler, "max_num_batched_tokens", scheduler.max_num_batched_tokens),
+            swapped(vllm_config.cache_config, "enable_prefix_caching", vllm_config.cache_config.enable_prefix_caching),
+        ):
+            super().check_and_update_config(vllm_config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         """Keep the GPUs' block size. The stock 128 would hide prefix-cache hits on short prompts."""
+        if vllm_config.model_config is not None and vllm_config.model_config.is_hybrid:
+            super(CpuPlatform, cls).update_block_size_for_backend(vllm_config)

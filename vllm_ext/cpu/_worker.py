@@ -13,7 +13,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import cpu_captures_graphs, cpu_interprets_all_kernels, swapped
-from vllm_ext.cpu import _kernels
+from vllm_ext.cpu import _families, _kernels
 from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
 
@@ -39,7 +39,13 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
             super().init_device()
         if cpu_captures_graphs():
             prepare_capture()
-            init_workspace_manager(self.device)
+        if self.model_config.is_moe:
+            _families.prepare_experts()
+        if self.model_config.is_hybrid:
+            _families.prepare_recurrent_layers()
+        if self.model_config.use_mla:
+            _families.prepare_latent_attention()
+        init_workspace_manager(self.device)
         # vLLM drops to one thread once it serves, as suits a GPU's host. The stock worker also refuses
         # that, but with a warning each time.
         torch.set_num_threads = lambda threads: None  # type: ignore[assignment]

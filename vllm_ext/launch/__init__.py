@@ -1,7 +1,7 @@
 """The launch: its options, mode and sizes. They are read once, and reach each process on vLLM's config."""
 
+from ._methods import is_ours
 from ._options import (
-    ANY_LENGTH_ATTENTION,
     EXACT_REJECTION,
     VllmLaunch,
     attach,
@@ -10,3 +10,4 @@ from ._options import (
     naming_the_options,
     steps_in_lockstep,
 )
+from ._targets import ANY_LENGTH_ATTENTION

@@ -12,27 +12,24 @@ from pydantic import ValidationError
 from dspark_plugin.drafter import Checkpoint, added_window, check_launch
 from dspark_plugin.runtime import Hook
 from dspark_plugin.runtime.monitoring import Mode
-from dspark_plugin.runtime.serving import Settings
+from dspark_plugin.runtime.serving import Settings, block_for_copies
 from dspark_plugin.scheduler import Options
-from dspark_plugin.scheduler.confidence import COPY_SIZE
 from dspark_plugin.support import InputError
-from vllm_ext._names import ARGUMENTS, CONFIG, SPECULATION
+from vllm_ext._names import ARGUMENTS, CONFIG, COPY_METHOD, SPECULATION
 from vllm_ext.launch import _sampled
 from vllm_ext.launch._checkpoints import add_window, may_share_blocks
+from vllm_ext.launch._methods import as_ngram, is_ours
+from vllm_ext.launch._targets import has_room_past, longest_copy, special_family
 
 logger = logging.getLogger("vllm.dspark_plugin")
 
-# Packages under `vllm.models` whose own kernels refuse adaptive verification, or are switched off by it.
-# DeepSeek-V4 is among them everywhere but on CUDA.
-SPECIAL_MODELS = frozenset({"deepseek_v4", "deepseek_v41", "ergo", "inkling2", "kimi_k3", "minimax_m3", "muse_spark"})
 # The rules of rejection that keep the target's law, under which a block may be cut and its slots are labelled alike.
 EXACT_REJECTION = ("standard", "block")
-ANY_LENGTH_ATTENTION = ("AUTO", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 
 _MODEL, _PARALLEL = "vllm.config.model:ModelConfig", "vllm.config.parallel:ParallelConfig"
 RELIES_ON = (
     Hook(ARGUMENTS, "attention_backend attention_config disable_hybrid_kv_cache_manager kv_transfer_config"),
-    Hook(ARGUMENTS, "watermark_config"),
+    Hook(ARGUMENTS, "watermark_config spec_tokens"),
     Hook(CONFIG, "cache_config compilation_config kv_transfer_config model_config parallel_config scheduler_config"),
     Hook(CONFIG, "speculative_config max_concurrent_batches num_speculative_tokens"),
     Hook(SPECULATION, "method model revision draft_model_config target_model_config target_parallel_config"),
@@ -62,6 +59,7 @@ class GraphSizing:
 class VllmLaunch:
     settings: Settings
     block_size: int
+    has_drafter: bool = True
     copy_size: int = 0
     """0 if nothing is copied."""
     asked_for_ragged: bool
@@ -95,7 +93,7 @@ class VllmLaunch:
         with naming_the_options():
             if self.mode is Mode.WHOLE:
                 self.settings.require_whole_blocks_suffice(self.reason)
-            elif steps_in_lockstep(spec):
+            elif self.has_drafter and steps_in_lockstep(spec):
                 self.settings.require_drafting_suffices()
 
     def step_down(self, spec: Any, refusal: Exception) -> bool:
@@ -129,7 +127,7 @@ def steps_in_lockstep(spec: Any) -> bool:
 
 
 def launch_of(vllm_config: Any) -> VllmLaunch | None:
-    """None unless this is DSpark under the plugin. Every hook is inert without it."""
+    """None unless the plugin schedules this launch. Every hook is inert without it."""
     return getattr(getattr(vllm_config, "speculative_config", None), "dspark_launch", None)
 
 
@@ -137,24 +135,27 @@ def build_stock_config(build: Callable[[], Any], args: Any, typed: dict[str, Any
     """Let vLLM build its own config, without our options, which it would refuse."""
     if misplaced := sorted(typed.keys() & Options.model_fields.keys()):
         raise InputError(f'{misplaced[0]!r} is an option of dspark-plugin: put it under "speculator_options"')
-    if typed.get("speculator_options") is None:
+    copies_alone = typed.get("method") == COPY_METHOD
+    if typed.get("speculator_options") is None and not copies_alone:
         return build()
     as_given = args.speculative_config
     args.speculative_config = {key: value for key, value in typed.items() if key != "speculator_options"}
+    if copies_alone:
+        args.speculative_config = as_ngram(args.speculative_config, args)
     try:
         spec = build()
     finally:
         args.speculative_config = as_given
     # The method may have been left to the checkpoint. If it is another, its refusal is vLLM's to give.
-    return spec if spec.method == "dspark" else build()
+    return spec if is_ours(spec, typed) else build()
 
 
 def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) -> None:
     """`earlier` is the config of a try that vLLM refused, and holds the mode to try next."""
     if earlier is None:
-        launch = _read(spec, typed)
+        launch = _read(spec, typed, args)
         launch.sampling_defaults = _sampled.defaults(spec, typed, args)
-        launch.copy_size, launch.first_choice = _copy_size(spec, launch, args), (launch.mode, launch.reason)
+        launch.copy_size, launch.first_choice = _copy_size(spec, launch, typed, args), (launch.mode, launch.reason)
     else:
         spec.dspark_launch = launch = replace(earlier.dspark_launch, sizing=None)
         launch.settle(spec, launch.mode, launch.reason)
@@ -173,25 +174,31 @@ def attach(spec: Any, typed: dict[str, Any], args: Any, *, earlier: Any = None) 
             args.disable_hybrid_kv_cache_manager = True
 
 
-def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
+def _read(spec: Any, typed: dict[str, Any], args: Any) -> VllmLaunch:
     """Read the options and their files, and choose the mode as far as it can be known now."""
-    given = typed.get("speculator_options")
+    given, has_drafter = typed.get("speculator_options"), typed.get("method") != COPY_METHOD
+    if not has_drafter and "num_speculative_tokens" not in typed and args.spec_tokens is None:
+        spec.num_speculative_tokens = block_for_copies(has_room_past(spec, args, block_size=0))
     with naming_the_options():
-        settings = Settings.read(Options.parse({} if given is None else given), spec.num_speculative_tokens)
-        window = added_window(getattr(spec, "dspark_description", None), settings.options.draft_window)
+        options = Options.parse({} if given is None else given)
+        if not has_drafter:
+            options.require_no_drafter_needed()
+        settings = Settings.read(options, spec.num_speculative_tokens)
+        window = added_window(getattr(spec, "dspark_description", None), options.draft_window)
     only_prefills = spec.prefill_context_kv_only or getattr(spec, "prefill_skip_draft_verification", False)
     turned_off = "enable_adaptive_verification" in typed and not spec.enable_adaptive_verification
-    target = spec.target_model_config
-    check_launch(
-        Checkpoint(spec.draft_model_config.model, spec.revision),
-        target.hf_text_config.to_dict(),
-        dtype=str(spec.draft_model_config.dtype),
-        block_size=spec.num_speculative_tokens,
-        warn=logger.warning,
-    )
+    if spec.method == "dspark":
+        check_launch(
+            Checkpoint(spec.draft_model_config.model, spec.revision),
+            spec.target_model_config.hf_text_config.to_dict(),
+            dtype=str(spec.draft_model_config.dtype),
+            block_size=spec.num_speculative_tokens,
+            warn=logger.warning,
+        )
     spec.dspark_launch = launch = VllmLaunch(
         settings=settings,
         block_size=spec.num_speculative_tokens,
+        has_drafter=has_drafter,
         asked_for_ragged=spec.enable_adaptive_verification,
         window=window,
     )
@@ -213,7 +220,9 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
             f"what rejection_sample_method {spec.rejection_sample_method!r} accepts is set for whole blocks; "
             "set enable_adaptive_verification to true to schedule anyway",
         )
-    elif not insisted and (family := _special_family(spec)):
+    elif not has_drafter and not launch.asked_for_ragged and (family := special_family(spec)):
+        launch.give_up_ragged(spec, f"the kernels of {family} may refuse ragged batches")
+    elif not insisted and (family := special_family(spec)):
         launch.settle(
             spec,
             Mode.WHOLE,
@@ -226,34 +235,16 @@ def _read(spec: Any, typed: dict[str, Any]) -> VllmLaunch:
     return launch
 
 
-def _copy_size(spec: Any, launch: VllmLaunch, args: Any) -> int:
-    """Copies pass the block only where no kernel is built for its size, and no state is kept for each slot."""
+def _copy_size(spec: Any, launch: VllmLaunch, typed: dict[str, Any], args: Any) -> int:
     if not launch.settings.options.may_copy:
         return 0
     if spec.rejection_sample_method not in EXACT_REJECTION or getattr(args, "watermark_config", None):
-        launch.settings.require_no_copies("its rule of rejection, or its watermark, expects the drafter's own tokens")
+        reason = "its rule of rejection, or its watermark, expects the drafter's own tokens"
+        if not launch.has_drafter:
+            raise InputError(f"method {COPY_METHOD!r} cannot be used here: {reason}. Leave that setting out")
+        launch.settings.require_no_copies(reason)
         return 0
-    target, parallel = spec.target_model_config, spec.target_parallel_config
-    backend = getattr(args, "attention_backend", None) or getattr(args.attention_config, "backend", None)
-    in_the_way = (
-        not hasattr(spec, "dspark_description") or _special_family(spec),
-        target.is_hybrid or target.is_attention_free or target.use_mla,
-        backend and getattr(backend, "name", backend).upper() not in ANY_LENGTH_ATTENTION,
-        steps_in_lockstep(spec) or parallel.use_ubatching,
-        max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size) > 1,
-        spec.num_speculative_tokens_per_batch_size,
-    )
-    return launch.block_size if any(in_the_way) else max(launch.block_size, COPY_SIZE)
-
-
-def _special_family(spec: Any) -> str | None:
-    from vllm.platforms import current_platform
-
-    if current_platform.is_out_of_tree() or current_platform.is_tpu():  # these bring a model runner of their own
-        return current_platform.device_name
-    special = SPECIAL_MODELS - {"deepseek_v4"} if current_platform.is_cuda() else SPECIAL_MODELS
-    for model in (spec.target_model_config, spec.draft_model_config):
-        module = getattr(model.registry.models.get(model.architecture), "module_name", "")
-        if (family := module.removeprefix("vllm.models.").partition(".")[0]) in special:
-            return family
-    return None
+    is_users_limit = not launch.has_drafter and ("num_speculative_tokens" in typed or args.spec_tokens is not None)
+    if is_users_limit or steps_in_lockstep(spec):
+        return launch.block_size
+    return max(launch.block_size, longest_copy(spec, args, launch.block_size))

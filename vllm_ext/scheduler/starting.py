@@ -83,7 +83,7 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         # Each rank of those that step together has its own cache, so they could disagree on timing steps.
         return [] if steps_in_lockstep(spec) else core.collective_rpc(workers.time_steps, args=(abilities,))[-1]
 
-    has_head, kv_tokens = worker and worker.has_confidence_head, vllm_config.cache_config.kv_cache_size_tokens or 0
+    kv_tokens = vllm_config.cache_config.kv_cache_size_tokens or 0
     ready = Ready(
         engine="vLLM",
         mode=launch.mode,
@@ -91,7 +91,7 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         abilities=worker.abilities if worker else Abilities(block_size=launch.block_size, ragged=False),
         graphs=lambda: worker.graphs if worker else Graphs(),
         drafter=getattr(spec, "dspark_description", None),
-        confidences="the drafter's confidence head" if has_head else "vLLM's acceptance estimator",
+        confidences=_source_of_confidences(launch, worker),
         drafter_kv_tokens=round(worker.drafter_kv_share * kv_tokens) if worker else None,
         may_steer_to_cap=True,
     )
@@ -111,6 +111,12 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         _open_to_steering(core, serving.steering)
     max_logits, max_tokens = worker.max_logits if worker else None, vllm_config.scheduler_config.max_num_batched_tokens
     vllm_config.dspark_scheduler_side = SchedulerSide(serving.planner, max_logits=max_logits, max_tokens=max_tokens)
+
+
+def _source_of_confidences(launch: VllmLaunch, worker: workers.Readiness | None) -> str:
+    if not launch.has_drafter:
+        return "the lengths of matches, since there is no drafter"
+    return "the drafter's confidence head" if worker and worker.has_confidence_head else "vLLM's acceptance estimator"
 
 
 def _ready_worker(core: Any, vllm_config: Any, launch: VllmLaunch) -> workers.Readiness | None:
@@ -141,7 +147,8 @@ def _key(vllm_config: Any, worker: Any) -> Key:
         hardware=worker.hardware,
         engine=f"vLLM {vllm.__version__}",
         target=fingerprint(model.model, model.revision),
-        drafter=fingerprint(spec.draft_model_config.model, spec.revision),
+        drafter=fingerprint(spec.draft_model_config.model, spec.revision)
+        + f", {spec.method}" * (spec.method != "dspark"),
         block_size=worker.abilities.block_size,
         dtype=f"{model.dtype}, quantisation {model.quantization}, KV {vllm_config.cache_config.cache_dtype}",
         parallelism=f"tensor {parallel.tensor_parallel_size}, pipeline {parallel.pipeline_parallel_size}, "

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
 
 from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.monitoring import Mode
@@ -33,9 +34,13 @@ RELIES_ON = (
 
 @hook(f"{_MANAGER}._init_candidates")
 def choose_graphs(original: Callable[[Any], None], manager: Any) -> None:
-    """The target gets stock's graphs for whole blocks, and a few more: for copies, and for other lengths."""
+    """The target gets stock's graphs for whole blocks, and a few more: for copies, and for other lengths.
+
+    So does the first pass of a stepwise drafter, which runs on the target's batch.
+    """
     launch = launch_of(manager.vllm_config)
-    if not (launch and isinstance(manager, cudagraph_utils.ModelCudaGraphManager)):
+    is_first_pass = isinstance(manager, SpeculatorCudaGraphManager) and manager.decode_query_len > 1
+    if not (launch and (is_first_pass or isinstance(manager, cudagraph_utils.ModelCudaGraphManager))):
         return original(manager)
     if manager.varlen_decode and launch.has_wide_steps:
         with swapped(launch, "copy_size", 0), swapped(manager, "decode_query_len", launch.block_size + 1):
@@ -95,8 +100,8 @@ def capture_mamba_at_any_length(original: Callable[..., Any], builder: Any, comm
 
 
 def captured(runner: Any) -> Graphs:
-    manager, drafter = runner.cudagraph_manager, runner.speculator.query_cudagraph_manager
-    draft_requests = max((graph.num_reqs for graph in drafter.graphs), default=None)
+    manager, drafter = runner.cudagraph_manager, runner.speculator.own_graphs
+    draft_requests = max((graph.num_reqs for graph in drafter.graphs), default=None) if drafter else None
     if runner.adaptive_verification is not None:
         wide = wide_buckets(runner)
         usual = sorted({graph.num_tokens for graph in manager.graphs if not _is_wide(graph, runner)})
@@ -120,6 +125,11 @@ def wide_buckets(runner: Any) -> tuple[int, ...]:
 
 def _is_wide(graph: Any, runner: Any) -> bool:
     return (graph.max_query_len or 0) > runner.speculator.launch.block_size + 1
+
+
+def managers_of_the_batch(runner: Any) -> list[Any]:
+    """Those whose graphs have the shape of the target's batch."""
+    return [*filter(None, (runner.cudagraph_manager, getattr(runner.speculator, "prefill_cudagraph_manager", None)))]
 
 
 def plan_graphs_as_stock(manager: Any) -> None:

@@ -1,7 +1,7 @@
-"""vLLM's DSpark speculator, under a plan: it drafts for only some requests or none, and hands its blocks on."""
+"""vLLM's speculators that draft a block in one pass. DSpark's can also leave requests out, and put its upkeep off."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,11 +15,13 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from dspark_plugin.runtime import Hook, hook, overrides, swapped
 from dspark_plugin.runtime.device import Backlog, DrafterOutput
 from dspark_plugin.runtime.monitoring import Mode
+from dspark_plugin.scheduler import DraftPass
 from vllm_ext._names import BATCH, GPU, SPECULATOR
-from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, launch_of, steps_in_lockstep
+from vllm_ext.launch import EXACT_REJECTION, launch_of
 from vllm_ext.worker._light import LightPasses, may_have_light_passes
 from vllm_ext.worker._matching import SharedNoise
-from vllm_ext.worker._step import WorkerSide, widened
+from vllm_ext.worker._planned import CopiesAlone, PlannedModel, PlannedStepwise
+from vllm_ext.worker._step import WorkerSide
 
 _WIDE_CONTEXT_ROWS = 128
 """The drafter's graph stores so many rows of a wide step. For so few, a GPU only waits for the weights."""
@@ -31,8 +33,6 @@ RELIES_ON = (
         init_cudagraph_manager="cudagraph_mode",
         capture="",
         prepare_propose="input_batch num_sampled num_rejected sampler",
-        propose="input_batch attn_metadata slot_mappings last_hidden_states aux_hidden_states num_sampled num_rejected "
-        "last_sampled next_prefill_tokens temperature seeds",
         _num_graph_context_tokens="num_reqs",
         _prepare_eplb_forward="num_unpadded_tokens",
         _sample_logits="logits idx_map sample_pos step",
@@ -42,12 +42,10 @@ RELIES_ON = (
         _precompute_context_kv="start end",
     ),
     Hook(f"{GPU}.spec_decode:resolve_obj_by_qualname", "qualname"),
-    Hook(SPECULATOR, "enable_adaptive_verification use_acceptance_estimator draft_token_confidence_probs draft_tokens"),
     Hook(SPECULATOR, "context_positions _context_slot_mappings block_tables draft_logits draft_watermarker"),
     Hook(SPECULATOR, "model seeds sample_indices sample_pos sample_idx_mapping max_num_tokens"),
     Hook(BATCH, "positions query_start_loc num_scheduled_tokens num_tokens seq_lens_cpu_upper_bound"),
     Hook(f"{GPU}.block_table:BlockTables", "input_block_tables"),
-    Hook(f"{GPU}.spec_decode.draft_logits:DraftLogitsCache", "values"),
 )
 
 
@@ -60,7 +58,9 @@ def create_speculator(original: Callable[..., Any], vllm_config: Any, *rest: Any
     def resolve_to_planned(name: str) -> type:
         """Some models have a subclass of their own."""
         stock = resolve(name)
-        return PlannedSpeculator if stock is DSparkSpeculator else type(stock.__name__, (PlannedSpeculator, stock), {})
+        if stock is DSparkSpeculator:
+            return PlannedSpeculator
+        return type(stock.__name__, (_PLANNED[vllm_config.speculative_config.method], stock), {})
 
     with (
         swapped(spec_decode, "resolve_obj_by_qualname", resolve_to_planned),
@@ -69,29 +69,35 @@ def create_speculator(original: Callable[..., Any], vllm_config: Any, *rest: Any
         return original(vllm_config, *rest, **kwargs)
 
 
-class PlannedSpeculator(DSparkSpeculator):
-    dspark: WorkerSide | None = None
-    """Once the worker is ready, unless it verifies whole blocks."""
-    shared_noise: SharedNoise | None = None
-    light: LightPasses | None = None
+class PlannedBlocks(PlannedModel):
+    """DFlash and its kin."""
 
     @property
-    def launch(self) -> VllmLaunch:
-        return self.vllm_config.speculative_config.dspark_launch
+    def own_graphs(self) -> Any:
+        return self.query_cudagraph_manager
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        """vLLM stores any further rows outside the graph, in a dozen launches."""
+        wide_rows = min(num_reqs * (self.launch.copy_size + 1), _WIDE_CONTEXT_ROWS, self.max_num_tokens)
+        return max(super()._num_graph_context_tokens(num_reqs), wide_rows)
+
+
+class PlannedSpeculator(PlannedBlocks, DSparkSpeculator):
+    shared_noise: SharedNoise | None
+    light: LightPasses | None
+
+    @property
+    def light_passes(self) -> Sequence[DraftPass]:
+        return self.light.passes if self.light else ()
 
     def load_model(self, target_model: Any) -> None:
-        if self.launch.mode is Mode.UNIFORM:
-            # vLLM computes confidences only for ragged batches, but one length is chosen from them too.
-            self.enable_adaptive_verification = self.use_acceptance_estimator = True
         super().load_model(target_model)
         self.model.dspark_serves = True
-        if self.draft_logits is not None:
-            _pad_draft_logits(self.draft_logits, self.launch.copy_size)
-            if self.speculative_config.rejection_sample_method in EXACT_REJECTION and self.draft_watermarker is None:
-                self.shared_noise = SharedNoise(self.seeds, self.launch.block_size)
-        may_choose = self.launch.settings.options.may_choose and not steps_in_lockstep(self.speculative_config)
-        if may_choose and self.launch.mode is not Mode.WHOLE and type(self) is PlannedSpeculator:
-            self.light = LightPasses(self) if may_have_light_passes(self) else None
+        is_exact = self.speculative_config.rejection_sample_method in EXACT_REJECTION and self.draft_watermarker is None
+        if self.draft_logits is not None and is_exact:
+            self.shared_noise = SharedNoise(self.seeds, self.launch.block_size)
+        if self.may_choose_passes and type(self) is PlannedSpeculator and may_have_light_passes(self):
+            self.light = LightPasses(self)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         super().init_cudagraph_manager(cudagraph_mode)
@@ -103,29 +109,23 @@ class PlannedSpeculator(DSparkSpeculator):
         if self.light is not None and self.launch.mode is not Mode.WHOLE:
             self.light.capture(super().capture)
 
-    def propose(self, *given: Any, **more: Any) -> Tensor:
-        if (side := self.dspark) is None or more.get("dummy_run"):
-            return widened(super().propose(*given, **more), self.launch.copy_size)
-        plan, proposes = side.step and side.step.plan, more["num_speculative_tokens"] > 0
-        if plan and not plan.draft:
-            more["num_speculative_tokens"] = 0
-        light_pass = plan.light_pass if plan and more["num_speculative_tokens"] else None
-        with side.clock.own_work, self.light.in_place(light_pass) if self.light and light_pass else nullcontext():
+    def draft(self, side: WorkerSide, *given: Any, **more: Any) -> DrafterOutput:
+        plan = side.step.plan if side.step and more["num_speculative_tokens"] else None
+        with self.light.in_place(plan.light_pass) if self.light and plan and plan.light_pass else nullcontext():
             if side.step and side.step.drops_upkeep:
                 drafts = self.draft_tokens[: given[0].num_reqs]
             elif side.backlog is not None and side.backlog.takes_step:
                 drafts = self._put_upkeep_off(side.backlog, *given, **more)
-            elif plan and plan.resting and more["num_speculative_tokens"]:
+            elif plan and plan.resting:
                 drafts = self._propose_without(plan.resting, *given, **more)
             else:
-                drafts = super().propose(*given, **more)
-            drafter = DrafterOutput(drafts, self.draft_token_confidence_probs, are_logits=False)
-            return side.make_blocks(given[0], drafter if more["num_speculative_tokens"] else None, proposes=proposes)
+                drafts = self.propose_as_stock(*given, **more)
+            return DrafterOutput(drafts, self.draft_token_confidence_probs, are_logits=False)
 
     def _put_upkeep_off(self, backlog: Backlog, *given: Any, **more: Any) -> Tensor:
         """vLLM still works out where the rows belong."""
         with swapped(self, "_store_hidden_states", _nothing), swapped(self, "_precompute_context_kv", _nothing):
-            drafts = super().propose(*given, **more)
+            drafts = self.propose_as_stock(*given, **more)
         backlog.add(given[4], self.context_positions, self._context_slot_mappings)
         return drafts
 
@@ -140,7 +140,7 @@ class PlannedSpeculator(DSparkSpeculator):
         """Every request's context is stored, and then the others draft, as a batch of their last accepted tokens."""
         batch, metadata, slots, hidden, taps, sampled, rejected, *rest = given
         rows_np = np.flatnonzero([request not in resting for request in batch.req_ids])
-        drafts = super().propose(*given, **more | {"num_speculative_tokens": 0})
+        drafts = self.propose_as_stock(*given, **more | {"num_speculative_tokens": 0})
         if not (count := len(rows_np)):
             return drafts
         rows = async_tensor_h2d(rows_np, device=drafts.device)
@@ -154,15 +154,10 @@ class PlannedSpeculator(DSparkSpeculator):
         for table in self.block_tables.input_block_tables:  # the next step gathers them afresh
             table[:count] = table[rows]
         states = hidden[last], [tap[last] for tap in taps]
-        super().propose(fewer, metadata, slots, *states, sampled[rows], rejected.new_zeros(count), *rest, **more)
+        self.propose_as_stock(fewer, metadata, slots, *states, sampled[rows], rejected.new_zeros(count), *rest, **more)
         for buffer in (self.draft_tokens, self.draft_token_confidence_probs):
             buffer[rows] = buffer[:count].clone()
         return drafts
-
-    def _num_graph_context_tokens(self, num_reqs: int) -> int:
-        """vLLM stores any further rows outside the graph, in a dozen launches."""
-        wide_rows = min(num_reqs * (self.launch.copy_size + 1), _WIDE_CONTEXT_ROWS, self.max_num_tokens)
-        return max(super()._num_graph_context_tokens(num_reqs), wide_rows)
 
     def prepare_propose(self, input_batch: Any, num_sampled: Any, num_rejected: Any, sampler: Any) -> None:
         super().prepare_propose(input_batch, num_sampled, num_rejected, sampler)
@@ -198,12 +193,8 @@ class PlannedSpeculator(DSparkSpeculator):
         return None
 
 
-def _pad_draft_logits(cache: Any, copy_size: int) -> None:
-    """The kernels of rejection read a row for every slot, even one with no draft. Past the block it is the next's."""
-    if (spare := copy_size - cache.values.shape[1]) > 0:
-        (requests, slots, vocab), like = cache.values.shape, cache.values[0, 0, :1].clone()
-        cache.values = None
-        cache.values = like.repeat(requests * slots + spare, vocab)[: requests * slots].view(requests, slots, vocab)
+_PLANNED = {"dspark": PlannedSpeculator, "dflash": PlannedBlocks, "ngram": CopiesAlone}
+_PLANNED |= dict.fromkeys(("mtp", "eagle", "eagle3"), PlannedStepwise)
 
 
 def _nothing(*_: Any) -> None:

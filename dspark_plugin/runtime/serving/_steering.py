@@ -50,6 +50,8 @@ class Steering:
 
     def _checked(self, present: Options, changes: Mapping[str, Any]) -> Options:
         options = present.steered(changes)
+        if not self._controller.abilities.has_drafter:
+            options.require_no_drafter_needed()
         if options.policy == "cap-accept" and not self._can_cap:
             raise InputError("in this engine, policy 'cap-accept' needs a restart. Choose auto, fixed or plain")
         if options.policy == "plain" and self._plain_failed:

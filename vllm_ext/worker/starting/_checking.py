@@ -20,6 +20,7 @@ from dspark_plugin.scheduler import Abilities
 from vllm_ext._names import BATCH, GPU, RUNNER
 from vllm_ext.launch import EXACT_REJECTION
 from vllm_ext.scheduler import WIDE_STEP_DIVISOR, SchedulerSide
+from vllm_ext.worker._graphs import managers_of_the_batch
 from vllm_ext.worker.starting._ready import Readiness
 from vllm_ext.worker.starting._rehearsal import Rehearsal, most_requests, output_of, together
 
@@ -86,8 +87,9 @@ class _Stage:
             side.backlog = None
         # Such a step can still come about, as when a request wants no drafts. It then runs outside the graphs.
         if kind.name == starting.TRIMMED or kind.tokens <= self._launch.block_size:
-            manager, width = runner.cudagraph_manager, None if kind.name == starting.TRIMMED else kind.tokens
-            manager.dispatch = functools.partial(_dispatch_all_but, manager, manager.dispatch, width)
+            width = None if kind.name == starting.TRIMMED else kind.tokens
+            for manager in managers_of_the_batch(runner):
+                manager.dispatch = functools.partial(_dispatch_all_but, manager, manager.dispatch, width)
         return []
 
 

@@ -15,7 +15,7 @@ from dspark_plugin.runtime import Hook
 from dspark_plugin.runtime.device import RankFailure
 from dspark_plugin.runtime.monitoring import Mode
 from vllm_ext._names import GPU, SPECULATOR
-from vllm_ext.worker._graphs import plan_graphs_as_stock
+from vllm_ext.worker._graphs import managers_of_the_batch, plan_graphs_as_stock
 from vllm_ext.worker.starting._rehearsal import together
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -57,7 +57,8 @@ def retreat(worker: Any, reason: str) -> None:
     gc.collect()
     if runner.cudagraph_manager is not None:
         worker.elastic_ep_executor._release_cuda_graphs()  # vLLM's one way to capture a second time
-        plan_graphs_as_stock(runner.cudagraph_manager)
+        for manager in managers_of_the_batch(runner):
+            plan_graphs_as_stock(manager)
         if runner.cudagraph_manager.needs_capture():
             unlock_workspace()
     if runner.speculator is not None and launch.sampling_defaults and runner.batch_sharder is None:

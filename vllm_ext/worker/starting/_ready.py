@@ -63,15 +63,16 @@ def get_ready(worker: Any) -> Readiness | None:
     abilities = Abilities(
         block_size=launch.block_size,
         ragged=launch.mode is Mode.RAGGED,
-        drafting=Drafting.ALWAYS if steps_in_lockstep(spec) else Drafting.AT_END,
+        drafting=Drafting.ALWAYS if launch.has_drafter and steps_in_lockstep(spec) else Drafting.AT_END,
+        has_drafter=launch.has_drafter,
         lengths=tuple(width - 1 for width in graphs.widths),
         may_rest=_is_ordinary(runner),
         copy_size=launch.copy_size,
         wide_buckets=wide_buckets(runner),
         # A short block's other slots are verified as a lookup's are, which takes the matcher.
-        light_passes=tuple(each for each in light.passes if matcher or each.slots == launch.block_size)
-        if light
-        else (),
+        light_passes=tuple(
+            each for each in runner.speculator.light_passes if matcher or each.slots == launch.block_size
+        ),
         vocab_size=runner.vocab_size,
         may_drop_upkeep=bool(side and side.backlog and worker.vllm_config.kv_events_config is None),
     )
@@ -81,8 +82,8 @@ def get_ready(worker: Any) -> Readiness | None:
         abilities=abilities,
         graphs=graphs,
         has_buffers=hasattr(runner, "dspark"),
-        has_confidence_head=runner.speculator.use_confidence_head,
-        drafter_kv_share=_drafter_kv_share(runner),
+        has_confidence_head=getattr(runner.speculator, "use_confidence_head", False),
+        drafter_kv_share=_drafter_kv_share(runner) if launch.has_drafter else 0.0,
         max_logits=manager.max_logits if manager else None,
         hardware=hardware_name(runner.device),
         attention="+".join(sorted({group.backend.get_name() for groups in runner.attn_groups for group in groups})),

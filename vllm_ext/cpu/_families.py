@@ -1,0 +1,52 @@
+"""Targets with experts, recurrent layers or latent attention, on the Triton kernels that a GPU runs for them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dspark_plugin.cpu import kernel, sort_by_expert, without_assertions
+
+
+def prepare_experts() -> None:
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    unquantized._get_priority_backends = lambda config: [unquantized.UnquantizedMoeBackend.TRITON]
+    TritonExperts._supports_current_device = staticmethod(lambda: True)
+    ops.moe_align_block_size, ops.moe_sum = _align_experts, _sum_experts
+
+
+@functools.cache
+def prepare_recurrent_layers() -> None:
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
+
+    gdn.fla_chunk_gated_delta_rule = without_assertions(gdn.fla_chunk_gated_delta_rule)
+
+
+def prepare_latent_attention() -> None:
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+
+    ops.concat_and_cache_mla = _store_latents
+    MLACommonBackend.get_supported_head_sizes = staticmethod(list)  # any
+
+
+def _align_experts(
+    chosen: Tensor, experts: int, block_size: int, order: Tensor, owners: Tensor, total: Tensor, *more: Any
+) -> None:
+    sort_by_expert(chosen, block_size, order, owners, total, more[0] if more else None)
+
+
+def _sum_experts(outputs: Tensor, total: Tensor, *routing: Any) -> None:
+    torch.sum(outputs, dim=1, out=total)
+
+
+@kernel
+def _store_latents(latents: Tensor, rotated: Tensor, cache: Tensor, slots: Tensor, *more: Any, **options: Any) -> None:
+    rows = torch.from_numpy(np.flatnonzero(slots.numpy() >= 0))
+    pages, offsets = slots[rows] // cache.shape[1], slots[rows] % cache.shape[1]
+    cache[pages, offsets] = torch.cat([latents[rows], rotated[rows]], dim=-1)
