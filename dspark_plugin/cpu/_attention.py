@@ -69,7 +69,7 @@ class Group:
             result = F.scaled_dot_product_attention(folded, keys, values, attn_mask=self.mask, scale=scale)
         if self.queries > 1:
             result = result.unflatten(2, (self.queries, -1)).transpose(1, 2)
-        output[self.query_rows] = result.reshape(requests * self.queries, -1, size)
+        output[self.query_rows] = result.reshape(requests * self.queries, -1, values.shape[-1])
 
 
 def bits(tensor: torch.Tensor) -> NDArray[Any]:

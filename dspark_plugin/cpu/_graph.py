@@ -28,7 +28,6 @@ _aten = torch.ops.aten
 ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.cpu}
-_ENGINES = "vllm", "sglang"
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _recording: "Graph | None" = None
@@ -173,8 +172,8 @@ class _Operators(TorchDispatchMode):
         if func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
             with self:  # inference mode leaves these whole, and one may hide a read on the host
                 return func._op_dk(COMPOSITE, *args, **kwargs)
-        if func.namespace in _ENGINES:
-            with self:  # an engine's own operator is Python that launches kernels, which a replay does not run again
+        if func.namespace == "vllm":
+            with self:  # such an operator is Python that launches kernels, which a replay does not run again
                 return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
         if _waits_for_device(func, args, kwargs):
             raise CaptureError(f"{func} waits for the device, which capture does not allow")

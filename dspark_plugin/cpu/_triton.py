@@ -60,6 +60,11 @@ def prepare_interpreter() -> None:
     prune = autotuner.Autotuner.prune_configs
     autotuner.Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
 
+    # It builds its table of types anew for every operation.
+    numpy_type = interpreter._get_np_dtype
+    by_name = functools.cache(lambda name: numpy_type(tl.dtype(name)))
+    interpreter._get_np_dtype = lambda dtype: by_name(dtype.name) if type(dtype) is tl.dtype else numpy_type(dtype)
+
     # Only in debug mode does that check report anything, but it is always worked out.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)

@@ -21,6 +21,7 @@ _RENDEZVOUS_PREFIX = f"file://{Path(tempfile.gettempdir(), 'dspark-rendezvous-')
 _HOOKS = (
     Hook("sglang.srt.server_args:ServerArgs.resolve_once", wrapper=f"{__name__}:resolve"),
     Hook("sglang.srt.arg_groups.speculative_hook:_handle_dspark", "server_args", f"{__name__}:handle_dspark"),
+    Hook("sglang.srt.utils.custom_op:_call_directly_in_eager", "op_func op", f"{__name__}:as_python"),
 )
 
 
@@ -30,6 +31,11 @@ def accept_cpu() -> None:
     choices.add_attention_backend_choices([BACKEND])
     choices.add_draft_attention_backend_choices([BACKEND])
     register_attention_backend(BACKEND)(_attention)
+
+
+def as_python(original: Callable[..., Any], op_func: Callable[..., Any], op: Any) -> Callable[..., Any]:
+    """SGLang registers its own operators for another device than this one."""
+    return op_func
 
 
 def _attention(runner: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dspark_plugin.cpu import kernel, paged_attention
 
-_NO_MLA = "DSPARK_CPU has no MLA. Use a model with ordinary attention, or a GPU."
+_NO_MLA = "DSPARK_CPU runs latent attention only with --attention-backend triton."
 
 
 def hopper(original: Callable[..., Any], *device: Any) -> tuple[int, int]:
@@ -80,8 +80,6 @@ def triton_extend(original: Callable[..., None], *args: Any, **given: Any) -> No
 
 def triton_decode(original: Callable[..., None], *args: Any, **given: Any) -> None:
     query, keys, values, output, cached_starts, slots, _, _, _, _, scale, *_ = args
-    if given["has_mla"]:
-        raise ValueError(_NO_MLA)
     _refuse(given["sinks"], given["score_mod"])
     options = {"scale": scale, "causal": True, "window": None, "soft_cap": given["logit_cap"]}
     _attend_to_slots(query, output, torch.arange(len(query) + 1), (keys, values), cached_starts, slots, None, options)
@@ -104,7 +102,9 @@ def _attend_to_slots(
     pages = [cache[slots[:total]] for cache in caches]
     lengths = cached[:, 0]
     if new is not None:
-        pages = [torch.cat([old, rows.view(-1, *old.shape[1:])]) for old, rows in zip(pages, new, strict=True)]
+        # With nothing cached, latent attention expands its new rows to another shape than the cache's.
+        pairs = zip(pages, new, strict=True)
+        pages = [torch.cat([old, rows.view(-1, *old.shape[1:])]) if total else rows for old, rows in pairs]
         lengths = lengths + starts.diff()
     columns = torch.arange(int(lengths.max()))
     table = columns + torch.where(columns < cached, cached_starts[:-1, None], total + starts[:-1, None] - cached)

@@ -23,6 +23,9 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def get_speculative_cache_locs_fn(self) -> object:
         return _cache_locs
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
     def is_pin_memory_available(self, device: object = None) -> bool:
         return False
 

@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_schedule, get_server_args
 
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import Hook, cpu_captures_graphs, cpu_interprets_all_kernels, install
+from sglang_ext.cpu._families import FAMILY_HOOKS, bind_triton_kernels
 from sglang_ext.cpu._trees import tree_hooks
 
 _DEFAULT_KV_BYTES = 2 * 2**30
@@ -57,7 +58,8 @@ _KERNEL_HOOKS = (
 @functools.cache
 def prepare_process(*, lora: bool, trees: bool) -> None:
     prepare_interpreter()
-    hooks: tuple[Hook, ...] = _HOOKS + (tree_hooks() if trees else ())
+    bind_triton_kernels()
+    hooks: tuple[Hook, ...] = _HOOKS + FAMILY_HOOKS + (tree_hooks() if trees else ())
     if cpu_captures_graphs():
         from sglang_ext.cpu._graphs import GRAPH_HOOKS, stand_in_for_cuda
 
@@ -69,8 +71,9 @@ def prepare_process(*, lora: bool, trees: bool) -> None:
         raise RuntimeError(f"DSPARK_CPU does not fit this SGLang: {mismatches[0]}")
     # A CPU does its work as it is asked for, so there is never anything to wait for.
     torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign, assignment]
-    if lora:  # it pins memory without asking the platform
-        torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
+    # In places it pins memory without asking the platform.
+    torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
+    if lora:
         for name in ("tensor", "zeros", "empty", "full"):
             setattr(torch, name, functools.partial(_unpinned, getattr(torch, name)))
 

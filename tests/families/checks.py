@@ -14,22 +14,23 @@ from tests.families.data import FAMILIES
 from tests.families.make import texts
 from tests.support import linear_profile
 
-NEW_TOKENS = 48
+NEW_TOKENS, FEW_TOKENS = 48, 10
+"""Triton's interpreter takes milliseconds for each token, so most answers are cut to the second."""
 
 
 @dataclass
 class Served:
     generate: Callable
-    """From prompts to greedy answers of up to `NEW_TOKENS`."""
+    """From prompts and a length to greedy answers."""
     steer: Callable
     counted: Callable
     rows: list
 
-    def answer(self, rows):
+    def answer(self, rows, tokens=NEW_TOKENS):
         """Returns what that added to the counters."""
         with self.counted() as count:
-            answers = self.generate([row["prompt_ids"] for row in rows])
-        assert answers == [row["output_ids"][:NEW_TOKENS] for row in rows]
+            answers = self.generate([row["prompt_ids"] for row in rows], tokens)
+        assert answers == [row["output_ids"][:tokens] for row in rows]
         assert count["controller_errors"] == 0
         return count
 
@@ -44,7 +45,7 @@ def check_each_policy(served):
     """For eight users, and for one."""
     for changes in ({"policy": "auto"}, {"budget_fraction": 0.5}, {"policy": "plain"}):
         served.steer(changes)
-        for count in (served.answer(served.rows), served.answer(served.rows[:1])):
+        for count in (served.answer(served.rows, FEW_TOKENS), served.answer(served.rows[2:3], 2 * FEW_TOKENS)):
             if changes.get("policy") == "plain":
                 assert count["verified_tokens"] == 0 < count["plain_rounds"]
             else:

@@ -23,23 +23,24 @@ from tests.support import PAIRS, expected
 _COMMON = {"vocab_size": 640, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 _COMMON |= {"max_position_embeddings": 512, "tie_word_embeddings": False}
 _COMMON |= {"bos_token_id": None, "eos_token_id": STOP, "pad_token_id": 0}
-_LAYERS = {"num_hidden_layers": 3, "intermediate_size": 64}
+_LAYERS = {"num_hidden_layers": 2, "intermediate_size": 64}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "mlp_only_layers": [0, 2]}
-_GDN = {"layer_types": ["linear_attention", "full_attention", "full_attention"], "head_dim": 64}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4}
+_GDN = {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2, "head_dim": 64}
 _GDN |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
 _MROPE |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+# Some keys are unknown to Transformers. Released configs have them, and the engines need them.
 CONFIGS = {
     "qwen3_moe": _LAYERS | _QWEN_EXPERTS | {"head_dim": 64},
     "qwen3_next": _LAYERS | _GDN | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _LAYERS | _GDN | {"rope_parameters": _MROPE},
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"], "intermediate_size": 128, "head_dim": 64}
-    | {"mamba_num_heads": 1, "mamba_head_dim": 64, "ssm_state_size": 16, "n_groups": 1, "expand": 1, "chunk_size": 32},
+    | {"mamba_num_heads": 1, "mamba_head_dim": 64, "ssm_state_size": 16, "n_groups": 1, "mamba_n_groups": 1, "expand": 1, "chunk_size": 32},
     "deepseek_v3": _LAYERS
     | _EXPERTS
-    | {"num_key_value_heads": 2, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 2}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as the released config has, and the engines need
+    | {"num_key_value_heads": 2, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
     | {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
     "deepseek_v4": _EXPERTS
     | {"num_hidden_layers": 3, "n_routed_experts": 4, "head_dim": 64, "q_lora_rank": 32, "o_groups": 1}
@@ -73,6 +74,9 @@ def train_target(model_type, folder):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step(), schedule.step(), optimiser.zero_grad()
     model.to(torch.bfloat16).save_pretrained(folder)
+    # Transformers drops this one as it saves.
+    kept = {key: value for key, value in CONFIGS[model_type].items() if key == "full_attention_interval"}
+    (path := folder / "config.json").write_text(json.dumps(json.loads(path.read_text()) | kept, indent=2) + "\n")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(PAIRS / "qwen3/target" / name, folder)
 

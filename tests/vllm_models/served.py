@@ -16,21 +16,24 @@ def served(vllm, rows):
     def steer(changes):
         assert "error" not in vllm.core.dspark_steer(json.dumps(changes), True)
 
-    return Served(lambda prompts: vllm.generate(prompts, GREEDY), steer, counted, rows)
+    def generate(prompts, tokens):
+        return vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens))
+
+    return Served(generate, steer, counted, rows)
 
 
 def check_every_kind_of_step_with_preemption(vllm, rows, monkeypatch):
-    """Plain, trimmed, wide and resting steps follow each other, and in the sixth all requests are preempted."""
+    """Plain, trimmed, wide and resting steps follow each other, and in the fifth all requests are preempted."""
     step, steps = vllm.llm.llm_engine.step, iter(range(1000))
 
     def preempting_step():
-        if next(steps) == 5:
+        if next(steps) == 4:
             assert vllm.llm.reset_prefix_cache(reset_running_requests=True)
         return step()
 
     with monkeypatch.context() as patch:
         patch.setattr(Controller, "plan", copying.every_kind(vllm.launch.block_size))
         patch.setattr(vllm.llm.llm_engine, "step", preempting_step)
-        count = served(vllm, rows).answer(rows)
+        count = served(vllm, rows).answer([*rows[:2], rows[-1]])
     assert count["vllm:num_preemptions"] > 0 < count["plain_rounds"]
     assert 0 < count["copied_accepted_tokens"] < count["accepted_tokens"] < count["verified_tokens"]

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspark_plugin.cpu import kernel, sort_by_expert, without_assertions
+from dspark_plugin.cpu import kernel, paged_attention, sort_by_expert, without_assertions
+from dspark_plugin.runtime import cpu_interprets_all_kernels
 
 
 def prepare_experts() -> None:
@@ -30,9 +31,20 @@ def prepare_recurrent_layers() -> None:
 def prepare_latent_attention() -> None:
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+    from vllm.v1.attention.backends.mla import triton_mla
 
     ops.concat_and_cache_mla = _store_latents
     MLACommonBackend.get_supported_head_sizes = staticmethod(list)  # any
+    # As with ordinary attention, the kernel itself runs only on request. It would take seconds for each step.
+    original = vars(triton_mla).setdefault("own_kernel", triton_mla.decode_attention_fwd)
+    triton_mla.decode_attention_fwd = original if cpu_interprets_all_kernels() else _attend_to_latents
+
+
+def _attend_to_latents(query: Tensor, keys: Tensor, values: Tensor, output: Tensor, *more: Any, **options: Any) -> None:
+    """Each row is a request of its own, and its values are the first part of its keys."""
+    _, pages, lengths, _, _, scale, _ = more
+    rows = torch.arange(len(query) + 1)
+    paged_attention(query, keys, values, output, rows, lengths, pages, scale=scale, causal=True, window=None, soft_cap=None)
 
 
 def _align_experts(
