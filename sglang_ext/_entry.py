@@ -53,15 +53,17 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
                 raise RuntimeError(f"{mismatch} Install the same SGLang on every node.")
             from sglang_ext.models import serve_drafter_of
 
-            serve_drafter_of(args)
+            if vars(args)["_dspark_launch"].has_drafter:
+                serve_drafter_of(args)
         return original(args)
-    if str(args.speculative_algorithm).upper() != "DSPARK" or not plugin_enabled():
+    algorithm = str(args.speculative_algorithm).upper()
+    if not (algorithm in ("DSPARK", "COPY") or (typed and algorithm == "DFLASH")) or not plugin_enabled():
         if typed:
-            raise ValueError("The options of dspark-plugin need --speculative-algorithm DSPARK.")
+            raise ValueError("The options of dspark-plugin need --speculative-algorithm DSPARK, DFLASH or COPY.")
         return original(args)
     refuse_dropped("sglang")
     if mismatch := activate():
-        if typed:
+        if typed or algorithm == "COPY":
             raise ValueError(f"{mismatch} Install that release, or remove the plugin's flags.")
         logger.warning("%s DSpark runs as in stock SGLang.", mismatch)
         return original(args)

@@ -24,6 +24,7 @@ from dspark_plugin.scheduler.cost import load_profile
 from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import flag, in_flags
 from sglang_ext._paths import ARGS
+from sglang_ext.launch._algorithms import as_copies_alone, as_dflash, has_room_past, has_typed_window
 from sglang_ext.models import serve_drafter_of
 
 RELIES_ON = (
@@ -67,6 +68,7 @@ class SglangLaunch:
     """The user set the mode, so it is not the plugin's to change."""
     no_widths: str | None
     """Why no step can be narrower than SGLang's own window, if so."""
+    has_drafter: bool = True
     may_use_head: bool = True
     has_room_for_light_passes: bool = True
     copy_size: int = 0
@@ -91,7 +93,7 @@ class SglangLaunch:
 
     def light_passes(self, block_size: int, max_requests: int) -> list[DraftPass]:
         """They need all that a narrower step does: attention that takes any length, and room for their graphs."""
-        if self.no_widths or not self.has_room_for_light_passes:
+        if self.no_widths or not (self.has_drafter and self.has_room_for_light_passes):
             return []
         return light_passes(self.settings.options, block_size, max_requests, shortlist=True, short=True)
 
@@ -115,21 +117,32 @@ class SglangLaunch:
             self.require_whole_blocks_suffice(self.reason)
 
     def require_whole_blocks_suffice(self, reason: str) -> None:
+        if not self.has_drafter:
+            raise InputError(f"COPY needs steps of other lengths, and has none because {reason}. Use NGRAM instead")
         with in_flags():
             self.settings.require_whole_blocks_suffice(reason)
 
 
 def launch_of(server_args: Any) -> SglangLaunch | None:
-    """None unless this is DSpark under the plugin. Every hook is inert without it."""
+    """None unless the plugin schedules this launch. Every hook is inert without it."""
     return vars(server_args).get("_dspark_launch")
 
 
 def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[str, Any]) -> None:
-    serve_drafter_of(args)
+    if args.speculative_algorithm.upper() == "DFLASH":
+        as_dflash(args)
+    has_drafter = args.speculative_algorithm.upper() != "COPY"
+    args.speculative_algorithm, may_widen = "DSPARK", has_drafter or not has_typed_window(args)
+    if has_drafter:
+        serve_drafter_of(args)
+    else:
+        as_copies_alone(args)
     insisted = MODE_VARIABLE in os.environ
     implied = _implied_options(args, typed, read_ragged_verify_mode() if insisted else None)
     with in_flags():
         options = Options.parse(implied | typed)
+        if not has_drafter:
+            options.require_no_drafter_needed()
         if options.control and options.policy == "cap-accept":
             raise InputError("SGLang builds policy cap-accept into its graphs, so 'control' cannot go with it")
     mode = Mode.CAP_ACCEPT if options.policy == "cap-accept" else Mode.COMPACT
@@ -149,13 +162,14 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
 
     resolved, target = resolved_view(args), model_config_of(args)
     block_size = resolved.speculative_num_draft_tokens - 1
-    check_launch(
-        Checkpoint(resolved.speculative_draft_model_path, resolved.speculative_draft_model_revision),
-        target.hf_text_config.to_dict(),
-        dtype=str(target.dtype),
-        block_size=block_size,
-        warn=logger.warning,
-    )
+    if has_drafter:
+        check_launch(
+            Checkpoint(resolved.speculative_draft_model_path, resolved.speculative_draft_model_revision),
+            target.hf_text_config.to_dict(),
+            dtype=str(target.dtype),
+            block_size=block_size,
+            warn=logger.warning,
+        )
     for option, read in (("profile", load_profile), ("calibration", lambda path: load_calibration(path, block_size))):
         if option in implied and option not in typed:
             try:
@@ -165,13 +179,12 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
                 options = options.model_copy(update={option: None})
     settings = Settings.read(options, block_size, typed=typed)
     no_widths = reason if insisted and mode is Mode.STATIC else _width_obstacle(resolved, target, options)
-    launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths)
+    launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths, has_drafter=has_drafter)
     vars(args)["_dspark_launch"] = launch
     launch.settle()
     if options.may_copy and launch.verifying is not Verifying.WHOLE:
-        launch.copy_size = (
-            block_size if no_widths or _keeps_to_the_block(resolved, target) else max(block_size, COPY_SIZE)
-        )
+        may_widen = may_widen and not (no_widths or _keeps_to_the_block(resolved, target, block_size))
+        launch.copy_size = max(block_size, COPY_SIZE * may_widen)
 
 
 @hook("sglang.srt.speculative.spec_info:SpeculativeAlgorithm.resolve_max_speculative_num_draft_tokens", "server_args")
@@ -181,10 +194,10 @@ def widest_window(original: Callable[[Any, Any], int | None], algorithm: Any, se
     return max(tokens, launch.copy_size + 1) if tokens and launch else tokens
 
 
-def _keeps_to_the_block(args: Any, target: Any) -> bool:
-    """These keep a state for each slot, or have kernels and buffers that are built for the block's size."""
+def _keeps_to_the_block(args: Any, target: Any, block_size: int) -> bool:
+    """These have no room for a state for each slot, or have kernels and buffers that are built for the block's size."""
     back_ends = {args.attention_backend, args.prefill_attention_backend, args.decode_attention_backend}
-    special = mambaish_config(target) is not None or target.attention_arch.name == "MLA"
+    special = mambaish_config(target) and not has_room_past(args, target.hf_text_config.to_dict(), block_size)
     dispatches = args.moe_a2a_backend != "none"  # SGLang has checked the dispatcher's capacity only for the block
     return bool(special or dispatches or args.enable_lora or args.lora_paths or back_ends - _ANY_LENGTH)
 

@@ -1,3 +1,4 @@
 """Drafters that SGLang lacks: other dialects of config, other heads, reduced vocabularies and Gemma 4."""
 
 from ._checkpoints import description_in, serve_drafter_of
+from ._selector import is_dflash2

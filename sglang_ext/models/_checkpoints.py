@@ -20,6 +20,7 @@ from dspark_plugin.drafter import (
 from dspark_plugin.runtime import hook
 from dspark_plugin.scheduler import Options
 from sglang_ext._flags import in_flags
+from sglang_ext.models._selector import as_dspark, is_dflash2
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,9 @@ def description_in(config: Any) -> Description | None:
 @hook("sglang.srt.hf_transformers.config:HfModelConfigParser.parse", "model trust_remote_code revision")
 def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
     raw = PretrainedConfig.get_config_dict(model, revision=kwargs.get("revision"))[0] if str(model) in _served else {}
+    if is_dflash2(raw):
+        as_dspark(config := original(parser, model, *rest, **kwargs), model)
+        return config
     description = describe_for(
         "SGLang", Checkpoint(str(model), kwargs.get("revision")).settled(raw), model, logger.warning
     )

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 from dspark_plugin.drafter import Description
 from dspark_plugin.drafter.model import check_first_load
 from dspark_plugin.runtime import hook
 from sglang_ext._paths import DRAFTER, DSPARK
-from sglang_ext.models import _vocabulary
+from sglang_ext.models import _selector, _vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,9 @@ _anchor_rows: list[Tensor] = []
 
 @hook(f"{DRAFTER}.load_weights", "weights")
 def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    if isinstance(drafter.markov_head, _selector.Selector):
+        drafter.set_block_size(get_spec().speculative_num_draft_tokens - drafter.sample_from_anchor)
+        return original(drafter, _selector.with_the_heads_names(weights))
     if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
         return original(drafter, weights)
     description, tensors = Description.model_validate_json(described), dict(weights)
@@ -53,6 +57,8 @@ def drop_anchor_rows(original: Callable[..., Any], hidden_states: Tensor, *, bs:
     "markov_head prev_tokens base_logits hidden_states state temperatures noise step logits_out",
 )
 def draft_slot(original: Callable[..., Any], markov_head: Any, prev_tokens: Tensor, *rest: Any, **given: Any) -> Any:
+    if isinstance(markov_head, _selector.Selector):
+        return original(markov_head, prev_tokens, markov_head.candidates(*rest), **given)
     if given["step"] == 0 and getattr(markov_head, "dspark_reads_anchor", False):
         _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=_anchor_rows[0], state=given["state"])
     return _vocabulary.draft_slot(original, markov_head, prev_tokens, *rest, **given)

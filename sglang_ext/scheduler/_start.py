@@ -32,7 +32,7 @@ from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import in_flags
 from sglang_ext._paths import SCHEDULER
 from sglang_ext.launch import MODE_VARIABLE, NoRoom, SglangLaunch, launch_of, obstacle, uses_graphs
-from sglang_ext.models import description_in
+from sglang_ext.models import description_in, is_dflash2
 from sglang_ext.scheduler._checking import check_steps
 from sglang_ext.scheduler._scheduling import SchedulerSide
 from sglang_ext.worker import (
@@ -62,7 +62,7 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
     os.environ[MODE_VARIABLE] = launch.mode.value
     if launch.may_fall_back and launch.mode is not Mode.STATIC:
         _foresee(launch, server_args)
-    if launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
+    if launch.has_drafter and launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
         with in_flags():
             launch.settings.require_drafting_suffices()
     try:
@@ -92,7 +92,7 @@ def _steps_in_lockstep(args: Any) -> bool:
 def _foresee(launch: SglangLaunch, server_args: Any) -> None:
     args = resolved_view(server_args)
     try:
-        model, confident = model_config_of(server_args), _has_confidences(args)
+        model, confident = model_config_of(server_args), not launch.has_drafter or _has_confidences(args)
         reason = obstacle(launch.mode, args, model, graphs=uses_graphs(), has_confidences=confident)
     except Exception as error:
         return launch.fall_back(f"the plugin could not check this set-up ({first_sentence(error)})", to_stock=True)
@@ -163,9 +163,9 @@ def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
         launch.fall_back("the graphs of a narrower step could not be captured")
     is_ordinary = can_leave_requests_out(worker) and not _steps_in_lockstep(resolved_view(scheduler.server_args))
     light = launch.light_passes(worker.gamma, get_schedule().max_running_requests) if is_ordinary else []
-    worker.draft_model_runner.dspark = LightPasses(
-        worker, light, len(worker.model_runner.req_to_token_pool.req_to_token)
-    )
+    worker.dspark_light_passes = LightPasses(worker, light, len(worker.model_runner.req_to_token_pool.req_to_token))
+    if launch.has_drafter:
+        worker.draft_model_runner.dspark = worker.dspark_light_passes
     return None
 
 
@@ -177,7 +177,7 @@ def _has_confidences(args: Any) -> bool:
         )
     except (OSError, ValueError):
         return False
-    return dialect_of(raw) is not None or raw.get("enable_confidence_head") is True
+    return dialect_of(raw) is not None or is_dflash2(raw) or raw.get("enable_confidence_head") is True
 
 
 def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> SchedulerSide:
@@ -205,9 +205,9 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         reason=reason,
         abilities=_abilities(side, launch, args) if side else Abilities(block_size=worker.gamma, ragged=False),
         graphs=lambda: worker.model_runner.dspark.graphs,
-        drafter=description_in(worker.draft_model_runner.model_config.hf_config),
+        drafter=description_in(worker.draft_model_runner.model_config.hf_config) if launch.has_drafter else None,
         confidences=_source_of_confidences(worker),
-        drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens),
+        drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens) if launch.has_drafter else None,
         may_steer_to_cap=False,
         has_planner=group.rank_in_group == 0,
     )
@@ -216,6 +216,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
     if side:
         side.may_drop_upkeep, side.never_drafts = serving.abilities.may_drop_upkeep, options.never_drafts
     if serving.mode is Verifying.WHOLE:
+        launch.require_whole_blocks_suffice(serving.reason)
         hand_to_components(worker, side := None)
     export = None
     if serving.startup:
@@ -244,6 +245,7 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
         block_size=worker.gamma,
         ragged=ragged,
         drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
+        has_drafter=launch.has_drafter,
         lengths=() if ragged else tuple(sorted({worker.gamma, *(width - 1 for width in side.widths)})),
         may_rest=can_leave_requests_out(worker),
         copy_size=side.copy_size,
@@ -255,6 +257,8 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
 
 
 def _source_of_confidences(worker: Any) -> str:
+    if worker.draft_model is None:
+        return "the lengths of matches, since there is no drafter"
     if getattr(worker.draft_model, "confidence_head", None) is not None:
         return "the drafter's confidence head"
     return "earlier rounds alone" if worker._acceptance_estimator is None else "SGLang's acceptance estimator"
@@ -271,7 +275,8 @@ def _key(worker: Any, args: Any, *, ragged: bool) -> Key:
         hardware=hardware_name(torch.device(worker.device)),
         engine=f"SGLang {version('sglang')}",
         target=fingerprint(args.model_path, args.revision),
-        drafter=fingerprint(args.speculative_draft_model_path, args.speculative_draft_model_revision),
+        drafter=fingerprint(args.speculative_draft_model_path, args.speculative_draft_model_revision)
+        + ", copies alone" * (worker.draft_model is None),
         block_size=worker.gamma,
         dtype=f"{worker.model_runner.dtype}, quantisation {args.quantization}, KV {args.kv_cache_dtype}",
         parallelism=f"tensor {args.tp_size}, data {args.attn_dp_size}, expert {args.ep_size}",

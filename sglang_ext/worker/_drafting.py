@@ -51,7 +51,8 @@ _READERS_OF_THE_CACHE = (
 
 
 def _is_ordinary(worker: Any) -> bool:
-    runner = worker.draft_model_runner
+    if (runner := worker.draft_model_runner) is None:
+        return False
     own_positions = getattr(worker.draft_model, "is_mrope_enabled", False) or runner.model_config.model_is_mrope
     return not (worker._draft_is_moe or own_positions)
 
@@ -61,11 +62,13 @@ def can_leave_requests_out(worker: Any) -> bool:
 
 
 def make_backlog(worker: Any, args: Any, clock: StepClock) -> Backlog | None:
+    if not _is_ordinary(worker):
+        return None
     injector, target = worker._kv_injector, worker.model_runner
     slides = worker.draft_model_runner.runner_ids.space(IdSpaceKind.SLIDING_WINDOW) or injector.swa_ring_size
     # A server that only decodes fills the cache by transfers, and copies it to the host when it retracts a request.
     shared = args.disaggregation_mode == "decode" or any(getattr(args, name) for name in _READERS_OF_THE_CACHE)
-    if slides or shared or not _is_ordinary(worker):
+    if slides or shared:
         return None
 
     def write(states: Tensor, positions: Tensor, slots: Tensor) -> None:

@@ -45,7 +45,7 @@ class WorkerSide:
         model, group, slots = runner.model_config, worker._tp_sync._tp_group, max(worker.gamma, copy_size)
         self.worker, self.copy_size = worker, copy_size
         self.widths: Widths = runner.dspark
-        self.light: LightPasses = worker.draft_model_runner.dspark
+        self.light: LightPasses = worker.dspark_light_passes
         self.block_offsets = worker._block_pos_offsets
         """Those of a whole block's window. A step of another width swaps out the worker's own."""
         self.device = DeviceStep(

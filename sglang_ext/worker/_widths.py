@@ -93,10 +93,10 @@ class Width:
         if self.ragged:
             swaps += [
                 *((worker._verify_planner, *each) for each in self.planning.items()),
-                (worker._kv_injector, "verify_num_draft_tokens", self.tokens),
-                (worker._kv_injector, "_block_pos_offsets", self.offsets),
                 (executor, "verify_epilogue", None),
             ]
+            if injector := worker._kv_injector:
+                swaps += (injector, "verify_num_draft_tokens", self.tokens), (injector, "_block_pos_offsets", self.offsets)
         with ExitStack() as stack:
             for swap in swaps:
                 stack.enter_context(swapped(*swap))
@@ -140,7 +140,7 @@ class Widths(dict[int, Width]):
             buckets=buckets,
             bucket_requests=whole[-1] if buckets else None,
             widths=sizes if buckets or not whole else sizes | {self._worker.gamma + 1: whole},
-            draft_requests=max(getattr(drafter.decode_cuda_graph_runner, "capture_bs", ()), default=None),
+            draft_requests=max(getattr(drafter and drafter.decode_cuda_graph_runner, "capture_bs", ()), default=None),
         )
 
 

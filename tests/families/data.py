@@ -4,11 +4,17 @@ import json
 
 import torch
 
-from tests.support import PAIRS, ROOT, in_dialect, with_tensors, write_json
+from tests.copying import repeating
+from tests.support import PAIRS, ROOT, expected, in_dialect, with_tensors, write_json
 
 FAMILIES = ROOT / "tests/data/families"
 EAGLE3 = FAMILIES / "eagle3"
 """For the reference target."""
+HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
+NAMES = ["qwen3_moe", *HYBRIDS, "deepseek_v3"]
+"""Those that both engines serve on a CPU."""
+DFLASH_ROUNDS = {1: [7, 21], 2: [8, 25]}
+"""By version, those of stock vLLM for the first and the last of `dense_rows`. A test there holds them."""
 STOP = 3
 
 
@@ -17,8 +23,13 @@ def rows_of(family):
     return [json.loads(line) for line in (FAMILIES / family / "expected.jsonl").read_text().splitlines()]
 
 
+def dense_rows():
+    """For the reference target. The last four repeat themselves."""
+    return expected()[:4] + repeating()
+
+
 def dflash(folder, version=1):
-    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, which here do little."""
+    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, which here are random."""
     in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
     if version == 1:
         return str(folder)
@@ -29,6 +40,6 @@ def dflash(folder, version=1):
     shapes = {f"candidate_selector.{name}": shape for name, shape in shapes.items()}
     convolutions = [f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")]
     shapes |= {f"{name}.kernel_projection.weight": (32, 128) for name in convolutions}
-    tensors = {name: 0.002 * torch.randn(shape, generator=random) for name, shape in shapes.items()}
+    tensors = {name: (0.3 if "selector" in name else 0.002) * torch.randn(shape, generator=random) for name, shape in shapes.items()}
     tensors |= {f"{name}.base_kernel": torch.tensor([1.0, 0.0])[:, None].repeat(2, 1, 128) for name in convolutions}
     return with_tensors(folder, **{name: tensor.bfloat16() for name, tensor in tensors.items()})

@@ -7,13 +7,12 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from dspark_plugin.scheduler import Controller
 from tests import copying
 from tests.families import checks
-from tests.families.data import FAMILIES, rows_of
+from tests.families.data import FAMILIES, HYBRIDS, NAMES, rows_of
 from tests.laws import SIGNIFICANCE
 from tests.support import chi_square
 from tests.vllm_engine.engines import EAGER, counted, engine, leave_out_the_check
 from tests.vllm_models.served import GREEDY, check_every_kind_of_step_with_preemption, served
 
-NAMES = ["qwen3_moe", "qwen3_next", "qwen3_5_text", "nemotron_h", "deepseek_v3"]
 
 
 def serving(family, options, **more):
@@ -23,7 +22,7 @@ def serving(family, options, **more):
 
 @pytest.mark.parametrize("family", NAMES)
 def test_under_graphs(family, tmp_path, monkeypatch):
-    if is_slow := family in ("qwen3_next", "nemotron_h"):  # the check would take a minute in the interpreter
+    if is_slow := family in HYBRIDS:  # the check takes over a minute in the interpreter; MTP's test has it
         leave_out_the_check(monkeypatch)
     with serving(family, checks.gpu_like(tmp_path)) as vllm:
         assert is_slow or vllm.launch.info["check"] == "passed"

@@ -9,7 +9,7 @@ from dspark_plugin.scheduler import Controller
 from dspark_plugin.support import InputError
 from tests import copying
 from tests.families import checks
-from tests.families.data import EAGLE3, FAMILIES, dflash, rows_of
+from tests.families.data import DFLASH_ROUNDS, EAGLE3, FAMILIES, dense_rows, dflash, rows_of
 from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
 from tests.support import chi_square, expected, linear_profile
 from tests.vllm_engine.engines import UNIFORM, configure, counted, engine, leave_out_the_check
@@ -17,10 +17,6 @@ from tests.vllm_models.served import GREEDY, check_every_kind_of_step_with_preem
 from vllm_ext.launch import launch_of
 
 HYBRID = {"model": str(FAMILIES / "qwen3_5_text/target"), "hf_overrides": {"mtp_num_hidden_layers": 1}}
-
-
-def dense_rows():
-    return expected()[:4] + copying.repeating()
 
 
 def launch(name, folder):
@@ -40,6 +36,7 @@ def test_another_drafter(name, tmp_path, monkeypatch):
     with engine(spec, **more) as stock:
         assert launch_of(stock.core.vllm_config) is None
         stock_rounds = [served(stock, rows).answer([row])["vllm:spec_decode_num_drafts"] for row in (rows[0], rows[-1])]
+    assert "dflash" not in name or stock_rounds == DFLASH_ROUNDS[2 if name == "dflash2" else 1]
     with engine(spec | {"speculator_options": checks.gpu_like(tmp_path)}, **more) as vllm:
         assert vllm.launch.info["check"] == "passed"
         (own := served(vllm, rows)).steer({"policy": "fixed"})

@@ -59,8 +59,10 @@ def create_manager(original: Callable[..., Any], **kwargs: Any) -> Any:
         launch.give_up_ragged(spec, f"{backend} needs each request's length on the host")
         return None
     if not vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-        # All that is left for vLLM to check is what the back ends can replay in a graph.
-        kwargs |= {"attn_groups": [], "additional_attn_cg_support": None}
+        # All that is left for vLLM to check is what the back ends can replay in a graph. That also stands in for what
+        # latent attention can take at all: it treats uneven lengths as prefills, and lays those out on the host.
+        latent = [[*filter(_is_latent, groups)] for groups in kwargs["attn_groups"]]
+        kwargs |= {"attn_groups": latent, "additional_attn_cg_support": None}
         launch.reason = "attention runs eagerly, and every feature in use allows it"
     try:
         with swapped(adaptive_verification, "AdaptiveVerificationManager", BudgetManager):
@@ -68,3 +70,7 @@ def create_manager(original: Callable[..., Any], **kwargs: Any) -> Any:
     except ValueError as refusal:
         launch.step_down(spec, refusal)
         return None
+
+
+def _is_latent(group: Any) -> bool:
+    return bool(group.backend.is_mla())

@@ -1,0 +1,82 @@
+"""Copies with no drafter, and DFlash and DFlash2 as sources beside copies."""
+
+import pytest
+
+from dspark_plugin.support import EngineError
+from tests.families import checks
+from tests.families.data import DFLASH_ROUNDS, FAMILIES, dense_rows, dflash, rows_of
+from tests.laws import NEW_TOKENS, SIGNIFICANCE, exact_law, skewed_prompt
+from tests.sglang_engine.servers import NO_OVERLAP, server, speculation
+from tests.sglang_models import served as shared
+from tests.support import PAIRS, chi_square
+
+COPY = "--speculative-algorithm=COPY"
+
+
+def flags_of(options):
+    return speculation(**options)[2:]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_dflash(version, tmp_path):
+    flags = "--speculative-algorithm=DFLASH", f"--speculative-draft-model-path={dflash(tmp_path / 'd', version)}"
+    with server(*flags, *flags_of(checks.gpu_like(tmp_path)), spies=[shared.forcing_plans]) as sglang:
+        assert "the check at start passed" in sglang.startup_line
+        (own := shared.served(sglang, dense_rows())).steer({"policy": "fixed"})
+        assert [own.answer([row])["rounds"] for row in (own.rows[0], own.rows[-1])] == DFLASH_ROUNDS[version]
+        own.steer({"policy": "auto"})
+        assert own.answer(own.rows[-1:])["rounds"] < DFLASH_ROUNDS[version][-1]
+        checks.check_each_policy(own)
+        own.steer({"budget_fraction": 0.5})
+        texts = sglang.generate([skewed_prompt()] * 400, {"temperature": 1, "max_new_tokens": NEW_TOKENS})
+        assert chi_square(list(map(tuple, texts)), exact_law()) > SIGNIFICANCE
+        shared.check_every_kind_of_step_with_retraction(sglang, own.rows)
+
+
+@pytest.mark.parametrize("more", [[], ["--attention-backend=triton", NO_OVERLAP]], ids=["ragged", "one length"])
+def test_copies_alone(more, tmp_path):
+    with server(COPY, *more, *flags_of(checks.gpu_like(tmp_path)), spies=[shared.forcing_plans]) as sglang:
+        assert "since there is no drafter" in sglang.startup_line
+        assert "the check at start passed" in sglang.startup_line
+        count = (own := shared.served(sglang, dense_rows())).answer(own.rows)
+        assert 0 < count["accepted_tokens"] == count["copied_accepted_tokens"] < count["verified_tokens"]
+        count = own.answer(own.rows[-1:])
+        assert count["accepted_tokens"] > 2 * count["rounds"]
+        with pytest.raises(EngineError, match="only copies"):
+            own.steer({"policy": "fixed"})
+        own.steer({"policy": "plain"})
+        assert own.answer(own.rows)["verified_tokens"] == 0
+        shared.only_copy(sglang)
+        with sglang.counted() as count:
+            texts = sglang.generate([skewed_prompt(1)] * 400, {"temperature": 1, "max_new_tokens": NEW_TOKENS})
+    assert chi_square(list(map(tuple, texts)), exact_law(1)) > SIGNIFICANCE
+    assert 0 < count["copied_accepted_tokens"] < count["copied_tokens"]
+
+
+def test_copies_alone_on_a_hybrid_with_no_option():
+    flags = COPY, "--max-running-requests=2"
+    with server(*flags, target=FAMILIES / "qwen3_5_text/target") as sglang:
+        assert "copies of up to 15 tokens" in sglang.startup_line
+        assert "the check at start passed" in sglang.startup_line
+        shared.served(sglang, rows_of("qwen3_5_text")).answer(rows_of("qwen3_5_text")[-2:])
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "said"),
+    [
+        ([COPY, "--speculative-draft-model-path=x"], {}, "takes no --speculative-draft-model-path"),
+        ([COPY, "--speculative-dspark-budget-fraction=0.5"], {}, "policy 'fixed' is for a drafter"),
+        ([COPY], {"SGLANG_RAGGED_VERIFY_MODE": "static"}, "Use NGRAM instead"),
+        (
+            ["--speculative-algorithm=DFLASH", f"--speculative-draft-model-path={PAIRS / 'qwen3/target'}"]
+            + flags_of({"policy": "auto"}),
+            {},
+            "only stock DFLASH runs",
+        ),
+        (["--speculative-algorithm=EAGLE3", *flags_of({"policy": "auto"})], {}, "DSPARK, DFLASH or COPY"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(flags, env, said):
+    with pytest.raises(EngineError) as refusal, server(*flags, env=env):
+        pass
+    assert said in refusal.value.whole_log
