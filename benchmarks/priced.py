@@ -25,6 +25,7 @@ from dspark_plugin.commands import EngineCommand, bench
 from dspark_plugin.commands.load import Traffic
 from dspark_plugin.drafter import DRAFTER, TARGET
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
+from tests.families.data import EAGLE3, dflash
 
 _TINY = Path(__file__).parent.parent / "tests/data/reference-pairs/qwen3"
 Run = dict[str, Any]
@@ -39,8 +40,15 @@ class Setting:
 
     def launch(self, load: Load) -> EngineCommand:
         drafters = {"full": self.full_drafter, "bundled": DRAFTER, "useless": self.folder / "useless"}
-        target, drafter = (_TINY / "target", _TINY / load.drafter) if load.is_tiny else (TARGET, drafters[load.drafter])
-        return EngineCommand.find(self.engine, target=str(target), drafter=str(drafter), priced=load.machine)
+        drafters |= {"": "", "eagle3": EAGLE3, "dflash": self.folder / "dflash", "dflash2": self.folder / "dflash2"}
+        return EngineCommand.find(
+            self.engine,
+            target=str(_TINY / "target") if load.is_tiny else TARGET,
+            drafter=str(drafters.get(load.drafter, _TINY / load.drafter)),
+            block_size={"dflash": 7, "eagle3": 5}.get(load.method),
+            method=load.method,
+            priced=load.machine,
+        )
 
     def traffic(self, load: Load) -> Traffic:
         if load.is_tiny:
@@ -119,6 +127,8 @@ def main() -> int:
         prompts = [row for file in args.prompts for row in read_domains(file)]
         setting = Setting(args.engine, prompts, args.drafter, Path(folder))
         write_useless_drafter(setting.folder / "useless")
+        dflash(setting.folder / "dflash")
+        dflash(setting.folder / "dflash2", version=2)
         arms = [
             (each, arm)
             for each in loads

@@ -19,7 +19,8 @@ class Load:
     rivals: Sequence[str] = ()
     """Plain decoding is always one. An engine leaves out those that it lacks."""
     drafter: str = "full"
-    """`full`, `bundled` or `useless` for SmolLM2, or a folder of the tests' tiny pair."""
+    """`full`, `bundled` or `useless` for SmolLM2, or the name of a drafter for the tests' tiny target."""
+    method: str = "dspark"
     domains: Sequence[str] = ("math", "code", "chat")
     temperature: float = 0
     context: int = 0
@@ -35,7 +36,7 @@ class Load:
 
     @property
     def is_tiny(self) -> bool:
-        return self.drafter.startswith("drafter-")
+        return self.drafter not in ("full", "bundled", "useless", "")
 
     @property
     def cell(self) -> Cell:
@@ -78,4 +79,23 @@ _QUOTING = (
     ),
 )
 
-LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING)
+_copies = partial(_quoting, method="copy", drafter="")
+_COPIES_ALONE = (
+    _copies(traffic="copies-edits", users=1, domains=["edit"], rivals=_COPIERS[1:], least_over_best=0.98),
+    _copies(
+        traffic="copies-quoting",
+        users=64,
+        domains=["edit", "rag", "math", "code"],
+        rivals=("stock-ngram-1", "stock-ngram-3", "stock-suffix-3"),
+        least_over_best=1.1,
+    ),
+    _copies(traffic="copies-chat", users=1, domains=["chat"], new_tokens=96, requests=6),
+)
+
+_OTHER_DRAFTERS = tuple(
+    Load(traffic=name, users=users, drafter=name, method=method, rivals=rivals)
+    for name, method in (("dflash", "dflash"), ("dflash2", "dflash"), ("eagle3", "eagle3"))
+    for users, rivals in ((1, ("stock-3", "stock")), (64, ("stock-1", "stock-3", "stock")))
+)
+
+LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING, *_COPIES_ALONE, *_OTHER_DRAFTERS)

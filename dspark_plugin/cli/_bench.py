@@ -23,6 +23,7 @@ from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
 
 _KINDS = ("stock", "fixed", "adaptive", "estimator", "tuned", "ngram", "suffix")
+_METHODS = ("dspark", "dflash", "eagle3", "mtp", "copy")
 
 
 def _kinds(text: str) -> set[str]:
@@ -32,8 +33,9 @@ def _kinds(text: str) -> set[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for model in ("--target", "--drafter"):
-        parser.add_argument(model, required=True, help="a hub id or a folder")
+    parser.add_argument("--target", required=True, help="a hub id or a folder")
+    parser.add_argument("--drafter", default="", help="the same; methods mtp and copy take none")
+    parser.add_argument("--method", type=str.lower, choices=_METHODS, default="dspark", help="default dspark")
     parser.add_argument("--engine", choices=["vllm", "sglang"], help="by default, the one that is installed")
     parser.add_argument("--block-size", type=count(64), help="by default the drafter's")
     parser.add_argument(
@@ -79,7 +81,12 @@ def run(args: argparse.Namespace) -> int:
     write = report_writer(args.out, title="dspark bench", keys=("rows", "plugin"), inputs=[args.prompts])
     prompts = read_domains(args.prompts)
     launch = EngineCommand.find(
-        args.engine, target=args.target, drafter=args.drafter, block_size=args.block_size, priced=args.priced
+        args.engine,
+        target=args.target,
+        drafter=args.drafter,
+        block_size=args.block_size,
+        method=args.method,
+        priced=args.priced,
     )
 
     from dspark_plugin.commands.bench import BenchReport, Design, Figures, Limits, added, compare
@@ -91,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
     loads = product(args.context, args.temperature, args.concurrency)
     design = Design(
         cells=[Cell(context=context, temperature=heat, concurrency=users) for context, heat, users in loads],
-        kinds=args.arms,
+        kinds=args.arms & {"ngram", "suffix"} if args.method == "copy" else args.arms,
         lengths=args.lengths or range(1, launch.block_size),
         added=own,
         copy_lengths=args.copy_lengths,
@@ -103,7 +110,10 @@ def run(args: argparse.Namespace) -> int:
     results = compare(launch, traffic, design)
     measured_on = results.rehearsal and results.rehearsal.profile.key["hardware"]
     setup = {
-        **{name: getattr(launch, name) for name in ("engine", "device", "target", "drafter", "block_size", "priced")},
+        **{
+            name: getattr(launch, name)
+            for name in ("engine", "device", "target", "drafter", "method", "block_size", "priced")
+        },
         **{name: getattr(args, name) for name in ("max_new_tokens", "repeats", "within")},
         "engine_version": version(launch.engine),
         "plugin_version": __version__,

@@ -18,6 +18,8 @@ from dspark_plugin.support import EngineError, InputError
 from dspark_plugin.support.reports import progress, spinner
 from dspark_plugin.support.servers import EngineServer, engine_server
 
+_WITH_NO_CHECKPOINT = "mtp", "copy"
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineCommand:
@@ -25,7 +27,10 @@ class EngineCommand:
     device: str
     target: str
     drafter: str
+    """Empty where the method takes none."""
     block_size: int
+    """With copies alone, 0 leaves it to the plugin."""
+    method: str = "dspark"
     trace: Path | None = None
     priced: str | None = None
     """The stated machine on whose clock the engine runs, if it does."""
@@ -38,6 +43,7 @@ class EngineCommand:
         target: str,
         drafter: str,
         block_size: int | None = None,
+        method: str = "dspark",
         trace: Path | None = None,
         priced: str | None = None,
     ) -> Self:
@@ -49,20 +55,17 @@ class EngineCommand:
             )
         if not plugin_enabled():
             raise InputError("DSPARK_PLUGIN turns the plugin off, so there is nothing to show. Unset it")
-        if (
-            not block_size
-            and not dialect_of(config := Checkpoint(drafter).config())
-            and (what := engine_family(config))
-        ):
-            raise InputError(f"{drafter} {what}. Give --block-size, the speculative tokens that you will serve with")
-        block_size = block_size or Checkpoint(drafter).description().block_size
+        if bool(drafter) != (method not in _WITH_NO_CHECKPOINT):
+            advice = "takes no --drafter" if drafter else "needs --drafter. With none, give --method copy"
+            raise InputError(f"--method {method} {advice}")
         device = "GPU" if not (priced or cpu_selected()) and has_gpu() else "CPU"
         return cls(
             engine=installed[0],
             device=device,
             target=target,
             drafter=drafter,
-            block_size=block_size,
+            block_size=block_size or _own_block_size(method, drafter),
+            method=method,
             trace=trace,
             priced=priced,
         )
@@ -99,11 +102,16 @@ class EngineCommand:
         """And those that add the drafter. `options` are the plugin's."""
         options = {**(options or {}), **({"trace": str(self.trace)} if self.trace else {})}
         if self.engine == "vllm":
-            config = {"method": "dspark", "model": self.drafter, "num_speculative_tokens": length, **for_vllm}
+            given = {"method": self.method, "model": self.drafter, "num_speculative_tokens": length}
+            config = {key: value for key, value in given.items() if value} | for_vllm
             return ["--speculative-config", json.dumps(config | ({"speculator_options": options} if options else {}))]
-        flags = ["--speculative-algorithm=DSPARK", f"--speculative-draft-model-path={self.drafter}"]
-        own = {"block_size": length, **options}
-        return flags + [f"--speculative-dspark-{name.replace('_', '-')}={value}" for name, value in own.items()]
+        flags = [f"--speculative-algorithm={self.method.upper()}"]
+        flags += [f"--speculative-draft-model-path={self.drafter}"] * bool(self.drafter)
+        if self.method == "dspark":
+            options = {"block_size": length, **options}
+        elif length:
+            flags.append(f"--speculative-num-draft-tokens={length + 1}")
+        return flags + [f"--speculative-dspark-{name.replace('_', '-')}={value}" for name, value in options.items()]
 
     def startup_line(self, server: EngineServer) -> str:
         """To show to the user. What a command needs to know of a server is in `server_info`."""
@@ -111,6 +119,17 @@ class EngineCommand:
             name = ENGINES[self.engine]
             raise server.failure(f"{name} started without the plugin; check its version and its list of plugins")
         return started[0]
+
+
+def _own_block_size(method: str, drafter: str) -> int:
+    if method == "copy":
+        return 0
+    advice = "Give --block-size, the speculative tokens that you will serve with"
+    if method not in ("dspark", "dflash"):
+        raise InputError(f"A drafter of --method {method} has no length of its own. {advice}")
+    if not dialect_of(config := Checkpoint(drafter).config()) and (what := engine_family(config)):
+        raise InputError(f"{drafter} {what}. {advice}")
+    return Checkpoint(drafter).description().block_size
 
 
 def server_info(server: EngineServer) -> dict[str, str]:

@@ -58,18 +58,24 @@ def _scheduler(meter: Meter, flags: list[str]) -> Any:
 
 def _meter_the_models(meter: Meter, scheduler: Any) -> None:
     runner = scheduler.tp_worker.model_runner
-    config, drafter = runner.model_config, getattr(scheduler.draft_worker, "draft_model", None)
+    config, worker = runner.model_config, scheduler.draft_worker
     meter.operators.learn_sizes(hidden_size=config.hidden_size, vocab_size=config.vocab_size)
     meter.price_as(Pass.TARGET, runner.model.model, "forward", layers=config.num_hidden_layers)
     if scheduler.spec_algorithm.is_none() or scheduler.spec_algorithm.is_ngram():
         return
-    if drafter is None or not hasattr(drafter, "write_target_hidden_kv"):
-        raise ValueError("The priced clock has prices for DSpark drafters only. Run this arm without it.")
-    own, rank = drafter.config, drafter.markov_head.markov_w1.embedding_dim
+    if "draft_model" not in vars(worker):
+        raise ValueError("The priced clock has prices for DSpark and DFlash drafters only. Run this arm without it.")
+    if (drafter := worker.draft_model) is None:
+        return
+    own, table = drafter.config, getattr(getattr(drafter, "markov_head", None), "markov_w1", None)
+    rank = 0 if table is None else table.embedding_dim
     meter.operators.learn_sizes(hidden_size=own.hidden_size, vocab_size=config.vocab_size, markov_rank=rank)
     meter.price_as(Pass.DRAFTER, drafter, "forward", layers=own.num_hidden_layers)
     meter.price_as(Pass.PROJECTION, drafter, "project_target_hidden")
-    meter.price_as(Pass.DRAFTER_KV, drafter, "write_target_hidden_kv")
+    if hasattr(drafter, "write_target_hidden_kv"):
+        meter.price_as(Pass.DRAFTER_KV, drafter, "write_target_hidden_kv")
+    else:  # stock DFLASH
+        meter.price_as(Pass.DRAFTER_KV, worker, "_append_target_hidden_to_draft_kv_by_loc")
 
 
 class _FrontEnd:

@@ -68,7 +68,12 @@ def _meter_the_models(meter: Meter, runner: Any) -> None:
     if drafter is None:
         return
     if not hasattr(drafter, "precompute_and_store_context_kv"):
-        raise ValueError("The priced clock has prices for DSpark and DFlash drafters only. Run this arm without it.")
+        if not runner.speculative_config.use_eagle():
+            raise ValueError("The priced clock has no prices for a whole model as drafter. Run this arm without it.")
+        meter.price_as(Pass.STEPWISE_DRAFTER, drafter, "forward")
+        if hasattr(drafter, "combine_hidden_states"):
+            meter.price_as(Pass.PROJECTION, drafter, "combine_hidden_states")
+        return
     own = drafter.config
     rank = getattr(own, "markov_rank", 0)
     meter.operators.learn_sizes(hidden_size=own.hidden_size, vocab_size=config.get_vocab_size(), markov_rank=rank)

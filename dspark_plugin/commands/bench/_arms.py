@@ -65,6 +65,8 @@ def fixed(launch: EngineCommand, length: int) -> Arm:
 
 def tuned(launch: EngineCommand, length: int, *, samples: bool) -> list[Arm]:
     """The engine's flags that make a draft pass cheaper, or its drafts better where requests are sampled."""
+    if launch.method != "dspark":
+        return []
     if launch.engine == "sglang":  # it samples its drafts by default, and an H100 cannot run its 8-bit heads
         return []
     flags = {"topk": launch.speculation(length, dspark_draft_topk=_TOP_K)}
@@ -131,4 +133,6 @@ def lookups(launch: EngineCommand, kinds: Collection[str], lengths: Sequence[int
 
 
 def plugin(launch: EngineCommand, **options: object) -> Arm:
+    if launch.method not in ("dspark", "copy"):  # any option opts such a launch in
+        options = {"policy": "auto"} | options
     return Arm("plugin", launch.speculation(launch.block_size, options), {"DSPARK_PLUGIN": "on"})

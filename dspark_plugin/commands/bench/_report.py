@@ -50,7 +50,8 @@ class BenchReport:
             yield f"Simulated, and not measured on a GPU: {engine} ran on a CPU, at the prices of {setup['hardware']}."
         else:
             yield f"Measured in {engine} on {setup['hardware'] or setup['device']}."
-        yield f"Target {setup['target']}, drafter {setup['drafter']}, at most {setup['max_new_tokens']} new tokens."
+        source = f"drafter {setup['drafter']}" if setup["drafter"] else f"method {setup['method']}"
+        yield f"Target {setup['target']}, {source}, at most {setup['max_new_tokens']} new tokens."
         how = "The arms ran in alternating slices." if setup["together"] else "Each arm was started afresh for each."
         repeats = f"{'at most ' * bool(setup['within'])}{setup['repeats']} repeats"
         how = "They show only how much the prompts differ." if setup["priced"] else how

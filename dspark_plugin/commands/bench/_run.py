@@ -147,12 +147,14 @@ def rehearsed(
 ) -> tuple[Rehearsal | None, int]:
     """With the bytes that one server takes."""
     name, trace = "a rehearsal, to measure costs and acceptance", folder / "rounds.jsonl"
+    has_drafter = launch.method != "copy"  # without one there is no trace, and only the size is of use
     with closing(servers):
-        server = servers.only([replace(_arms.plugin(replace(launch, trace=trace)), name=name)])[name]
+        arm = _arms.plugin(replace(launch, trace=trace) if has_drafter else launch)
+        server = servers.only([replace(arm, name=name)])[name]
         if isinstance(server, EngineError):
             raise server
         launch.startup_line(server)
-        return rehearse(server, traffic, cells, trace), _readings.host_bytes(server)
+        return rehearse(server, traffic, cells, trace) if has_drafter else None, _readings.host_bytes(server)
 
 
 def _chosen(launch: EngineCommand, traffic: Traffic, design: Design, results: Results, folder: Path) -> list[Arm]:

@@ -8,6 +8,7 @@ import functools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -25,6 +26,8 @@ class Pass(enum.Enum):
 
     TARGET = enum.auto()
     DRAFTER = enum.auto()
+    STEPWISE_DRAFTER = enum.auto()
+    """One pass of MTP or EAGLE, which is a layer of the target's."""
     PROJECTION = enum.auto()
     """From the target's states to the drafter's width."""
     DRAFTER_KV = enum.auto()
@@ -43,6 +46,11 @@ class Meter(LaunchWatcher):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.machine, self.timeline, self.operators = machine, Timeline(), OperatorPrices(machine)
+        self._layers = {
+            Pass.TARGET: machine.target,
+            Pass.DRAFTER: machine.drafter,
+            Pass.STEPWISE_DRAFTER: replace(machine.target, count=1),
+        }
         self._noise = random.Random(0)
         self._is_in_pass = self._is_in_replay = self._skips_products = False
         self._kv_tokens = self._pairs = 0
@@ -110,8 +118,7 @@ class Meter(LaunchWatcher):
 
     def _charge_pass(self, kind: Pass, rows: int, real_layers: int) -> None:
         machine = self.machine
-        if kind in (Pass.TARGET, Pass.DRAFTER):
-            layers = machine.target if kind is Pass.TARGET else machine.drafter
+        if layers := self._layers.get(kind):
             kv_tokens, pairs = self._kv_tokens / real_layers, self._pairs / real_layers
             self._kv_tokens = self._pairs = 0
             kernels = layers.count * layers.kernels
