@@ -14,7 +14,7 @@ from typing import Any
 
 from dspark_plugin.runtime import Hook, explain_mismatches, hook, hooks_in, install, plugin_enabled, refuse_dropped
 from dspark_plugin.support import InputError
-from sglang_ext._paths import ARGS
+from sglang_ext._paths import ARGS, STEPWISE
 
 RELIES_ON = (Hook(ARGS, "speculative_algorithm _resolution_finished __dict__"),)
 
@@ -22,6 +22,9 @@ logger = logging.getLogger(__name__)
 
 DOORS = "sglang_ext._flags", "sglang_ext._entry"
 PACKAGES = "sglang_ext.launch", "sglang_ext.models", "sglang_ext.worker", "sglang_ext.scheduler"
+STEPWISE_PACKAGE = "sglang_ext.stepwise"
+_ON_REQUEST = "DFLASH", *STEPWISE
+"""These are scheduled only if the launch has one of the plugin's flags."""
 
 
 @functools.cache
@@ -38,9 +41,13 @@ def register() -> None:
 
 
 @functools.cache
-def activate() -> str | None:
+def _apply(*packages: str) -> str | None:
+    return explain_mismatches("sglang", mismatches) if (mismatches := install(hooks_in(*packages))) else None
+
+
+def activate(*, stepwise: bool = False) -> str | None:
     """Apply the hooks, once. If the engine does not match them, apply none and return why."""
-    return explain_mismatches("sglang", mismatches) if (mismatches := install(hooks_in(*PACKAGES))) else None
+    return _apply(*PACKAGES) or (_apply(STEPWISE_PACKAGE) if stepwise else None)
 
 
 @hook(f"{ARGS}.resolve_once")
@@ -48,21 +55,23 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     """The launcher resolves its arguments here, and every other process passes with the result."""
     typed = vars(args).get("_dspark_typed")
     if getattr(args, "_resolution_finished", False):
-        if "_dspark_launch" in vars(args) and "sglang.srt.managers.scheduler" in sys.modules:
-            if mismatch := activate():
+        if (launch := vars(args).get("_dspark_launch")) and "sglang.srt.managers.scheduler" in sys.modules:
+            if mismatch := activate(stepwise=launch.is_stepwise):
                 raise RuntimeError(f"{mismatch} Install the same SGLang on every node.")
             from sglang_ext.models import serve_drafter_of
 
-            if vars(args)["_dspark_launch"].has_drafter:
+            if launch.has_drafter and not launch.is_stepwise:
                 serve_drafter_of(args)
         return original(args)
     algorithm = str(args.speculative_algorithm).upper()
-    if not (algorithm in ("DSPARK", "COPY") or (typed and algorithm == "DFLASH")) or not plugin_enabled():
+    if not (algorithm in ("DSPARK", "COPY") or (typed and algorithm in _ON_REQUEST)) or not plugin_enabled():
         if typed:
-            raise ValueError("The options of dspark-plugin need --speculative-algorithm DSPARK, DFLASH or COPY.")
+            raise ValueError(
+                f"The options of dspark-plugin need --speculative-algorithm {', '.join(_ON_REQUEST)}, DSPARK or COPY."
+            )
         return original(args)
     refuse_dropped("sglang")
-    if mismatch := activate():
+    if mismatch := activate(stepwise=algorithm in STEPWISE):
         if typed or algorithm == "COPY":
             raise ValueError(f"{mismatch} Install that release, or remove the plugin's flags.")
         logger.warning("%s DSpark runs as in stock SGLang.", mismatch)

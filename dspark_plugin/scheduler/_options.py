@@ -84,9 +84,7 @@ class Options(BaseModel):
             "'draft_window'": self.draft_window not in ("auto", "off"),
         }
         if unmet := next((name for name, is_asked in needing.items() if is_asked), None):
-            raise InputError(
-                f"{unmet} is for a drafter, and this launch only copies. Leave it out"
-            )
+            raise InputError(f"{unmet} is for a drafter, and this launch only copies. Leave it out")
 
     @property
     def may_copy(self) -> bool:

@@ -12,6 +12,7 @@ from sglang.srt.arg_groups import choices, speculative_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
 from dspark_plugin.runtime import Hook, cpu_captures_graphs, install, swapped
+from sglang_ext._paths import STEPWISE
 
 BACKEND = "dspark_cpu"
 _GRAPH_REQUESTS = 8
@@ -20,7 +21,8 @@ _RENDEZVOUS_PREFIX = f"file://{Path(tempfile.gettempdir(), 'dspark-rendezvous-')
 
 _HOOKS = (
     Hook("sglang.srt.server_args:ServerArgs.resolve_once", wrapper=f"{__name__}:resolve"),
-    Hook("sglang.srt.arg_groups.speculative_hook:_handle_dspark", "server_args", f"{__name__}:handle_dspark"),
+    Hook("sglang.srt.arg_groups.speculative_hook:_handle_dspark", "server_args", f"{__name__}:as_if_on_gpu"),
+    Hook("sglang.srt.arg_groups.speculative_hook:_handle_eagle_family", "server_args", f"{__name__}:as_if_on_gpu"),
     Hook("sglang.srt.utils.custom_op:_call_directly_in_eager", "op_func op", f"{__name__}:as_python"),
 )
 
@@ -45,6 +47,7 @@ def _attention(runner: Any) -> Any:
 
 
 def resolve(original: Callable[[Any], None], args: Any) -> None:
+    algorithm = str(args.speculative_algorithm).upper()
     if not getattr(args, "_resolution_finished", False):
         if args.kv_cache_dtype != "auto":
             raise ValueError("DSPARK_CPU has no quantised KV cache. Leave --kv-cache-dtype at auto.")
@@ -54,7 +57,8 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
         if cpu_captures_graphs():
             _few_graphs(args)
         else:
-            args.attention_backend, args.disable_decode_cuda_graph = args.attention_backend or BACKEND, True
+            usual = "fa3" if algorithm in STEPWISE else BACKEND  # SGLang has their drafts' attention only for GPUs
+            args.attention_backend, args.disable_decode_cuda_graph = args.attention_backend or usual, True
         args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         # The ranks meet in a file, since torch's TCP store listens on every interface.
@@ -63,9 +67,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     elif "sglang.srt.managers.scheduler" in sys.modules:  # every process resolves the arguments that it is given
         from sglang_ext.cpu._worker import prepare_process
 
-        prepare_process(
-            lora=bool(args.enable_lora or args.lora_paths), trees=str(args.speculative_algorithm).upper() == "NGRAM"
-        )
+        prepare_process(lora=bool(args.enable_lora or args.lora_paths), algorithm=algorithm)
     original(args)
 
 
@@ -88,7 +90,7 @@ class _AsIfOnGpu:
         return getattr(self._view, name)
 
 
-def handle_dspark(original: Callable[[Any], None], server_args: Any) -> None:
+def as_if_on_gpu(original: Callable[[Any], None], server_args: Any) -> None:
     view = speculative_hook.resolving_view
     with swapped(speculative_hook, "resolving_view", lambda args: _AsIfOnGpu(view(args))):
         original(server_args)

@@ -8,6 +8,7 @@ from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 from torch import Tensor
 
 from dspark_plugin.runtime import cpu_captures_graphs
+from sglang_ext._paths import STEPWISE
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -22,6 +23,14 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def get_speculative_cache_locs_fn(self) -> object:
         return _cache_locs
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in STEPWISE  # it is not asked of DSpark
+
+    def get_speculative_graph_runner_cls(self, algorithm: str, phase: str) -> type:
+        from sglang.srt.speculative import eagle_worker_v2 as eagle
+
+        return eagle.EAGLEDraftCudaGraphRunner if phase == "draft_decode" else eagle.EAGLEDraftExtendCudaGraphRunner
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels of SGLang's n-gram method, which verifies a tree. They serve as a benchmark's rival."""
+"""Stand-ins for the kernels with which SGLang's n-gram method, MTP and EAGLE verify a tree."""
 
 import importlib
 import sys
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dspark_plugin.cpu import kernel
 from dspark_plugin.runtime import Hook
 
 _SPECULATIVE = "sglang.srt.speculative"
 _HOOKS = (
     Hook(f"{_SPECULATIVE}.ngram_worker:reconstruct_indices_from_tree_mask_func", wrapper=f"{__name__}:links"),
+    Hook(f"{_SPECULATIVE}.eagle_utils:build_tree_kernel_efficient_func", wrapper=f"{__name__}:chain_links"),
     Hook(f"{_SPECULATIVE}.eagle_utils:verify_tree_greedy_func", wrapper=f"{__name__}:best_path"),
     Hook(f"{_SPECULATIVE}.ngram_worker:move_accept_tokens_to_target_kvcache", wrapper=f"{__name__}:keep_path"),
 )
@@ -49,6 +51,21 @@ def links(original: Callable[..., None], mask: Tensor, lengths: Tensor, *rest: A
     index.numpy()[:] = np.arange(requests * size).reshape(requests, size)
     for link, related in ((first_child, ancestors.swapaxes(1, 2)), (next_sibling, siblings)):
         link.numpy()[:] = np.where(related.any(axis=2), related.argmax(axis=2), -1)
+
+
+def chain_links(original: Callable[..., None], parents: Tensor, order: Tensor, lengths: Tensor, *rest: Any) -> None:
+    """The same for EAGLE. The attention of a chain reads no mask."""
+    _, positions, index, first_child, _, branches, *_ = rest
+    if branches > 1:
+        raise ValueError("DSPARK_CPU runs EAGLE only with --speculative-eagle-topk 1.")
+    _link_chains(lengths, positions, index, first_child)
+
+
+@kernel
+def _link_chains(lengths: Tensor, positions: Tensor, index: Tensor, first_child: Tensor) -> None:
+    nodes = np.arange(index.shape[1])
+    positions.numpy()[:] = (lengths.numpy()[:, None] + nodes).ravel()
+    index.numpy()[:], first_child.numpy()[:, :-1] = np.arange(index.numel()).reshape(index.shape), nodes[1:]
 
 
 def best_path(original: Callable[..., Any], **given: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,6 +10,8 @@ from sglang.srt.runtime_context import get_schedule, get_server_args
 
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import Hook, cpu_captures_graphs, cpu_interprets_all_kernels, install
+from sglang_ext._paths import STEPWISE
+from sglang_ext.cpu._collectives import register_collectives
 from sglang_ext.cpu._families import FAMILY_HOOKS, bind_triton_kernels
 from sglang_ext.cpu._trees import tree_hooks
 
@@ -56,11 +58,12 @@ _KERNEL_HOOKS = (
 
 
 @functools.cache
-def prepare_process(*, lora: bool, trees: bool) -> None:
+def prepare_process(*, lora: bool, algorithm: str) -> None:
     prepare_interpreter()
     bind_triton_kernels()
-    hooks: tuple[Hook, ...] = _HOOKS + FAMILY_HOOKS + (tree_hooks() if trees else ())
-    if cpu_captures_graphs():
+    register_collectives()
+    hooks: tuple[Hook, ...] = _HOOKS + FAMILY_HOOKS + (tree_hooks() if algorithm in ("NGRAM", *STEPWISE) else ())
+    if cpu_captures_graphs() or algorithm in STEPWISE:
         from sglang_ext.cpu._graphs import GRAPH_HOOKS, stand_in_for_cuda
 
         stand_in_for_cuda()

@@ -23,8 +23,15 @@ from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import load_profile
 from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import flag, in_flags
-from sglang_ext._paths import ARGS
-from sglang_ext.launch._algorithms import as_copies_alone, as_dflash, has_room_past, has_typed_window
+from sglang_ext._paths import ARGS, STEPWISE
+from sglang_ext.launch._algorithms import (
+    as_chain,
+    as_copies_alone,
+    as_dflash,
+    chain_obstacle,
+    has_room_past,
+    has_typed_window,
+)
 from sglang_ext.models import serve_drafter_of
 
 RELIES_ON = (
@@ -36,12 +43,13 @@ RELIES_ON = (
         "model_path revision served_model_name device quantization kv_cache_dtype tp_size enable_metrics "
         "speculative_draft_model_path speculative_draft_model_revision speculative_num_draft_tokens attention_backend "
         "enable_lora lora_paths moe_a2a_backend cuda_graph_persistence enable_nvidia_megakernel enable_amd_monokernel "
-        "linear_attn_backend linear_attn_decode_backend linear_attn_verify_backend",
+        "linear_attn_backend linear_attn_decode_backend linear_attn_verify_backend elastic_ep_backend dwdp_size",
     ),
     Hook(
         "sglang.srt.environ:Envs",
         "SGLANG_RAGGED_VERIFY_MODE SGLANG_DSPARK_STS_COLLECT_PATH SGLANG_DSPARK_ENABLE_SPS_RECORD "
-        "SGLANG_DSPARK_USE_GREEDY_DRAFT SGLANG_SIMULATE_ACC_LEN SGLANG_OPT_USE_ONLINE_COMPRESS",
+        "SGLANG_DSPARK_USE_GREEDY_DRAFT SGLANG_SIMULATE_ACC_LEN SGLANG_OPT_USE_ONLINE_COMPRESS "
+        "SGLANG_SCHEDULER_SKIP_ALL_GATHER",
     ),
     Hook("sglang.srt.configs.hybrid_arch:hybrid_kda_config", "model_config"),
 )
@@ -69,6 +77,10 @@ class SglangLaunch:
     no_widths: str | None
     """Why no step can be narrower than SGLang's own window, if so."""
     has_drafter: bool = True
+    is_stepwise: bool = False
+    """The drafter is MTP or EAGLE."""
+    in_lockstep: bool = False
+    """Data-parallel ranks take each step together."""
     may_use_head: bool = True
     has_room_for_light_passes: bool = True
     copy_size: int = 0
@@ -85,7 +97,7 @@ class SglangLaunch:
         """Those to add to SGLang's own. Beside ragged graphs, only a plain step and a long copy need one."""
         options = self.settings.options
         may_be_plain = options.policy in ("auto", "plain") or options.control
-        if self.no_widths or (self.mode is not Mode.STATIC and not may_be_plain):
+        if self.no_widths or (self.mode is not Mode.STATIC and (self.in_lockstep or not may_be_plain)):
             return []
         wanted = wanted_widths(options, block_size) if self.mode is Mode.STATIC else [1]
         wide = [self.copy_size + 1] * (self.copy_size > block_size)
@@ -93,13 +105,25 @@ class SglangLaunch:
 
     def light_passes(self, block_size: int, max_requests: int) -> list[DraftPass]:
         """They need all that a narrower step does: attention that takes any length, and room for their graphs."""
-        if self.no_widths or not (self.has_drafter and self.has_room_for_light_passes):
+        if (
+            self.no_widths
+            or self.in_lockstep
+            or self.is_stepwise
+            or not (self.has_drafter and self.has_room_for_light_passes)
+        ):
             return []
         return light_passes(self.settings.options, block_size, max_requests, shortlist=True, short=True)
 
+    def require_widths(self, built: Any, block_size: int) -> None:
+        """One length is of no use without the first of its widths."""
+        wanted = self.widths(block_size)
+        if self.verifying is Verifying.UNIFORM and wanted and wanted[0] not in built:
+            built.drop(*built)
+            self.fall_back("the graphs of a narrower step could not be captured")
+
     @property
     def may_fall_back(self) -> bool:
-        return not self.insisted and self.verifying is not Verifying.WHOLE
+        return not (self.insisted or self.is_stepwise) and self.verifying is not Verifying.WHOLE
 
     def fall_back(self, reason: str, *, to_stock: bool = False) -> None:
         """To the next best mode, for the rest of this scheduler's process."""
@@ -119,6 +143,8 @@ class SglangLaunch:
     def require_whole_blocks_suffice(self, reason: str) -> None:
         if not self.has_drafter:
             raise InputError(f"COPY needs steps of other lengths, and has none because {reason}. Use NGRAM instead")
+        if self.is_stepwise:
+            raise InputError(f"The plugin cannot choose this drafter's lengths, because {reason}. Remove its flags")
         with in_flags():
             self.settings.require_whole_blocks_suffice(reason)
 
@@ -129,6 +155,8 @@ def launch_of(server_args: Any) -> SglangLaunch | None:
 
 
 def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[str, Any]) -> None:
+    if args.speculative_algorithm.upper() in STEPWISE:
+        return _resolve_stepwise(resolve, args, typed)
     if args.speculative_algorithm.upper() == "DFLASH":
         as_dflash(args)
     has_drafter = args.speculative_algorithm.upper() != "COPY"
@@ -179,12 +207,49 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
                 options = options.model_copy(update={option: None})
     settings = Settings.read(options, block_size, typed=typed)
     no_widths = reason if insisted and mode is Mode.STATIC else _width_obstacle(resolved, target, options)
-    launch = SglangLaunch(settings=settings, mode=mode, reason=reason, insisted=insisted, no_widths=no_widths, has_drafter=has_drafter)
+    launch = SglangLaunch(
+        settings=settings,
+        mode=mode,
+        reason=reason,
+        insisted=insisted,
+        no_widths=no_widths,
+        has_drafter=has_drafter,
+        in_lockstep=resolved.attn_dp_size > 1,
+    )
+    return _attach(launch, args, may_widen=may_widen)
+
+
+def _resolve_stepwise(resolve: Callable[[Any], None], args: Any, typed: dict[str, Any]) -> None:
+    with in_flags():
+        options = Options.parse(typed)
+        if "draft_window" in typed or options.policy == "cap-accept":
+            raise InputError(f"{'draft_window' if 'draft_window' in typed else 'policy'!r} is for a DSpark drafter")
+    as_chain(args)
+    with _mode(Mode.STATIC):
+        resolve(args)
+    resolved = resolved_view(args)
+    launch = SglangLaunch(
+        settings=Settings.read(options, resolved.speculative_num_steps, typed=typed),
+        mode=Mode.STATIC,
+        reason="SGLang verifies this drafter at one length",
+        insisted=False,
+        no_widths=chain_obstacle(resolved) or _width_obstacle(resolved, model_config_of(args), options),
+        is_stepwise=True,
+    )
+    if launch.no_widths:
+        launch.require_whole_blocks_suffice(launch.no_widths)
+    _attach(launch, args, may_widen=True)
+
+
+def _attach(launch: SglangLaunch, args: Any, *, may_widen: bool) -> None:
+    resolved, target = resolved_view(args), model_config_of(args)
+    block_size = resolved.speculative_num_draft_tokens - 1
     vars(args)["_dspark_launch"] = launch
     launch.settle()
-    if options.may_copy and launch.verifying is not Verifying.WHOLE:
-        may_widen = may_widen and not (no_widths or _keeps_to_the_block(resolved, target, block_size))
-        launch.copy_size = max(block_size, COPY_SIZE * may_widen)
+    if launch.settings.options.may_copy and launch.verifying is not Verifying.WHOLE:
+        # Ranks in lockstep would each set their own limits on a wide step.
+        keeps_to_the_block = launch.no_widths or launch.in_lockstep or _keeps_to_the_block(resolved, target, block_size)
+        launch.copy_size = max(block_size, COPY_SIZE * (may_widen and not keeps_to_the_block))
 
 
 @hook("sglang.srt.speculative.spec_info:SpeculativeAlgorithm.resolve_max_speculative_num_draft_tokens", "server_args")
@@ -211,7 +276,7 @@ def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:
         "this server only prefills": args.disaggregation_mode == "prefill",
         "a megakernel runs the step": any(getattr(args, name, False) for name in MEGAKERNELS),
         f"the plugin does not know {args.device}": args.device not in ("cuda", "cpu"),
-        "SGLang's data-parallel ranks must verify the same width": args.attn_dp_size > 1,
+        "these data-parallel ranks cannot agree on a length": args.attn_dp_size > 1 and not _ranks_stay_in_step(args),
         "context parallelism splits a batch by its lengths": max(args.attn_cp_size, args.dcp_size) > 1,
         "HiSparse prepares a full window": args.enable_hisparse,
         "two-batch overlap is built for one window": args.enable_two_batch_overlap,
@@ -222,6 +287,11 @@ def _width_obstacle(args: Any, target: Any, options: Options) -> str | None:
         "policy cap-accept needs SGLang's mode of that name": options.policy == "cap-accept",
     }
     return next((reason for reason, applies in in_the_way.items() if applies), None)
+
+
+def _ranks_stay_in_step(args: Any) -> bool:
+    """With any of these, a rank may leave, or take a step that the others do not."""
+    return not (args.elastic_ep_backend or args.dwdp_size > 1 or envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get())
 
 
 def _implied_options(args: Any, typed: dict[str, Any], mode: Mode | None) -> dict[str, Any]:

@@ -50,6 +50,8 @@ RELIES_ON = (
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = _TOKEN_BYTES = 4
 _MARKOV_RANK = 256
+_MODELS_OF_A_STEPWISE_WIDTH = 3
+"""MTP and EAGLE have graphs and buffers at each width too: for drafting, and for keeping their cache."""
 _GRAPH_BYTES = 16 * 2**20
 """An upper bound, from reading. It is for the graph itself, and the 8 MiB that FlashInfer keeps for each."""
 
@@ -65,6 +67,7 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
         return available
     block_size = get_spec().speculative_num_draft_tokens - 1
     needed = _width_bytes(configurator, launch.widths(block_size), block_size)
+    needed *= _MODELS_OF_A_STEPWISE_WIDTH if launch.is_stepwise else 1
     needed += _ragged_bytes(configurator) if launch.mode is Mode.COMPACT else 0
     needed += _spare_bytes(configurator, launch, block_size)
     copies = _copy_bytes(configurator, launch, block_size)
@@ -81,7 +84,7 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
         launch.has_room_for_light_passes &= needed + light <= _MOST_OF_THE_KV_CACHE * available
         return available - needed - light * launch.has_room_for_light_passes
     launch.has_room_for_light_passes = False
-    if launch.insisted:
+    if not launch.may_fall_back:
         return available
     raise NoRoom(
         f"trimming them would take {needed / 2**20:,.1f} MiB of the {available / 2**20:,.1f} MiB that are left for "

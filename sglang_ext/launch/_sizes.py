@@ -27,7 +27,12 @@ def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[in
 def needs_spare(launch: SglangLaunch, block_size: int) -> bool:
     """Whether the launch may draft for a step of another width, or for only some of its requests."""
     options = launch.settings.options
-    return launch.has_drafter and bool(launch.widths(block_size)) and (options.policy != "plain" or options.control)
+    return (
+        launch.has_drafter
+        and not launch.is_stepwise
+        and bool(launch.widths(block_size))
+        and (options.policy != "plain" or options.control)
+    )
 
 
 def spare_rows(launch: SglangLaunch, block_size: int) -> int:

@@ -3,7 +3,6 @@
 They never enter the queue, the prefix cache or the processing of results. So no client and no metric hears of them.
 """
 
-import functools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from dspark_plugin.runtime.monitoring import StartCheck
 from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.runtime.starting import Logits, MadeUpRequest, Round, StepKind
 from dspark_plugin.scheduler import Abilities, Options
-from sglang_ext._paths import SCHEDULER, WORKER
+from sglang_ext._paths import SCHEDULER
 from sglang_ext.scheduler._scheduling import SchedulerSide
 from sglang_ext.worker import WorkerSide, drop_seeds
 
@@ -42,7 +41,6 @@ RELIES_ON = (
         "schedule_stream device_module page_size chunked_prefill_size max_prefill_tokens max_req_len forward_ct "
         "tree_cache token_to_kv_pool_allocator sampling_params_pool dp_attn_adapter batch_result_processor",
     ),
-    Hook(WORKER, "_observe_acceptance"),
 )
 
 Result = TypeVar("Result")
@@ -54,14 +52,7 @@ def check_steps(scheduler: Any, side: WorkerSide, abilities: Abilities, options:
         return StartCheck(not_run="only the last pipeline stage has a drafter")
     if envs.SGLANG_SIMULATE_ACC_LEN.get() > 0:
         return StartCheck(not_run="acceptance is simulated")
-    worker, streams = scheduler.draft_worker, scheduler.device_module
-    with (
-        torch.no_grad(),
-        streams.StreamContext(scheduler.schedule_stream),
-        swapped(worker, "_observe_acceptance", lambda **_: None),  # SGLang's estimator must not learn from these
-        swapped(worker._observers, "observe_verify_step", lambda **_: None),  # nor its recorders record them
-        swapped(worker._verify_executor, "always_spreads_logits", True),
-    ):
+    with torch.no_grad(), scheduler.device_module.StreamContext(scheduler.schedule_stream), side.unobserved():
         return starting.check_steps(_Stage(scheduler, side), abilities, options)
 
 
@@ -155,17 +146,10 @@ class _Batch:
         self.first_tokens = [tokens[0] for tokens in self._run()[1]]
 
     def step(self, drafts: list[list[int]] | None) -> list[Round]:
-        worker, verified = self._side.worker, dict[str, Any]()
-        executor, proposer = worker._verify_executor, worker._proposer
-
-        def accept(original: Callable[..., Any], **given: Any) -> Any:
-            verified.update(inputs=given["verify_ids_2d"].tolist(), logits=Logits.of(given["target_logits"]))
-            return original(**given)
-
+        verified = dict[str, Any]()
         self._batch.prepare_for_decode()
-        with (
-            swapped(proposer, "propose", functools.partial(self._propose, proposer.propose, drafts)),
-            swapped(executor, "accept_and_finalize", functools.partial(accept, executor.accept_and_finalize)),
+        with self._side.recording(
+            drafts, lambda inputs, logits: verified.update(inputs=inputs.tolist(), logits=Logits.of(logits))
         ):
             result, outputs = self._run()
         width, rounds = result.speculative_num_draft_tokens, []
@@ -175,13 +159,6 @@ class _Batch:
             logits = verified["logits"][row * width : row * width + length]
             rounds.append(Round(inputs=verified["inputs"][row][:length], logits=logits, outputs=tokens))
         return rounds
-
-    def _propose(self, original: Callable[..., Any], drafts: list[list[int]] | None, **given: Any) -> Any:
-        proposal = original(**given)
-        if drafts is not None:
-            tokens = proposal.draft_block.draft_tokens
-            tokens.copy_(tokens.new_tensor(drafts)[:, : tokens.shape[1]])
-        return proposal
 
     def _run(self) -> tuple[Any, list[list[int]]]:
         """The step's result, and each request's new tokens."""

@@ -11,7 +11,7 @@ import numpy as np
 from sglang.srt.managers.scheduler_components import batch_result_processor
 
 from dspark_plugin.runtime import Hook, hook, swapped
-from dspark_plugin.runtime.device import UPKEEP, PlanRelay
+from dspark_plugin.runtime.device import UPKEEP, Lockstep, PlanRelay
 from dspark_plugin.runtime.monitoring import Exporter
 from dspark_plugin.runtime.planning import Batch, Planner, Request, Verified, dormant_salt
 from dspark_plugin.runtime.serving import Reply, Steering
@@ -32,6 +32,7 @@ RELIES_ON = (
     ),
     Hook(f"{EXECUTION}.forward_mode:ForwardMode.is_decode"),
     Hook(f"{EXECUTION}.forward_mode:ForwardMode.is_extend"),
+    Hook(f"{EXECUTION}.forward_mode:ForwardMode.is_idle"),
     Hook(f"{SCHEDULER}.get_max_running_requests"),
     Hook(
         "sglang.srt.managers.scheduler_components.batch_result_processor:stream_then_release", "stream reqs release_ops"
@@ -57,6 +58,7 @@ class SchedulerSide:
     export: Exporter | None = None
     steering: Steering | None = None
     relay: PlanRelay | None = None
+    lockstep: Lockstep | None = None
     reply: Reply | None = None
     """To the last attempt to steer."""
     max_requests: int | None = None
@@ -68,9 +70,9 @@ class SchedulerSide:
         """For a batch that decodes: its step, and the planner that is to observe it."""
         side, planner, requests = self.worker_side, self.planner, batch.reqs
         decodes = batch.forward_mode.is_decode() and not batch.is_extend_in_batch and requests
-        # SGLang's own profiler pins a budget while it measures.
-        budgets = side and side.worker._verify_planner._budget_planner
-        if side and decodes and not (budgets and budgets.forced_budget_frac is not None):
+        if side and self.lockstep:
+            _join_other_ranks(self.lockstep, side, batch)
+        if side and decodes and not side.budget_is_pinned:
             side.step = self._planned_step(side, requests)
             side.sample = side.step.planned.sample
             return planner, side.step
@@ -86,9 +88,12 @@ class SchedulerSide:
 
     def _planned_step(self, side: WorkerSide, requests: list[Any]) -> Step:
         limits = step_limits(side, [request.seqlen for request in requests])
+        limits = limits._replace(shared=self.lockstep.step) if self.lockstep else limits
         batch = _batch_of(requests, follows_on=not side.has_waited, follows_prefill=self._has_prefilled)
         self._has_prefilled = False
         planned = self.planner.plan(batch, limits) if self.planner else None
+        if self.lockstep and planned:
+            self.lockstep.wish = planned.wish
         if self.relay:
             planned = self.relay.exchange(planned, [request.rid for request in requests], limits)
             planned.follows_on = batch.follows_on  # each rank knows this for itself
@@ -129,7 +134,7 @@ class SchedulerSide:
     def _verified(self, step: Step, result: Any, requests: list[Any], rows: list[int]) -> Verified:
         side, taking, width = self.worker_side, [requests[row] for row in rows], result.speculative_num_draft_tokens
         lengths = np.full(len(rows), width) if result.cap_lens is None else result.cap_lens.numpy()[rows]
-        is_capped = side is not None and result.cap_lens is not None and not side.worker._verify_planner.is_compact_mode
+        is_capped = side is not None and result.cap_lens is not None and side.caps_whole_blocks
         return Verified(
             ids=[request.rid for request in taking],
             accepted=result.accept_lens.numpy()[rows] - 1,
@@ -144,6 +149,16 @@ class SchedulerSide:
             ran_whole_blocks=is_capped,
             failed=side is not None and side.device.guard.take_failure(),
         )
+
+
+def _join_other_ranks(lockstep: Lockstep, side: WorkerSide, batch: Any) -> None:
+    """All ranks know if any of them prefills. In every other step, each decodes or joins in with no requests."""
+    side.idle_width = None
+    is_idle = batch.forward_mode.is_idle()
+    if (is_idle or batch.forward_mode.is_decode()) and not batch.is_extend_in_batch:
+        lockstep.advance()
+        if lockstep.step and is_idle:
+            side.idle_width = side.widths.get(1 + lockstep.step.length)
 
 
 def _batch_of(requests: list[Any], *, follows_on: bool, follows_prefill: bool = False) -> Batch:

@@ -22,7 +22,7 @@ from transformers import PretrainedConfig
 
 from dspark_plugin.drafter import dialect_of
 from dspark_plugin.runtime import Hook, hook
-from dspark_plugin.runtime.device import PlanRelay, RankFailure, hardware_name, together
+from dspark_plugin.runtime.device import Lockstep, PlanRelay, RankFailure, hardware_name, together
 from dspark_plugin.runtime.monitoring import Exporter, StartCheck
 from dspark_plugin.runtime.monitoring import Mode as Verifying
 from dspark_plugin.runtime.serving import Key, fingerprint
@@ -30,12 +30,13 @@ from dspark_plugin.runtime.starting import Ready, start_serving
 from dspark_plugin.scheduler import Abilities, Drafting
 from dspark_plugin.support import InputError, first_sentence
 from sglang_ext._flags import in_flags
-from sglang_ext._paths import SCHEDULER
+from sglang_ext._paths import SCHEDULER, WORKER
 from sglang_ext.launch import MODE_VARIABLE, NoRoom, SglangLaunch, launch_of, obstacle, uses_graphs
 from sglang_ext.models import description_in, is_dflash2
 from sglang_ext.scheduler._checking import check_steps
 from sglang_ext.scheduler._scheduling import SchedulerSide
 from sglang_ext.worker import (
+    BlockSide,
     LightPasses,
     Widths,
     WorkerSide,
@@ -47,6 +48,7 @@ from sglang_ext.worker import (
 
 RELIES_ON = (
     Hook(SCHEDULER, "server_args draft_worker tp_worker req_to_token_pool max_total_num_tokens"),
+    Hook(WORKER, "_draft_requires_dp_sync"),
     Hook("sglang.srt.mem_cache.memory_pool:ReqToTokenPool", "req_to_token"),
     Hook("sglang.srt.distributed.parallel_state:GroupCoordinator", "cpu_group rank_in_group world_size device_group"),
 )
@@ -62,12 +64,12 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
     os.environ[MODE_VARIABLE] = launch.mode.value
     if launch.may_fall_back and launch.mode is not Mode.STATIC:
         _foresee(launch, server_args)
-    if launch.has_drafter and launch.mode is not Mode.STATIC and _steps_in_lockstep(args):
+    if launch.has_drafter and launch.mode is not Mode.STATIC and launch.in_lockstep:
         with in_flags():
             launch.settings.require_drafting_suffices()
     try:
         original(scheduler, server_args, *rest, **kwargs)
-        if not isinstance(scheduler.draft_worker, DSparkWorkerV2):
+        if not (launch.is_stepwise or isinstance(scheduler.draft_worker, DSparkWorkerV2)):
             launch.require_whole_blocks_suffice(f"the plugin does not know {type(scheduler.draft_worker).__name__}")
         elif scheduler.draft_worker._hosts_draft:
             with in_flags():
@@ -82,11 +84,6 @@ def create(original: Callable[..., None], scheduler: Any, server_args: Any, *res
 def _hosts_a_drafter(worker: Any) -> bool:
     """Of several pipeline stages, only the last does."""
     return isinstance(worker, DSparkWorkerV2) and worker._hosts_draft
-
-
-def _steps_in_lockstep(args: Any) -> bool:
-    """Data-parallel ranks do, and may share the drafter's collectives."""
-    return args.attn_dp_size > 1
 
 
 def _foresee(launch: SglangLaunch, server_args: Any) -> None:
@@ -154,14 +151,11 @@ def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
     launch, worker = launch_of(scheduler.server_args), scheduler.draft_worker
     if not (launch and _hosts_a_drafter(worker)):
         return original(scheduler)
-    wanted = launch.widths(worker.gamma)
     with capture_kept_open():
         original(scheduler)
-        widths = worker.model_runner.dspark = Widths(worker, wanted)
-    if launch.verifying is Verifying.UNIFORM and wanted and wanted[0] not in widths:
-        widths.drop(*widths)
-        launch.fall_back("the graphs of a narrower step could not be captured")
-    is_ordinary = can_leave_requests_out(worker) and not _steps_in_lockstep(resolved_view(scheduler.server_args))
+        widths = worker.model_runner.dspark = Widths(worker, launch.widths(worker.gamma))
+    launch.require_widths(widths, worker.gamma)
+    is_ordinary = can_leave_requests_out(worker)
     light = launch.light_passes(worker.gamma, get_schedule().max_running_requests) if is_ordinary else []
     worker.dspark_light_passes = LightPasses(worker, light, len(worker.model_runner.req_to_token_pool.req_to_token))
     if launch.has_drafter:
@@ -183,7 +177,7 @@ def _has_confidences(args: Any) -> bool:
 def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> SchedulerSide:
     worker, mode, reason, side = scheduler.draft_worker, launch.verifying, launch.reason, None
     group, options = worker._tp_sync._tp_group, launch.settings.options
-    on_all_ranks = functools.partial(together, cpu_group=group.cpu_group)
+    on_all_ranks = functools.partial(together, cpu_group=get_parallel().tp_group.cpu_group)
     if mode is not Verifying.WHOLE:
         try:
             side = on_all_ranks(lambda: _worker_side(scheduler, launch, args))
@@ -194,8 +188,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
 
     def check(abilities: Abilities) -> StartCheck:
         assert side is not None
-        hand_to_components(worker, side)
-        worker._verify_planner.take_plans()
+        side.attach()
         logger.info("DSpark checks each kind of step that it may take.")
         return check_steps(scheduler, side, abilities, options)
 
@@ -225,8 +218,20 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
             labels = args.served_model_name, get_parallel().dp_rank or 0
             export = Exporter(labels, serving.abilities.max_draft_length, serving.startup.info, options)
     relay = PlanRelay(serving.abilities, group.cpu_group) if side and group.world_size > 1 else None
+    lockstep = None
+    if launch.in_lockstep and serving.mode is Verifying.UNIFORM:
+        if not serving.abilities.may_skip_drafter:
+            launch.settings.require_drafting_suffices()
+        lockstep = Lockstep(
+            serving.abilities, get_parallel().tp_group.cpu_group, starts_plain=options.policy == "plain"
+        )
     return SchedulerSide(
-        worker_side=side, planner=serving.planner, export=export, steering=serving.steering, relay=relay
+        worker_side=side,
+        planner=serving.planner,
+        export=export,
+        steering=serving.steering,
+        relay=relay,
+        lockstep=lockstep,
     )
 
 
@@ -236,18 +241,21 @@ def _worker_side(scheduler: Any, launch: SglangLaunch, args: Any) -> WorkerSide:
     if worker._sharded_accept:
         launch.settings.require_no_copies("each rank accepts drafts by its own part of the vocabulary")
         copy_size = 0
-    return WorkerSide(worker, args, rows=len(scheduler.req_to_token_pool.req_to_token), copy_size=copy_size)
+    side_class = worker.dspark_side_class if launch.is_stepwise else BlockSide
+    return side_class(worker, args, rows=len(scheduler.req_to_token_pool.req_to_token), copy_size=copy_size)
 
 
 def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
     worker, ragged = side.worker, launch.verifying is Verifying.RAGGED
+    # Ranks that share one length agree on the draft pass too. An idle one still joins a drafter that has collectives.
+    must_draft = launch.in_lockstep and launch.has_drafter and (ragged or worker._draft_requires_dp_sync)
     return Abilities(
         block_size=worker.gamma,
         ragged=ragged,
-        drafting=Drafting.ALWAYS if _steps_in_lockstep(args) else Drafting.AT_START,
+        drafting=Drafting.ALWAYS if must_draft else Drafting.AT_START,
         has_drafter=launch.has_drafter,
         lengths=() if ragged else tuple(sorted({worker.gamma, *(width - 1 for width in side.widths)})),
-        may_rest=can_leave_requests_out(worker),
+        may_rest=side.may_rest,
         copy_size=side.copy_size,
         wide_buckets=tuple(size for width in side.widths.values() for size in width.buckets),
         light_passes=tuple(side.light),
@@ -276,7 +284,8 @@ def _key(worker: Any, args: Any, *, ragged: bool) -> Key:
         engine=f"SGLang {version('sglang')}",
         target=fingerprint(args.model_path, args.revision),
         drafter=fingerprint(args.speculative_draft_model_path, args.speculative_draft_model_revision)
-        + ", copies alone" * (worker.draft_model is None),
+        + ", copies alone" * (worker.draft_model is None)
+        + f", {args.speculative_algorithm}" * (args.speculative_algorithm != "DSPARK"),
         block_size=worker.gamma,
         dtype=f"{worker.model_runner.dtype}, quantisation {args.quantization}, KV {args.kv_cache_dtype}",
         parallelism=f"tensor {args.tp_size}, data {args.attn_dp_size}, expert {args.ep_size}",

@@ -1,9 +1,9 @@
 """In SGLang's worker, which shares the scheduler's process: it turns a plan into SGLang's tensors and calls."""
 
-from ._components import extend_components, hand_to_components
+from ._components import BlockSide, extend_components, hand_to_components
 from ._drafting import can_leave_requests_out
 from ._layout import step_limits
 from ._light import LightPasses
-from ._seeds import drop_seeds
+from ._seeds import draw_each_slot, drop_seeds
 from ._side import Step, WorkerSide
-from ._widths import Widths, capture_kept_open
+from ._widths import Swaps, Width, Widths, all_swapped, build_width, capture_kept_open

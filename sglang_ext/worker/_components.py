@@ -1,9 +1,14 @@
-"""The parts of SGLang's worker that the plugin replaces with subclasses of its own."""
+"""The parts of SGLang's DSpark worker that the plugin replaces with subclasses of its own, and the side they share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from dspark_plugin.runtime import Hook
+from torch import Tensor
+
+from dspark_plugin.runtime import Hook, swapped
 from sglang_ext._paths import WORKER
+from sglang_ext.worker._drafting import can_leave_requests_out, make_backlog
 from sglang_ext.worker._epilogue import Epilogue
 from sglang_ext.worker._layout import VerifyPlanner
 from sglang_ext.worker._proposer import Proposer
@@ -18,7 +23,7 @@ _SUBCLASSES: dict[str, type] = {
     "_kv_injector": Injector,
     "_observers": Observers,
 }
-RELIES_ON = (Hook(WORKER, " ".join(_SUBCLASSES)),)
+RELIES_ON = (Hook(WORKER, " ".join(_SUBCLASSES)), Hook(WORKER, "_observe_acceptance"))
 
 
 def extend_components(worker: Any) -> None:
@@ -35,3 +40,52 @@ def hand_to_components(worker: Any, side: WorkerSide | None) -> None:
     for owner in (worker, *(getattr(worker, name) for name in _SUBCLASSES)):
         if owner is not None:
             owner.dspark = side
+
+
+class BlockSide(WorkerSide):
+    def __init__(self, worker: Any, args: Any, *, rows: int, copy_size: int) -> None:
+        super().__init__(worker, args, rows=rows, copy_size=copy_size)
+        planner = worker._verify_planner
+        self.is_ragged, self.caps_whole_blocks = planner.schedules_verify_budget, not planner.is_compact_mode
+        self.may_rest, self.may_exclude_requests = can_leave_requests_out(worker), not worker._sharded_accept
+        self.block_offsets = worker._block_pos_offsets
+        """Those of a whole block's window. A step of another width swaps out the worker's own."""
+        if 1 in self.widths:
+            self.backlog = make_backlog(worker, args, self.device.clock)
+
+    def attach(self) -> None:
+        hand_to_components(self.worker, self)
+        self.worker._verify_planner.take_plans()
+
+    @property
+    def budget_is_pinned(self) -> bool:
+        budgets = self.worker._verify_planner._budget_planner
+        return budgets is not None and budgets.forced_budget_frac is not None
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        with (
+            swapped(self.worker, "_observe_acceptance", lambda **_: None),
+            swapped(self.worker._observers, "observe_verify_step", lambda **_: None),
+            swapped(self.worker._verify_executor, "always_spreads_logits", True),
+        ):
+            yield
+
+    @contextmanager
+    def recording(self, drafts: list[list[int]] | None, record: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+        executor, proposer = self.worker._verify_executor, self.worker._proposer
+        propose, accept = proposer.propose, executor.accept_and_finalize
+
+        def given_proposal(**given: Any) -> Any:
+            proposal = propose(**given)
+            if drafts is not None:
+                tokens = proposal.draft_block.draft_tokens
+                tokens.copy_(tokens.new_tensor(drafts)[:, : tokens.shape[1]])
+            return proposal
+
+        def recorded_accept(**given: Any) -> Any:
+            record(given["verify_ids_2d"], given["target_logits"])
+            return accept(**given)
+
+        with swapped(proposer, "propose", given_proposal), swapped(executor, "accept_and_finalize", recorded_accept):
+            yield

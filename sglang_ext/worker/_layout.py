@@ -59,7 +59,7 @@ def step_limits(side: WorkerSide, lengths: list[int]) -> StepLimits:
     may_pad = len(lengths) != graphs.bucket_requests or lengths[-1] + widths.most_padding + window <= context_length
     return StepLimits(
         max_lookup_slots=side.copy_size * may_widen,
-        may_exclude_requests=not worker._sharded_accept,
+        may_exclude_requests=side.may_exclude_requests,
         may_pad=may_pad,
         has_plain_graphs=1 in widths,
     )

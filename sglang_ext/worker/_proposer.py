@@ -10,7 +10,6 @@ import torch
 from sglang.srt.speculative.dspark_components.dspark_draft import DraftBlockProposer, DraftBlockResult, DraftProposal
 from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 from sglang.srt.utils.device import async_h2d
-from torch import Tensor
 
 from dspark_plugin.runtime import Hook, overrides
 from dspark_plugin.runtime.device import DrafterOutput, kernels
@@ -65,7 +64,9 @@ class Proposer(DraftBlockProposer):
         chances = side.chances[: requests * slots].view(requests, slots)
         if plan.draft or plan.lookups:
             drafter = _drafter_output(side, proposal) if plan.draft else None
-            self._make_blocks(side, step, given["batch"], drafter, tokens, chances)
+            # Unless it has been told not to, SGLang gives all ranks the lengths that the first one chose.
+            each_rank_chooses = side.is_ragged and not side.worker._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN)
+            side.make_blocks(given["batch"], drafter, tokens, chances, ranks_by_chances=each_rank_chooses)
         elif slots:
             tokens.zero_()
 
@@ -79,7 +80,7 @@ class Proposer(DraftBlockProposer):
         proposal = msgspec.structs.replace(
             proposal,
             draft_block=msgspec.structs.replace(block, draft_tokens=tokens, corrected_logits=logits),
-            confidence=chances if slots and side.worker._verify_planner.schedules_verify_budget else None,
+            confidence=chances if slots and side.is_ragged else None,
             acceptance_features=None if step.width else proposal.acceptance_features,
             verify_ids=None,
             folded=in_graph,
@@ -94,26 +95,6 @@ class Proposer(DraftBlockProposer):
             rows = np.flatnonzero([request not in plan.resting for request in step.planned.ids])
             return for_rows(propose, side, rows, slots, given)
         return propose(**(with_own_window(side, given) if step.width else given))
-
-    def _make_blocks(
-        self, side: WorkerSide, step: Step, batch: Any, drafter: DrafterOutput | None, tokens: Tensor, chances: Tensor
-    ) -> None:
-        worker = side.worker
-        texts = side.history.texts(batch.req_pool_indices, batch.seq_lens, max([each.seqlen for each in batch.reqs]))
-        # Unless it has been told not to, SGLang gives all ranks the lengths that the first one chose.
-        each_rank_chooses_lengths = not worker._tp_sync.enabled(SpecTpSyncSite.DSPARK_PLAN)
-        side.device.make_blocks(
-            step.planned,
-            step.planned.ids,
-            texts,
-            drafter,
-            tokens=tokens,
-            chances=chances,
-            chances_by_row=False,
-            ranks_by_chances=worker._verify_planner.schedules_verify_budget and each_rank_chooses_lengths,
-        )
-        if step.planned.has_notes:
-            step.notes = side.device.send_notes(np.array([request.kv.req_pool_idx for request in batch.reqs]))
 
     def _without_declined(self, proposal: Any, given: dict[str, Any]) -> Any:
         """Every request has a block. One that declines drafts gets mask tokens, which rank last and never come."""

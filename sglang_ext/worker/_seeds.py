@@ -107,14 +107,7 @@ def _accept(
     candidates, logits, layout = given["candidates"], given["target_logits"], given["cutoff_layout"]
     requests, width = candidates.shape
     slots = max((layout and layout.verify_lens_cpu) or [width])
-    places = (rows[:, None] * width + torch.arange(slots, device=rows.device)).flatten()
-    drawn = candidates.new_full((requests * width,), -1)
-    # The sampler keeps several float64 copies of its logits, so it gets no more rows at once than in plain decoding.
-    for part in places.split(max(requests, width)):
-        owners = part // width
-        output = LogitsProcessorOutput(next_token_logits=logits[part])
-        positions = anchor_positions[owners] + part % width
-        drawn[part] = sampler(output, _of_rows(given["sampling_info"], owners), False, None, None, positions).to(drawn)
+    drawn = draw_each_slot(sampler, logits, given["sampling_info"], rows, anchor_positions, width=width, slots=slots)
     matched = AcceptGreedy.execute(
         candidates=candidates,
         target_logits=logits,
@@ -126,6 +119,22 @@ def _accept(
         return matched
     pairs = zip(reject(**given), matched, strict=True)
     return tuple(others.index_copy(0, rows, ours[rows].to(others)) for others, ours in pairs)
+
+
+def draw_each_slot(
+    sampler: Any, logits: Tensor, sampling_info: Any, rows: Tensor, anchor_positions: Tensor, *, width: int, slots: int
+) -> Tensor:
+    """[requests * width]: plain decoding's token for the first `slots` of each request in `rows`, and elsewhere -1."""
+    requests = len(anchor_positions)
+    places = (rows[:, None] * width + torch.arange(slots, device=rows.device)).flatten()
+    drawn = rows.new_full((requests * width,), -1)
+    # The sampler keeps several float64 copies of its logits, so it gets no more rows at once than in plain decoding.
+    for part in places.split(max(requests, width)):
+        owners = part // width
+        output = LogitsProcessorOutput(next_token_logits=logits[part])
+        positions = anchor_positions[owners] + part % width
+        drawn[part] = sampler(output, _of_rows(sampling_info, owners), False, None, None, positions).to(drawn)
+    return drawn
 
 
 def draw_plainly(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:
@@ -140,7 +149,8 @@ def draw_plainly(runner: Any, logits: Tensor, sampling_info: Any, positions: Ten
 def _of_rows(sampling_info: Any, rows: Tensor) -> Any:
     info = sampling_info.copy_for_forward()
     for name in ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seeds"):
-        setattr(info, name, getattr(info, name)[rows])
+        if (values := getattr(info, name)) is not None:
+            setattr(info, name, values[rows])
     info.sampling_mask_batch_indices = info.grammars = None  # the worker sees to both
     return info
 

@@ -14,7 +14,6 @@ from sglang.srt.speculative.spec_tp_sync import SpecTpSyncSite
 from torch import Tensor
 
 from dspark_plugin.runtime import Hook, overrides, swapped
-from dspark_plugin.runtime.device import UPKEEP
 from sglang_ext._paths import DSPARK, EXECUTOR, INJECTOR
 from sglang_ext.worker._seeds import draw_plainly
 from sglang_ext.worker._side import WorkerSide
@@ -121,12 +120,10 @@ class Injector(TargetHiddenKvInjector):
     dspark: WorkerSide | None = None
 
     def inject_prefill(self, placement: Any, **given: Any) -> None:
-        """The drafter's share of a prefill is timed apart from the target's."""
         if (side := self.dspark) and side.drops_upkeep:
             return
-        if side and side.sample:
-            side.device.clock.mark(side.sample)
-            side.sample = UPKEEP
+        if side:
+            side.begin_drafters_prefill()
         super().inject_prefill(placement, **given)
 
 

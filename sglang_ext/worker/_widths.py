@@ -9,7 +9,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_parallel, get_spec
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
 
 from dspark_plugin.runtime import Hook, hook, swapped
@@ -49,6 +49,17 @@ RELIES_ON = (
 
 logger = logging.getLogger(__name__)
 
+Swaps = tuple[tuple[Any, str, Any], ...]
+"""Each is an object, the name of an attribute, and a value for it."""
+
+
+@contextmanager
+def all_swapped(swaps: Swaps) -> Iterator[None]:
+    with ExitStack() as stack:
+        for swap in swaps:
+            stack.enter_context(swapped(*swap))
+        yield
+
 
 @dataclass(frozen=True, kw_only=True)
 class Width:
@@ -58,12 +69,9 @@ class Width:
     ragged: bool
     """It takes requests of any lengths up to that."""
     max_requests: float
-    offsets: torch.Tensor
-    planning: dict[str, Any]
-    """The planner's own attributes for this window."""
     graphs: Any
-    lora: dict[str, Any]
-    """The buffers of the LoRA back end that those graphs read."""
+    swaps: Swaps
+    """All that differs in such a step from SGLang's own."""
 
     @property
     def request_sizes(self) -> tuple[int, ...]:
@@ -78,29 +86,8 @@ class Width:
     def most_padding(self) -> int:
         return int(max(np.diff([0, *self.buckets]), default=0))
 
-    @contextmanager
-    def in_place(self, worker: Any) -> Iterator[None]:
-        runner, executor = worker.model_runner, worker._verify_executor
-        swaps = [
-            (runner, "attn_backend", self.attention),
-            (runner, "decode_cuda_graph_runner", self.graphs),
-            (worker, "verify_num_draft_tokens", self.tokens),
-            (worker, "_block_pos_offsets", self.offsets),
-            (executor, "verify_num_draft_tokens", self.tokens),
-            (executor, "gamma", self.tokens - 1),
-            *((runner.lora_manager.lora_backend, *each) for each in self.lora.items()),
-        ]
-        if self.ragged:
-            swaps += [
-                *((worker._verify_planner, *each) for each in self.planning.items()),
-                (executor, "verify_epilogue", None),
-            ]
-            if injector := worker._kv_injector:
-                swaps += (injector, "verify_num_draft_tokens", self.tokens), (injector, "_block_pos_offsets", self.offsets)
-        with ExitStack() as stack:
-            for swap in swaps:
-                stack.enter_context(swapped(*swap))
-            yield
+    def in_place(self) -> AbstractContextManager[None]:
+        return all_swapped(self.swaps)
 
 
 class Widths(dict[int, Width]):
@@ -112,10 +99,10 @@ class Widths(dict[int, Width]):
 
     def build(self, wanted: Sequence[int]) -> None:
         """Every rank must call this. A width that fails on any of them is left out on all."""
-        group = self._worker._tp_sync._tp_group
+        group = get_parallel().tp_group  # it spans data-parallel ranks that step together
         for tokens in wanted:
             try:
-                self[tokens] = together(functools.partial(_build, self._worker, tokens), group.cpu_group)
+                self[tokens] = together(functools.partial(self._build, tokens), group.cpu_group)
             except RankFailure:
                 logger.warning("dspark-plugin goes without steps of %d tokens a request.", tokens, exc_info=True)
             if tokens not in self:
@@ -126,6 +113,31 @@ class Widths(dict[int, Width]):
         for tokens in widths:
             self.pop(tokens, None)
         self._list_graphs()
+
+    def _build(self, tokens: int) -> Width:
+        worker = self._worker
+        executor, planner, epilogue = worker._verify_executor, worker._verify_planner, worker._verify_epilogue
+        ragged = tokens > worker.gamma + 1 and planner.is_compact_mode
+        offsets = torch.arange(tokens).to(worker._block_pos_offsets)
+        swaps: Swaps = ((executor, "verify_num_draft_tokens", tokens), (executor, "gamma", tokens - 1))
+        for owner in filter(None, (worker, ragged and worker._kv_injector)):
+            swaps += (owner, "verify_num_draft_tokens", tokens), (owner, "_block_pos_offsets", offsets)
+        if ragged:
+            swaps += (
+                (planner, "gamma", tokens - 1),
+                (planner, "verify_num_draft_tokens", tokens),
+                (
+                    planner,
+                    "_schedule_cfg",
+                    msgspec.structs.replace(planner._schedule_cfg, gamma=tokens - 1, survival_eps=0.0),
+                ),
+                (planner, "_uniform_layout_cache", {}),
+                (executor, "verify_epilogue", None),
+            )
+        runner = worker.model_runner
+        tail_hooks = [hook for hook in runner.capture_tail_hooks if epilogue is None or hook != epilogue.capture_hook]
+        with swapped(runner, "capture_tail_hooks", tail_hooks):
+            return build_width(worker, tokens, swaps, ragged=ragged)
 
     def _list_graphs(self) -> None:
         target, drafter = self._worker.model_runner, self._worker.draft_model_runner
@@ -162,21 +174,18 @@ def capture_kept_open() -> Iterator[None]:
         finalize(runner)
 
 
-def _build(worker: Any, tokens: int) -> Width:
-    runner, epilogue = worker.model_runner, worker._verify_epilogue
-    wide, planner = tokens > worker.gamma + 1, worker._verify_planner
-    ragged = wide and planner.is_compact_mode
+def build_width(worker: Any, tokens: int, swaps: Swaps, *, ragged: bool = False) -> Width:
+    """The target's part of a width. `swaps` are those of the rest of the worker."""
+    runner, wide = worker.model_runner, tokens > worker.gamma + 1
     stock_sizes = decode_cuda_graph_runner.get_batch_sizes_to_capture
 
     def sizes(*given: Any, **more: Any) -> tuple[list[int], list[int]]:
         captured, compiled = stock_sizes(*given, **more)
         return request_sizes(tokens, captured, worker.gamma), compiled
 
-    tail_hooks = [hook for hook in runner.capture_tail_hooks if epilogue is None or hook != epilogue.capture_hook]
     with (
         get_spec().override(speculative_num_draft_tokens=tokens),
         envs.SGLANG_RAGGED_VERIFY_MODE.override("compact" if ragged else "static"),
-        swapped(runner, "capture_tail_hooks", tail_hooks),
         swapped(decode_cuda_graph_runner, "get_batch_sizes_to_capture", sizes),
         _own_lora_buffers(runner.lora_manager) as lora,
     ):
@@ -185,18 +194,16 @@ def _build(worker: Any, tokens: int) -> Width:
         tokens=tokens,
         attention=attention,
         graphs=graphs,
-        lora=lora,
+        swaps=(
+            *swaps,
+            (runner, "attn_backend", attention),
+            (runner, "decode_cuda_graph_runner", graphs),
+            *((runner.lora_manager.lora_backend, *each) for each in lora.items()),
+        ),
         ragged=ragged,
         max_requests=min(wide_requests(worker.gamma, tokens), graphs.max_bs if uses_graphs() else math.inf)
         if wide
         else math.inf,
-        offsets=torch.arange(tokens).to(worker._block_pos_offsets),
-        planning={
-            "gamma": tokens - 1,
-            "verify_num_draft_tokens": tokens,
-            "_schedule_cfg": msgspec.structs.replace(planner._schedule_cfg, gamma=max(tokens - 1, 1), survival_eps=0.0),
-            "_uniform_layout_cache": {},
-        },
     )
 
 

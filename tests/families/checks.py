@@ -54,6 +54,19 @@ def check_each_policy(served):
     served.steer({"policy": "auto"})
 
 
+def check_ranks_in_lockstep(served, *, has_drafter):
+    """With five users the ranks' batches differ, and with one a rank is idle."""
+    for changes in ({"policy": "auto"}, *[{"budget_fraction": 0.5}] * has_drafter, {"policy": "plain"}):
+        served.steer(changes)
+        served.answer(served.rows[:1], 4)  # ranks follow a change two steps late
+        count = served.answer(served.rows[:5], FEW_TOKENS) + served.answer(served.rows[-1:], 2 * FEW_TOKENS)
+        if changes.get("policy") == "plain":
+            assert count["verified_tokens"] == 0 < count["rounds"]
+        else:
+            assert 0 < count["accepted_tokens"] < count["verified_tokens"]
+            assert "policy" in changes or count["verified_tokens"] < count["proposed_tokens"]
+
+
 def check_a_long_copy(served, block_size):
     """The last row's answer copies its prompt, so most rounds must give more than a block and its anchor."""
     count = served.answer(served.rows[-1:])

@@ -29,7 +29,7 @@ def dense_rows():
 
 
 def dflash(folder, version=1):
-    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, which here are random."""
+    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, here random."""
     in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
     if version == 1:
         return str(folder)
@@ -40,6 +40,9 @@ def dflash(folder, version=1):
     shapes = {f"candidate_selector.{name}": shape for name, shape in shapes.items()}
     convolutions = [f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")]
     shapes |= {f"{name}.kernel_projection.weight": (32, 128) for name in convolutions}
-    tensors = {name: (0.3 if "selector" in name else 0.002) * torch.randn(shape, generator=random) for name, shape in shapes.items()}
+    tensors = {
+        name: (0.3 if "selector" in name else 0.002) * torch.randn(shape, generator=random)
+        for name, shape in shapes.items()
+    }
     tensors |= {f"{name}.base_kernel": torch.tensor([1.0, 0.0])[:, None].repeat(2, 1, 128) for name in convolutions}
     return with_tensors(folder, **{name: tensor.bfloat16() for name, tensor in tensors.items()})

@@ -36,7 +36,15 @@ CONFIGS = {
     "qwen3_next": _LAYERS | _GDN | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _LAYERS | _GDN | {"rope_parameters": _MROPE},
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"], "intermediate_size": 128, "head_dim": 64}
-    | {"mamba_num_heads": 1, "mamba_head_dim": 64, "ssm_state_size": 16, "n_groups": 1, "mamba_n_groups": 1, "expand": 1, "chunk_size": 32},
+    | {
+        "mamba_num_heads": 1,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+        "mamba_n_groups": 1,
+        "expand": 1,
+        "chunk_size": 32,
+    },
     "deepseek_v3": _LAYERS
     | _EXPERTS
     | {"num_key_value_heads": 2, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}

@@ -68,7 +68,9 @@ def trained(drafter, target, rows, steps):
     for _ in range(steps):
         states, loss = drafter.start(hidden_states), 0
         for ahead in (1, 2):
-            read, states = drafter(target.get_input_embeddings()(ids[:, ahead:-1]), states[:, : ids.shape[1] - ahead - 1])
+            read, states = drafter(
+                target.get_input_embeddings()(ids[:, ahead:-1]), states[:, : ids.shape[1] - ahead - 1]
+            )
             loss += nn.functional.cross_entropy(target.lm_head(read).transpose(1, 2), labels[:, ahead + 1 :])
         loss.backward(), optimiser.step(), optimiser.zero_grad()
     print(f"{type(drafter).__name__}: loss {loss:.2f}")
@@ -84,7 +86,10 @@ if __name__ == "__main__":
     EAGLE3.mkdir(exist_ok=True)
     save_file(tensors | {"lm_head.weight": target.lm_head.weight.bfloat16()}, EAGLE3 / "model.safetensors")
     own = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": 640, "dtype": "bfloat16"}
-    write_json(EAGLE3 / "config.json", config.to_diff_dict() | own | {"eagle_aux_hidden_state_layer_ids": _TAPS})
+    # vLLM names the layers whose inputs are tapped, and SGLang those whose outputs are.
+    key = "eagle_aux_hidden_state_layer_ids"
+    taps = {key: _TAPS, "eagle_config": {key: [tap - 1 for tap in _TAPS]}}
+    write_json(EAGLE3 / "config.json", config.to_diff_dict() | own | taps)
 
     target = AutoModelForCausalLM.from_pretrained(folder := FAMILIES / "qwen3_5_text/target", dtype=torch.float32)
     tensors = trained(Mtp(target.config), target, rows_of("qwen3_5_text"), 12)

@@ -46,11 +46,11 @@ def miscaptured(faults, rank=None):
         lengths = width.attention.forward_metadata.cache_seqlens_int32
         return lengths, torch.where(lengths > 2 * width.tokens, lengths - width.tokens, lengths)
 
-    def noted(width, worker):
+    def noted(width):
         here = rank in (None, torch.distributed.get_rank()) and width.tokens in faults
         fault = here and {"positions": wrong_positions, "mask": stale_mask}[faults[width.tokens]]
         planted[:] = [(width, fault)] * here
-        return in_place(width, worker)
+        return in_place(width)
 
     def replayed(graph):
         for width, fault in planted:
@@ -155,24 +155,8 @@ def test_faulty_trimming_leaves_whole_blocks():
     assert count["verified_tokens"] == count["proposed_tokens"] > 0
 
 
-def with_data_parallel_collectives():
-    """A spy. SGLang has these two for GPUs alone."""
-    import torch
-    from sglang.srt.distributed import parallel_state
-
-    @torch.library.impl("sglang::reg_all_gather_into_tensor", "CPU")
-    def gather(gathered, own, name):
-        torch.distributed.all_gather_into_tensor(gathered, own, group=parallel_state._groups[name]().cpu_group)
-
-    @torch.library.impl("sglang::reg_reduce_scatter_tensor", "CPU")
-    def scatter(own, parts, name):
-        group, total = parallel_state._groups[name](), parts.clone()
-        torch.distributed.all_reduce(total, group=group.cpu_group)
-        own.copy_(total.chunk(group.world_size)[group.rank_in_group].view_as(own))
-
-
 def test_data_parallel_ranks_that_step_together_are_checked_together():
     flags = "--tp-size=2", "--attn-dp-size=2", "--enable-dp-lm-head", "--disable-decode-cuda-graph"
-    with server(*speculation(), *flags, spies=[with_data_parallel_collectives]) as sglang:
+    with server(*speculation(), *flags) as sglang:
         assert sglang.log().count("the check at start passed these steps: seeded, trimmed, copies.") == 2
         assert sglang.generate(PROMPTS[:2], GREEDY | {"max_new_tokens": NEW_TOKENS}) == OUTPUTS[:2]

@@ -13,7 +13,9 @@ from tests.support import chi_square
 def serving(family, options, *flags, **more):
     # Each graph is run three times before it is captured, so there are few. Latent attention needs this back end.
     flags = "--cuda-graph-bs-decode", "1", "8", *flags, *["--attention-backend=triton"] * (family == "deepseek_v3")
-    return server(*speculation(FAMILIES / family / "drafter", **options), *flags, target=FAMILIES / family / "target", **more)
+    return server(
+        *speculation(FAMILIES / family / "drafter", **options), *flags, target=FAMILIES / family / "target", **more
+    )
 
 
 @pytest.mark.parametrize("family", NAMES)

@@ -87,8 +87,9 @@ def test_ranks_that_step_together_cannot_promise_plain_steps(monkeypatch):
     for options in ({"max_p99_step_ms": 50}, {"policy": "plain"}):
         with pytest.raises(ValueError, match="cannot be honoured: this launch drafts in every step"):
             configure(speculation(options=options), data_parallel_size=2)
-    with pytest.raises(ValueError, match=r"'min_user_tokens_per_s' cannot be honoured.*LoRA"):
+    assert launch_of(
         configure(speculation(options={"min_user_tokens_per_s": 5}), data_parallel_size=2, enable_lora=True)
+    )
 
 
 @pytest.mark.parametrize("mode", [{}, {"enable_lora": True}], ids=["ragged", "uniform"])

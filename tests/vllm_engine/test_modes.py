@@ -52,10 +52,13 @@ def test_an_unrelated_refusal_is_still_raised():
         configure(speculation(), return_sampling_mask=True)
 
 
-def test_data_parallel_moe_keeps_whole_blocks_where_it_cannot_be_ragged(monkeypatch):
+def test_data_parallel_moe_shares_one_length_where_it_cannot_be_ragged(monkeypatch):
     monkeypatch.setattr("vllm.config.ModelConfig.is_moe", True)
     assert launch_of(configure(speculation(), data_parallel_size=2)).mode is Mode.RAGGED
-    assert launch_of(configure(speculation(), data_parallel_size=2, **UNIFORM)).mode is Mode.WHOLE
+    assert launch_of(configure(speculation(), data_parallel_size=2, **UNIFORM)).mode is Mode.UNIFORM
+    monkeypatch.setattr("vllm.config.ParallelConfig.use_ubatching", True)
+    monkeypatch.setattr("vllm.config.VllmConfig.__post_init__", lambda config: None)  # a CPU has no micro-batching
+    assert launch_of(configure(speculation(), data_parallel_size=2)).mode is Mode.WHOLE
 
 
 def test_a_real_lora_adapter_gives_what_it_gives_with_no_speculation(tmp_path, steep, plugin_log):

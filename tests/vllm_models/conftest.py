@@ -1,4 +1,4 @@
-"""vLLM with other targets and drafters than a dense model and DSpark. It is a suite of its own, to run beside the rest."""
+"""vLLM with other targets and drafters than a dense model and DSpark."""
 
 import importlib.util
 

@@ -14,7 +14,6 @@ from tests.vllm_engine.engines import EAGER, counted, engine, leave_out_the_chec
 from tests.vllm_models.served import GREEDY, check_every_kind_of_step_with_preemption, served
 
 
-
 def serving(family, options, **more):
     spec = {"method": "dspark", "model": str(FAMILIES / family / "drafter"), "speculator_options": options}
     return engine(spec, model=str(FAMILIES / family / "target"), **more)

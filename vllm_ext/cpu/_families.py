@@ -44,7 +44,9 @@ def _attend_to_latents(query: Tensor, keys: Tensor, values: Tensor, output: Tens
     """Each row is a request of its own, and its values are the first part of its keys."""
     _, pages, lengths, _, _, scale, _ = more
     rows = torch.arange(len(query) + 1)
-    paged_attention(query, keys, values, output, rows, lengths, pages, scale=scale, causal=True, window=None, soft_cap=None)
+    paged_attention(
+        query, keys, values, output, rows, lengths, pages, scale=scale, causal=True, window=None, soft_cap=None
+    )
 
 
 def _align_experts(

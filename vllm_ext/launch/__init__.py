@@ -7,6 +7,7 @@ from ._options import (
     attach,
     build_stock_config,
     launch_of,
+    may_share_a_length,
     naming_the_options,
     steps_in_lockstep,
 )

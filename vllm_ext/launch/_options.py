@@ -39,7 +39,7 @@ RELIES_ON = (
     Hook(_MODEL, "model revision dtype quantization architecture registry hf_config hf_text_config enable_sleep_mode"),
     Hook(_MODEL, "is_moe is_hybrid is_attention_free use_mla"),
     Hook(_PARALLEL, "tensor_parallel_size pipeline_parallel_size data_parallel_size use_ubatching enable_elastic_ep"),
-    Hook(_PARALLEL, "decode_context_parallel_size prefill_context_parallel_size"),
+    Hook(_PARALLEL, "decode_context_parallel_size prefill_context_parallel_size enable_fault_tolerance"),
     Hook("vllm.platforms.interface:Platform", "device_name is_cuda is_tpu is_out_of_tree"),
 )
 
@@ -83,9 +83,8 @@ class VllmLaunch:
         spec.enable_adaptive_verification = mode is Mode.RAGGED
 
     def give_up_ragged(self, spec: Any, reason: str) -> None:
-        if steps_in_lockstep(spec):
-            # Such ranks share a decode graph only if their lengths agree.
-            self.settle(spec, Mode.WHOLE, f"{reason}, and data-parallel MoE ranks need equal lengths")
+        if steps_in_lockstep(spec) and not may_share_a_length(spec):
+            self.settle(spec, Mode.WHOLE, f"{reason}, and these data-parallel ranks cannot agree on a length")
         else:
             self.settle(spec, Mode.UNIFORM, reason)
 
@@ -124,6 +123,14 @@ def naming_the_options() -> Iterator[None]:
 def steps_in_lockstep(spec: Any) -> bool:
     """The data-parallel ranks of an MoE model take each step together."""
     return spec.target_parallel_config.data_parallel_size > 1 and spec.target_model_config.is_moe
+
+
+def may_share_a_length(spec: Any) -> bool:
+    """Ranks that step together can, unless one may leave the group, or micro-batching needs a whole block."""
+    parallel = spec.target_parallel_config
+    return steps_in_lockstep(spec) and not (
+        parallel.enable_elastic_ep or parallel.enable_fault_tolerance or parallel.use_ubatching
+    )
 
 
 def launch_of(vllm_config: Any) -> VllmLaunch | None:

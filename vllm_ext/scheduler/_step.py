@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dspark_plugin.runtime import Hook, hook
+from dspark_plugin.runtime.device import Lockstep
 from dspark_plugin.runtime.planning import Batch, Planner, Request, StepLimits, Verified, dormant_salt
 from vllm_ext._messages import WorkerReport
 from vllm_ext._names import SCHEDULED, SCHEDULER
@@ -39,6 +40,7 @@ class SchedulerSide:
     def __init__(self, planner: Planner, *, max_logits: int | None, max_tokens: int) -> None:
         """Both limits are vLLM's, for one step."""
         self.planner, self._max_logits, self._max_tokens = planner, max_logits, max_tokens
+        self.lockstep: Lockstep | None = None
         self.was_paused = False
         self.admits_dormant = False
         self.max_running = 0
@@ -60,10 +62,13 @@ class SchedulerSide:
         limits = StepLimits(
             max_drafts=None if self._max_logits is None else max(self._max_logits - len(own), 0),
             max_lookup_slots=self._max_tokens // (WIDE_STEP_DIVISOR * len(own)) - 1,
+            shared=self.lockstep.step if self.lockstep else None,
         )
         step.dspark = planned = self.planner.plan(batch, limits)
         self.was_paused, plan = False, planned.plan
         self.admits_dormant = plan.admits_dormant
+        if self.lockstep:
+            self.lockstep.wish = planned.wish
         if planned.slots != held_slots:
             cut_drafts(step, dict(zip(scheduled, planned.slots, strict=True)))
         # With no slots, vLLM still hands the drafter the target's states.

@@ -9,12 +9,13 @@ import vllm
 from vllm.v1.engine import core as engine_core
 
 from dspark_plugin.runtime import Hook, swapped
+from dspark_plugin.runtime.device import Lockstep
 from dspark_plugin.runtime.monitoring import Mode, StartCheck
 from dspark_plugin.runtime.serving import Key, Reply, Steering, fingerprint
 from dspark_plugin.runtime.starting import Ready, start_serving
 from dspark_plugin.scheduler import Abilities
 from dspark_plugin.scheduler.cost import Graphs, StepSample
-from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, naming_the_options, steps_in_lockstep
+from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, may_share_a_length, naming_the_options, steps_in_lockstep
 from vllm_ext.scheduler._step import SchedulerSide
 from vllm_ext.worker import starting as workers
 
@@ -110,7 +111,12 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
     if serving.steering:
         _open_to_steering(core, serving.steering)
     max_logits, max_tokens = worker.max_logits if worker else None, vllm_config.scheduler_config.max_num_batched_tokens
-    vllm_config.dspark_scheduler_side = SchedulerSide(serving.planner, max_logits=max_logits, max_tokens=max_tokens)
+    side = vllm_config.dspark_scheduler_side = SchedulerSide(
+        serving.planner, max_logits=max_logits, max_tokens=max_tokens
+    )
+    if may_share_a_length(spec):
+        abilities = serving.abilities if serving.mode is Mode.UNIFORM else None
+        side.lockstep = Lockstep(abilities, core.dp_group, starts_plain=launch.settings.options.policy == "plain")
 
 
 def _source_of_confidences(launch: VllmLaunch, worker: workers.Readiness | None) -> str:

@@ -7,6 +7,7 @@ from ._backlog import Backlog
 from ._buffers import DeviceGuard, HostRing, copy_to_device
 from ._clock import UPKEEP, StepClock, hardware_name
 from ._history import History
+from ._lockstep import Lockstep
 from ._lookups import LOOKUPS, Lookup, Texts
 from ._ranks import PlanRelay, RankFailure, together
 from ._shortlist import MOST_RANKS as MOST_SHORTLIST_RANKS

@@ -1,6 +1,6 @@
 """The planner: all that an engine's adapter, or the reference decoder, asks of the scheduler in a step."""
 
-from ._batch import Batch, Request, StepLimits, declines_drafts, dormant_salt
+from ._batch import Batch, Request, SharedStep, StepLimits, declines_drafts, dormant_salt
 from ._notes import NoteColumns, Notes
 from ._planner import Planner, Watchers
 from ._shortlist import own_tokens, shortlist_sizes

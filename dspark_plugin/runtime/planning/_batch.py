@@ -82,6 +82,15 @@ class Batch(NamedTuple):
     """Since its last step that decoded, the engine has run a pass that only prefilled."""
 
 
+class SharedStep(NamedTuple):
+    """The part of a plan that data-parallel ranks must agree on."""
+
+    requests: int
+    """Those that decode on the rank whose plan it is."""
+    length: int
+    draft: bool
+
+
 class StepLimits(NamedTuple):
     """What the engine cannot do in this one step. A plan keeps within them."""
 
@@ -94,3 +103,5 @@ class StepLimits(NamedTuple):
     """If not, a step in the ragged graphs of a block's width must verify whole blocks."""
     has_plain_graphs: bool = False
     """A plain step does not take those ragged graphs."""
+    shared: SharedStep | None = None
+    """What this step must do, because other ranks take it too."""

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.runtime.monitoring import MetricUpdates, Monitor
-from dspark_plugin.runtime.planning._batch import Batch, Block, StepLimits
+from dspark_plugin.runtime.planning._batch import Batch, Block, SharedStep, StepLimits
 from dspark_plugin.runtime.planning._offer import Offer, Roster, blocks_of, offer_of, roster_of, slots_to_run
 from dspark_plugin.runtime.planning._prefills import SharedPrefills
 from dspark_plugin.runtime.planning._shortlist import Shortlist
 from dspark_plugin.runtime.planning._step_plan import FIRST_SHIFT, StepPlan
 from dspark_plugin.runtime.planning._verified import Verified, outcome_of
-from dspark_plugin.scheduler import Abilities, Controller, Options, Outcome, Plan, StepShape, untimed_sample
+from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Outcome, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler.confidence import Kind
 from dspark_plugin.scheduler.cost import Timing
 
@@ -28,6 +28,8 @@ Watchers = dict[str, Callable[[Outcome], None]]
 _DeviceInputs = tuple[NDArray[np.float32], NDArray[np.float32]]
 _NO_LIMITS = StepLimits()
 _block_of = attrgetter("block")
+_LEAST_SHARE_TO_LEARN = 0.8
+"""Ranks that step together take as long as the fullest. One with under this share of its requests learns no costs."""
 
 
 class Planner:
@@ -66,6 +68,10 @@ class Planner:
         shape = self._shape(roster, offer, batch, limits)
         wanted = self._guarded_plan(shape)
         plan = self._within(limits, wanted or Plan(budget=shape.max_drafts), shape, offer)
+        wish = None
+        if limits.shared:
+            wish = SharedStep(shape.anchors, block_size if plan.length is None else plan.length, plan.draft)
+            wanted = plan = self._following(limits.shared, plan, shape)
         if roster.all_dormant and plan.draft:
             plan = _without_dormant(plan, roster)
         blocks = blocks_of(roster, plan)
@@ -79,7 +85,7 @@ class Planner:
             for request, block in zip(batch.requests, blocks, strict=True):
                 request.block = block
         slots, has_placeholders = slots_to_run(offer, *_cuts(plan, block_size, is_fallback=wanted is None))
-        step = StepPlan(plan=plan, ids=roster.ids, slots=slots, offer=offer, follows_on=batch.follows_on)
+        step = StepPlan(plan=plan, ids=roster.ids, slots=slots, offer=offer, follows_on=batch.follows_on, wish=wish)
         if self.controller is not None:
             is_dormant = self.controller.options.never_drafts or len(roster.all_dormant) == shape.requests
             step.drops_upkeep = is_dormant and self.abilities.may_drop_upkeep and not plan.draft
@@ -89,6 +95,8 @@ class Planner:
                 step.scales_and_biases, step.request_inputs = self._device_inputs(roster, blocks, batch)
             # A step is timed from the end of the last. After a prefill, that includes the drafter's work on the prompt.
             as_planned = batch.follows_on and limits.may_pad and not (has_placeholders or self._last_step_prefilled)
+            if limits.shared and shape.anchors < _LEAST_SHARE_TO_LEARN * limits.shared.requests:
+                as_planned = False
             slots_filled, shortlisted = offer.light_pass or (block_size, False)
             step.sample = untimed_sample(
                 shape,
@@ -199,6 +207,24 @@ class Planner:
         elif not limits.may_pad and (plan.draft or plan.lookup_slots or not limits.has_plain_graphs):
             return replace(plan, budget=shape.max_drafts, resting=frozenset())
         return plan
+
+    def _following(self, shared: SharedStep, plan: Plan, shape: StepShape) -> Plan:
+        """The plan with the length that the ranks have agreed on. It is paid for, so every source may fill it."""
+        assert self.controller is not None
+        abilities = self.abilities
+        # An engine that drafts at a step's end makes its blocks before their length is known.
+        needs_blocks = shared.length > 0 or abilities.drafting is Drafting.AT_END
+        copies = needs_blocks and self.controller.options.copies and abilities.copy_size > 0
+        draft = shared.draft or (needs_blocks and not copies and abilities.has_drafter)
+        return Plan(
+            budget=min(shared.length * shape.blocks, shape.max_drafts),
+            length=shared.length,
+            draft=draft,
+            lookups=abilities.usable_lookups if copies else plan.lookups,
+            lookup_slots=abilities.block_size * copies,
+            slot_price=plan.slot_price,
+            max_requests=plan.max_requests,
+        )
 
     def _device_inputs(self, roster: Roster, blocks: tuple[Block, ...], batch: Batch) -> _DeviceInputs:
         """The same arrays are returned until something is learned, so a worker has nothing new to copy."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark_plugin.runtime.planning._batch import SharedStep
 from dspark_plugin.runtime.planning._offer import Offer
 from dspark_plugin.runtime.planning._shortlist import CHANGES_PER_STEP
 from dspark_plugin.scheduler import Abilities, Plan
@@ -42,6 +43,8 @@ class StepPlan:
     """What the step's time will be a sample of, if anything learns from it."""
     offer: Offer | None = None
     """For the planner's own use. It stays in the planner's process."""
+    wish: SharedStep | None = None
+    """Where ranks share their steps, what this one would have done alone."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SENT_TO_WORKERS}
@@ -97,7 +100,7 @@ class StepPlan:
         )
 
 
-_SENT_TO_WORKERS = [field.name for field in fields(StepPlan) if field.name not in ("offer", "slots")]
+_SENT_TO_WORKERS = [field.name for field in fields(StepPlan) if field.name not in ("offer", "slots", "wish")]
 
 
 def _input_shapes(requests: int, abilities: Abilities) -> tuple[tuple[int, ...], tuple[int, ...]]:
