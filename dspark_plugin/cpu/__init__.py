@@ -3,7 +3,7 @@
 from ._attention import Group, Span, bits, group_spans
 from ._counting import StepCounter, StepCounts
 from ._experts import sort_by_expert
-from ._graph import Graph, capture, capturing, kernel, kernel_with_result, tensors_in
+from ._graph import Graph, capture, capturing, kernel, kernel_with_result, on_host, tensors_in
 from ._launches import Launch, LaunchKind, LaunchWatcher
 from ._layers import argmax, rms_norm, rotate_
 from ._linear import PackedLinear

@@ -164,6 +164,17 @@ def kernel_with_result(function: Callable[Parameters, Result]) -> Callable[Param
     return launch
 
 
+def on_host(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """One whose tensors a GPU's engine keeps on the host. It runs during capture, and a replay leaves it out."""
+
+    @functools.wraps(function)
+    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with _now_recording(None):
+            return function(*args, **kwargs)
+
+    return run
+
+
 class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -20,6 +20,8 @@ def prepare_interpreter() -> None:
 
     from dspark_plugin.cpu._graph import kernel
 
+    _prepare_narrow_floats()
+
     def elementwise(function: Any) -> Any:
         return lambda x: tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
@@ -108,10 +110,31 @@ def prepare_interpreter() -> None:
     JITFunction.__call__ = call_nested
 
 
+def _prepare_narrow_floats() -> None:
+    """The interpreter keeps floats of 8 bits and bfloat16 as integers. It rounds them wrongly, and multiplies bits."""
+    import numpy as np
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+    builder, dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
+
+    def convert(data: Any, source: Any, result: Any, rounding: Any) -> Any:
+        numbers = torch.from_numpy(np.array(data).reshape(-1)).view(types[source.name])
+        return numbers.to(types[result.name]).view(torch.uint8).numpy().view(f"u{result.itemsize}").reshape(data.shape)
+
+    def dot_as_floats(self: Any, first: Any, second: Any, *rest: Any) -> Any:
+        factors = (self.cast_impl(each, tl.float32) if each.dtype.is_bf16() else each for each in (first, second))
+        return dot(self, *factors, *rest)
+
+    interpreter._convert_float, builder.create_dot = convert, dot_as_floats
+
+
 def without_assertions(function: Callable[..., Any]) -> Callable[..., Any]:
     """For the launcher of a kernel that refuses float32, which a GPU's tiles have no room for.
 
-    It is the one type in which the interpreter computes.
+    It is the type in which the CPU back ends compute.
     """
     function = inspect.unwrap(function)
     code = compile(inspect.getsource(function), inspect.getfile(function), "exec", optimize=1)

@@ -283,7 +283,7 @@ def _key(worker: Any, args: Any, *, ragged: bool) -> Key:
         hardware=hardware_name(torch.device(worker.device)),
         engine=f"SGLang {version('sglang')}",
         target=fingerprint(args.model_path, args.revision),
-        drafter=fingerprint(args.speculative_draft_model_path, args.speculative_draft_model_revision)
+        drafter=fingerprint(args.speculative_draft_model_path or args.model_path, args.speculative_draft_model_revision)
         + ", copies alone" * (worker.draft_model is None)
         + f", {args.speculative_algorithm}" * (args.speculative_algorithm != "DSPARK"),
         block_size=worker.gamma,

@@ -51,10 +51,11 @@ CONFIGS = {
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
     | {"q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
     "deepseek_v4": _EXPERTS
-    | {"num_hidden_layers": 3, "n_routed_experts": 4, "head_dim": 64, "q_lora_rank": 32, "o_groups": 1}
-    | {"o_lora_rank": 32, "index_n_heads": 1, "index_head_dim": 32, "index_topk": 64, "sliding_window": 16}
+    | {"num_hidden_layers": 3, "n_routed_experts": 4, "q_lora_rank": 32, "o_groups": 1}
+    | {"o_lora_rank": 32, "index_n_heads": 1, "index_topk": 64, "sliding_window": 16}
     | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
-    | {"mlp_layer_types": ["moe"] * 3, "partial_rotary_factor": 0.25},
+    | {"mlp_layer_types": ["moe"] * 3, "topk_method": "noaux_tc"}
+    | {"head_dim": 512, "partial_rotary_factor": 0.125, "index_head_dim": 128},  # the engines' kernels fix these
 }
 _TARGET_STEPS, _DRAFTER_STEPS, _LEAST_MARGIN = 200, 16, 1.0
 

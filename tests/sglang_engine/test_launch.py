@@ -12,7 +12,7 @@ import pytest
 
 from dspark_plugin.runtime import hooks_in
 from dspark_plugin.scheduler._options import Options
-from sglang_ext._entry import DOORS, PACKAGES
+from sglang_ext._entry import DOORS, PACKAGES, STEPWISE_PACKAGE
 from tests.sglang_engine.servers import arguments, server, speculation, with_sglang
 from tests.support import PAIRS, expected, with_config, write_json
 
@@ -54,7 +54,7 @@ def hooked(hook):
 def test_every_hook_fits_this_sglang_and_is_applied_only_for_dspark():
     doors, hooks = hooks_in(*DOORS), hooks_in(*PACKAGES)
     wrapping = [hook for hook in hooks if hook.wrapper]
-    assert [mismatch for hook in hooks if (mismatch := hook.mismatch())] == []
+    assert [mismatch for hook in hooks_in(*PACKAGES, STEPWISE_PACKAGE) if (mismatch := hook.mismatch())] == []
     assert launch() is None
     assert all(hooked(hook) for hook in doors if hook.wrapper)
     with mock.patch.dict(os.environ, DSPARK_PLUGIN="off"):

@@ -7,18 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspark_plugin.cpu import kernel, paged_attention, sort_by_expert, without_assertions
+from dspark_plugin.cpu import kernel, on_host, paged_attention, sort_by_expert, without_assertions
 from dspark_plugin.runtime import cpu_interprets_all_kernels
 
 
+@functools.cache
 def prepare_experts() -> None:
     from vllm import _custom_ops as ops
+    from vllm import forward_context
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle import unquantized
 
     unquantized._get_priority_backends = lambda config: [unquantized.UnquantizedMoeBackend.TRITON]
     TritonExperts._supports_current_device = staticmethod(lambda: True)
     ops.moe_align_block_size, ops.moe_sum = _align_experts, _sum_experts
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _scatter_rows
+    forward_context.DPMetadata.make = on_host(forward_context.DPMetadata.make)
+    forward_context._compute_sp_num_tokens = on_host(forward_context._compute_sp_num_tokens)
 
 
 @functools.cache
@@ -57,6 +63,19 @@ def _align_experts(
 
 def _sum_experts(outputs: Tensor, total: Tensor, *routing: Any) -> None:
     torch.sum(outputs, dim=1, out=total)
+
+
+def _gather_rows(ranks: Any, own: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+    """The tokens of all data-parallel ranks. Gloo gathers only parts of one size, so they are summed into place."""
+    gathered = [each.new_zeros(sum(sizes), *each.shape[1:]) for each in own]
+    for part, whole in zip(own, gathered, strict=True):
+        whole.split(sizes)[ranks.rank_in_group].copy_(part)
+        ranks.all_reduce(whole)
+    return gathered
+
+
+def _scatter_rows(ranks: Any, parts: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    return ranks.all_reduce(parts.clone()).split(sizes)[ranks.rank_in_group]
 
 
 @kernel

@@ -14,8 +14,15 @@ _GRAPH_TOKENS = 128
 _GPU_CODE = (
     "vllm.model_executor.layers.mamba.",
     "vllm.model_executor.layers.fused_moe.oracle.",
+    "vllm.models.deepseek_v4.common.",
 )
 """These modules are told that this is no CPU. Their code for one needs the compiled extension."""
+_INTEL_GPU_CODE = (
+    "vllm.models.deepseek_v4",
+    "vllm.v1.attention.backends.mla.indexer",
+    "vllm.v1.attention.backends.mla.sparse_swa",
+)
+"""These choose DeepSeek-V4's classes, whose own for a CPU have no drafter."""
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -26,6 +33,9 @@ class TorchCpuPlatform(CpuPlatform):
 
     def is_cpu(self) -> bool:
         return not sys._getframe(1).f_globals["__name__"].startswith(_GPU_CODE)
+
+    def is_xpu(self) -> bool:
+        return sys._getframe(1).f_globals["__name__"] in _INTEL_GPU_CODE
 
     @classmethod
     def opaque_attention_op(cls) -> bool:

@@ -13,7 +13,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import cpu_captures_graphs, cpu_interprets_all_kernels, swapped
-from vllm_ext.cpu import _families, _kernels
+from vllm_ext.cpu import _deepseek_v4, _families, _kernels
 from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
 
@@ -43,7 +43,10 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
             _families.prepare_experts()
         if self.model_config.is_hybrid:
             _families.prepare_recurrent_layers()
-        if self.model_config.use_mla:
+        if self.model_config.hf_config.model_type == "deepseek_v4":
+            _deepseek_v4.require_runnable(self.model_config)
+            _deepseek_v4.prepare_deepseek_v4()
+        elif self.model_config.use_mla:
             _families.prepare_latent_attention()
         init_workspace_manager(self.device)
         # vLLM drops to one thread once it serves, as suits a GPU's host. The stock worker also refuses

@@ -30,11 +30,11 @@ def idle(original: Callable[[Any], None], core: Any) -> None:
 
 
 def _set_idle_width(worker: Any, width: int) -> None:
-    worker.dspark_idle_width = width
+    worker.model_runner.dspark_idle_width = width
 
 
 @hook("vllm.v1.worker.gpu_worker:Worker.execute_dummy_batch")
 def run_idle_pass(original: Callable[[Any], Any], worker: Any) -> Any:
     runner = worker.model_runner
-    with swapped(runner, "decode_query_len", vars(worker).get("dspark_idle_width", runner.decode_query_len)):
+    with swapped(runner, "decode_query_len", vars(runner).get("dspark_idle_width", runner.decode_query_len)):
         return original(worker)
