@@ -105,7 +105,9 @@ class EngineCommand:
             given = {"method": self.method, "model": self.drafter, "num_speculative_tokens": length}
             config = {key: value for key, value in given.items() if value} | for_vllm
             return ["--speculative-config", json.dumps(config | ({"speculator_options": options} if options else {}))]
-        flags = [f"--speculative-algorithm={self.method.upper()}"]
+        flags = [f"--speculative-algorithm={'NEXTN' if self.method == 'mtp' else self.method.upper()}"]
+        if self.method in ("mtp", "eagle3"):
+            flags += [f"--speculative-num-steps={length}", "--speculative-eagle-topk=1"]
         flags += [f"--speculative-draft-model-path={self.drafter}"] * bool(self.drafter)
         if self.method == "dspark":
             options = {"block_size": length, **options}

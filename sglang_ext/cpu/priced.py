@@ -63,8 +63,12 @@ def _meter_the_models(meter: Meter, scheduler: Any) -> None:
     meter.price_as(Pass.TARGET, runner.model.model, "forward", layers=config.num_hidden_layers)
     if scheduler.spec_algorithm.is_none() or scheduler.spec_algorithm.is_ngram():
         return
+    if scheduler.spec_algorithm.is_eagle():
+        drafter = worker.draft_worker.draft_runner.model
+        meter.price_as(Pass.STEPWISE_DRAFTER, drafter.model, "forward")
+        return
     if "draft_model" not in vars(worker):
-        raise ValueError("The priced clock has prices for DSpark and DFlash drafters only. Run this arm without it.")
+        raise ValueError("The priced clock has no prices for a whole model as drafter. Run this arm without it.")
     if (drafter := worker.draft_model) is None:
         return
     own, table = drafter.config, getattr(getattr(drafter, "markov_head", None), "markov_w1", None)

@@ -12,4 +12,4 @@ def test_eagerly(tmp_path, monkeypatch):
     spec = {"method": "dspark", "num_speculative_tokens": BLOCK_SIZE, "speculator_options": checks.gpu_like(tmp_path)}
     flags = {"dtype": "bfloat16", "block_size": 256, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**28}
     with engine(spec, model=with_fused_drafter(tmp_path / "model"), **flags, **EAGER) as vllm:
-        print(served(vllm, rows := rows_of("deepseek_v4")).answer(rows[:2]))
+        print(served(vllm, rows := rows_of("deepseek_v4")).answer(rows[:2], 8))

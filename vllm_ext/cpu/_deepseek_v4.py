@@ -25,8 +25,8 @@ def require_runnable(model_config: Any) -> None:
 
 @functools.cache
 def prepare_deepseek_v4() -> None:
-    from vllm import _custom_ops as ops
     from vllm.model_executor.layers import mhc
+    from vllm.model_executor.layers.fused_moe.router import cpu_router
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.models.deepseek_v4.common.ops import cache_utils, fused_indexer_q
     from vllm.models.deepseek_v4.xpu import xpu_sparse, xpu_sparse_decode_fp8
@@ -34,7 +34,7 @@ def prepare_deepseek_v4() -> None:
     for mixer in (mhc.MHCPreOp, mhc.MHCPostOp, mhc.MHCFusedPostPreOp):
         mixer.forward_cpu = mixer.forward_native
     mhc.HCHeadOp.forward_cpu = mhc.HCHeadOp.forward_native = _join_streams
-    ops.topk_hash_softplus_sqrt = _route
+    cpu_router._sqrtsoftplus_bias_topk = _route
     cache_utils.has_cutedsl = fused_indexer_q.has_cutedsl = lambda: False
     # A text this short attends to all of its compressed tokens, so only a pass with no cache would score them.
     SparseAttnIndexer.forward_cpu = lambda *given: None
@@ -54,22 +54,20 @@ def _join_streams(
 
 
 def _route(
-    weights: Tensor,
-    chosen: Tensor,
-    _places: Tensor,
-    logits: Tensor,
-    renormalise: bool,
-    scale: float,
-    bias: Tensor | None,
-    tokens: Tensor,
-    experts_by_token: Tensor | None,
-    **more: Any,
-) -> None:
-    scores = torch.nn.functional.softplus(logits.float()).sqrt()
-    best = (scores if bias is None else scores + bias).topk(chosen.shape[1]).indices
-    chosen.copy_(best if experts_by_token is None else experts_by_token[tokens])
-    scores = scores.gather(1, chosen.long())
-    weights.copy_(scale * (scores / scores.sum(1, keepdim=True) if renormalise else scores))
+    router_logits: Tensor,
+    e_score_correction_bias: Tensor,
+    top_k: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    input_ids: Tensor,
+    hash_indices_table: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    scores = torch.nn.functional.softplus(router_logits.float()).sqrt()
+    if hash_indices_table is None:
+        chosen = torch.add(scores, e_score_correction_bias).topk(top_k).indices
+    else:
+        chosen = hash_indices_table[input_ids].long()
+    return routed_scaling_factor * torch.nn.functional.normalize(scores.gather(1, chosen), p=1), chosen.int()
 
 
 def _project_output(attention: Any, heads: Tensor, positions: Tensor) -> Tensor:
