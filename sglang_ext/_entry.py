@@ -67,7 +67,7 @@ def resolve(original: Callable[[Any], None], args: Any) -> None:
     if not (algorithm in ("DSPARK", "COPY") or (typed and algorithm in _ON_REQUEST)) or not plugin_enabled():
         if typed:
             raise ValueError(
-                f"The options of dspark-plugin need --speculative-algorithm {', '.join(_ON_REQUEST)}, DSPARK or COPY."
+                f"The options of dspark-plugin need --speculative-algorithm DSPARK, COPY, {', '.join(_ON_REQUEST)}."
             )
         return original(args)
     refuse_dropped("sglang")

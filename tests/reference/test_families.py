@@ -55,8 +55,8 @@ def test_train_eval_and_the_doctor(family, tmp_path, capsys):
     assert cli.main(["train", *given, f"--out={drafter}", "--steps=25", "--layers=1", "--answers-per-prompt=1"]) == 0
     capsys.readouterr()
     assert cli.main(["eval", *given, f"--drafter={drafter}", "--temperature=0", "--json"]) == 0
-    print(report := json.loads(capsys.readouterr().out))
-    assert report
+    [run] = json.loads(capsys.readouterr().out)["runs"]
+    assert run["accepted_length"] > 2
     assert cli.main(["doctor", *given, f"--drafter={drafter}"]) == 0
 
 

@@ -119,7 +119,9 @@ def walk_the_registry():
     # From the files, since some of these modules cannot be imported without a GPU.
     sources = "\n".join(path.read_text() for path in Path(registry.__file__).parent.rglob("*.py"))
     entries = " ".join(re.findall(r"^EntryClass = (?:\[.*?\]|\w+)", sources, re.MULTILINE | re.DOTALL))
-    for name in registries.check_families("SGLang", set(re.findall(r"\w+", entries))):
+    left = registries.check_families("SGLang", set(re.findall(r"\w+", entries)))
+    left.remove("DFlash2DraftModel")  # the plugin serves it with a head of its own, which `test_dflash` runs
+    for name in left:
         with tempfile.TemporaryDirectory() as folder:
             drafter = with_config(PAIRS / "qwen3/drafter-markov", Path(folder, "d"), architectures=[name])
             _checkpoints._served[str(drafter)] = None, "auto"

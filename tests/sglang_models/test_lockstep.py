@@ -35,16 +35,14 @@ def test_ranks_take_the_same_lengths_in_their_graphs(drafter, tmp_path):
     flags = speculation(MODELS / "drafter", **checks.gpu_like(tmp_path))
     target, rows, spies = MODELS / "target", rows_of("qwen3_moe"), [on_widths, shared.leaving_out_the_check]
     if drafter == "COPY":
-        flags, target, rows, spies = (
-            ["--speculative-algorithm=COPY", *flags[2:]],
-            PAIRS / "qwen3/target",
-            dense_rows(),
-            spies[:1],
-        )
+        flags, spies = ["--speculative-algorithm=COPY", *flags[2:]], spies[:1]
+        target, rows = PAIRS / "qwen3/target", dense_rows()
     with server(*flags, *RANKS, target=target, spies=spies) as sglang:
         assert sglang.log().count("one verify length") == 2
         assert sglang.log().count("the check at start passed") == 2 * (drafter == "COPY")
         own = shared.served(sglang, rows)
+        for row in rows[-4:] if drafter == "COPY" else ():  # each rank learns in turn that copies pay
+            own.answer([row])
         with sglang.counted() as count:
             checks.check_ranks_in_lockstep(own, has_drafter=drafter == "DSPARK")
         notes = sglang.notes("width")

@@ -39,7 +39,7 @@ WITH_TESTS = CLEAN_ENV | {"DSPARK_CPU": "graphs", "PYTHONPATH": str(ROOT), "VLLM
 
 
 def serve(target, spec, *flags, env=None):
-    env = CLEAN_ENV | {"DSPARK_CPU": "graphs"} if env is None else env
+    env = WITH_TESTS if env is None else env
     return engine_server("vllm", [str(target), "--speculative-config", json.dumps(spec), *flags], env=env)
 
 

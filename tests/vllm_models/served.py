@@ -1,13 +1,17 @@
 """An engine in this process, as the checks that both engines share take it."""
 
 import json
+from collections import Counter
+from contextlib import contextmanager
 
 from vllm import SamplingParams
 
 from dspark_plugin.scheduler import Controller
+from dspark_plugin.support import CONTROL_ROUTE
 from tests import copying
 from tests.families.checks import NEW_TOKENS, Served
 from tests.vllm_engine.engines import counted
+from tests.vllm_engine.test_server import complete_all
 
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS)
 
@@ -20,6 +24,20 @@ def served(vllm, rows):
         return vllm.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens))
 
     return Served(generate, steer, counted, rows)
+
+
+def served_over_http(server, rows):
+    @contextmanager
+    def counting():
+        added, before = Counter(), server.counters()
+        yield added
+        for name, count in (server.counters() - before).items():
+            added[name.removeprefix("dspark_").removesuffix("_total")] = count
+
+    def generate(prompts, tokens):
+        return complete_all(server, [{"prompt_ids": prompt} for prompt in prompts], tokens)
+
+    return Served(generate, lambda changes: server.post(CONTROL_ROUTE, changes), counting, rows)
 
 
 def check_every_kind_of_step_with_preemption(vllm, rows, monkeypatch):

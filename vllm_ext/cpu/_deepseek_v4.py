@@ -30,6 +30,7 @@ def prepare_deepseek_v4() -> None:
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.models.deepseek_v4.common.ops import cache_utils, fused_indexer_q
     from vllm.models.deepseek_v4.xpu import xpu_sparse, xpu_sparse_decode_fp8
+    from vllm.v1.worker.workspace import WorkspaceManager
 
     for mixer in (mhc.MHCPreOp, mhc.MHCPostOp, mhc.MHCFusedPostPreOp):
         mixer.forward_cpu = mixer.forward_native
@@ -39,6 +40,8 @@ def prepare_deepseek_v4() -> None:
     # A text this short attends to all of its compressed tokens, so only a pass with no cache would score them.
     SparseAttnIndexer.forward_cpu = lambda *given: None
     torch.xpu.Event, torch.cuda.is_current_stream_capturing = torch.Event, lambda: False  # type: ignore[misc]
+    # A GPU's worker sizes the buffer of a prefill as it profiles memory. No graph holds that buffer.
+    WorkspaceManager.lock = lambda manager: None
     xpu_sparse.DeepseekV4XPUAttention._o_proj = _project_output
     if not cpu_interprets_all_kernels():  # these two would take seconds for each token
         xpu_sparse_decode_fp8.dequant_gather_slots = _gather_slots

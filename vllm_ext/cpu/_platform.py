@@ -1,6 +1,7 @@
 """vLLM's CPU platform, without the compiled extension that the official wheel lacks."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from dspark_plugin.runtime import cpu_captures_graphs, swapped
 
 # Each graph is run once before it is captured, which at a GPU's sizes would take a CPU minutes.
 _GRAPH_TOKENS = 128
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _GPU_CODE = (
     "vllm.model_executor.layers.mamba.",
     "vllm.model_executor.layers.fused_moe.oracle.",
@@ -109,7 +111,8 @@ class TorchCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_ext.cpu._worker.TorchCpuWorker"
         # The stock platform turns async scheduling and graphs off, adds a worker process, and with latent attention
-        # gives up the prefix cache. Keep what a GPU runs.
+        # gives up the prefix cache. It also overrules how the user starts processes. Keep what a GPU runs.
+        start_method = os.environ.get(_START_METHOD, "spawn")
         with (
             swapped(parallel, "distributed_executor_backend", parallel.distributed_executor_backend),
             swapped(scheduler, "async_scheduling", scheduler.async_scheduling),
@@ -119,6 +122,7 @@ class TorchCpuPlatform(CpuPlatform):
             swapped(vllm_config.cache_config, "enable_prefix_caching", vllm_config.cache_config.enable_prefix_caching),
         ):
             super().check_and_update_config(vllm_config)
+        os.environ[_START_METHOD] = start_method
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:

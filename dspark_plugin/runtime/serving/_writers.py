@@ -25,7 +25,7 @@ PAUSE_SECONDS = 1.0
 _MOST_WAITING = 4096  # steps
 
 
-class _BackgroundWriter(abc.ABC):
+class BackgroundWriter(abc.ABC):
     """Writes when steps pause, and every so often while they do not. An idle server has no thread."""
 
     def __init__(self, path: Path, *, every_seconds: float) -> None:
@@ -69,7 +69,7 @@ class _BackgroundWriter(abc.ABC):
     def write(self) -> None: ...
 
 
-class ProfileWriter(_BackgroundWriter):
+class ProfileWriter(BackgroundWriter):
     def __init__(self, path: Path, learned: Callable[[], Profile | None]) -> None:
         super().__init__(path, every_seconds=60)
         self._learned = learned
@@ -81,7 +81,7 @@ class ProfileWriter(_BackgroundWriter):
             save_profile(self.path, profile)
 
 
-class TraceWriter(_BackgroundWriter):
+class TraceWriter(BackgroundWriter):
     def __init__(self, path: Path, block_size: int) -> None:
         super().__init__(path, every_seconds=PAUSE_SECONDS)
         self._block_size = block_size
