@@ -42,16 +42,16 @@ def test_the_other_policies_keep_the_law(policy, tmp_path):
 
 def looking_ahead(likeliest):
     """SGLang verifies one token past the cut, so it takes a later token to leak than in vLLM."""
-    from sglang_ext.worker._proposer import Proposer
+    from sglang_ext.worker import WorkerSide
 
-    make_blocks = Proposer._make_blocks
+    make_blocks = WorkerSide.make_blocks
 
-    def by_next_token(proposer, side, step, batch, drafter, tokens, chances):
-        make_blocks(proposer, side, step, batch, drafter, tokens, chances)
+    def by_next_token(side, batch, drafter, tokens, chances, **more):
+        make_blocks(side, batch, drafter, tokens, chances, **more)
         side.worker._verify_planner._schedule_cfg.survival_eps = 0.5  # what is given no chance is not verified
         chances.copy_(torch.isin(tokens, torch.tensor(likeliest)).roll(-1, dims=1))
 
-    Proposer._make_blocks = by_next_token
+    WorkerSide.make_blocks = by_next_token
 
 
 @pytest.mark.parametrize("fault", ["lenient", "looking ahead"])

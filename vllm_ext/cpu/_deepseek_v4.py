@@ -1,4 +1,4 @@
-"""DeepSeek-V4, on vLLM's classes for Intel GPUs. Theirs are the only ones whose caches are written by Triton kernels."""
+"""DeepSeek-V4, on vLLM's classes for Intel GPUs, which alone write their caches with Triton kernels."""
 
 import functools
 from typing import Any
@@ -39,7 +39,7 @@ def prepare_deepseek_v4() -> None:
     cache_utils.has_cutedsl = fused_indexer_q.has_cutedsl = lambda: False
     # A text this short attends to all of its compressed tokens, so only a pass with no cache would score them.
     SparseAttnIndexer.forward_cpu = lambda *given: None
-    torch.xpu.Event, torch.cuda.is_current_stream_capturing = torch.Event, lambda: False  # type: ignore[misc]
+    torch.xpu.Event, torch.cuda.is_current_stream_capturing = torch.Event, lambda: False  # type: ignore[misc, assignment]
     # A GPU's worker sizes the buffer of a prefill as it profiles memory. No graph holds that buffer.
     WorkspaceManager.lock = lambda manager: None
     xpu_sparse.DeepseekV4XPUAttention._o_proj = _project_output
