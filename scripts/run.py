@@ -84,7 +84,8 @@ def test_all(arguments: list[str]) -> None:
     """Two suites at a time, the longest first."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}
     vllm, sglang = (environment(engine, release) for engine, release in NEWEST.items())
-    folders = {"vllm_engine": vllm, "sglang_engine": sglang, "core": vllm, "reference": sglang}
+    folders = {"vllm_engine": vllm, "sglang_engine": sglang, "vllm_models": vllm, "sglang_models": sglang}
+    folders |= {"core": vllm, "reference": sglang}
     suites: list[tuple[Path, tuple[str, ...]]] = [(home, (f"tests/{name}",)) for name, home in folders.items()]
     if not arguments:
         for linter in (("ruff", "check"), ("ruff", "format", "--check"), ("lint-imports", "--no-cache"), ("mypy",)):

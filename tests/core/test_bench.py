@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from dspark_plugin.commands.bench._arms import Arm, added
+from dspark_plugin.commands import EngineCommand
+from dspark_plugin.commands.bench._arms import Arm, added, fixed, plugin
 from dspark_plugin.commands.bench._figures import Figures, Limits
 from dspark_plugin.commands.bench._intervals import estimate
 from dspark_plugin.commands.bench._pausing import PausableServer, with_paused_clock
@@ -169,3 +170,20 @@ def test_a_warning_that_quotes_an_error_is_not_given_as_the_cause(tmp_path, line
     warning = "WARNING 12-30 Found ulimit of 20000. This can cause `OSError: [Errno 24] Too many open files`"
     (log := tmp_path / "log").write_text("\n".join([warning, last_words, *["INFO waiting"] * lines_after]))
     assert refusal(EngineServer("http://127.0.0.1:1", 0, log).failure("it was killed")).startswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("engine", "method", "drafter", "wanted"),
+    [
+        ("vllm", "mtp", "", '{"method": "mtp", "num_speculative_tokens": 3'),
+        ("vllm", "eagle3", "d", '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3'),
+        ("sglang", "mtp", "", "=NEXTN --speculative-num-steps=3 --speculative-eagle-topk=1"),
+        ("sglang", "dflash", "d", "=DFLASH --speculative-draft-model-path=d --speculative-num-draft-tokens=4"),
+    ],
+)
+def test_only_the_plugins_arm_opts_another_drafter_in(engine, method, drafter, wanted):
+    launch = EngineCommand(engine=engine, device="CPU", target="t", drafter=drafter, block_size=3, method=method)
+    stock, own = (" ".join(arm.arguments) for arm in (fixed(launch, 3), plugin(launch)))
+    assert wanted in stock
+    assert wanted in own
+    assert ("policy" in stock, "policy" in own) == (False, True)

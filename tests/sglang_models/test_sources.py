@@ -122,7 +122,7 @@ def test_copies_alone_on_a_hybrid_with_no_option():
             {},
             "only stock DFLASH runs",
         ),
-        (["--speculative-algorithm=NGRAM", *flags_of({"policy": "auto"})], {}, "NEXTN, DSPARK or COPY"),
+        (["--speculative-algorithm=NGRAM", *flags_of({"policy": "auto"})], {}, "DSPARK, COPY, DFLASH"),
         ([*eagle3(topk=2), *flags_of({"policy": "auto"})], {}, "it drafts a tree"),
         ([*eagle3(), *flags_of({"draft_window": 64})], {}, "--speculative-dspark-draft-window is for a DSpark"),
     ],
