@@ -93,7 +93,7 @@ class SchedulerSide:
         self._has_prefilled = False
         planned = self.planner.plan(batch, limits) if self.planner else None
         if self.lockstep and planned:
-            self.lockstep.wish = planned.wish
+            self.lockstep.ask_for(planned.wish)
         if self.relay:
             planned = self.relay.exchange(planned, [request.rid for request in requests], limits)
             planned.follows_on = batch.follows_on  # each rank knows this for itself

@@ -78,7 +78,7 @@ def steps_taken(wishes, abilities=(ONE_LENGTH, ONE_LENGTH)):
         for pair in [*wishes, *[(None, None)] * 2]:
             lockstep.advance()
             taken.append(lockstep.step)
-            lockstep.wish = pair[group.rank()]
+            lockstep.ask_for(pair[group.rank()])
         group.barrier().wait()
         return taken
 

@@ -108,7 +108,7 @@ def test_an_error_of_the_plugins_own_fails_no_launch(name, reason):
 def without_widths():
     from sglang_ext.worker import _widths
 
-    _widths._build = lambda *args: 1 / 0
+    _widths.Widths._build = lambda *args: 1 / 0
 
 
 def test_where_narrower_steps_cannot_be_captured_the_launch_is_stocks():
@@ -120,8 +120,10 @@ def without_widths_on_the_second_rank():
     from dspark_plugin.runtime.device import _ranks
     from sglang_ext.worker import _widths
 
-    build, _ranks._PATIENCE = _widths._build, timedelta(seconds=1)
-    _widths._build = lambda worker, tokens: 1 / 0 if worker._tp_sync._tp_group.rank_in_group else build(worker, tokens)
+    build, _ranks._PATIENCE = _widths.build_width, timedelta(seconds=1)
+    _widths.build_width = lambda worker, *given, **more: (
+        1 / 0 if worker._tp_sync._tp_group.rank_in_group else build(worker, *given, **more)
+    )
 
 
 def test_a_width_that_fails_on_one_rank_alone_stops_the_launch_and_does_not_hang_it():

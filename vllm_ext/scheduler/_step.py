@@ -68,7 +68,7 @@ class SchedulerSide:
         self.was_paused, plan = False, planned.plan
         self.admits_dormant = plan.admits_dormant
         if self.lockstep:
-            self.lockstep.wish = planned.wish
+            self.lockstep.ask_for(planned.wish)
         if planned.slots != held_slots:
             cut_drafts(step, dict(zip(scheduled, planned.slots, strict=True)))
         # With no slots, vLLM still hands the drafter the target's states.

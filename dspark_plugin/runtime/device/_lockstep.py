@@ -22,8 +22,7 @@ class Lockstep:
         """Every rank must call this. One that cannot choose a length for its batch gives no `abilities`."""
         self._group = cpu_group
         self._in_flight: tuple[Any, torch.Tensor] | None = None
-        self.wish: SharedStep | None = None
-        """This rank's, from the step that it has planned since the last `advance`."""
+        self._wish: SharedStep | None = None
         lengths = hash(abilities.lengths) | 1 if abilities else 0
         work, most = self._largest([lengths, -lengths])
         work.wait()
@@ -32,6 +31,10 @@ class Lockstep:
         """What all ranks do now. If any of them cannot choose, that stays a whole block."""
         if abilities and starts_plain and self._ranks_are_alike:
             self.step = SharedStep(0, 0, draft=not abilities.may_skip_drafter)
+
+    def ask_for(self, wish: SharedStep | None) -> None:
+        """That of the step which this rank has just planned. The next `advance` sends it."""
+        self._wish = wish
 
     def advance(self) -> None:
         """Every rank must call this once for each step, whether it has a batch or not."""
@@ -44,9 +47,9 @@ class Lockstep:
             if requests:
                 self.step = SharedStep(requests, rest // 2 % _LENGTHS, draft=bool(rest % 2))
         # The largest number is that of the fullest rank, and among equals always that of the same one.
-        requests, length, draft = self.wish or (0, 0, False)
+        requests, length, draft = self._wish or (0, 0, False)
         standing = requests * self._group.size() + self._group.rank()
-        self._in_flight, self.wish = self._largest([(standing * _LENGTHS + length) * 2 + draft]), None
+        self._in_flight, self._wish = self._largest([(standing * _LENGTHS + length) * 2 + draft]), None
 
     def _largest(self, own: list[int]) -> tuple[Any, torch.Tensor]:
         """The tensor holds each number's maximum over the ranks, once the work has been waited for."""
