@@ -44,7 +44,7 @@ def test_those_that_need_no_engine_and_no_file_of_yours_run(page, name, more, pr
 def test_every_speculative_config_holds_options_that_exist():
     lines = [words for page in PAGES for words in commands(page, "vllm", "serve")]
     configs = [json.loads(words[words.index("--speculative-config") + 1]) for words in lines]
-    assert {config["method"] for config in configs} == {"dspark"}
+    assert {config["method"] for config in configs} == {"dspark", "copy", "mtp"}
     assert {Options.parse(config.get("speculator_options", {})).policy for config in configs} == {"auto", "fixed"}
 
 

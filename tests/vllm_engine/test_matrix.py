@@ -16,7 +16,7 @@ from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, with_config, writ
 from tests.vllm_engine.engines import speculation
 
 TARGET = PAIRS / "qwen3/target"
-MORE_SET_UPS = "data and expert parallelism", "DeepSeek-V4"
+MORE_SET_UPS = "data and expert parallelism", "trimming turned off", "DeepSeek-V4"
 
 
 def launches(folder):
@@ -50,6 +50,7 @@ def launches(folder):
             "speculative_config": speculation(model=with_config(Path(drafter), folder / "short", trained_length=64))
         },
         "data and expert parallelism": {"model": moe, "data_parallel_size": 2, "enable_expert_parallel": True},
+        "trimming turned off": {"speculative_config": speculation(model=drafter, enable_adaptive_verification=False)},
         "DeepSeek-V4": {
             "model": deepseek_v4.tiny_checkpoint(folder / "v4"),
             "speculative_config": {"method": "dspark", "num_speculative_tokens": deepseek_v4.BLOCK_SIZE},

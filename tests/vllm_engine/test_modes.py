@@ -147,7 +147,7 @@ def test_one_length_has_graphs_for_the_lengths_that_its_policy_takes(options, le
 
 @pytest.mark.every_release
 def test_mambas_builder_takes_the_graph_of_every_length(tmp_path):
-    """Mamba's kernels need a GPU, so this goes only as far as the metadata for a capture."""
+    """With one length, which the tiny Nemotron-H does not take. So this goes only as far as the metadata."""
     hybrid = {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}
     target = with_config(PAIRS / "qwen3/target", tmp_path / "hybrid", **hybrid, layer_types=["mamba", "attention"] * 2)
     config = configure(speculation(), model=target, enable_prefix_caching=False, **UNIFORM)
@@ -155,7 +155,7 @@ def test_mambas_builder_takes_the_graph_of_every_length(tmp_path):
     assert launch.mode is Mode.UNIFORM
     cache = MambaSpec(block_size=256, shapes=((4, 4),), dtypes=(torch.float32,))
     builder = Mamba2AttentionMetadataBuilder(cache, ["mixer"], config, torch.device("cpu"))
-    for width in (*wanted_widths(launch.settings.options, launch.block_size), launch.block_size + 1):
+    for width in (*wanted_widths(launch.settings.options, launch.block_size), launch.block_size + 1, 16):
         starts, lengths = torch.arange(requests + 1, dtype=torch.int32) * width, torch.full((requests,), width)
         batch = CommonAttentionMetadata(
             query_start_loc=starts,
@@ -166,7 +166,7 @@ def test_mambas_builder_takes_the_graph_of_every_length(tmp_path):
             num_actual_tokens=requests * width,
             max_query_len=width,
             max_seq_len=256,
-            block_table_tensor=torch.ones(requests, 8, dtype=torch.int32),
+            block_table_tensor=torch.ones(requests, 1 + launch.copy_size, dtype=torch.int32),
             slot_mapping=torch.zeros(requests * width, dtype=torch.int64),
             is_prefilling=torch.zeros(requests, dtype=torch.bool),
         )
