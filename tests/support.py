@@ -24,7 +24,8 @@ os.environ.setdefault("HF_HOME", str(_CACHE / "huggingface"))
 os.environ.setdefault("VLLM_CACHE_ROOT", str(_CACHE / "vllm"))
 
 # The environment before any test, or any engine in this process, has changed it.
-CLEAN_ENV = {name: value for name, value in os.environ.items() if not name.startswith("DSPARK_")}
+USERS_ENV = {name: value for name, value in os.environ.items() if not name.startswith("DSPARK_")}
+CLEAN_ENV = USERS_ENV | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # a process that is forked need not import vLLM again
 PRIVATE_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.commands import check_doctor_serves
-from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, expected
+from tests.support import PAIRS, PRIVATE_ENV, ROOT, USERS_ENV, expected
 from tests.vllm_engine.engines import speculation
 from tests.vllm_engine.test_server import complete_all, serve
 
@@ -22,7 +22,7 @@ LIMITS = [*MODEL, "--max-num-seqs=16"]
 )
 def test_on_the_device(check):
     program = f"from tests.vllm_engine.on_gpu import {check}; {check}()"
-    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=USERS_ENV, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 
 
@@ -30,7 +30,7 @@ def test_on_the_device(check):
 def test_each_head_is_accepted_as_often_inside_vllms_graphs(name):
     rows = [row for row in expected(name) if row["kind"] == "count"]
     with serve(
-        PAIRS / "qwen3/target", speculation(name, options={"policy": "fixed"}), *LIMITS, env=CLEAN_ENV
+        PAIRS / "qwen3/target", speculation(name, options={"policy": "fixed"}), *LIMITS, env=USERS_ENV
     ) as server:
         complete_all(server, rows)
         rounds = server.counters()["dspark_rounds_total"]
@@ -46,7 +46,7 @@ def test_every_kind_of_step_is_exact_and_makes_no_sync(flags):
 @pytest.mark.parametrize("options", [{}, {"policy": "cap-accept"}], ids=["auto", "cap-accept"])
 def test_the_policies_that_the_doctor_does_not_drill_make_no_sync(options):
     rows = [row for row in expected() if row["kind"] == "count"] * 3  # no near-ties for float16 to flip
-    env = CLEAN_ENV | {"VLLM_GPU_SYNC_CHECK": "error"}
+    env = USERS_ENV | {"VLLM_GPU_SYNC_CHECK": "error"}
     with serve(PAIRS / "qwen3/target", speculation(options=options), *LIMITS, env=env) as server:
         outputs = complete_all(server, rows)
         count, log = server.counters(), server.log()
@@ -58,5 +58,5 @@ def test_the_policies_that_the_doctor_does_not_drill_make_no_sync(options):
 def test_a_profile_of_qwen3_8bs_shape_predicts_shapes_that_it_was_not_fitted_to(tmp_path):
     """It needs 40 GB. Run it with -s to see the errors; the profile is left in the test's folder."""
     program = f"from tests.vllm_engine.on_gpu import profile_qwen3_8b; profile_qwen3_8b({str(tmp_path)!r})"
-    env = CLEAN_ENV | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = USERS_ENV | PRIVATE_ENV | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=env).returncode == 0

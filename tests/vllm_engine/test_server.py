@@ -30,12 +30,11 @@ from tests.commands import (
 )
 from tests.copying import NEW_TOKENS, repeating
 from tests.manual import launch_line
-from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, eventually, expected
+from tests.support import CLEAN_ENV, PAIRS, PRIVATE_ENV, ROOT, USERS_ENV, eventually, expected
 from tests.vllm_engine.engines import speculation
 
 SMALL = "--max-model-len", "256", "--max-num-seqs", "8"
-# A process that is forked need not import vLLM again.
-WITH_TESTS = CLEAN_ENV | {"DSPARK_CPU": "graphs", "PYTHONPATH": str(ROOT), "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+WITH_TESTS = CLEAN_ENV | {"DSPARK_CPU": "graphs", "PYTHONPATH": str(ROOT)}
 
 
 def serve(target, spec, *flags, env=None):
@@ -59,7 +58,7 @@ def complete_all(server, rows, tokens=96):
 
 
 def test_the_main_job():
-    with engine_server("vllm", launch_line("vllm", "serve"), env=CLEAN_ENV | {"DSPARK_CPU": "graphs"}) as server:
+    with engine_server("vllm", launch_line("vllm", "serve"), env=USERS_ENV | {"DSPARK_CPU": "graphs"}) as server:
         assert all(f"\n{name}{{" in server.get("/metrics") for name in COUNTERS), "exported before any request"
         info = server_info(server)
         chat = {"messages": [{"role": "user", "content": "Write a python function to add two numbers."}]}
