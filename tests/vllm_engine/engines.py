@@ -86,7 +86,7 @@ def engine(spec, *, env=None, faulty=False, **more):
 
 
 def leave_out_the_check(monkeypatch):
-    """For a control whose fault the check at start would find, and turn off."""
+    """For a control whose fault the check at start would find and turn off, and where it would only take time."""
     monkeypatch.setattr("vllm_ext.worker.starting.check_steps", lambda *_: StartCheck(not_run="a test has left it out"))
 
 

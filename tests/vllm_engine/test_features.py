@@ -7,7 +7,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.support import PAIRS, expected, with_config
-from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
+from tests.vllm_engine.engines import UNIFORM, counted, engine, leave_out_the_check, speculation
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -73,7 +73,9 @@ def test_penalties_logprobs_grammars_and_stop_strings(policy, mode, steep, plain
 
 
 @pytest.mark.parametrize("kernels", ["1", "interpret"])
-def test_sliding_windows_match_transformers(kernels, tmp_path, steep):
+def test_sliding_windows_match_transformers(kernels, tmp_path, steep, monkeypatch):
+    if kernels == "interpret":  # there it takes a minute, and `test_greedy.py` has it
+        leave_out_the_check(monkeypatch)
     window = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 0}
     target = with_config(
         PAIRS / "qwen3/target", tmp_path / "t", layer_types=["sliding_attention", "full_attention"] * 2, **window

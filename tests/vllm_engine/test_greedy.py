@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import expected
-from tests.vllm_engine.engines import UNIFORM, counted, engine, speculation
+from tests.vllm_engine.engines import UNIFORM, counted, engine, leave_out_the_check, speculation
 
 ROWS = expected()
 PROMPTS, OUTPUTS = [row["prompt_ids"] for row in ROWS], [row["output_ids"] for row in ROWS]
@@ -45,7 +45,9 @@ def test_each_policy_alone_and_at_concurrency_8(policy, async_scheduling, steep)
 
 @pytest.mark.parametrize("kernels", ["1", "interpret"], ids=["torch kernels", "the engine's own kernels"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_each_policy_with_no_graphs(policy, kernels, steep):
+def test_each_policy_with_no_graphs(policy, kernels, steep, monkeypatch):
+    if kernels == "interpret" and policy != "auto":  # under auto it takes the same steps, and more
+        leave_out_the_check(monkeypatch)
     # Sampled drafts are slow in Triton's interpreter, so only one policy takes that default.
     drafts = {} if policy == "auto" else {"draft_sample_method": "greedy"}
     rows = 3 if kernels == "interpret" else 8  # the interpreter takes seconds for each request

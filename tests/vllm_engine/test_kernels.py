@@ -7,9 +7,11 @@ import pytest
 import torch
 from vllm import SamplingParams
 
+from dspark_plugin.cpu import prepare_interpreter
 from tests.support import PAIRS, expected, with_config
 from tests.vllm_engine.engines import EAGER, engine, speculation
 from tests.vllm_engine.test_features import LONG_PROMPTS
+from vllm_ext.cpu._estimator import prepare_estimator
 from vllm_ext.cpu._kernels import TORCH_KERNELS, Switch, _noise, switches
 
 SCRATCH = {"survival"}  # parameters that only the kernel needs
@@ -142,3 +144,21 @@ def test_a_draw_that_skips_hopeless_tokens_is_the_draw_over_all(monkeypatch):
     assert 50 < skipping.count(5) < 150, "the long tail often wins"
     monkeypatch.setattr(_noise, "_FAR_BEHIND", 99)
     assert draws() == skipping
+
+
+@pytest.mark.parametrize("slots", [torch.tensor(2), torch.arange(3).repeat(2)], ids=["one slot", "a block"])
+def test_the_estimators_prediction_in_torch_is_its_kernels(slots, monkeypatch):
+    from vllm.v1.worker.gpu.spec_decode.acceptance_estimator import OnlineAcceptanceEstimator
+
+    prepare_interpreter(), prepare_estimator()
+    logits = 5 * torch.randn(6, 5000, generator=torch.Generator().manual_seed(0))
+    logits[1, 7], logits[2, :2] = torch.nan, 90
+    rows = torch.tensor([3, 3, 3, -1, -1, -1] if slots.dim() else [3, 1, 0, 5, -1, 2])
+    found = []
+    for back_end in ("interpret", "1"):
+        monkeypatch.setenv("DSPARK_CPU", back_end)
+        estimator, confidences = OnlineAcceptanceEstimator(6, 3, torch.device("cpu")), torch.zeros(6, 3)
+        estimator.predict(logits, rows, slots, confidences, torch.tensor([0, 1, 0.5, 2, 1, 0]))
+        found.append((confidences, estimator.features, estimator.valid, estimator.predictions))
+    assert found[0][0].any()
+    torch.testing.assert_close(*found)

@@ -14,6 +14,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from dspark_plugin.cpu import prepare_interpreter
 from dspark_plugin.runtime import cpu_captures_graphs, cpu_interprets_all_kernels, swapped
 from vllm_ext.cpu import _deepseek_v4, _families, _kernels
+from vllm_ext.cpu._estimator import prepare_estimator
 from vllm_ext.cpu._graphs import prepare_capture
 from vllm_ext.cpu._layers import speed_up
 
@@ -32,6 +33,7 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
         topk_topp_sampler.HAS_TRITON = False
         topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
         _kernels.use_torch_kernels(not cpu_interprets_all_kernels())
+        prepare_estimator()
         if self.parallel_config.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.parallel_config.world_size))
         # The stock worker asks for preloaded libraries that only vLLM's own CPU kernels use.
