@@ -16,11 +16,13 @@ def prepare_estimator() -> None:
 
     own_predict = OnlineAcceptanceEstimator.predict
 
-    def predict(estimator: Any, *given: Tensor) -> None:
+    def predict(estimator: Any, *given: Any) -> None:
         if cpu_interprets_all_kernels() or not hasattr(estimator, "valid"):  # vLLM 0.35 has another kernel
             return own_predict(estimator, *given)
         tables = estimator.features, estimator.valid, estimator.predictions
-        return _predict(*given, estimator.slope, estimator.intercepts, tables, _MAX_LOG_ODDS)
+        return _predict(
+            *given, slope=estimator.slope, intercepts=estimator.intercepts, tables=tables, most=_MAX_LOG_ODDS
+        )
 
     OnlineAcceptanceEstimator.predict = predict
 
@@ -32,6 +34,7 @@ def _predict(
     slots: Tensor,
     confidences: Tensor,
     temperatures: Tensor,
+    *,
     slope: Tensor,
     intercepts: Tensor,
     tables: tuple[Tensor, Tensor, Tensor],
