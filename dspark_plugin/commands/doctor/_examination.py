@@ -82,7 +82,7 @@ class Examination:
     def _left_to_engines(self, what: str) -> Finding:
         cause = (
             f"{what}, so its config, tensors and acceptance were not checked. The engine loads and runs it as it would "
-            "without the plugin. Under method dspark the plugin then schedules it; under any other it does nothing"
+            "without the plugin. Under method dspark the plugin then schedules it, and under dflash only on request"
         )
         if self.static == "--serve":
             return Finding("note", "skipped", cause, "Go by the drills, which run it in the engine")
