@@ -24,10 +24,13 @@ def skewed_prompt(earlier_records=0):
 
 @functools.cache
 def exact_law(earlier_records=0):
+    return law_of(PAIRS / "qwen3/target", skewed_prompt(earlier_records), NEW_TOKENS, torch.float64)
+
+
+def law_of(target, prompt, tokens, dtype):
     """The probability, by Transformers, of every continuation that has at least 0.1%."""
-    model = AutoModelForCausalLM.from_pretrained(PAIRS / "qwen3/target", dtype=torch.float64)
-    prompt, likely = skewed_prompt(earlier_records), {(): 1.0}
-    for _ in range(NEW_TOKENS):
+    model, likely = AutoModelForCausalLM.from_pretrained(target, dtype=dtype), {(): 1.0}
+    for _ in range(tokens):
         with torch.no_grad():
             rows = model(torch.tensor([prompt + list(text) for text in likely])).logits[:, -1].softmax(-1)
         likely = {

@@ -47,6 +47,8 @@ class Abilities:
     wide_buckets: tuple[int, ...] = ()
     """Token counts of the ragged graphs for wide steps, in which a request may hold more drafts than a block."""
     light_passes: tuple[DraftPass, ...] = ()
+    drafts_stepwise: bool = False
+    """Each slot takes a pass of the drafter, as with MTP and EAGLE. So a short pass saves time at any load."""
     vocab_size: int = 0
     """That of the shortlist's heads, if any pass has them."""
     may_drop_upkeep: bool = False

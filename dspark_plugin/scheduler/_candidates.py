@@ -90,7 +90,8 @@ class CandidateLister:
     def with_short_passes(self, full: Candidate, lookups: Sequence[LookupSource]) -> list[Candidate]:
         """The same sources as the full candidate's, with each smaller number of slots that the drafter can fill."""
         depths, own_lookups = self._sources.depths, [each for each in lookups if each.name in full.lookups]
-        if depths is None or self._shape.requests < tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES:
+        slots_cost = self._abilities.drafts_stepwise or self._shape.requests >= tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES
+        if depths is None or not slots_cost:
             return []
         return [
             self._priced(

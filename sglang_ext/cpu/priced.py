@@ -67,7 +67,7 @@ def _meter_the_models(meter: Meter, scheduler: Any) -> None:
         drafter = worker.draft_worker.draft_runner.model
         meter.price_as(Pass.STEPWISE_DRAFTER, drafter.model, "forward")
         return
-    if "draft_model" not in vars(worker):
+    if not (scheduler.spec_algorithm.is_dspark() or "draft_model" in vars(worker)):
         raise ValueError("The priced clock has no prices for a whole model as drafter. Run this arm without it.")
     if (drafter := worker.draft_model) is None:
         return

@@ -259,6 +259,7 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
         copy_size=side.copy_size,
         wide_buckets=tuple(size for width in side.widths.values() for size in width.buckets),
         light_passes=tuple(side.light),
+        drafts_stepwise=launch.is_stepwise,
         vocab_size=worker.model_runner.model_config.vocab_size,
         may_drop_upkeep=side.backlog is not None and not args.kv_events_config and args.disaggregation_mode == "null",
     )

@@ -32,7 +32,7 @@ class Server:
 
     prefills_apart, tells_of_prefills = False, True
 
-    def __init__(self, users, chance, *, passes=True, cost=GPU, cached_tokens=0, options=None):
+    def __init__(self, users, chance, *, passes=True, cost=GPU, cached_tokens=0, options=None, stepwise=False):
         options = options or Options()
         self.users, self.chance, self.cost, self._cached_tokens = users, chance, cost, cached_tokens
         self.abilities = Abilities(
@@ -42,6 +42,7 @@ class Server:
             may_rest=True,
             may_drop_upkeep=True,
             light_passes=tuple(light_passes(options, BLOCK, 256, shortlist=passes, short=passes)),
+            drafts_stepwise=stepwise,
             vocab_size=1024,
         )
         live = LiveCost(None, block_size=BLOCK, graphs=Graphs())
@@ -119,6 +120,14 @@ def test_under_load_fewer_slots_beat_whole_passes_and_they_go_with_the_load():
     assert speed > 1.08 * whole_speed
     light.users = 24
     assert share(light.run(200) and light.run(200)[0], is_short) < 0.15
+
+
+@pytest.mark.parametrize(("chance", "stops_early"), [(0.45, True), (0.95, False)])
+def test_for_one_user_a_stepwise_drafter_stops_where_its_passes_no_longer_pay(chance, stops_early):
+    cost = replace(GPU, draft=Curve((0, 1), (0, 0.003)))
+    server = Server(1, chance, cost=cost, options=Options(shortlist=False), stepwise=True)
+    short = share(server.run(400) and server.run(400)[0], is_short)
+    assert short > 0.7 if stops_early else short < 0.15
 
 
 def test_steps_are_longer_where_each_brings_a_prefill_pass_and_only_there():

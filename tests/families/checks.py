@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.families.data import FAMILIES
 from tests.families.make import texts
+from tests.laws import law_of
 from tests.support import linear_profile
 
 NEW_TOKENS, FEW_TOKENS = 48, 10
@@ -76,14 +76,5 @@ def check_a_long_copy(served, block_size):
 @functools.cache
 def open_prompt_and_law(family):
     """The prompt that has many answers, and by Transformers the chance of each that has at least 0.1%."""
-    model = AutoModelForCausalLM.from_pretrained(FAMILIES / family / "target", dtype=torch.float32)
-    (prompt, answer), likely = texts()[1][0], {(): 1.0}
-    for _ in answer[:-1]:
-        with torch.no_grad():
-            rows = model(torch.tensor([prompt + list(text) for text in likely])).logits[:, -1].softmax(-1)
-        likely = {
-            (*text, token): chance * float(row[token])
-            for (text, chance), row in zip(likely.items(), rows, strict=True)
-            for token in (row * chance >= 1e-3).nonzero().flatten().tolist()
-        }
-    return prompt, likely
+    prompt, answer = texts()[1][0]
+    return prompt, law_of(FAMILIES / family / "target", prompt, len(answer) - 1, torch.float32)

@@ -68,7 +68,7 @@ def _meter_the_models(meter: Meter, runner: Any) -> None:
     if drafter is None:
         return
     if not hasattr(drafter, "precompute_and_store_context_kv"):
-        if not runner.speculative_config.use_eagle():
+        if runner.speculative_config.method not in ("mtp", "eagle", "eagle3"):
             raise ValueError("The priced clock has no prices for a whole model as drafter. Run this arm without it.")
         meter.price_as(Pass.STEPWISE_DRAFTER, drafter, "forward")
         if hasattr(drafter, "combine_hidden_states"):

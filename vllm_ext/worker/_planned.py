@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModel
 from dspark_plugin.runtime import Hook, overrides, swapped
 from dspark_plugin.runtime.device import DrafterOutput
 from dspark_plugin.runtime.monitoring import Mode
-from dspark_plugin.scheduler import DraftPass, tuning
+from dspark_plugin.scheduler import DraftPass
 from vllm_ext._names import GPU
 from vllm_ext.launch import VllmLaunch, steps_in_lockstep
 from vllm_ext.worker._step import WorkerSide, widened
@@ -41,6 +41,7 @@ class Planned(BaseSpeculator):
     """Once the worker is ready, unless it verifies whole blocks."""
     shared_noise: Any = None
     light: Any = None
+    drafts_stepwise = False
 
     @property
     def launch(self) -> VllmLaunch:
@@ -107,11 +108,13 @@ class PlannedModel(Planned, DraftModelSpeculator):
 class PlannedStepwise(PlannedModel):
     """MTP and EAGLE, which draft a token at a time. The first pass also keeps the cache, so it runs in every step."""
 
+    drafts_stepwise = True
+
     @property
     def light_passes(self) -> Sequence[DraftPass]:
         """Where one graph holds all the later passes, a block can end only after the first."""
         block_size = self.launch.block_size
-        if not self.may_choose_passes or self.max_num_reqs < tuning.FEWEST_REQUESTS_FOR_SHORT_PASSES:
+        if not self.may_choose_passes:
             return ()
         has_one_graph = self.supports_decode_metadata_update and self.decode_cudagraph_manager.graphs
         sizes = {1} if has_one_graph else {1, -(-block_size // 2)}

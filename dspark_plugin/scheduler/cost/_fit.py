@@ -196,8 +196,8 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
 
 
 def _knots(sizes: Floats, spacing: float) -> Floats:
-    """Sampled sizes, far enough apart that each stretch rests on several samples."""
-    smallest, *rest = np.unique(sizes.round()).tolist()
+    """Sampled sizes, far enough apart that each stretch rests on several samples. A short pass may be under 1."""
+    smallest, *rest = np.unique(np.where(sizes < 1, sizes.round(1), sizes.round())).tolist()
     knots: list[float] = []
     for size in reversed(rest):
         if not knots or spacing * size <= knots[-1]:

@@ -73,6 +73,7 @@ def get_ready(worker: Any) -> Readiness | None:
         light_passes=tuple(
             each for each in runner.speculator.light_passes if matcher or each.slots == launch.block_size
         ),
+        drafts_stepwise=runner.speculator.drafts_stepwise,
         vocab_size=runner.vocab_size,
         may_drop_upkeep=bool(side and side.backlog and worker.vllm_config.kv_events_config is None),
     )
