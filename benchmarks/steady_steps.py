@@ -5,12 +5,14 @@ A step is steady if the same requests decode in it, in the steps before it and i
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import random
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from dspark_plugin.runtime import plugin_enabled
@@ -26,6 +28,8 @@ _WARM_UP_BATCHES, _TIMED_BATCHES = 4, 3
 _STEPS_IN_FLIGHT = 3
 # About those of a 4B model on an H100.
 _STEP_SECONDS, _DRAFT_PASS_SECONDS, _TOKEN_SECONDS, _NOISE = 4e-3, 1e-3, 1e-5, 0.02
+_STOPWATCH_SECONDS = 3e-5
+"""From one reading of the plugin's stopwatches to the next, such as around a search for copies."""
 
 
 class Recorder:
@@ -50,9 +54,14 @@ class Recorder:
 
 
 def _show_a_gpus_prices() -> None:
-    from dspark_plugin.runtime.device import StepClock
+    """No real time reaches the controller, so every run takes the same steps."""
+    from dspark_plugin.runtime import starting
+    from dspark_plugin.runtime.device import StepClock, _clock
 
     mark, noise, now = StepClock.mark, random.Random(0), 0.0
+    readings = itertools.count(step=_STOPWATCH_SECONDS)
+    _clock.time = SimpleNamespace(perf_counter=readings.__next__)  # type: ignore[assignment]
+    starting.time_steps = lambda *_, **__: []
 
     def priced_mark(clock: Any, sample: Any) -> None:
         nonlocal now
@@ -123,7 +132,7 @@ def serve_with_sglang(path: Path, *, timed: bool) -> None:
     Engine.run_scheduler_process_func = staticmethod(functools.partial(_run_sglangs_scheduler, path))
     drafter = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": str(_PAIR / "drafter-markov")}
     sizes = {"context_length": 256, "max_running_requests": 8}
-    engine = Engine(model_path=str(_PAIR / "target"), enable_metrics=True, **drafter, **sizes)
+    engine = Engine(model_path=str(_PAIR / "target"), enable_metrics=True, random_seed=0, **drafter, **sizes)
     for label, prompts, temperature in batches(timed=timed):
         params = {"temperature": temperature, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}
         engine.generate(input_ids=prompts, sampling_params=params, rid=[f"{label}#{n}" for n in range(len(prompts))])

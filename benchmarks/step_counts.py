@@ -32,6 +32,7 @@ def recorded_steps(engine: str, *, plugin: bool, timed: bool) -> dict[str, list[
     """By scene. Each engine needs a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         env = {"DSPARK_CPU": "graphs", "DSPARK_PLUGIN": str(int(plugin)), "XDG_CACHE_HOME": folder}
+        env |= {"PYTHONHASHSEED": "0"}
         command = [sys.executable, "-m", "benchmarks.steady_steps", engine, f"{folder}/steps", *["--timed"] * timed]
         done = subprocess.run(command, env=os.environ | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         if done.returncode:

@@ -72,7 +72,7 @@ def over_some_steps(server, steps=40):
     }
 
 
-def check_every_policy_under_load(server, plain, capsys, *, graphs=True):
+def check_every_policy_under_load(server, plain, capsys, *, graphs=True, ranks=1):
     turns = [
         "policy=auto",
         "policy=plain",
@@ -84,6 +84,8 @@ def check_every_policy_under_load(server, plain, capsys, *, graphs=True):
     with eight_users(server, lambda rows: texts(plain, [(row, {}) for row in rows])):
         for turn in turns:
             assert command(capsys, "set", server, *turn.split())[0] == 0
+            if ranks > 1:  # each has steps of the old policy in flight, and the answer has waited for neither
+                over_some_steps(server, 4 * ranks)
             count = over_some_steps(server)
             print(turn, count)
             assert count["controller_errors"] == 0

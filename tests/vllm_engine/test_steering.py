@@ -73,8 +73,8 @@ def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
 
 
 def test_data_parallel_ranks_that_step_together_change_together(plain, steep, tmp_path, capsys):
-    """vLLM makes them so for any config that names experts. The CPU back end has no kernels for real ones."""
+    """vLLM makes them so for any config that names experts. Real ones would be slow on a CPU."""
     target, spec = with_config(TARGET, tmp_path / "t", num_experts=2), speculation(options=steep | {"control": True})
     with serve(target, spec, *SMALL, "--data-parallel-size=2", env=EAGER) as server:
-        steering.check_every_policy_under_load(server, plain, capsys, graphs=False)
+        steering.check_every_policy_under_load(server, plain, capsys, graphs=False, ranks=2)
         assert "cannot honour" in steering.command(capsys, "set", server, "max_p99_step_ms=50")[1]

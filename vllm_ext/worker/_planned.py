@@ -4,9 +4,11 @@ Each class here goes in front of one of vLLM's own.
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from vllm.v1.worker.gpu.spec_decode.autoregressive import cudagraph_utils as stepwise_graphs
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 
 from dspark_plugin.runtime import Hook, overrides, swapped
@@ -28,10 +30,14 @@ RELIES_ON = (
     *overrides(_MODEL, load_model="target_model", init_cudagraph_manager="cudagraph_mode", capture=""),
     Hook(_MODEL, "enable_adaptive_verification use_acceptance_estimator draft_token_confidence_probs draft_tokens"),
     Hook(f"{_SPECULATORS}.draft_logits:DraftLogitsCache", "values"),
+    Hook(
+        f"{_SPECULATORS}.autoregressive.cudagraph_utils:build_dynamic_sd_schedule_lookup",
+        "num_speculative_tokens_per_batch_size vllm_max_batch_size vllm_num_speculative_tokens",
+    ),
     Hook(f"{_SPECULATORS}.ngram.speculator:NgramGPUSpeculator", "drafts vllm_config"),
     Hook(
         f"{_SPECULATORS}.eagle.speculator:EagleSpeculator",
-        "prefill_cudagraph_manager decode_cudagraph_manager supports_decode_metadata_update",
+        "prefill_cudagraph_manager decode_cudagraph_manager",
     ),
 )
 
@@ -112,12 +118,10 @@ class PlannedStepwise(PlannedModel):
 
     @property
     def light_passes(self) -> Sequence[DraftPass]:
-        """Where one graph holds all the later passes, a block can end only after the first."""
         block_size = self.launch.block_size
         if not self.may_choose_passes:
             return ()
-        has_one_graph = self.supports_decode_metadata_update and self.decode_cudagraph_manager.graphs
-        sizes = {1} if has_one_graph else {1, -(-block_size // 2)}
+        sizes = {1} if self.speculative_config.uses_dynamic_speculative_decoding() else {1, -(-block_size // 2)}
         return [DraftPass(slots, shortlisted=False) for slots in sorted(sizes - {block_size}, reverse=True)]
 
     @property
@@ -131,7 +135,14 @@ class PlannedStepwise(PlannedModel):
 
     def capture(self) -> None:
         """vLLM would capture a pass for each slot of a copy, and write past the drafter's buffers."""
-        with swapped(self.speculative_config, "num_speculative_tokens", self.launch.block_size):
+        spec, block_size = self.speculative_config, self.launch.block_size
+        with ExitStack() as stack:
+            stack.enter_context(swapped(spec, "num_speculative_tokens", block_size))
+            if (slots := [each.slots for each in self.light_passes]) and slots[0] > 1:
+                # One graph may hold all the later passes. vLLM captures one for each length in a user's table of them.
+                table = lambda *_, **__: [block_size, *slots]  # noqa: E731
+                stack.enter_context(swapped(spec, "num_speculative_tokens_per_batch_size", [(1, 1, block_size)]))
+                stack.enter_context(swapped(stepwise_graphs, "build_dynamic_sd_schedule_lookup", table))
             super().capture()
 
     def draft(self, side: WorkerSide, *given: Any, **more: Any) -> DrafterOutput:
