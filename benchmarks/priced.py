@@ -127,8 +127,8 @@ def main() -> int:
         prompts = [row for file in args.prompts for row in read_domains(file)]
         setting = Setting(args.engine, prompts, args.drafter, Path(folder))
         write_useless_drafter(setting.folder / "useless")
-        dflash(setting.folder / "dflash")
-        dflash(setting.folder / "dflash2", version=2)
+        for name, version in (("dflash", 1), ("dflash2", 2)):  # in a layout that the stock engine has too
+            dflash(setting.folder / name, version, from_anchor=args.engine == "vllm")
         arms = [
             (each, arm)
             for each in loads

@@ -25,7 +25,10 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return _cache_locs
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm in STEPWISE  # it is not asked of DSpark
+        return algorithm in ("DFLASH", *STEPWISE)  # it is not asked of DSpark
+
+    def supports_speculative_draft_attention_backend(self, algorithm: str, backend: str) -> bool:
+        return True
 
     def get_speculative_graph_runner_cls(self, algorithm: str, phase: str) -> type:
         from sglang.srt.speculative import eagle_worker_v2 as eagle

@@ -28,12 +28,17 @@ def dense_rows():
     return expected()[:4] + repeating()
 
 
-def dflash(folder, version=1):
-    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, here random."""
+def dflash(folder, version=1, *, from_anchor=True):
+    """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, here random.
+
+    It learned to draft from its anchor. SGLang's stock DFLASH drafts only from masks, and then it is seldom right.
+    """
     in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
-    if version == 1:
-        return str(folder)
     config, random = json.loads((folder / "config.json").read_text()), torch.Generator().manual_seed(0)
+    config["dflash_config"]["sample_from_anchor"] = from_anchor
+    if version == 1:
+        write_json(folder / "config.json", config)
+        return str(folder)
     config["dflash_config"] |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4}
     write_json(folder / "config.json", config | {"architectures": ["DFlash2DraftModel"]})
     shapes = {"predecessor_codebook": (640, 16), "successor_codebook": (640, 16), "hidden_projection.weight": (16, 128)}

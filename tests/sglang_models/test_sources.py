@@ -33,6 +33,20 @@ def test_dflash(version, tmp_path):
         shared.check_every_kind_of_step_with_retraction(sglang, own.rows)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_whole_blocks_of_dflash_take_the_rounds_of_sglangs_own_worker(version, tmp_path):
+    drafter, rows = dflash(tmp_path / "d", version, from_anchor=False), dense_rows()[::7]
+    flags = "--speculative-algorithm=DFLASH", f"--speculative-draft-model-path={drafter}", "--disable-decode-cuda-graph"
+    greedy, rounds = {"temperature": 0, "max_new_tokens": checks.NEW_TOKENS}, []
+    for own, spies in (([], []), (flags_of({"policy": "fixed"}), [shared.leaving_out_the_check])):
+        with server(*flags, *own, spies=spies) as sglang:
+            assert ("dspark-plugin" in sglang.log()) == bool(own)
+            outputs = sglang.in_batches([row["prompt_ids"] for row in rows], 1, greedy)
+        rounds.append([output["meta_info"]["spec_verify_ct"] for output in outputs])
+    assert rounds[0] == rounds[1]
+    assert rounds[0][0] < checks.NEW_TOKENS - 1
+
+
 def eagle3(steps=4, topk=1):
     sizes = {"num-steps": steps, "eagle-topk": topk, "num-draft-tokens": steps + 1}
     return (
