@@ -5,14 +5,12 @@ A step is steady if the same requests decode in it, in the steps before it and i
 
 import argparse
 import functools
-import itertools
 import json
 import os
 import random
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from dspark_plugin.runtime import plugin_enabled
@@ -28,8 +26,7 @@ _WARM_UP_BATCHES, _TIMED_BATCHES = 4, 3
 _STEPS_IN_FLIGHT = 3
 # About those of a 4B model on an H100.
 _STEP_SECONDS, _DRAFT_PASS_SECONDS, _TOKEN_SECONDS, _NOISE = 4e-3, 1e-3, 1e-5, 0.02
-_STOPWATCH_SECONDS = 3e-5
-"""From one reading of the plugin's stopwatches to the next, such as around a search for copies."""
+_LOOKUP_SECONDS = 3e-5
 
 
 class Recorder:
@@ -56,11 +53,9 @@ class Recorder:
 def _show_a_gpus_prices() -> None:
     """No real time reaches the controller, so every run takes the same steps."""
     from dspark_plugin.runtime import starting
-    from dspark_plugin.runtime.device import StepClock, _clock
+    from dspark_plugin.runtime.device import StepClock
 
     mark, noise, now = StepClock.mark, random.Random(0), 0.0
-    readings = itertools.count(step=_STOPWATCH_SECONDS)
-    _clock.time = SimpleNamespace(perf_counter=readings.__next__)  # type: ignore[assignment]
     starting.time_steps = lambda *_, **__: []
 
     def priced_mark(clock: Any, sample: Any) -> None:
@@ -68,6 +63,8 @@ def _show_a_gpus_prices() -> None:
         if sample and sample.requests:
             seconds = _STEP_SECONDS + _DRAFT_PASS_SECONDS * sample.drafted + _TOKEN_SECONDS * sample.tokens
             now += seconds * noise.gauss(1, _NOISE)
+        clock.own_work.seconds = 2 * _LOOKUP_SECONDS * clock._lookups
+        clock._lookup_work.seconds = _LOOKUP_SECONDS * clock._lookups
         mark(clock, sample)
         clock._marks[-1][0]._seconds = now
 
