@@ -19,6 +19,7 @@ def verified(step, abilities, rng, **more):
     notes = np.zeros((requests, columns.width), np.float32)
     notes[:, : abilities.block_size] = rng.normal(1, 1, (requests, abilities.block_size))
     notes[:, columns.chosen] = np.where((step.offer.drafter_slots > 0) & (rng.random(requests) < 0.7), DRAFTER, 0)
+    notes[:, columns.drawn_slots] = step.offer.drafter_slots * (notes[:, columns.chosen] == DRAFTER)
     notes[:, columns.first_lookup :] = (16, 0, abilities.copy_size) * len(abilities.usable_lookups)
     given = {
         "ids": list(step.ids),

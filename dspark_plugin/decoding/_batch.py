@@ -79,7 +79,7 @@ class Batch:
         lap("prefill")
 
     def round(self, policy: Policy) -> None:
-        block_size, cached = self._drafter.description.block_size, self._caches.lengths.tolist()
+        cached = self._caches.lengths.tolist()
         batch = planning.Batch(tuple(request.planned for request in self.live), cached)
         step = policy.planner.plan(batch, planning.StepLimits(max_lookup_slots=policy.planner.abilities.copy_size))
         self._lap("schedule")
@@ -94,10 +94,10 @@ class Batch:
         room, outputs = [request.room for request in self.live], []
         for row, request in enumerate(self.live):
             target_probs = self._law(request, logits[row], drafts[row])
-            drawn_from = draft_probs[row, : block_size if blocks.from_drafter[row] else 0]
+            drawn_from = draft_probs[row, : blocks.drawn_slots[row]]
             outputs.append(verify(target_probs, drawn_from, drafts[row], request.generator)[: caps[row] + 1])
             request.commit(
-                outputs[-1], len(drafts[row]), confidence_logits[row].tolist(), copied=not blocks.from_drafter[row]
+                outputs[-1], len(drafts[row]), confidence_logits[row].tolist(), copied=not blocks.drawn_slots[row]
             )
         verified = planning.Verified(
             ids=[request.planned.id for request in self.live],

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from dspark_plugin.runtime.device import DeviceStep, DrafterOutput, Texts
 from dspark_plugin.runtime.planning import NoteColumns, StepPlan
 from dspark_plugin.scheduler import Abilities
-from dspark_plugin.scheduler.confidence import DRAFTER
 
 _HOST = torch.device("cpu")
 
@@ -23,7 +22,8 @@ class Blocks(NamedTuple):
     tokens: list[list[int]]
     chances: NDArray[np.float32]
     filled_slots: NDArray[np.intp]
-    from_drafter: NDArray[np.bool_]
+    drawn_slots: NDArray[np.intp]
+    """The first slots, which hold the drafter's own tokens."""
     notes: NDArray[np.float32]
 
 
@@ -51,8 +51,5 @@ class BlockMaker:
             raise RuntimeError("The device step failed, for the reason that was just logged.")
         notes = sent.of(slice(None))
         columns = NoteColumns(abilities.block_size, len(abilities.usable_lookups))
-        chosen = notes[:, columns.chosen].astype(np.intp)
-        filled = np.full(len(rows), width)  # slots past the drafter's hold a lookup's tokens
-        for request in np.flatnonzero(chosen != DRAFTER):
-            filled[request] = notes[request, columns.first_lookup + (chosen[request] + 1) * columns.PER_LOOKUP - 1]
-        return Blocks(tokens.tolist(), chances.numpy(), filled, chosen == DRAFTER, notes)
+        drawn, looked_up = notes[:, [columns.drawn_slots, columns.chosen_length]].astype(np.intp).T
+        return Blocks(tokens.tolist(), chances.numpy(), np.minimum(drawn + looked_up, width), drawn, notes)

@@ -33,6 +33,11 @@ class Proposals:
     """The round's block was this proposal."""
     first_was_right: Flags
     """Its first token came next. That needs no verifying, so it is also known of a proposal that was not chosen."""
+    joined_at: Counts | int = 0
+    """The slot at which the lookup took the block over from the drafter, with another proposal, or else 0."""
+    joined_match: Counts | int = 0
+    joined_lengths: Counts | int = 0
+    """Where it did, these are that proposal's `matched` and `lengths`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -96,6 +101,7 @@ class Outcome:
         filled = drafter_slots
         for proposals in lookups.values():
             filled = np.maximum(filled, proposals.lengths * proposals.chosen)
+            filled = np.where(proposals.joined_at, proposals.joined_at + proposals.joined_lengths, filled)
         return replace(
             self,
             proposed=np.maximum(np.minimum(filled, self.proposed), self.verify_lens),
@@ -155,6 +161,8 @@ class Outcome:
         slots = self.budgets if self.room is None else np.minimum(self.budgets, self.room)
         for proposals in self.lookups.values():
             slots = np.minimum(slots, proposals.lengths, out=slots.copy(), where=proposals.chosen)
+            joined_at = proposals.joined_at
+            np.minimum(slots, joined_at + proposals.joined_lengths, out=slots, where=joined_at > 0)
         return slots
 
     @property
@@ -209,7 +217,7 @@ class Outcome:
         assert self.drafter_slots is not None
         slots = self.drafter_slots
         for proposals in self.lookups.values():
-            slots = slots * ~proposals.chosen
+            slots = np.where(proposals.joined_at, proposals.joined_at, slots * ~proposals.chosen)
         return slots
 
 

@@ -14,7 +14,6 @@ from sglang.srt.utils.device import async_h2d
 from dspark_plugin.runtime import Hook, overrides
 from dspark_plugin.runtime.device import DrafterOutput, kernels
 from dspark_plugin.scheduler import DraftPass
-from dspark_plugin.scheduler.confidence import DRAFTER
 from sglang_ext._paths import DSPARK, WORKER
 from sglang_ext.worker._drafting import for_rows, with_own_window
 from sglang_ext.worker._laws import with_slots
@@ -76,7 +75,7 @@ class Proposer(DraftBlockProposer):
             drawn = block.draft_tokens.shape[1]
             if plan.lookup_slots or plan.resting or drawn < slots:  # any other token is a draw from a law all on it
                 rows = given["batch"].req_pool_indices
-                kernels.for_device(tokens.device).make_certain(logits, tokens, side.device.chosen, rows, drawn)
+                kernels.for_device(tokens.device).make_certain(logits, tokens, side.device.drawn_slots, rows)
         proposal = msgspec.structs.replace(
             proposal,
             draft_block=msgspec.structs.replace(block, draft_tokens=tokens, corrected_logits=logits),
@@ -102,14 +101,16 @@ class Proposer(DraftBlockProposer):
         if not any(declines):
             return proposal
         block = proposal.draft_block
-        sources = async_h2d([0 if each else DRAFTER for each in declines], dtype=torch.float32, device=given["device"])
-        declined, tokens = (sources != DRAFTER)[:, None], block.draft_tokens
+        tokens = block.draft_tokens
+        kept = [0 if each else tokens.shape[1] for each in declines]
+        kept_slots = async_h2d(kept, dtype=torch.float32, device=given["device"])
+        declined = (kept_slots == 0)[:, None]
         tokens.masked_fill_(declined, self._mask_token_id)  # in place, since the verify graph may read them there
         if block.vocab_shard is not None:  # a rank has only part of the drafts' law, so all are verified as copies are
             block = msgspec.structs.replace(block, corrected_logits=None, greedy_draft=True, vocab_shard=None)
         elif not (block.greedy_draft or given["sampling_info"].facts.all_greedy):
             rows, launch = torch.arange(len(tokens), device=tokens.device), kernels.for_device(tokens.device)
-            launch.make_certain(block.corrected_logits, tokens, sources, rows, tokens.shape[1])
+            launch.make_certain(block.corrected_logits, tokens, kept_slots, rows)
         confidence = None if proposal.confidence is None else proposal.confidence.masked_fill(declined, 0)
         return msgspec.structs.replace(proposal, draft_block=block, confidence=confidence, verify_ids=None)
 

@@ -40,13 +40,14 @@ def search_pages(rng):
         history[row, end - size : end] = history[row, length - size : length].clone()
         cursors[row, 0] = rng.choice([0, length - end, length - end + 3, rng.integers(9000)])
     stated = torch.tensor((lengths if by_row else lengths[rows.numpy()]) - missing, dtype=torch.int32)
-    return history, rows, stated, bool(by_row), missing, cursors, torch.zeros(64, dtype=torch.int64), pages
+    drafts = history[rows.long(), 3:7].long()[:, : rng.choice([0, 2, 4, 4])]
+    return history, rows, stated, bool(by_row), missing, drafts, cursors, torch.zeros(5, 64, dtype=torch.int64), pages
 
 
 def copy_best_match(rng):
     _on_host.search_pages(*(searched := search_pages(rng)))
-    requests = len(searched[1])
-    return *searched, ints(rng, 9, requests), ints(rng, 9, requests, int(rng.choice([5, 15, 16])))
+    requests, slots = len(searched[1]), int(rng.choice([5, 15, 16]))
+    return *searched, ints(rng, 9, 5, ROWS)[:, :requests], ints(rng, 9, 5, ROWS, slots)[:, :requests]
 
 
 def choose_blocks(rng):
@@ -65,8 +66,8 @@ def choose_blocks(rng):
     drafts = ints(rng, VOCAB, ROWS, block, dtype=torch.int64)[:, :filled]
     return (
         *(drafts, floats(confidences)[:, :filled], bool(are_logits), bool(rng.random() < 0.8)),
-        ints(rng, 17, max(lookups, 1), ROWS) * ints(rng, 4, ROWS).bool(),
-        ints(rng, VOCAB + 2, max(lookups, 1), ROWS, slots, least=-1),
+        ints(rng, 17, max(lookups, 1), block + 1, ROWS) * ints(rng, 2, block + 1, ROWS),
+        ints(rng, VOCAB + 2, max(lookups, 1), block + 1, ROWS, slots, least=-1),
         *(int(rng.integers(2**lookups, size=2).max()), lookup_slots, stop_tokens, VOCAB),
         *(floats(rng.random((lookups + 1, len(Kind), 2, slots)) + 0.1), floats(inputs), float(rng.choice([0, 0.25]))),
         *(
@@ -84,14 +85,14 @@ def write_tokens(rng):
     return ints(rng, 9, ROWS, 80), rows, ints(rng, 50, len(rows)), int(rng.integers(2)), tokens
 
 
-def chosen_sources(rng):
-    return ints(rng, 2, ROWS, 3, least=-1, dtype=torch.float32)[:, 1]
+def drawn_slots(rng):
+    return ints(rng, 6, ROWS, 3, dtype=torch.float32)[:, 1]
 
 
 def make_certain(rng):
     rows, vocab_size = some_rows(rng), int(rng.choice([VOCAB, 9000]))
     logits, tokens = floats(rng.random((len(rows), 4, vocab_size))), ints(rng, vocab_size, len(rows), 4).long()
-    return logits, tokens, chosen_sources(rng), rows, int(rng.integers(5))
+    return logits, tokens, drawn_slots(rng), rows
 
 
 def rounds(rng, fewest):
@@ -104,13 +105,17 @@ def rounds(rng, fewest):
 def hide_matched_drafts(rng):
     inputs, *rest = rounds(rng, 1)
     slots_with_a_law = ints(rng, 2, ROWS) * ints(rng, 8, ROWS)
-    return inputs, *rest, slots_with_a_law, chosen_sources(rng), torch.full_like(inputs, 77), floats(rng.random(ROWS))
+    return inputs, *rest, slots_with_a_law, drawn_slots(rng), torch.full_like(inputs, 77), floats(rng.random(ROWS))
 
 
 def accept_matches(rng):
     inputs, starts, rows, temperatures = rounds(rng, 0)
     drawn = inputs.roll(-1).long() + (ints(rng, 8, len(inputs)) == 0)
-    return inputs, starts, rows, temperatures, drawn, ints(rng, 9, len(rows), 16).long(), ints(rng, 9, len(rows))
+    slots_with_a_law, tokens = ints(rng, 3, ROWS), ints(rng, 9, len(rows), 16).long()
+    for own, start in zip(tokens, starts.tolist(), strict=False):
+        own[: len(drawn[start:][:16])] = drawn[start:][:16]
+    counts = slots_with_a_law[rows.long()] + ints(rng, 4, len(rows)).bool()
+    return inputs, starts, rows, temperatures, slots_with_a_law, drawn, tokens, counts
 
 
 CASES = [search_pages, copy_best_match, choose_blocks, write_tokens, make_certain, hide_matched_drafts, accept_matches]
@@ -121,7 +126,7 @@ def results(module, name, arguments):
     getattr(module, name)(*(arguments := copy.deepcopy(arguments)))
     if name == "search_pages":  # only the highest of a request's entries is defined
         *arguments, best, pages = arguments
-        arguments.append(best[: len(arguments[1]) * pages].view(-1, pages).amax(1))
+        arguments.append(best[:, : len(arguments[1]) * pages].unflatten(1, (-1, pages)).amax(2))
     return [each for each in arguments if isinstance(each, torch.Tensor)]
 
 

@@ -18,7 +18,7 @@ import pytest
 from dspark_plugin.scheduler import Abilities, Outcome, StepShape, allocate, early_stop, survival, threshold
 from dspark_plugin.scheduler._controller import Controller, Drafting
 from dspark_plugin.scheduler._options import Options
-from dspark_plugin.scheduler.confidence import DRAFTER, Calibration, choose_sources
+from dspark_plugin.scheduler.confidence import Calibration, join_sources
 from dspark_plugin.scheduler.cost import LiveCost
 from dspark_plugin.scheduler.cost._model import CostModel, Curve
 
@@ -299,16 +299,19 @@ def test_under_block_verification_a_slots_label_does_not_depend_on_where_its_blo
 
 
 def with_copies(pair, choose, budget, verify, *, one_hot=True):
-    """The law of a round's first three tokens. The drafter has two slots, and the copy, of 1 0 1, has three."""
-    copy, law = (1, 0, 1), defaultdict(Fraction)
-    chances = np.array([[Fraction(1, 2), Fraction(5, 8), Fraction(3, 4)]])
+    """The law of a round's first three tokens. The drafter has two slots, and a copy may take over at any of three.
+
+    Like a real copy, its tokens and its chances depend on the drafts before it.
+    """
+    law = defaultdict(Fraction)
     for block in sequences(2):
         confidences = np.array([[pair.confidence[block[:k]] for k in range(2)]])
-        copied = choose(chances, confidences, block)
-        drafts = (copy if copied else block + copy[2:])[:budget]
+        chances = np.array([[[pair.drafter[block[:k]][0], Fraction(5, 8), Fraction(3, 4)]] for k in range(3)])
+        drawn = choose(chances, confidences, block)
+        copy = (0, 0, 1) if sum(block[:drawn]) % 2 else (1, 0, 1)
+        drafts = (block[:drawn] + copy)[:budget]
         certain = {
-            drafts[:k]: tuple(Fraction(token == drafts[k]) for token in TOKENS)
-            for k in range(0 if copied else 2, len(drafts))
+            drafts[:k]: tuple(Fraction(token == drafts[k]) for token in TOKENS) for k in range(drawn, len(drafts))
         }
         own = replace(pair, drafter=pair.drafter | certain) if one_hot else pair
         for emitted, chance in verify(own, (), drafts).items():
@@ -319,20 +322,20 @@ def with_copies(pair, choose, budget, verify, *, one_hot=True):
 
 
 @pytest.mark.parametrize("verify", [verified, verified_as_a_block])
-def test_the_choice_of_source_has_no_bias_where_one_by_the_sampled_token_has(verify):
-    chosen = set()
+def test_a_joined_chain_has_no_bias_where_one_joined_by_the_sampled_token_has(verify):
+    joins = set()
 
     def ours(copies, drafts, block):
-        chosen.add(made := choose_sources(drafts, np.ones(1, bool), {0: copies}, Fraction(1, 10))[0] != DRAFTER)
-        return made
+        joins.add(drawn := join_sources(drafts, np.ones(1, bool), {0: copies}, Fraction(1, 10))[0].item())
+        return drawn
 
     controls = {
-        "by the sampled token": lambda copies, drafts, block: block[0] == 1,
-        "by later confidences": lambda copies, drafts, block: survival(copies).sum() > survival(drafts).sum(),
+        "by the sampled token": lambda copies, drafts, block: 2 - block[1],
+        "by later confidences": lambda copies, drafts, block: 2 * (survival(copies[0]).sum() < survival(drafts).sum()),
     }
     cases = [(Pair.random(random.Random(seed), 5), budget) for seed in range(30) for budget in (1, 2, 3)]
     assert {with_copies(pair, ours, budget, verify) for pair, budget in cases} == {0}
-    assert chosen == {True, False}
+    assert joins == {0, 1, 2}
     for control in controls.values():
         assert max(with_copies(pair, control, budget, verify) for pair, budget in cases) > Fraction(1, 100)
     assert max(with_copies(pair, ours, budget, verify, one_hot=False) for pair, budget in cases) > Fraction(1, 100)

@@ -10,7 +10,7 @@ from dspark_plugin.runtime.device import LOOKUPS, DeviceStep, DrafterOutput, Tex
 from dspark_plugin.runtime.device.kernels import LONGEST_MATCH, PAGE_TOKENS, _on_host, find_copy
 from dspark_plugin.runtime.planning import FIRST_SHIFT, StepPlan
 from dspark_plugin.scheduler import Abilities, Plan, Sources
-from dspark_plugin.scheduler.confidence import COPY, DRAFTER, Calibration, lookup_logits
+from dspark_plugin.scheduler.confidence import COPY, Calibration, lookup_logits
 
 CPU, SLOTS = torch.device("cpu"), 6
 
@@ -79,8 +79,8 @@ def test_a_long_text_is_searched_a_part_at_a_time_and_an_old_match_is_found_and_
     assert read[-1] > 0, "a new request in the same row starts with no cursor"
 
 
-def made_blocks(logits, plan, sources, kinds, shifts):
-    """Each text is a count that has begun again, so its copy is 3, 4, 5 and so on. The drafter proposes only 99."""
+def made_blocks(logits, plan, sources, kinds, shifts, drafts=(99, 99, 99)):
+    """Each text is a count that has begun again, so its copy is 3, 4, 5 and so on. 99 is nowhere in it."""
     requests, slots = len(logits), max(plan.lookup_slots, logits.shape[1])
     device = DeviceStep(block_size=3, copy_size=SLOTS, rows=requests, vocab_size=100, steps_in_flight=1, device=CPU)
     device.admit(dict.fromkeys(range(requests), ()))
@@ -89,7 +89,9 @@ def made_blocks(logits, plan, sources, kinds, shifts):
     ids = list(range(requests))
     step = StepPlan(plan=plan, ids=ids, scales_and_biases=sources.scales_and_biases(), request_inputs=inputs)
     history = torch.tensor([[*range(20), 0, 1, 2]] * requests, dtype=torch.int32)
-    drafter = DrafterOutput(torch.full(logits.shape, 99), torch.tensor(logits, dtype=torch.float32), are_logits=True)
+    drafter = DrafterOutput(
+        torch.tensor([drafts] * requests), torch.tensor(logits, dtype=torch.float32), are_logits=True
+    )
     tokens, chances = torch.full((requests, slots), -1), torch.zeros(requests, slots)
     texts = texts_of(history, ids, [23] * requests)
     device.make_blocks(step, ids, texts, drafter, tokens=tokens, chances=chances, chances_by_row=False)
@@ -110,14 +112,33 @@ def test_the_device_calibrates_as_the_controller_does(seed):
     logits, kinds = rng.choice([-np.inf, -2, 0.5, 9, np.nan], (64, 3)), rng.integers(0, 3, 64)
     shifts = rng.normal(size=(64, 2))
     device, tokens, chances = made_blocks(logits, plan, sources, kinds, shifts)
-    drafted = device.chosen.numpy() == DRAFTER
+    drafted = device.drawn_slots.numpy() > 0
     of_drafts = sources.drafter.calibration.confidences(logits, kinds, shifts[:, 1])
     of_copies = sources.lookups[COPY].calibration.confidences(lookup_logits(np.full(64, 3), SLOTS), kinds, shifts[:, 0])
     assert 0 < drafted.sum() < 64
     assert chances == pytest.approx(
         np.where(drafted[:, None], np.pad(of_drafts, ((0, 0), (0, 3))), of_copies), abs=1e-6
     )
-    assert (tokens == np.where(drafted[:, None], [99, 99, 99, 6, 7, 8], [3, 4, 5, 6, 7, 8])).all()
+    assert (tokens == np.where(drafted[:, None], [99, 99, 99, 0, 0, 0], [3, 4, 5, 6, 7, 8])).all()
+
+
+@pytest.mark.parametrize(
+    ("drafts", "logits", "block", "drawn_slots"),
+    [
+        ((99, 10, 11), (9, 9, 9), [99, 10, 11, 12, 13, 14], 3),
+        ((14, 15, 99), (9, 9, -9), [14, 15, 16, 17, 18, 19], 2),
+        ((14, 15, 99), (-9, 9, 9), [3, 4, 5, 6, 7, 8], 0),
+        ((99, 1, 2), (9, 9, 9), [99, 1, 2, 99, 1, 2], 3),
+    ],
+    ids=["past the block", "inside it", "from the start", "into the drafts"],
+)
+def test_a_copy_takes_over_from_the_drafter_where_it_is_worth_more(drafts, logits, block, drawn_slots):
+    sources = Sources(Calibration.identity(3), Abilities(block_size=3, ragged=True, copy_size=SLOTS))
+    plan = Plan(budget=0, lookups=(COPY,), lookup_slots=SLOTS)
+    device, tokens, chances = made_blocks(np.array([logits]), plan, sources, [0], np.zeros((1, 2)), drafts)
+    assert (tokens[0].tolist(), device.drawn_slots.item()) == (block, drawn_slots)
+    assert (chances[0, :drawn_slots] > 0.99).all()
+    assert (np.diff(chances[0, drawn_slots:]) > 0).all(), "each right token makes the match longer"
 
 
 @pytest.mark.parametrize("failing", ["search_pages", "choose_blocks"])
@@ -128,4 +149,4 @@ def test_after_a_failure_on_the_device_a_block_is_the_drafters_own(failing, monk
     device, tokens, _ = made_blocks(np.full((2, 3), -9.0), plan, sources, [0, 0], np.zeros((2, 2)))
     assert device.guard.take_failure()
     assert device.send_notes(np.arange(2)) is None, "those of an earlier step would mislead the controller"
-    assert (tokens.tolist(), device.chosen.tolist()) == ([[99, 99, 99, 0, 0, 0]] * 2, [DRAFTER] * 2)
+    assert (tokens.tolist(), device.drawn_slots.tolist()) == ([[99, 99, 99, 0, 0, 0]] * 2, [3] * 2)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from dspark_plugin.scheduler import Controller
-from dspark_plugin.scheduler.confidence import DRAFTER
 from tests import copying
 from tests.copying import NEW_TOKENS, SIZE, repeating
 from tests.laws import NEW_TOKENS as SAMPLED_TOKENS
@@ -108,8 +107,8 @@ def forgetting():
     from dspark_plugin.runtime.device.kernels import _on_host
 
     make_certain = _on_host.make_certain
-    _on_host.make_certain = lambda logits, tokens, chosen, *rest: make_certain(
-        logits, tokens, torch.full_like(chosen, DRAFTER), *rest
+    _on_host.make_certain = lambda logits, tokens, drawn_slots, rows: make_certain(
+        logits, tokens, torch.full_like(drawn_slots, 7), rows
     )
 
 

@@ -26,7 +26,9 @@ def light_when_told(folder):
     Controller.plan = lambda *args: (light if (folder / "light").exists() else plan)(*args)
     Controller.observe = lambda *args: (note("first", drafts=sparing.first_drafts(args[1])), observe(*args))
     # The control takes the slots that a short pass left for draws from whatever logits lie there.
-    _on_host.make_certain = lambda *args: make_certain(*args[:-1], 7 if (folder / "control").exists() else args[-1])
+    _on_host.make_certain = lambda logits, tokens, drawn_slots, rows: make_certain(
+        logits, tokens, drawn_slots.clamp(min=7 * (folder / "control").exists()), rows
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -3,7 +3,7 @@
 Plain decoding draws each token with noise that is keyed by the seed and the position. Rejection sampling has the same
 law, but spends other noise. So for such a request every verified position is drawn as plain decoding would draw it,
 and a draft is accepted only if it matches that token. That is also what rejection sampling comes to for a lookup,
-whose law is all on one token. So a lookup's block takes the same path, and needs no logits.
+whose law is all on one token. So a lookup's slots take the same path, and need no logits.
 """
 
 import functools
@@ -19,7 +19,6 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.device import copy_to_device, kernels
-from dspark_plugin.scheduler.confidence import DRAFTER
 from vllm_ext._names import GPU, VERIFIER
 from vllm_ext.launch import EXACT_REJECTION
 
@@ -47,7 +46,7 @@ class Matcher:
         self._states = states
         self.drafter_slots = np.full(len(states.seeds_set), block_size, np.int32)
         self.may_hold_lookup = np.zeros_like(states.seeds_set)
-        self.chosen: Tensor | None = None
+        self.drawn_slots: Tensor | None = None
         """A worker that runs lookups puts its own in place of these three."""
 
     def is_needed(self, rows: NDArray[np.integer], has_draft_logits: bool) -> bool:
@@ -60,13 +59,15 @@ class Matcher:
         logits, draft_logits, inputs, starts, positions, rows, row_of_token, _, temperatures, seeds = arguments[:10]
         launch, slots_with_a_law = kernels.for_device(logits.device), torch.empty_like(temperatures, dtype=torch.int32)
         copy_to_device(slots_with_a_law, self.drafter_slots * ~self._states.seeds_set)
-        chosen = torch.full_like(temperatures, DRAFTER) if self.chosen is None else self.chosen
+        drawn_slots = slots_with_a_law.float() if self.drawn_slots is None else self.drawn_slots
         to_reject, to_match = torch.empty_like(inputs), torch.empty_like(temperatures)
-        launch.hide_matched_drafts(inputs, starts, rows, temperatures, slots_with_a_law, chosen, to_reject, to_match)
+        launch.hide_matched_drafts(
+            inputs, starts, rows, temperatures, slots_with_a_law, drawn_slots, to_reject, to_match
+        )
         tokens, counts = reject(logits, draft_logits, to_reject, *arguments[3:], **options)
         noise = {"apply_temperature": False, "is_drafting": False, "use_fp64": options["use_fp64"]}
         drawn = gumbel.gumbel_sample(logits, row_of_token, to_match, seeds, positions, **noise)
-        launch.accept_matches(inputs, starts, rows, to_match, drawn, tokens, counts)
+        launch.accept_matches(inputs, starts, rows, to_match, slots_with_a_law, drawn, tokens, counts)
         return tokens, counts
 
 

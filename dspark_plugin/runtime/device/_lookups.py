@@ -50,6 +50,13 @@ class Lookup(abc.ABC):
         `matched` is how many of a text's last tokens support its proposal, or 0 if there is no proposal.
         """
 
+    def propose_after(self, texts: Texts, drafts: Tensor, matched: Tensor, tokens: Tensor) -> None:
+        """The same, with a row of `matched` and `tokens` for the texts followed by each number of their `drafts`.
+
+        `drafts` are [at least the requests, any]. By default a lookup goes on only from the texts themselves.
+        """
+        self.propose(texts, matched[0], tokens[0])
+
 
 class CopyLookup(Lookup):
     """Proposes what followed the longest earlier match of a text's last tokens. Of equal matches the latest wins.
@@ -62,14 +69,20 @@ class CopyLookup(Lookup):
         self._kernels = kernels.for_device(device)
         self._cursors = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         """By row: how far back its last long match lay, and how many searches it has had."""
-        self._best = torch.zeros(max(rows * _LEAST_PAGES, _PAGES_PER_STEP), dtype=torch.int64, device=device)
+        self._no_drafts = torch.zeros(rows, 1, dtype=torch.int64, device=device)[:, :0]
+        self._best: Tensor | None = None
 
     def forget(self, rows: Tensor) -> None:
         self._cursors.index_fill_(0, rows, 0)
 
     def propose(self, texts: Texts, matched: Tensor, tokens: Tensor) -> None:
-        pages = min(max(_PAGES_PER_STEP // len(tokens), _LEAST_PAGES), texts.longest // kernels.PAGE_TOKENS + 1)
-        given = texts.history, texts.rows, texts.stated_lengths, texts.lengths_by_row, texts.missing_tokens
+        self.propose_after(texts, self._no_drafts, matched[None], tokens[None])
+
+    def propose_after(self, texts: Texts, drafts: Tensor, matched: Tensor, tokens: Tensor) -> None:
+        if self._best is None or len(self._best) < len(matched):
+            self._best = drafts.new_zeros(len(matched), max(len(self._cursors) * _LEAST_PAGES, _PAGES_PER_STEP))
+        pages = min(max(_PAGES_PER_STEP // len(texts.rows), _LEAST_PAGES), texts.longest // kernels.PAGE_TOKENS + 1)
+        given = texts.history, texts.rows, texts.stated_lengths, texts.lengths_by_row, texts.missing_tokens, drafts
         self._kernels.search_pages(*given, self._cursors, self._best, pages)
         self._kernels.copy_best_match(*given, self._cursors, self._best, pages, matched, tokens)
 

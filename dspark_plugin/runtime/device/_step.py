@@ -19,7 +19,7 @@ from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.runtime.device._lookups import LOOKUPS, Texts
 from dspark_plugin.runtime.planning import FIRST_SHIFT, NoteColumns, Notes, StepPlan
 from dspark_plugin.scheduler import Plan
-from dspark_plugin.scheduler.confidence import DRAFTER, Kind
+from dspark_plugin.scheduler.confidence import Kind
 
 
 class DrafterOutput(NamedTuple):
@@ -54,15 +54,15 @@ class DeviceStep:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self._matched = zeros(max(lookups, 1), rows, dtype=torch.int32)
-        self._proposals = zeros(max(lookups, 1), rows, slots, dtype=torch.int32)
+        self._matched = zeros(max(lookups, 1), block_size + 1, rows, dtype=torch.int32)
+        self._proposals = zeros(max(lookups, 1), block_size + 1, rows, slots, dtype=torch.int32)
         self._stop_tokens = zeros(rows, kernels.STOP_TOKENS, dtype=torch.int32)
         self._scales_and_biases = Mirror(zeros(lookups + 1, len(Kind), 2, slots))
         self._request_inputs = Mirror(zeros(rows, FIRST_SHIFT + lookups + 1))
         self._no_drafts = DrafterOutput(zeros(rows, block_size, dtype=torch.int64), zeros(rows, block_size), True)
         self._notes = zeros(rows, self._columns.width)
-        self.chosen = self._notes[:, self._columns.chosen].fill_(DRAFTER)
-        """[rows]: the number of the lookup that filled each request's block, or `DRAFTER`."""
+        self.drawn_slots = self._notes[:, self._columns.drawn_slots].fill_(block_size)
+        """[rows]: the first slots of each request's block, which hold the drafter's own tokens."""
         self._notes_ring, self._notes_are_stale = HostRing(steps_in_flight, self._notes), False
 
     def admit(self, stop_tokens: Mapping[int, Iterable[int | None]]) -> None:
@@ -108,7 +108,8 @@ class DeviceStep:
         running_lookups, self._notes_are_stale = None, True
         with self.guard:
             self._send_inputs(step, ids)
-            running_lookups = self._look_up(plan.lookups, texts, requests) if plan.lookups else 0
+            drafts = self._no_drafts.tokens[:, :0] if drafter is None else drafter.tokens
+            running_lookups = self._look_up(plan.lookups, texts, drafts) if plan.lookups else 0
         if agreement is not None:
             agreement.wait()  # on a GPU this makes the stream wait, and not the host
         with self.guard:
@@ -161,13 +162,14 @@ class DeviceStep:
         self._scales_and_biases.update(tables)
         self._request_inputs.update(inputs)
 
-    def _look_up(self, names: Sequence[str], texts: Texts, requests: int) -> int:
+    def _look_up(self, names: Sequence[str], texts: Texts, drafts: Tensor) -> int:
         """Returns a bit for each lookup that has run."""
-        bits = 0
+        bits, requests = 0, len(texts.rows)
         with self.clock.looking_up(len(names)):
             for number, (name, lookup) in enumerate(self._lookups.items()):
                 if name in names:
-                    lookup.propose(texts, self._matched[number, :requests], self._proposals[number, :requests])
+                    matched, tokens = self._matched[number, :, :requests], self._proposals[number, :, :requests]
+                    lookup.propose_after(texts, drafts, matched, tokens)
                     bits |= 1 << number
         return bits
 
@@ -178,4 +180,4 @@ class DeviceStep:
         if drafter is not None:
             tokens[:, :drafted] = drafter.tokens[: len(tokens), :drafted]
         tokens[:, drafted:] = 0
-        self.chosen.index_fill_(0, rows.long(), 0 if drafter is None else DRAFTER)
+        self.drawn_slots.index_fill_(0, rows.long(), drafted)

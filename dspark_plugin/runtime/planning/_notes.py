@@ -14,9 +14,14 @@ class NoteColumns:
 
     def __init__(self, block_size: int, lookups: int) -> None:
         self.chosen = block_size
-        """The number of the lookup that filled the block, or `DRAFTER`."""
+        """The number of the lookup that filled the block from `drawn_slots` on, or `DRAFTER` if none did."""
         self.first_draft = block_size + 1
-        self.first_lookup = block_size + 2
+        self.drawn_slots = block_size + 2
+        """The block's first slots, which hold the drafter's own tokens."""
+        self.chosen_match = block_size + 3
+        self.chosen_length = block_size + 4
+        """Of the chosen lookup's proposal after those: the length of its match, and its slots before a stop token."""
+        self.first_lookup = block_size + 5
         self.width = self.first_lookup + self.PER_LOOKUP * lookups
 
     @classmethod

@@ -72,12 +72,16 @@ def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outc
         for name, searched in offer.searched.items():
             number, searched = abilities.lookups.index(name), searched[rows]
             matched, first_token, length = counts[columns.first_lookup + number * columns.PER_LOOKUP :][:3]
+            is_chosen, drawn_slots = (counts[columns.chosen] == number) & searched, counts[columns.drawn_slots]
             lookups[name] = Proposals(
                 searched=searched,
                 matched=matched * searched,
                 lengths=length,
-                chosen=(counts[columns.chosen] == number) & searched,
+                chosen=is_chosen & (drawn_slots == 0),
                 first_was_right=first_token == first_tokens,
+                joined_at=drawn_slots * is_chosen,
+                joined_match=counts[columns.chosen_match],
+                joined_lengths=counts[columns.chosen_length],
             )
         outcome = outcome.with_lookups(lookups, offer.drafter_slots[rows], counts[columns.first_draft] == first_tokens)
     elif offer.light_pass and offer.light_pass.slots < block_size:

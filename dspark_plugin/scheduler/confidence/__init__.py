@@ -2,7 +2,7 @@
 
 from ._calibration import COPY_SIZE, Calibration, load_calibration, read_calibration, save_calibration
 from ._live import LiveCalibration
-from ._lookups import COPY, DRAFTER, choose_sources, lookup_logits
+from ._lookups import COPY, DRAFTER, choose_sources, join_sources, lookup_logits
 from ._trace import (
     CopyLabel,
     Kind,

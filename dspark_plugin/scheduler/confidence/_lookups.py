@@ -17,12 +17,12 @@ DRAFTER = -1
 
 
 def lookup_logits(matched: NDArray[np.integer], slots: int) -> NDArray[np.float64]:
-    """[rows, slots], before calibration. A match of n tokens goes on with odds of n to 2, so no match has no chance.
+    """[..., slots], before calibration. A match of n tokens goes on with odds of n to 2, so no match has no chance.
 
     A slot is reached only if those before it were right, and each of those has made the match one token longer.
     """
     with np.errstate(divide="ignore"):
-        return np.log((matched[:, None] + np.arange(slots)) / 2)
+        return np.log((matched[..., None] + np.arange(slots)) / 2)
 
 
 def choose_sources(
@@ -40,6 +40,24 @@ def choose_sources(
         chosen[worth > best] = number
         best = np.maximum(best, worth)
     return chosen
+
+
+def join_sources(
+    drafts: NDArray[Any], drafted: NDArray[np.bool_], lookups: Mapping[int, NDArray[Any]], slot_price: Any
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """[rows] twice: the drafter's slots in each block, and the lookup that fills the rest, or `DRAFTER` if none does.
+
+    Each of `lookups` is [1 + drafter's slots, rows, block's slots], for its proposal after each number of drafts. The
+    choice is made slot by slot, from the tokens before that slot alone. So sampled drafts keep their law.
+    """
+    drawn, chosen = drafted * drafts.shape[1], np.full(len(drafts), DRAFTER)
+    for taken in range(1 + drawn.max() if lookups else 0):
+        after = {number: own[taken, :, : max(own.shape[2] - taken, 1)] for number, own in lookups.items()}
+        rest = drafts[:, min(taken, drafts.shape[1] - 1) :]
+        choice = choose_sources(rest, taken < drawn, after, slot_price)
+        takes_over = (chosen == DRAFTER) & (choice != DRAFTER)
+        drawn[takes_over], chosen[takes_over] = taken, choice[takes_over]
+    return drawn, chosen
 
 
 def _worth(confidences: NDArray[Any], slot_price: Any) -> NDArray[Any]:

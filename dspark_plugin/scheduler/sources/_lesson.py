@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dspark_plugin.scheduler._allocation import survival, within
 from dspark_plugin.scheduler._forecast import Floats, as_blocks
 from dspark_plugin.scheduler._outcome import Outcome
-from dspark_plugin.scheduler.confidence import DRAFTER, choose_sources
+from dspark_plugin.scheduler.confidence import DRAFTER, choose_sources, lookup_logits
 from dspark_plugin.scheduler.sources._depths import Depths
 from dspark_plugin.scheduler.sources._source import DrafterSource, LookupSource
 from dspark_plugin.scheduler.sources._waiting import Waiting
@@ -28,6 +28,8 @@ class Lesson:
         """By the number of each lookup that has been taught: [rounds, slots]."""
         self._survivals = {DRAFTER: self._nothing}
         """The same for their survivals. A slot past the end of a proposal or of the answer has none."""
+        self._joined: dict[int, tuple[NDArray[np.bool_], Floats]] = {}
+        """By the number of a lookup: the rounds in which it took over from the drafter, and those blocks' survivals."""
         self._of_lookups = self._nothing
         """The survivals of each round's block, had only those lookups run."""
 
@@ -63,9 +65,11 @@ class Lesson:
             confidences[rows, :block_size] = depths.completed(confidences[rows, :block_size], filled)
         self._drafts = confidences[:, :block_size]
         self._survivals[DRAFTER] = within(survival(confidences), self._outcome.useful_slots)
+        for number in self._confidences:
+            self._join(number, lookups[number], confidences)
         together = self._best(self._confidences)
         if depths is not None:
-            depths.add(together[rows], (together == self._survivals[DRAFTER]).all(axis=1)[rows])
+            depths.add(together[rows], (together[:, 0] == self._survivals[DRAFTER][:, 0])[rows])
         added = as_blocks(together[rows]) - (as_blocks(self._of_lookups[rows]) if self._confidences else 0)
         for number, lookup in enumerate(lookups):
             if number in self._confidences:
@@ -75,11 +79,29 @@ class Lesson:
                 added -= lookup.yields.expect(*requests, np.array(lookup.runs.now(requests[0])))
         drafter.yields.add(*requests, added)
 
+    def _join(self, number: int, lookup: LookupSource, drafts: Floats) -> None:
+        """`drafts` are the drafter's confidences. Yields are those of whole passes, so a short one's end is no join."""
+        outcome, slots, block_size = self._outcome, drafts.shape[1], self._drafts.shape[1]
+        proposals = outcome.lookups[lookup.name]
+        at, matched = np.atleast_1d(proposals.joined_at, proposals.joined_match)
+        rows = (at > 0) & (matched > 0) & ((at != outcome.drafter_slots) | (at == block_size))
+        if not rows.any():
+            return
+        shifts = lookup.yields.shifts(outcome.ids, self._contexts.tolist())
+        own = lookup.calibration.confidences(lookup_logits(matched, slots), outcome.each_kind, shifts)
+        own_slots = np.arange(slots) - at[:, None]
+        confidences = np.where(own_slots < 0, drafts, np.take_along_axis(own, own_slots, axis=1))
+        survivals = within(within(survival(confidences), at + proposals.joined_lengths), outcome.useful_slots)
+        self._joined[number] = rows, survivals
+
     def _best(self, lookups: dict[int, Floats]) -> Floats:
         """The survivals of each round's block, from those lookups and from the drafter once it has been taught."""
         best = self._survivals[DRAFTER]
         if lookups:
             chosen = choose_sources(self._drafts, self._drafted, lookups, self._slot_price)[:, None]
+            for number in lookups.keys() & self._joined:
+                rows, survivals = self._joined[number]
+                best = np.where(rows[:, None], survivals, best)
             for number in lookups:
                 best = np.where(chosen == number, self._survivals[number], best)
         return best

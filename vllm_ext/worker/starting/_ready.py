@@ -55,7 +55,7 @@ def get_ready(worker: Any) -> Readiness | None:
         runner.dspark = runner.speculator.dspark = runner.cudagraph_manager.dspark = side
         side.manager, side.graphs = manager, graphs
         if matcher:
-            matcher.may_hold_lookup, matcher.chosen = side.may_hold_lookup, side.device_step.chosen
+            matcher.may_hold_lookup, matcher.drawn_slots = side.may_hold_lookup, side.device_step.drawn_slots
             matcher.drafter_slots = side.drafter_slots
         side.shortlist = light and light.heads
         with DeviceGuard():  # it is not made with the weights, which a sleeping engine may discard

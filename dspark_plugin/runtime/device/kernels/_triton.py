@@ -25,6 +25,10 @@ _CONFIDENCE_EPS = tl.constexpr(_sizes.CONFIDENCE_EPS)
 _DRAFTER = tl.constexpr(confidence.DRAFTER)
 _KIND, _DRAFTED, _FIRST_SHIFT = map(tl.constexpr, (planning.KIND, planning.DRAFTED, planning.FIRST_SHIFT))
 _NOTES_PER_LOOKUP = tl.constexpr(planning.NoteColumns.PER_LOOKUP)
+_COLUMNS = planning.NoteColumns(0, 0)
+_CHOSEN, _FIRST_DRAFT, _DRAWN_SLOTS = map(tl.constexpr, (_COLUMNS.chosen, _COLUMNS.first_draft, _COLUMNS.drawn_slots))
+_CHOSEN_MATCH, _CHOSEN_LENGTH = map(tl.constexpr, (_COLUMNS.chosen_match, _COLUMNS.chosen_length))
+_FIRST_LOOKUP = tl.constexpr(_COLUMNS.first_lookup)
 _MOST_PAGES = 64
 _MOST_TOKENS_IN_A_ROUND = 128
 _VOCAB_BLOCK = 8192
@@ -44,7 +48,21 @@ def _text_of(history, history_stride, rows, lengths, request, BY_ROW: tl.constex
 
 
 @_compiled_once
-def _search_pages(history, history_stride, rows, lengths, cursors, best, BY_ROW: tl.constexpr, MISSING: tl.constexpr):
+def _search_pages(
+    history,
+    history_stride,
+    rows,
+    lengths,
+    drafts,
+    drafts_stride,
+    draft_count,
+    cursors,
+    best,
+    best_stride,
+    BY_ROW: tl.constexpr,
+    MISSING: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     request, page, pages = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, text, last = _text_of(history, history_stride, rows, lengths, request, BY_ROW, MISSING)
     distance = tl.load(cursors + 2 * row).to(tl.int64)
@@ -64,7 +82,8 @@ def _search_pages(history, history_stride, rows, lengths, cursors, best, BY_ROW:
     ends = top - 1 - tl.arange(0, _PAGE_TOKENS)
 
     # Only the first pass reads the whole page. Each later one reads just the positions that still match.
-    still_matches = (ends < last) & (goes_on == 0)
+    is_searched = (ends >= 0) & (ends < last) & (goes_on == 0)
+    still_matches = is_searched
     matched = tl.zeros([_PAGE_TOKENS], tl.int64)
     for behind in tl.static_range(_LONGEST_MATCH):
         still_matches = still_matches & (ends >= behind)
@@ -74,6 +93,16 @@ def _search_pages(history, history_stride, rows, lengths, cursors, best, BY_ROW:
     rank = tl.max(tl.where(matched > 0, (matched << _POSITION_BITS) + ends, 0))
     tl.store(best + request * pages + page, tl.where(goes_on, (_LONGEST_MATCH << _POSITION_BITS) + held_end, rank))
 
+    # Each draft makes a match one token longer, or ends it. A new one may then begin among the drafts.
+    for taken in tl.static_range(1, BLOCK + 1):
+        if taken <= draft_count:
+            draft = tl.load(drafts + request * drafts_stride + taken - 1)
+            is_in_text = is_searched & (ends + taken <= last)
+            agrees = is_in_text & (tl.load(text + ends + taken, mask=is_in_text, other=0) == draft)
+            matched = tl.where(agrees, tl.minimum(matched + 1, _LONGEST_MATCH), 0)
+            own_rank = tl.max(tl.where(agrees, (matched << _POSITION_BITS) + ends + taken, 0))
+            tl.store(best + taken * best_stride + request * pages + page, own_rank)
+
 
 def search_pages(
     history: Tensor,
@@ -81,11 +110,15 @@ def search_pages(
     lengths: Tensor,
     by_row: bool,
     missing: int,
+    drafts: Tensor,
     cursors: Tensor,
     best: Tensor,
     pages: int,
 ) -> None:
-    _search_pages[len(rows), pages](history, history.stride(0), rows, lengths, cursors, best, by_row, missing)
+    _search_pages[len(rows), pages](
+        *(history, history.stride(0), rows, lengths, drafts, drafts.stride(0), drafts.shape[1]),
+        *(cursors, best, best.stride(0), by_row, missing, len(best) - 1),
+    )
 
 
 @_compiled_once
@@ -94,10 +127,14 @@ def _copy_best_match(
     history_stride,
     rows,
     lengths,
+    drafts,
+    drafts_stride,
     cursors,
     best,
+    best_stride,
     pages,
     matched_out,
+    all_rows,
     tokens_out,
     BY_ROW: tl.constexpr,
     MISSING: tl.constexpr,
@@ -105,22 +142,26 @@ def _copy_best_match(
     PADDED_SLOTS: tl.constexpr,
     MOST_PAGES: tl.constexpr,
 ):
-    request = tl.program_id(0)
+    request, taken = tl.program_id(0), tl.program_id(1)
     row, text, last = _text_of(history, history_stride, rows, lengths, request, BY_ROW, MISSING)
     page = tl.arange(0, MOST_PAGES)
-    rank = tl.max(tl.load(best + request * pages + page, mask=page < pages, other=0))
+    rank = tl.max(tl.load(best + taken * best_stride + request * pages + page, mask=page < pages, other=0))
     matched = rank >> _POSITION_BITS
     end = rank - (matched << _POSITION_BITS)
     slot = tl.arange(0, PADDED_SLOTS)
-    following = text + end + 1 + slot % tl.maximum(last - end, 1)
-    tokens = tl.load(following, mask=(slot < SLOTS) & (matched > 0), other=0)
-    tl.store(tokens_out + request * SLOTS + slot, tokens, mask=slot < SLOTS)
-    tl.store(matched_out + request, matched.to(tl.int32))
+    places, is_copied = end + 1 + slot % tl.maximum(last + taken - end, 1), (slot < SLOTS) & (matched > 0)
+    of_text = tl.load(text + places, mask=is_copied & (places <= last), other=0)
+    own_drafts = drafts + request * drafts_stride - last - 1
+    of_drafts = tl.load(own_drafts + places, mask=is_copied & (places > last), other=0).to(tl.int32)
+    proposal = taken * all_rows + request
+    tl.store(tokens_out + proposal * SLOTS + slot, of_text + of_drafts, mask=slot < SLOTS)
+    tl.store(matched_out + proposal, matched.to(tl.int32))
     searches = tl.load(cursors + 2 * row + 1)
     tl.debug_barrier()
-    tl.store(cursors + 2 * row + 1, searches + 1)
-    if matched >= _REMEMBERED_MATCH:
-        tl.store(cursors + 2 * row, (last - end).to(tl.int32))
+    if taken == 0:
+        tl.store(cursors + 2 * row + 1, searches + 1)
+        if matched >= _REMEMBERED_MATCH:
+            tl.store(cursors + 2 * row, (last - end).to(tl.int32))
 
 
 def copy_best_match(
@@ -129,37 +170,53 @@ def copy_best_match(
     lengths: Tensor,
     by_row: bool,
     missing: int,
+    drafts: Tensor,
     cursors: Tensor,
     best: Tensor,
     pages: int,
     matched: Tensor,
     tokens: Tensor,
 ) -> None:
-    slots = tokens.shape[1]
-    sizes = by_row, missing, slots, triton.next_power_of_2(slots), _MOST_PAGES
-    _copy_best_match[(len(rows),)](
-        history, history.stride(0), rows, lengths, cursors, best, pages, matched, tokens, *sizes, num_warps=1
+    slots = tokens.shape[2]
+    _copy_best_match[len(rows), 1 + drafts.shape[1]](
+        *(history, history.stride(0), rows, lengths, drafts, drafts.stride(0), cursors, best, best.stride(0), pages),
+        *(matched, matched.stride(0), tokens, by_row, missing, slots, triton.next_power_of_2(slots), _MOST_PAGES),
+        num_warps=1,
     )
 
 
 @triton.jit
 def _calibrated(logits, source, kind, tables, inputs, slot, KINDS: tl.constexpr, SLOTS: tl.constexpr):
     table = tables + (source * KINDS + kind) * 2 * SLOTS
-    scale = tl.load(table + slot, mask=slot < SLOTS, other=0.0)
-    bias = tl.load(table + SLOTS + slot, mask=slot < SLOTS, other=0.0)
+    scale = tl.load(table + slot, mask=(slot >= 0) & (slot < SLOTS), other=0.0)
+    bias = tl.load(table + SLOTS + slot, mask=(slot >= 0) & (slot < SLOTS), other=0.0)
     confidences = tl.sigmoid(logits * scale + bias + tl.load(inputs + _FIRST_SHIFT + source))
     return tl.where(confidences == confidences, confidences, 0.0)
 
 
 @triton.jit
-def _first(values, slot):
-    return tl.sum(tl.where(slot == 0, values, 0))
+def _lookup_logits(matched, slot):
+    return tl.log(tl.maximum(matched + slot, 0).to(tl.float32) / 2)
+
+
+@triton.jit
+def _at(values, slot, wanted):
+    return tl.sum(tl.where(slot == wanted, values, 0))
 
 
 @triton.jit
 def _worth(confidences, slot, slots, slot_price):
     survivals = tl.cumprod(confidences, 0)
     return tl.sum(tl.where(slot == 0, survivals, tl.where(slot < slots, tl.maximum(survivals - slot_price, 0.0), 0.0)))
+
+
+@triton.jit
+def _proposed(proposal, is_read, slot, stops, vocab_size, SLOTS: tl.constexpr):
+    """A lookup's tokens at those slots of its proposal, and the first of them that holds a stop token."""
+    is_read = is_read & (slot >= 0) & (slot < SLOTS)
+    tokens = tl.minimum(tl.maximum(tl.load(proposal + slot, mask=is_read, other=0), 0), vocab_size - 1)
+    is_stop = is_read & (tl.sum((tokens[:, None] == stops[None, :]).to(tl.int32), 1) > 0)
+    return tokens, tl.min(tl.where(is_stop, slot, SLOTS))
 
 
 @_compiled_once
@@ -215,46 +272,52 @@ def _choose_blocks(
     logits = tl.where(is_drafted, tl.where(are_logits != 0, raw, tl.log(clipped / (1 - clipped))), 0.0)
     draft_chances = tl.where(is_drafted, _calibrated(logits, LOOKUPS, kind, tables, inputs, slot, KINDS, SLOTS), 0.0)
     tl.store(notes + slot, logits, mask=slot < BLOCK)
-    tl.store(notes + BLOCK + 1, _first(drafts, slot).to(tl.float32))
+    tl.store(notes + BLOCK + _FIRST_DRAFT, _at(drafts, slot, 0).to(tl.float32))
 
-    first_chance_throughout = _first(draft_chances, slot) + tl.zeros([PADDED_SLOTS], tl.float32)
-    best_worth = tl.where(drafted, _worth(first_chance_throughout, slot, drafter_slots, slot_price), -1.0)
-    chosen = tl.full([], _DRAFTER, tl.int32)
-    tokens, chances = tl.zeros([PADDED_SLOTS], tl.int64), tl.zeros([PADDED_SLOTS], tl.float32)
     stops = tl.load(stop_tokens + row * _STOP_TOKENS + tl.arange(0, _STOP_TOKENS))
     for number in tl.static_range(LOOKUPS):
-        runs = (running_lookups >> number) & 1 != 0
-        matched = tl.where(runs, tl.load(all_matched + number * all_rows + request), 0)
-        proposed = tl.load(
-            proposals + (number * all_rows + request) * SLOTS + slot, mask=runs & (slot < SLOTS), other=0
-        )
-        proposed = tl.minimum(tl.maximum(proposed, 0), vocab_size - 1)
-        is_stop = tl.sum((proposed[:, None] == stops[None, :]).to(tl.int32), 1) > 0
-        length = tl.where(matched > 0, tl.minimum(tl.min(tl.where(is_stop, slot, SLOTS)), SLOTS), 0)
-        own_notes = notes + BLOCK + 2 + _NOTES_PER_LOOKUP * number
-        tl.store(own_notes, matched.to(tl.float32))
-        tl.store(own_notes + 1, _first(proposed, slot).to(tl.float32))
-        tl.store(own_notes + 2, length.to(tl.float32))
+        runs, first = (running_lookups >> number) & 1 != 0, number * (BLOCK + 1) * all_rows + request
+        own_matched = tl.where(runs, tl.load(all_matched + first), 0)
+        own_tokens, own_length = _proposed(proposals + first * SLOTS, runs, slot, stops, vocab_size, SLOTS)
+        own_notes = notes + BLOCK + _FIRST_LOOKUP + _NOTES_PER_LOOKUP * number
+        tl.store(own_notes, own_matched.to(tl.float32))
+        tl.store(own_notes + 1, _at(own_tokens, slot, 0).to(tl.float32))
+        tl.store(own_notes + 2, tl.where(own_matched > 0, own_length, 0).to(tl.float32))
 
-        fills = runs & (lookup_slots > 0)
-        lookup_logits = tl.log((matched + slot).to(tl.float32) / 2)
-        confidences = _calibrated(lookup_logits, number, kind, tables, inputs, slot, KINDS, SLOTS)
-        worth = _worth(confidences, slot, lookup_slots, slot_price)
-        wins = fills & (worth > best_worth)
-        is_first_to_fill = fills & (running_lookups & ((1 << number) - 1) == 0)
-        tokens = tl.where(wins | is_first_to_fill, tl.where(slot < length, proposed, 0).to(tl.int64), tokens)
-        chances = tl.where(wins, tl.where(slot < length, confidences, 0.0), chances)
-        best_worth = tl.where(wins, worth, best_worth)
-        chosen = tl.where(wins, number, chosen)
+    drawn, chosen = tl.where(drafted, drafter_slots, 0), tl.full([], _DRAFTER, tl.int32)
+    last_slot = drawn
+    for taken in tl.static_range(BLOCK + 1):
+        is_open = (chosen == _DRAFTER) & (taken <= last_slot) & (lookup_slots > 0)
+        chance_throughout = _at(draft_chances, slot, taken) + tl.zeros([PADDED_SLOTS], tl.float32)
+        drafters_worth = _worth(chance_throughout, slot, drafter_slots - taken, slot_price)
+        best_worth = tl.where(taken < last_slot, drafters_worth, -1.0)
+        for number in tl.static_range(LOOKUPS):
+            fills = is_open & ((running_lookups >> number) & 1 != 0)
+            own_matched = tl.load(all_matched + (number * (BLOCK + 1) + taken) * all_rows + request)
+            own_logits = _lookup_logits(own_matched, slot)
+            confidences = _calibrated(own_logits, number, kind, tables, inputs, slot, KINDS, SLOTS)
+            worth = _worth(confidences, slot, lookup_slots - taken, slot_price)
+            wins = fills & (worth > best_worth)
+            best_worth = tl.where(wins, worth, best_worth)
+            chosen, drawn = tl.where(wins, number, chosen), tl.where(wins, taken, drawn)
 
-    from_drafter = (chosen == _DRAFTER) & (slot < drafter_slots)
-    tl.store(notes + BLOCK, chosen.to(tl.float32))
+    is_joined, source = chosen != _DRAFTER, tl.maximum(chosen, 0)
+    proposal, own_slot = (source * (BLOCK + 1) + drawn) * all_rows + request, slot - drawn
+    matched = tl.where(is_joined, tl.load(all_matched + proposal), 0)
+    _, length = _proposed(proposals + proposal * SLOTS, is_joined, slot, stops, vocab_size, SLOTS)
+    length = tl.where(matched > 0, length, 0)
+    proposed, _ = _proposed(proposals + proposal * SLOTS, is_joined, own_slot, stops, vocab_size, SLOTS)
+    chances = _calibrated(_lookup_logits(matched, own_slot), source, kind, tables, inputs, own_slot, KINDS, SLOTS)
+    tokens = tl.where(slot < drawn, drafts, tl.where(own_slot < length, proposed, 0).to(tl.int64))
+    chances = tl.where(slot < drawn, draft_chances, tl.where(own_slot < length, chances, 0.0))
+    tl.store(notes + BLOCK + _CHOSEN, chosen.to(tl.float32))
+    tl.store(notes + BLOCK + _DRAWN_SLOTS, drawn.to(tl.float32))
+    tl.store(notes + BLOCK + _CHOSEN_MATCH, matched.to(tl.float32))
+    tl.store(notes + BLOCK + _CHOSEN_LENGTH, length.to(tl.float32))
     tl.debug_barrier()  # the tokens may be written over the drafter's own
-    tl.store(
-        tokens_out + request * tokens_stride + slot, tl.where(from_drafter, drafts, tokens), mask=slot < tokens_width
-    )
+    tl.store(tokens_out + request * tokens_stride + slot, tokens, mask=slot < tokens_width)
     own_chances = chances_out + tl.where(chances_by_row != 0, row, request) * chances_stride
-    tl.store(own_chances + slot, tl.where(from_drafter, draft_chances, chances), mask=slot < chances_width)
+    tl.store(own_chances + slot, chances, mask=slot < chances_width)
 
 
 def choose_blocks(
@@ -282,7 +345,7 @@ def choose_blocks(
     _choose_blocks[(len(rows),)](
         *(draft_tokens, draft_tokens.stride(0), draft_confidences, draft_confidences.stride(0)),
         *(int(are_logits), int(has_drafts), draft_tokens.shape[1]),
-        *(matched, proposals, matched.shape[1], running_lookups, lookup_slots, stop_tokens, vocab_size),
+        *(matched, proposals, matched.shape[2], running_lookups, lookup_slots, stop_tokens, vocab_size),
         *(scales_and_biases, request_inputs, slot_price, rows),
         *(tokens, tokens.stride(0), tokens.shape[1]),
         *(chances, chances.stride(0), chances.shape[1], int(chances_by_row), notes, notes.stride(0)),
@@ -321,26 +384,24 @@ def _make_certain(
     vocab_size,
     tokens,
     tokens_stride,
-    chosen,
-    chosen_stride,
+    drawn_slots,
+    drawn_stride,
     rows,
-    drafter_slots,
     VOCAB_BLOCK: tl.constexpr,
 ):
     request, slot = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    source = tl.load(chosen + tl.load(rows + request).to(tl.int64) * chosen_stride)
-    if (source != _DRAFTER) | (slot >= drafter_slots):
+    if slot >= tl.load(drawn_slots + tl.load(rows + request).to(tl.int64) * drawn_stride).to(tl.int64):
         vocab = tl.program_id(2) * VOCAB_BLOCK + tl.arange(0, VOCAB_BLOCK)
         law = tl.where(vocab == tl.load(tokens + request * tokens_stride + slot), 0.0, float("-inf"))
         own = logits + request * request_stride + slot * slot_stride
         tl.store(own + vocab, law.to(logits.dtype.element_ty), mask=vocab < vocab_size)
 
 
-def make_certain(logits: Tensor, tokens: Tensor, chosen: Tensor, rows: Tensor, drafter_slots: int) -> None:
+def make_certain(logits: Tensor, tokens: Tensor, drawn_slots: Tensor, rows: Tensor) -> None:
     requests, slots, vocab_size = logits.shape
     _make_certain[requests, slots, triton.cdiv(vocab_size, _VOCAB_BLOCK)](
         *(logits, logits.stride(0), logits.stride(1), vocab_size, tokens, tokens.stride(0)),
-        *(chosen, chosen.stride(0), rows, drafter_slots, _VOCAB_BLOCK),
+        *(drawn_slots, drawn_slots.stride(0), rows, _VOCAB_BLOCK),
     )
 
 
@@ -351,20 +412,21 @@ def _hide_matched_drafts(
     rows,
     temperatures,
     slots_with_a_law,
-    chosen,
-    chosen_stride,
+    drawn_slots,
+    drawn_stride,
     drafts_to_reject,
     temperatures_to_match,
     MOST: tl.constexpr,
 ):
     request, slot = tl.program_id(0), tl.arange(0, MOST)
     row, start = tl.load(rows + request).to(tl.int64), tl.load(starts + request)
-    is_own = slot < tl.load(starts + request + 1) - start
+    length = tl.load(starts + request + 1) - start
+    is_own = slot < length
     temperature = tl.load(temperatures + row)
-    slots = tl.load(slots_with_a_law + row)
-    is_matched = (slots == 0) | (tl.load(chosen + row * chosen_stride) != _DRAFTER)
-    tl.store(temperatures_to_match + row, tl.where(is_matched, temperature, 0.0))
-    is_hidden = slot > tl.where(temperature != 0, tl.where(is_matched, 0, slots), MOST)
+    slots = tl.minimum(tl.load(slots_with_a_law + row), tl.load(drawn_slots + row * drawn_stride).to(tl.int32))
+    tl.store(slots_with_a_law + row, slots)
+    tl.store(temperatures_to_match + row, tl.where((slots == 0) | (slots + 1 < length), temperature, 0.0))
+    is_hidden = slot > tl.where(temperature != 0, slots, MOST)
     own_inputs = tl.load(inputs + start + slot, mask=is_own, other=0)
     tl.store(drafts_to_reject + start + slot, tl.where(is_hidden, -1, own_inputs), mask=is_own)
 
@@ -375,31 +437,47 @@ def hide_matched_drafts(
     rows: Tensor,
     temperatures: Tensor,
     slots_with_a_law: Tensor,
-    chosen: Tensor,
+    drawn_slots: Tensor,
     drafts_to_reject: Tensor,
     temperatures_to_match: Tensor,
 ) -> None:
     _hide_matched_drafts[(len(rows),)](
-        *(inputs, starts, rows, temperatures, slots_with_a_law, chosen, chosen.stride(0)),
+        *(inputs, starts, rows, temperatures, slots_with_a_law, drawn_slots, drawn_slots.stride(0)),
         *(drafts_to_reject, temperatures_to_match, _MOST_TOKENS_IN_A_ROUND),
     )
 
 
 @_compiled_once
-def _accept_matches(inputs, starts, rows, temperatures, drawn, tokens, tokens_stride, counts, MOST: tl.constexpr):
+def _accept_matches(
+    inputs, starts, rows, temperatures, slots_with_a_law, drawn, tokens, tokens_stride, counts, MOST: tl.constexpr
+):
     request, slot = tl.program_id(0), tl.arange(0, MOST)
-    start = tl.load(starts + request)
-    length = tl.load(starts + request + 1) - start
-    if (tl.load(temperatures + tl.load(rows + request)) != 0) & (length > 0):
-        draws = tl.load(drawn + start + slot, mask=slot < length, other=0)
-        drafts = tl.load(inputs + start + 1 + slot, mask=slot + 1 < length, other=-1)
-        tl.store(tokens + request * tokens_stride + slot, draws, mask=slot < length)
-        tl.store(counts + request, 1 + tl.min(tl.where(draws == drafts, MOST, slot)))
+    row, start = tl.load(rows + request), tl.load(starts + request)
+    length, slots = tl.load(starts + request + 1) - start, tl.load(slots_with_a_law + row)
+    first, own_tokens = tl.where(slots > 0, slots + 1, 0), tokens + request * tokens_stride
+    if (tl.load(temperatures + row) != 0) & (first < length):
+        goes_on = (tl.load(counts + request) == first) & (
+            tl.load(own_tokens + slots) == tl.load(inputs + start + first)
+        )
+        tl.debug_barrier()
+        if (slots == 0) | goes_on:
+            draws = tl.load(drawn + start + slot, mask=slot < length, other=0)
+            drafts = tl.load(inputs + start + 1 + slot, mask=slot + 1 < length, other=-1)
+            tl.store(own_tokens + slot, draws, mask=(slot >= first) & (slot < length))
+            tl.store(counts + request, 1 + tl.min(tl.where((draws == drafts) | (slot < first), MOST, slot)))
 
 
 def accept_matches(
-    inputs: Tensor, starts: Tensor, rows: Tensor, temperatures: Tensor, drawn: Tensor, tokens: Tensor, counts: Tensor
+    inputs: Tensor,
+    starts: Tensor,
+    rows: Tensor,
+    temperatures: Tensor,
+    slots_with_a_law: Tensor,
+    drawn: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
 ) -> None:
     _accept_matches[(len(rows),)](
-        inputs, starts, rows, temperatures, drawn, tokens, tokens.stride(0), counts, _MOST_TOKENS_IN_A_ROUND
+        *(inputs, starts, rows, temperatures, slots_with_a_law, drawn),
+        *(tokens, tokens.stride(0), counts, _MOST_TOKENS_IN_A_ROUND),
     )
