@@ -68,6 +68,7 @@ def _arms(launch: EngineCommand, load: Load, traffic: Traffic, folder: Path) -> 
         arms += bench.adaptive(launch, traffic, load.context, None, folder)
     elif "stock-adaptive" in load.rivals:
         arms.append(bench.Arm("stock-adaptive"))
+    arms += bench.chains(launch)
     yield from (arm for arm in arms if arm.name in ("plain", *load.rivals))
     yield bench.plugin(launch, **load.options)
 

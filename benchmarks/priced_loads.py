@@ -74,9 +74,18 @@ _quoting = partial(Load, drafter="bundled", new_tokens=128, requests=12)
 _COPIERS = "stock", "stock-ngram-7", "stock-ngram-15", "stock-suffix-15"
 _QUOTING = (
     _quoting(traffic="edits", users=1, domains=["edit"], rivals=_COPIERS, least_over_best=0.95),
-    _quoting(
-        traffic="quoting", users=1, domains=["edit", "rag", "math", "code"], rivals=_COPIERS, least_over_best=1.25
-    ),
+    _quoting(traffic="quoting", users=1, domains=["edit", "rag", "math", "code"], rivals=_COPIERS, least_over_best=1.6),
+)
+
+_bundled = partial(Load, traffic="bundled", drafter="bundled")
+_ANY_METHOD = "stock", "stock-ngram-7", "stock-suffix-7"
+_TREES = (
+    _bundled(users=1, rivals=_ANY_METHOD, least_over_best=1.3),
+    _bundled(users=8, rivals=_ANY_METHOD, least_over_best=1.2),
+    _bundled(users=1, machine="sparse", rivals=["plugin-chains"]),
+    _bundled(traffic="bundled-sampled", users=1, temperature=0.7, rivals=["plugin-chains"], least_over_best=1.0),
+    _quoting(traffic="documents", users=1, domains=["rag"], rivals=["plugin-chains"], least_over_best=1.0),
+    *(_tiny(traffic="tiny-chains", users=users, rivals=["plugin-chains"], least_over_best=0.99) for users in (16, 64)),
 )
 
 _copies = partial(_quoting, method="copy", drafter="")
@@ -98,4 +107,4 @@ _OTHER_DRAFTERS = tuple(
     for users, rivals in ((1, ("stock-3", "stock")), (64, ("stock-1", "stock-3", "stock")))
 )
 
-LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING, *_COPIES_ALONE, *_OTHER_DRAFTERS)
+LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING, *_TREES, *_COPIES_ALONE, *_OTHER_DRAFTERS)

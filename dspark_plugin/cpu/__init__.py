@@ -1,6 +1,6 @@
 """Torch kernels that the CPU back ends share."""
 
-from ._attention import Group, Span, bits, group_spans
+from ._attention import Group, Span, bits, group_spans, merge_attention
 from ._counting import StepCounter, StepCounts
 from ._experts import sort_by_expert
 from ._graph import Graph, capture, capturing, kernel, kernel_with_result, on_host, tensors_in

@@ -53,6 +53,7 @@ class Group:
         *,
         scale: float,
         soft_cap: float | None = None,
+        log_sums: torch.Tensor | None = None,  # [tokens, heads], of each query's exponentials
     ) -> None:
         requests, kv_heads, _, size = keys.shape
         # Heads that share a KV head become more queries of it, so no key is copied for them.
@@ -62,14 +63,26 @@ class Group:
             folded = (
                 query[self.query_rows].view(requests, self.queries, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
             )
-        if soft_cap:
-            scores = torch.tanh(folded @ keys.mT * (scale / soft_cap)).float() * soft_cap
-            result = (scores if self.mask is None else scores + self.mask).softmax(-1).to(values.dtype) @ values
+        if soft_cap or log_sums is not None:
+            scores = (folded @ keys.mT).float() * scale
+            scores = torch.tanh(scores / soft_cap) * soft_cap if soft_cap else scores
+            scores = scores if self.mask is None else scores + self.mask
+            result = scores.softmax(-1).to(values.dtype) @ values
+            if log_sums is not None:
+                by_query = scores.logsumexp(-1).unflatten(2, (self.queries, -1)).transpose(1, 2)
+                log_sums[self.query_rows] = by_query.reshape(requests * self.queries, -1)
         else:
             result = F.scaled_dot_product_attention(folded, keys, values, attn_mask=self.mask, scale=scale)
         if self.queries > 1:
             result = result.unflatten(2, (self.queries, -1)).transpose(1, 2)
         output[self.query_rows] = result.reshape(requests * self.queries, -1, values.shape[-1])
+
+
+def merge_attention(
+    first: torch.Tensor, first_sums: torch.Tensor, second: torch.Tensor, second_sums: torch.Tensor
+) -> None:
+    """Write over `first` the attention to the keys of both parts. The sums are the parts' `log_sums`."""
+    first.copy_(torch.lerp(second, first, (first_sums - second_sums).sigmoid()[..., None].to(first.dtype)))
 
 
 def bits(tensor: torch.Tensor) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """Choosing what to draft and what to verify. docs/reference.md lists the names that are public."""
 
 from . import _tuning as tuning
-from ._abilities import Abilities, Drafting, DraftPass
+from ._abilities import Abilities, Drafting, DraftPass, TreeSize
 from ._allocation import allocate, early_stop, survival, threshold, within
 from ._controller import Controller
 from ._options import REFERENCE_POLICIES, STEERABLE, Options, Policy

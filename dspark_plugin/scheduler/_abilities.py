@@ -26,6 +26,17 @@ class DraftPass(NamedTuple):
     """Its heads cover only the shortlist, and not the whole vocabulary."""
 
 
+class TreeSize(NamedTuple):
+    nodes: int
+    """Not counting the anchor."""
+    requests: tuple[int, ...]
+    """The batch sizes that a step with such trees is padded to, in ascending order. No larger batch can take one."""
+
+    def tokens(self, requests: int) -> int:
+        """Those of a step, with its padding. It is 0 if the batch is too large."""
+        return next((size for size in self.requests if size >= requests), 0) * (self.nodes + 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Abilities:
     block_size: int
@@ -47,6 +58,7 @@ class Abilities:
     wide_buckets: tuple[int, ...] = ()
     """Token counts of the ragged graphs for wide steps, in which a request may hold more drafts than a block."""
     light_passes: tuple[DraftPass, ...] = ()
+    trees: tuple[TreeSize, ...] = ()
     drafts_stepwise: bool = False
     """Each slot takes a pass of the drafter, as with MTP and EAGLE. So a short pass saves time at any load."""
     vocab_size: int = 0

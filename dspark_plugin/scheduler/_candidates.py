@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._abilities import Abilities, DraftPass
+from dspark_plugin.scheduler._abilities import Abilities, DraftPass, TreeSize
 from dspark_plugin.scheduler._forecast import Floats, Forecast, surplus
-from dspark_plugin.scheduler._pricing import PricedBudgets, price_budgets, price_plain_step
+from dspark_plugin.scheduler._pricing import PricedBudgets, price_budgets, price_plain_step, price_trees
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.cost import CostModel
 from dspark_plugin.scheduler.sources import Expected, LookupSource, Sources
@@ -26,6 +26,7 @@ class Candidate:
     light_pass: DraftPass | None = None
     resting: frozenset[Hashable] = frozenset()
     lookups: tuple[str, ...] = ()
+    tree: TreeSize | None = None
     forecast: Forecast
     priced: PricedBudgets
 
@@ -103,6 +104,25 @@ class CandidateLister:
             )
             for each in self._abilities.light_passes
             if each.shortlisted == self._whole_pass.shortlisted and each.slots < self._whole_pass.slots
+        ]
+
+    def with_trees(self, full: Candidate, lookups: Sequence[LookupSource]) -> list[Candidate]:
+        """One for each size that the batch can take. Every lookup runs, since a tree has room for a weak copy too."""
+        if (gains := self._sources.trees) is None:
+            return []
+        shape, names = self._shape, tuple([each.name for each in lookups])
+        seconds = sum([each.seconds(self._cost, shape.load) for each in lookups])
+        return [
+            replace(
+                full,
+                lookups=names,
+                tree=size,
+                priced=price_trees(
+                    shape, full.forecast, self._cost, size, surplus=gains.surplus(size.nodes), lookup_seconds=seconds
+                ),
+            )
+            for size in self._abilities.trees
+            if size.tokens(shape.anchors)
         ]
 
     def plain(self, forecast: Forecast) -> Candidate:

@@ -8,6 +8,7 @@ import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._abilities import Abilities, Drafting
+from dspark_plugin.scheduler._candidates import Candidate
 from dspark_plugin.scheduler._dormancy import Dormancy
 from dspark_plugin.scheduler._exploration import Exploration
 from dspark_plugin.scheduler._menu import Choice
@@ -55,6 +56,8 @@ class Controller:
         if not is_auto or options.trace:  # a trace must hold the confidences of whole blocks
             whole = [each for each in self._allowed.light_passes if each.slots == self.abilities.block_size and is_auto]
             self._allowed = replace(self._allowed, light_passes=tuple(whole))
+        if not (is_auto and options.tree):
+            self._allowed = replace(self._allowed, trees=())
         self._may_shortlist = self._allowed.has_shortlist
         self._may_be_dormant = is_auto and all(
             (self.abilities.may_drop_upkeep, self.abilities.may_rest, self.abilities.ragged)
@@ -117,9 +120,12 @@ class Controller:
             verified_blocks, self._in_flight = self._held_blocks(review.menu.best), next_blocks
         basis = next_blocks, verified_blocks, scores_lookups, shape.sizes, shape.ids, review.menu, admits_dormant
         if basis != self._last_plan[0]:
-            blocks = self._blocks(choice, shape, review, scores_lookups=scores_lookups)
-            blocks = replace(blocks, admits_dormant=True) if admits_dormant else blocks
-            self._last_plan = basis, self._with_budget(blocks, shape, *verified_blocks)
+            if choice.candidate.tree:
+                plan = self._with_trees(choice.candidate, shape, review.slot_price)
+            else:
+                blocks = self._blocks(choice, shape, review, scores_lookups=scores_lookups)
+                plan = self._with_budget(blocks, shape, *verified_blocks)
+            self._last_plan = basis, replace(plan, admits_dormant=True) if admits_dormant else plan
         return self._last_plan[1]
 
     def observe(self, outcome: Outcome) -> None:
@@ -155,8 +161,8 @@ class Controller:
         """A change in the batch ends the last review at once. News about text and costs waits out its quiet steps."""
         review, requests, cost = self._review, len(shape.ids) or 1, self.cost
         self._is_shortlisted = self._may_shortlist and review is not None and self._shortlist_pays(shape, review)
-        settings = shape.max_lookup_slots, self.falls_back, self._is_shortlisted
-        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:3]:
+        settings = shape.max_lookup_slots, shape.may_branch, self.falls_back, self._is_shortlisted
+        if review is None or self._may_study(shape.ids, self._checked_at) or settings != self._reviewed_batch[:4]:
             self._checked_at = self._steps
             batch, age = (*settings, requests, shape.declining, len(shape.dormant)), self._steps - self._reviewed_at
             news = self.sources.lessons, cost, shape.context_tokens.bit_length()
@@ -204,8 +210,9 @@ class Controller:
 
     def _trial(self, review: Review, shape: StepShape) -> Choice | None:
         live_cost = None if shape.mostly_prefills(review.menu.best.budget) else self.live_cost
+        tree_doubt = self.sources.trees.doubt if self.sources.trees else 0.0
         return self._exploration.trial(
-            self._steps, review.menu, drafter_doubt=review.drafter_doubt, live_cost=live_cost
+            self._steps, review.menu, drafter_doubt=review.drafter_doubt, tree_doubt=tree_doubt, live_cost=live_cost
         )
 
     def _scores_idle_lookups(self, choice: Choice, review: Review) -> bool:
@@ -232,6 +239,14 @@ class Controller:
             return blocks
         lookups = tuple([each.name for each in self._lookups]) if scores_lookups else candidate.lookups
         return replace(blocks, lookups=lookups, lookup_slots=slots, slot_price=review.slot_price)
+
+    def _with_trees(self, candidate: Candidate, shape: StepShape, slot_price: float) -> Plan:
+        """The chains that the trees are compared with are as long as any that this step could have verified."""
+        blocks = Plan(budget=0, tree=candidate.tree, light_pass=candidate.light_pass)
+        if candidate.lookups:
+            slots = max(shape.max_lookup_slots, self.abilities.block_size)
+            blocks = replace(blocks, lookups=candidate.lookups, lookup_slots=slots, slot_price=slot_price)
+        return self._finished(blocks, 1.0, shape.with_blocks_of(blocks))
 
     def _with_budget(self, blocks: Plan, shape: StepShape, choice: Choice, is_trial: bool) -> Plan:
         """`choice` is what made the blocks that this step verifies."""

@@ -29,7 +29,9 @@ class Exploration:
         """Doubts grow slowly. So once no trial is worth it, none is considered until the next review."""
         return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
 
-    def trial(self, step: int, menu: Menu, *, drafter_doubt: float, live_cost: LiveCost | None) -> Choice | None:
+    def trial(
+        self, step: int, menu: Menu, *, drafter_doubt: float, tree_doubt: float, live_cost: LiveCost | None
+    ) -> Choice | None:
         """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""
         self._debt_steps = max(self._debt_steps - (step - self._considered_at) * tuning.TRIAL_SHARE, 0.0)
         self._considered_at = step
@@ -43,6 +45,8 @@ class Exploration:
             tokens = tokens if would_gain else menu.tokens_if_drafts_gain_nothing()
         elif live_cost:
             doubts = menu.doubts_about_times(live_cost)
+        if tree_rows := menu.tree_rows:  # only a tree can show what trees would add
+            doubts[tree_rows] += tree_doubt * (not menu.best.candidate.tree)
         if not menu.best.candidate.drafts:  # only a draft pass can show what the drafter would gain
             doubts[revealing_rows] += drafter_doubt * self._watchdog.suspicion
         losses = np.minimum(menu.seconds / menu.seconds[best] - tokens / tokens[best], tuning.MAX_TRIAL_LOSS_STEPS)

@@ -73,6 +73,10 @@ class Menu:
         """Of the full candidate, those with a budget of at least one draft for each request."""
         return slice(int(self.full.priced.budgets.searchsorted(self.full.priced.shape.blocks)), self._full_rows)
 
+    @property
+    def tree_rows(self) -> list[int]:
+        return [row for row, other in enumerate(self.others, self._full_rows) if other.tree]
+
     def tokens_if_drafts_gain_nothing(self) -> Floats:
         return np.where(self._rows_with_drafter(), self.tokens[_PLAIN_ROW], self.tokens)
 
@@ -91,7 +95,9 @@ class Menu:
         if self.plain is not None:
             doubts[_PLAIN_ROW] = 1 / max(plain_steps, 1)
         for row, (other, best) in enumerate(zip(self.others, self._best_of_others, strict=True), self._full_rows):
-            if other.forecast.slot_share < 1:
+            if other.tree:
+                doubts[row] = 1 / (1 + worth * live_cost.trees_known(load, other.tree.nodes))
+            elif other.forecast.slot_share < 1:
                 doubts[row] = 1 / (1 + worth * live_cost.short_passes_known(load, other.forecast.slot_share))
             elif other.drafts:
                 doubts[row] = 1 / (1 + steps_with_resting)

@@ -12,7 +12,7 @@ from dspark_plugin.support import InputError, describe
 Policy = Literal["auto", "fixed", "cap-accept", "plain"]
 # The last two read the current block's confidences, which the engines never have on the host in time.
 REFERENCE_POLICIES = ("auto", "fixed", "cap-accept", "threshold", "early-stop")
-STEERABLE = ("policy", "budget_fraction", "copy", "min_user_tokens_per_s", "max_p99_step_ms", "trace")
+STEERABLE = ("policy", "budget_fraction", "copy", "tree", "min_user_tokens_per_s", "max_p99_step_ms", "trace")
 _SHORTEST_WINDOW = 16  # it must hold a block
 
 warnings.filterwarnings("ignore", 'Field name "copy"')  # it hides a method that pydantic has deprecated
@@ -28,6 +28,7 @@ class Options(BaseModel):
     copy: bool = Field(  # type: ignore[assignment]
         default=True, description="Under auto, also draft by copying from the request's own text: true or false."
     )
+    tree: bool = Field(default=True, description="Under auto, verify trees of drafts where that pays: true or false.")
     shortlist: bool = Field(
         default=True, description="Under auto, draft from only the tokens in use where that pays: true or false."
     )
@@ -92,6 +93,11 @@ class Options(BaseModel):
         return self.copies or self.control
 
     @property
+    def may_branch(self) -> bool:
+        """Whether trees may be verified, at some time while the server runs."""
+        return (self.tree and self.policy == "auto") or self.control
+
+    @property
     def may_choose(self) -> bool:
         """Whether the controller may choose its own steps, at some time while the server runs."""
         return self.policy == "auto" or self.control
@@ -127,7 +133,7 @@ class Options(BaseModel):
                 f"'budget_fraction' has no effect under policy {self.policy!r}: "
                 "set 'policy' to 'fixed', or leave the fraction out"
             )
-        for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy", "shortlist"):
+        for name in ("min_user_tokens_per_s", "max_p99_step_ms", "copy", "tree", "shortlist"):
             if name in self.model_fields_set and getattr(self, name) and self.policy != "auto":
                 raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
         if self.trace_folder and not self.control:

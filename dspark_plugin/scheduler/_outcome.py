@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dspark_plugin.scheduler._abilities import DraftPass
 from dspark_plugin.scheduler._step import ExpectedGain
-from dspark_plugin.scheduler.confidence import Kind, Trace, lookup_logits
+from dspark_plugin.scheduler.confidence import ACCEPTED, Kind, Trace, lookup_logits
 from dspark_plugin.scheduler.cost import StepSample
 
 Counts = NDArray[np.integer]  # [rounds]
@@ -65,6 +65,11 @@ class Outcome:
     """The slots that the drafter filled, or 0 where it did not run. By default they are the `proposed`."""
     first_draft_was_right: Flags | None = None
     """It is given only with lookups."""
+    tree_nodes: int = 0
+    """If the step verified trees, their size. The fields above are then of the chain that each round would have had,
+    as far as the round's tokens show its fate."""
+    tree_notes: NDArray[np.float32] | None = None
+    """[rounds, MOST_NODES, NODE_NOTES]: the nodes of the largest tree, of which the first were verified."""
     forecast: ExpectedGain | None = None
     timed: Sequence[StepSample] = ()
     """Steps whose times have come in: this one or earlier ones."""
@@ -87,6 +92,7 @@ class Outcome:
         return cls(
             ids=[request for step in steps for request in step.ids],
             lookups={name: Proposals(**_joined([step.lookups[name] for step in steps])) for name in steps[0].lookups},
+            tree_nodes=steps[0].tree_nodes,
             **_joined(steps),
         )
 
@@ -94,7 +100,7 @@ class Outcome:
     def layout(self) -> tuple[object, ...]:
         """Which of the optional fields this step has."""
         optional = self.confidence_logits, self.kinds, self.caps, self.contexts, self.room, self.drafter_slots
-        return *map(type, optional), *self.lookups
+        return *map(type, optional), self.tree_nodes, *self.lookups
 
     def with_lookups(self, lookups: Mapping[str, Proposals], drafter_slots: Counts, first_was_right: Flags) -> Self:
         """Until now, `proposed` was the slots on offer. The source that was chosen may have filled only some."""
@@ -109,6 +115,12 @@ class Outcome:
             drafter_slots=drafter_slots,
             first_draft_was_right=first_was_right,
         )
+
+    def with_trees(self, nodes: int, notes: NDArray[np.float32], chain_was_right: Counts) -> Self:
+        """`chain_was_right` counts the first slots of each chain that hold the tokens which the round emitted."""
+        known = np.minimum(self.proposed, np.count_nonzero(notes[..., ACCEPTED], axis=1) + 1)
+        accepted = np.minimum(chain_was_right, known)
+        return replace(self, verify_lens=known, accepted=accepted, tree_nodes=nodes, tree_notes=notes)
 
     def with_short_blocks(self, drafter_slots: Counts) -> Self:
         """The same for a step with no lookups, in which the drafter filled fewer slots than were on offer."""
@@ -148,7 +160,15 @@ class Outcome:
     @property
     def delivered(self) -> int:
         """The tokens that reach the requests."""
-        return len(self.accepted) + int(self.gained.sum())
+        return len(self.accepted) + int(self.really_gained.sum())
+
+    @property
+    def really_gained(self) -> Counts:
+        """The `gained` of what was verified, which may have been a tree."""
+        if self.tree_notes is None:
+            return self.gained
+        accepted = np.count_nonzero(self.tree_notes[..., ACCEPTED], axis=1)
+        return accepted if self.room is None else np.minimum(accepted, self.room - 1)
 
     @property
     def budgets(self) -> Counts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark_plugin.scheduler._abilities import Abilities
+from dspark_plugin.scheduler._abilities import Abilities, TreeSize
 from dspark_plugin.scheduler._forecast import Floats, Forecast
 from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler.cost import CostModel
@@ -82,6 +82,22 @@ def price_plain_step(shape: StepShape, forecast: Forecast, cost: CostModel) -> P
     )
     tokens = forecast.less_overruns(anchors, shape.anchors)
     return PricedBudgets(shape=shape, budgets=0 * anchors, trims=anchors < 0, tokens=tokens, seconds=seconds, best=0)
+
+
+def price_trees(
+    shape: StepShape, forecast: Forecast, cost: CostModel, size: TreeSize, *, surplus: float, lookup_seconds: float
+) -> PricedBudgets:
+    """A step with trees has one budget over 0. `surplus` is what a tree adds to a round of the forecast's chains."""
+    anchors = shape.anchors
+    tokens = forecast.less_overruns(
+        anchors * (1 + np.array([0, forecast.gains[-1] / forecast.requests + surplus])), anchors
+    )
+    seconds = cost.seconds_as_run(anchors, shape.context_tokens, 1, False, size.tokens(anchors), False, shape.sampled)
+    seconds = seconds + cost.tree_seconds + lookup_seconds + shape.seconds_between_steps
+    budgets = np.array([0, anchors * size.nodes])
+    return PricedBudgets(
+        shape=shape, budgets=budgets, trims=budgets < 0, tokens=tokens, seconds=np.full(2, seconds), best=1
+    )
 
 
 def _possible_budgets(shape: StepShape, abilities: Abilities) -> NDArray[np.int64]:

@@ -70,6 +70,8 @@ class Review:
         menu, steps_between_searches = None, tuning.STEPS_BETWEEN_IDLE_SEARCHES
         if abilities.may_skip_drafter:
             plain, others = lister.plain(full.forecast), [] if alarmed else lister.with_short_passes(full, lookups)
+            if shape.may_branch and not alarmed:
+                others += lister.with_trees(full, lookups)
             if abilities.may_rest and abilities.ragged and steady.requests > 1 and not alarmed:
                 others += lister.with_resting(full, plain, lookups)
             if abilities.has_drafter and not (alarmed and alarmed.latency.over):
@@ -112,6 +114,7 @@ class Review:
         others = [
             each.for_another_batch(steady, cost, abilities) if each.forecast.slot_share < 1 else each
             for each in menu.others
+            if not each.tree
         ]
         menu = Menu(full, plain, others, plain_error=menu.plain_error, rules_out_drafter=menu.rules_out_drafter)
         return replace(self, menu=menu)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from dspark_plugin.scheduler import _tuning as tuning
-from dspark_plugin.scheduler._abilities import DraftPass
+from dspark_plugin.scheduler._abilities import DraftPass, TreeSize
 from dspark_plugin.scheduler.cost import Load, StepSample, Timing
 
 
@@ -30,6 +30,8 @@ class StepShape:
     """The share of the requests that are not greedy."""
     max_lookup_slots: int = 0
     """The most slots that a lookup may fill in the next blocks. It may always fill as many as the drafter."""
+    may_branch: bool = False
+    """Every request of this step can verify a tree."""
     undrafted: int = 0
     """Of the `blocks`, the number for which the drafter did not run."""
     declining: frozenset[Hashable] = frozenset()
@@ -137,6 +139,8 @@ class Plan:
     """The lookups that search each request's text."""
     lookup_slots: int = 0
     """The slots of a block that a lookup may fill. With 0, lookups are only scored for what they would have gained."""
+    tree: TreeSize | None = None
+    """Each request verifies a tree of this size. Its block is then made only to be compared with that."""
     slot_price: float = 0.0
     """What one more verified slot costs, as a share of a token."""
     max_requests: int | None = None
@@ -170,6 +174,8 @@ def untimed_sample(
     if shape.prefill_tokens and shape.mostly_prefills(drafts):
         requests, tokens, timing = anchors, anchors + drafts, Timing.PREFILL
     is_uneven = drafts < shape.max_drafts or shape.blocks < anchors
+    if plan.tree:
+        tokens, is_uneven = plan.tree.tokens(anchors), False
     return StepSample(
         requests=requests,
         tokens=tokens,
@@ -178,6 +184,7 @@ def untimed_sample(
         sampled=shape.sampled,
         slot_share=slot_share,
         shortlisted=shortlisted,
+        branched=plan.tree is not None,
         trimmed=plan.length is None and blocks + drafts > 0 and is_uneven,
         seconds=0.0,
         timing=timing,

@@ -173,3 +173,15 @@ CLEAN_STEPS = 32
 """The steps without NaN that clear its alarm. A request that overflows rests, and drafts only every few steps."""
 SLOW_STEPS = 4
 """The fewest slow steps that show a rate over one in a hundred. As many fast ones in a row clear that alarm."""
+
+# Trees
+NODE_LABEL_MEMORY = 4000
+"""For each origin of a node. Most labels are of unlikely siblings, and each of those says little."""
+NODE_PRIOR_LABELS = 10
+"""The weights that nodes start with are held as firmly as by this much information."""
+GUESSED_TREE_SURPLUS = 0.12
+"""Until a tree has been seen, each doubling of its nodes is expected to add so many tokens to a chain's round."""
+PRIOR_TREE_ROUNDS = 8
+TREE_MEMORY_STEPS = 2000
+"""What trees were seen to add fades over so many steps, so a server that has left them tries one now and then."""
+TREE_ROUNDS_PER_LESSON = 16

@@ -89,10 +89,11 @@ class TorchAttention(TorchNativeAttnBackend):
 
 
 def _trees(batch: Any, queries: list[int], lengths: list[int]) -> list[Tensor | None]:
-    """SGLang's n-gram method verifies a tree. Its mask has a row for each draft, over the whole context."""
+    """A tree's mask has a row for each draft, over the whole context."""
     if not batch.forward_mode.is_target_verify() or (mask := batch.spec_info.custom_mask) is None:
         return [None] * len(queries)
-    masks = mask.split([count * length for count, length in zip(queries, lengths, strict=True)])
+    sizes = [count * length for count, length in zip(queries, lengths, strict=True)]
+    masks = mask[: sum(sizes)].split(sizes)
     return [own.view(count, -1)[:, -count:] for own, count in zip(masks, queries, strict=True)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspark_plugin.cpu import kernel, paged_attention
+from dspark_plugin.cpu import kernel, merge_attention, paged_attention
 
 _NO_MLA = "DSPARK_CPU runs latent attention only with --attention-backend triton."
 
@@ -22,9 +22,10 @@ def bind_flash_attention(original: Callable[..., None], backend: Any, capability
     backend._fa_kernels = dict.fromkeys((3, 4), (None, _flash_attention))  # it gives the widest heads to version 4
 
 
-def _flash_attention(*, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None = None, **given: Any) -> Tensor:
+def _flash_attention(*, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None = None, **given: Any) -> Any:
     """It ignores `max_seqlen_q`: in a ragged graph the last request takes the padding, and may be longer."""
-    _refuse(given.get("sinks"), given.get("return_softmax_lse") or None)
+    _refuse(given.get("sinks"))
+    log_sums = q.new_empty(q.shape[:2], dtype=torch.float32) if given.get("return_softmax_lse") else None
     out = torch.empty_like(q) if out is None else out
     paged_attention(
         q,
@@ -38,8 +39,47 @@ def _flash_attention(*, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor
         causal=given["causal"],
         window=given["window_size"][0] + 1 or None,
         soft_cap=given["softcap"],
+        log_sums=log_sums,
     )
-    return out
+    return out if log_sums is None else (out, log_sums.T)
+
+
+def merge_states(original: Callable[..., Any], first: Tensor, *rest: Tensor) -> tuple[Tensor, None]:
+    """For a tree, this back end attends to the cached tokens and to each node's ancestors apart."""
+    kernel(merge_attention)(first, *rest)
+    return first, None
+
+
+def list_ancestors(original: Callable[..., None], *given: Any) -> None:
+    _list_ancestors(*given)
+
+
+@kernel
+def _list_ancestors(
+    slots: Tensor,  # [rows, positions]
+    rows: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+    mask: Tensor,
+    table: Tensor,  # [nodes, width], the slots that each node sees, first
+    counts: Tensor,
+    real_nodes: int,
+) -> None:
+    width = table.shape[1]
+    for request, (row, length, start) in enumerate(zip(rows.tolist(), lengths.tolist(), starts.tolist(), strict=False)):
+        own, sees = slice(request * width, (request + 1) * width), torch.ones(width, width, dtype=torch.bool)
+        if own.start < real_nodes:
+            sees = mask[(start + own.start) * width :][: width * (length + width)].view(width, -1)[:, length:]
+        table[own], counts[own] = slots[row, length + (~sees).byte().argsort(dim=1, stable=True)], sees.sum(1)
+
+
+def list_pages(original: Callable[..., None], **given: Any) -> None:
+    """The kernel that lists the cached tokens' pages for a tree."""
+    lengths, table = given["cache_seqlens"], given["page_table"]
+    rows, starts = given["req_pool_indices"], lengths.new_empty(len(lengths) + 1)
+    _fill_page_table(
+        lengths, starts, table, given["req_to_token"], rows, table.shape[1], lengths, 0, given["page_size"]
+    )
 
 
 def fill_page_table(original: Callable[..., None], *args: Any, **given: Any) -> None:
@@ -71,11 +111,13 @@ def _fill_page_table(
 
 
 def triton_extend(original: Callable[..., None], *args: Any, **given: Any) -> None:
-    query, key, value, output, keys, values, starts, cached_starts, slots, mask, causal, *_, scale = args
-    _refuse(given["sinks"], given["score_mod"], mask)
+    query, key, value, output, keys, values, starts, cached_starts, slots, mask, causal, mask_starts, *_, scale = args
+    _refuse(given["sinks"], given["score_mod"])
     window = given["sliding_window_size"] + 1 if given["sliding_window_size"] > 0 else None
     options = {"scale": scale, "causal": causal, "window": window, "soft_cap": given["logit_cap"]}
-    _attend_to_slots(query, output, starts, (keys, values), cached_starts, slots, (key, value), options)
+    _attend_to_slots(
+        query, output, starts, (keys, values), cached_starts, slots, (key, value), options, mask, mask_starts
+    )
 
 
 def triton_decode(original: Callable[..., None], *args: Any, **given: Any) -> None:
@@ -95,6 +137,8 @@ def _attend_to_slots(
     slots: Tensor,
     new: tuple[Tensor, Tensor] | None,  # [tokens, kv_heads, head_size], if `slots` leaves them out
     options: dict[str, Any],
+    mask: Tensor | None = None,  # flat, with a row for each new token over all of its request's
+    mask_starts: Tensor | None = None,
 ) -> None:
     """Triton's back end lists each request's slots. Gathered, they are pages of one token."""
     cached_starts = cached_starts[: len(starts)].long()
@@ -106,6 +150,11 @@ def _attend_to_slots(
         pairs = zip(pages, new, strict=True)
         pages = [torch.cat([old, rows.view(-1, *old.shape[1:])]) if total else rows for old, rows in pairs]
         lengths = lengths + starts.diff()
+    if mask is not None and mask_starts is not None:
+        width = int(starts[1])
+        own = zip(mask_starts.tolist(), lengths.tolist(), strict=False)
+        trees = [mask[start:][: width * length].view(width, -1)[:, -width:] for start, length in own]
+        options = options | {"trees": torch.stack(trees).bool() | torch.eye(width, dtype=torch.bool)}
     columns = torch.arange(int(lengths.max()))
     table = columns + torch.where(columns < cached, cached_starts[:-1, None], total + starts[:-1, None] - cached)
     paged_attention(query, pages[0][:, None], pages[1][:, None], output, starts, lengths, table, **options)
@@ -113,4 +162,4 @@ def _attend_to_slots(
 
 def _refuse(*features: object) -> None:
     if any(feature is not None for feature in features):
-        raise ValueError("DSPARK_CPU runs decoder models without attention sinks or tree drafts. Use a GPU for this.")
+        raise ValueError("DSPARK_CPU runs decoder models without attention sinks. Use a GPU for this.")

@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_disagg, get_exec
 
 from dspark_plugin.cpu import Graph, capture, capturing, kernel
 from dspark_plugin.runtime import Hook
+from dspark_plugin.runtime.device import kernels
 from sglang_ext.cpu._trees import import_without_kernels
 
 _RUNNER = "sglang.srt.model_executor.runner.decode_cuda_graph_runner"
@@ -51,6 +52,17 @@ GRAPH_HOOKS = (
         "seq_len_delta page_size swa_page_table",
         f"{_GPU_ATTENTION}:fill_page_table",
     ),
+    Hook(f"{_ATTENTION}.flashattention_backend:merge_state_v2_wrapper", wrapper=f"{_GPU_ATTENTION}:merge_states"),
+    Hook(
+        f"{_ATTENTION}.flashattention_backend:prepare_tree_spec_metadata",
+        "req_to_token req_indices seq_lens cu_seqlens custom_mask page_table cache_seqlens num_actual_tokens",
+        f"{_GPU_ATTENTION}:list_ancestors",
+    ),
+    Hook(
+        f"{_ATTENTION}.flashattention_backend:build_trtllm_mha_page_table",
+        "req_to_token req_pool_indices cache_seqlens page_table page_size",
+        f"{_GPU_ATTENTION}:list_pages",
+    ),
     Hook(
         f"{_KERNELS}.extend_attention:extend_attention_fwd",
         "q_extend k_extend v_extend o_extend k_buffer v_buffer qo_indptr kv_indptr kv_indices custom_mask is_causal "
@@ -73,6 +85,8 @@ GRAPH_HOOKS = (
 def stand_in_for_cuda() -> None:
     """Call before the hooks are checked."""
     import_without_kernels(f"{_ATTENTION}.flashattention_backend", "merge_state_v2")
+    for name in ("best_of_parts", "grow_beam"):  # the twins of those of the plugin's kernels that a graph holds
+        setattr(twins := kernels.for_trees(torch.device("cpu")), name, kernel(getattr(twins, name)))
     vars(torch.cuda).update(CUDAGraph=Graph, is_current_stream_capturing=capturing)
     vars(torch.cpu).update(graph=capture, graph_pool_handle=lambda: (0, 0), is_current_stream_capturing=capturing)
 

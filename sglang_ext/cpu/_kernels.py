@@ -187,3 +187,10 @@ def assign_slots(
     counts = (ends - starts).numpy()
     positions = np.arange(counts.sum()) + np.repeat(ends.numpy() - counts.cumsum(), counts)
     table.numpy()[np.repeat(rows.numpy(), counts), positions] = slots.numpy()[: len(positions)]
+
+
+def move_in_cache(original: Callable[..., None], pool: Any, targets: Tensor, sources: Tensor) -> None:
+    """On a GPU this is one launch for all layers."""
+    if (moves := targets != sources).any():
+        for cache in (*pool.k_buffer, *pool.v_buffer):
+            cache[targets[moves]] = cache[sources[moves]]

@@ -36,6 +36,11 @@ _HOOKS = (
         "sglang_ext.cpu._layers:target_logits",
     ),
     Hook(f"{_DRAFTER}:project_through_lm_head", "hidden lm_head", "sglang_ext.cpu._layers:draft_logits"),
+    Hook(
+        "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._move_kv_cache_impl",
+        "tgt_loc src_loc",
+        "sglang_ext.cpu._kernels:move_in_cache",
+    ),
     Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._kernels:seeded_draw"),
 )
 _IN_TORCH = "sglang_ext.cpu._kernels"

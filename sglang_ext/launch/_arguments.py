@@ -17,7 +17,7 @@ from sglang.srt.speculative.ragged_verify import read_ragged_verify_mode
 from dspark_plugin.drafter import Checkpoint, check_launch
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from dspark_plugin.runtime.serving import Settings, light_passes, wanted_widths
+from dspark_plugin.runtime.serving import TREE_NODES, Settings, light_passes, wanted_widths
 from dspark_plugin.scheduler import DraftPass, Options
 from dspark_plugin.scheduler.confidence import COPY_SIZE, load_calibration
 from dspark_plugin.scheduler.cost import load_profile
@@ -32,6 +32,7 @@ from sglang_ext.launch._algorithms import (
     has_room_past,
     has_typed_window,
 )
+from sglang_ext.launch._trees import tree_obstacle
 from sglang_ext.models import serve_drafter_of
 
 RELIES_ON = (
@@ -86,6 +87,17 @@ class SglangLaunch:
     copy_size: int = 0
     """The most slots of a copy that SGLang keeps room for, or 0 if nothing is copied."""
 
+    tree_nodes: tuple[int, ...] = ()
+    """The sizes of the trees that it keeps room for."""
+    why_no_trees: str = "this launch takes no step wider than a block"
+
+    def give_up_trees(self, reason: str) -> None:
+        self.tree_nodes, self.why_no_trees = (), reason
+
+    @property
+    def widest_window(self) -> int:
+        return 1 + max((self.copy_size, *self.tree_nodes))
+
     @property
     def verifying(self) -> Verifying:
         """With one length for the batch, SGLang itself stays in its default mode."""
@@ -129,6 +141,7 @@ class SglangLaunch:
         """To the next best mode, for the rest of this scheduler's process."""
         if to_stock or self.mode is Mode.STATIC:
             self.no_widths = reason
+            self.give_up_trees(reason)
         self.mode, self.reason = Mode.STATIC, reason
         os.environ[MODE_VARIABLE] = self.mode.value
         self.settle()
@@ -177,7 +190,9 @@ def resolve_with_launch(resolve: Callable[[Any], None], args: Any, typed: dict[s
     reason = "the attention back end and every feature in use allow it"
     if insisted:
         wanted, mode, reason = mode, read_ragged_verify_mode(), f"{MODE_VARIABLE} is {os.environ[MODE_VARIABLE]}"
-        contradicts = [flag(name) for name in typed if name not in ("copy", "control") or getattr(options, name)]
+        contradicts = [
+            flag(name) for name in typed if name not in ("copy", "tree", "control") or getattr(options, name)
+        ]
         if contradicts and mode is not wanted and (mode, options.policy) != (Mode.CAP_ACCEPT, "fixed"):
             raise InputError(f"{contradicts[0]} contradicts {MODE_VARIABLE}={mode.value}: remove one of them")
     else:
@@ -246,17 +261,26 @@ def _attach(launch: SglangLaunch, args: Any, *, may_widen: bool) -> None:
     block_size = resolved.speculative_num_draft_tokens - 1
     vars(args)["_dspark_launch"] = launch
     launch.settle()
-    if launch.settings.options.may_copy and launch.verifying is not Verifying.WHOLE:
-        # Ranks in lockstep would each set their own limits on a wide step.
-        keeps_to_the_block = launch.no_widths or launch.in_lockstep or _keeps_to_the_block(resolved, target, block_size)
+    if launch.verifying is Verifying.WHOLE:
+        return
+    # Ranks in lockstep would each set their own limits on a wide step.
+    keeps_to_the_block = launch.no_widths or launch.in_lockstep or _keeps_to_the_block(resolved, target, block_size)
+    if launch.settings.options.may_copy:
         launch.copy_size = max(block_size, COPY_SIZE * (may_widen and not keeps_to_the_block))
+    if launch.is_stepwise or not launch.has_drafter:
+        launch.give_up_trees("only a DSpark or DFlash drafter gives a tree in one pass")
+    elif launch.settings.options.may_branch and not keeps_to_the_block:
+        # A hybrid keeps a state for each slot of its widest window, for every request. So trees must not widen that.
+        launch.tree_nodes = tuple(each for each in TREE_NODES if each <= COPY_SIZE or not mambaish_config(target))
+        if reason := tree_obstacle(resolved, target):
+            launch.give_up_trees(reason)
 
 
 @hook("sglang.srt.speculative.spec_info:SpeculativeAlgorithm.resolve_max_speculative_num_draft_tokens", "server_args")
 def widest_window(original: Callable[[Any, Any], int | None], algorithm: Any, server_args: Any) -> int | None:
     """SGLang sizes its pools and each request's look-ahead by this."""
     tokens, launch = original(algorithm, server_args), launch_of(server_args)
-    return max(tokens, launch.copy_size + 1) if tokens and launch else tokens
+    return max(tokens, launch.widest_window) if tokens and launch else tokens
 
 
 def _keeps_to_the_block(args: Any, target: Any, block_size: int) -> bool:

@@ -21,7 +21,7 @@ from sglang_ext._paths import ARGS, CONTEXT, EPILOGUE, MODEL, RUNNER
 from sglang_ext.launch._arguments import SglangLaunch, launch_of
 from sglang_ext.launch._attention_memory import attention_bytes
 from sglang_ext.launch._modes import uses_graphs
-from sglang_ext.launch._sizes import needs_spare, request_sizes, spare_rows, wide_requests
+from sglang_ext.launch._sizes import needs_spare, request_sizes, spare_rows, tree_request_sizes, wide_requests
 
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 RELIES_ON = (
@@ -50,6 +50,9 @@ RELIES_ON = (
 _MOST_OF_THE_KV_CACHE = 0.25
 _LOGIT_BYTES = _TOKEN_BYTES = 4
 _MARKOV_RANK = 256
+_COPIES_OF_A_TREES_LOGITS = 3
+"""The target's, the sampler's, and the beam's."""
+_NO_ROOM = "they would take too much of the memory that is left for the KV cache"
 _MODELS_OF_A_STEPWISE_WIDTH = 3
 """MTP and EAGLE have graphs and buffers at each width too: for drafting, and for keeping their cache."""
 _GRAPH_BYTES = 16 * 2**20
@@ -76,14 +79,24 @@ def kv_bytes(original: Callable[..., int], configurator: Any, *rest: Any, **kwar
         has_no_room or get_spec().max_speculative_num_draft_tokens <= launch.copy_size
     ):
         launch.copy_size = block_size  # the first thing to give up
+        launch.give_up_trees(_NO_ROOM)
         get_spec()._set("max_speculative_num_draft_tokens", block_size + 1)
         return kv_bytes(lambda *_, **__: available, configurator)
     if not needed or needed <= _MOST_OF_THE_KV_CACHE * available:
         needed += copies * (launch.verifying is not Verifying.WHOLE)
         light = _light_bytes(configurator, launch, block_size)
         launch.has_room_for_light_passes &= needed + light <= _MOST_OF_THE_KV_CACHE * available
-        return available - needed - light * launch.has_room_for_light_passes
+        needed += light * launch.has_room_for_light_passes
+        if launch.tree_nodes:
+            trees = _tree_bytes(configurator, launch, block_size)
+            has_window = get_spec().max_speculative_num_draft_tokens >= launch.widest_window
+            if has_window and launch.has_room_for_light_passes and needed + trees <= _MOST_OF_THE_KV_CACHE * available:
+                return available - needed - trees
+            launch.give_up_trees(_NO_ROOM)
+            get_spec()._set("max_speculative_num_draft_tokens", max(launch.widest_window, block_size + 1))
+        return available - needed
     launch.has_room_for_light_passes = False
+    launch.give_up_trees(_NO_ROOM)
     if not launch.may_fall_back:
         return available
     raise NoRoom(
@@ -126,6 +139,21 @@ def _light_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> in
     return total
 
 
+def _tree_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int:
+    """The graphs and buffers of each size and of the draft passes that search, the mask, and a step's logits."""
+    args, model = resolved_view(configurator.server_args), configurator.model_config
+    stock = _graph_sizes() if uses_graphs() else range(1, get_schedule().max_running_requests + 1)
+    sizes = {nodes + 1: tree_request_sizes(nodes, stock) or [0] for nodes in launch.tree_nodes}
+    rows = max(width * own[-1] for width, own in sizes.items())
+    total = rows * (model.context_len + max(sizes) + _COPIES_OF_A_TREES_LOGITS * model.vocab_size * _LOGIT_BYTES)
+    searching_passes = [(block_size + 1, sizes[min(sizes)])] * (1 + launch.settings.options.shortlist)
+    for width, own in (*sizes.items(), *searching_passes) if configurator.device != "cpu" else ():
+        graphed = own if uses_graphs() else []
+        total += len(graphed) * _GRAPH_BYTES + attention_bytes(args, model, width, max(graphed, default=0))
+        total += max(graphed, default=0) * width * (model.context_len + width) * (width in sizes)  # its own mask
+    return total
+
+
 def _spare_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int:
     model = configurator.model_config
     row_bytes = model.vocab_size * torch.promote_types(model.dtype, torch.bfloat16).itemsize
@@ -165,6 +193,9 @@ def shared_logits_rows(original: Callable[[Any], int], runner: Any) -> int:
         if width > window:
             sizes, _ = get_batch_sizes_to_capture(runner, width)
             rows = max(rows, request_sizes(width, sizes, window - 1)[-1] * width)
+    for nodes in () if runner.is_draft_worker else launch.tree_nodes:
+        sizes, _ = get_batch_sizes_to_capture(runner, nodes + 1)
+        rows = max(rows, max(tree_request_sizes(nodes, sizes), default=0) * (nodes + 1))
     return rows
 
 

@@ -20,6 +20,10 @@ _anchor_rows: list[Tensor] = []
 """Of the block being drafted. A graph captures the pass and the head together, so a view serves."""
 
 
+def anchor_rows() -> Tensor:
+    return _anchor_rows[0]
+
+
 @hook(f"{DRAFTER}.load_weights", "weights")
 def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     if isinstance(drafter.markov_head, _selector.Selector):
@@ -60,5 +64,5 @@ def draft_slot(original: Callable[..., Any], markov_head: Any, prev_tokens: Tens
     if isinstance(markov_head, _selector.Selector):
         return original(markov_head, prev_tokens, markov_head.candidates(*rest), **given)
     if given["step"] == 0 and getattr(markov_head, "dspark_reads_anchor", False):
-        _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=_anchor_rows[0], state=given["state"])
+        _, given["state"] = markov_head.step_bias(prev_tokens, hidden_states=anchor_rows(), state=given["state"])
     return _vocabulary.draft_slot(original, markov_head, prev_tokens, *rest, **given)

@@ -69,7 +69,7 @@ class _Stage:
     def room(self, *, prompt_tokens: int, all_tokens: int, wide: bool) -> int:
         scheduler, side = self._scheduler, self._side
         # SGLang allocates two windows ahead of a request, in whole pages.
-        held = all_tokens + 2 * (max(side.copy_size, side.worker.gamma) + 1 + scheduler.page_size)
+        held = all_tokens + 2 * (max(side.copy_size, side.worker.gamma, *side.widths.trees) + 1 + scheduler.page_size)
         prefilled = min(scheduler.chunked_prefill_size or scheduler.max_prefill_tokens, scheduler.max_prefill_tokens)
         limits = [
             scheduler.get_max_running_requests(),
@@ -106,6 +106,9 @@ class _Stage:
             drop_seeds()
         if kind.name == starting.PLAIN:
             side.backlog = None
+        if kind.name == starting.TREES:
+            side.trees = None
+            return []
         side.widths.drop(side.copy_size + 1 if kind.name == starting.COPIES else kind.tokens)
         self.graphs = side.widths.graphs
         return []
@@ -154,6 +157,8 @@ class _Batch:
             result, outputs = self._run()
         width, rounds = result.speculative_num_draft_tokens, []
         lengths = [width] * len(outputs) if result.cap_lens is None else result.cap_lens.tolist()
+        if self._side.step and self._side.step.planned.plan.tree:  # only each accepted path was recorded
+            lengths = list(map(len, outputs))
         for row, (request, length, tokens) in enumerate(zip(self._batch.reqs, lengths, outputs, strict=False)):
             request.kv.commit_decode(len(tokens))
             logits = verified["logits"][row * width : row * width + length]

@@ -73,7 +73,7 @@ class SchedulerSide:
         if side and self.lockstep:
             _join_other_ranks(self.lockstep, side, batch)
         if side and decodes and not side.budget_is_pinned:
-            side.step = self._planned_step(side, requests)
+            side.step = self._planned_step(side, requests, edits_logits=batch.sampling_info.facts.edits_logits)
             side.sample = side.step.planned.sample
             return planner, side.step
         self._has_prefilled = batch.forward_mode.is_extend()
@@ -86,8 +86,8 @@ class SchedulerSide:
         counter = Planner(planner.abilities, None, planner.monitor) if side else planner
         return counter, Step(counter.plan(_batch_of(requests, follows_on=True)))
 
-    def _planned_step(self, side: WorkerSide, requests: list[Any]) -> Step:
-        limits = step_limits(side, [request.seqlen for request in requests])
+    def _planned_step(self, side: WorkerSide, requests: list[Any], *, edits_logits: bool) -> Step:
+        limits = step_limits(side, [request.seqlen for request in requests], edits_logits=edits_logits)
         limits = limits._replace(shared=self.lockstep.step) if self.lockstep else limits
         batch = _batch_of(requests, follows_on=not side.has_waited, follows_prefill=self._has_prefilled)
         self._has_prefilled = False
@@ -143,6 +143,7 @@ class SchedulerSide:
             room=[request.sampling_params.max_new_tokens - len(request.output_ids) for request in taking],
             lengths=lengths - 1,
             notes=None if step.notes is None else step.notes.of(rows),
+            tree_notes=None if step.tree_notes is None else step.tree_notes[rows],
             overruns=len(requests) - len(rows),
             timed=side.device.clock.finished() if side else (),
             replayed=bool(result.can_run_cuda_graph),

@@ -41,9 +41,11 @@ from sglang_ext.worker import (
     Widths,
     WorkerSide,
     can_leave_requests_out,
+    can_search,
     capture_kept_open,
     extend_components,
     hand_to_components,
+    tree_sizes,
 )
 
 RELIES_ON = (
@@ -154,10 +156,14 @@ def capture_graphs(original: Callable[[Any], None], scheduler: Any) -> None:
     with capture_kept_open():
         original(scheduler)
         widths = worker.model_runner.dspark = Widths(worker, launch.widths(worker.gamma))
+        if launch.tree_nodes and not can_search(worker):
+            launch.give_up_trees("the plugin cannot run this drafter's heads apart from its pass")
+        widths.build_trees(launch.tree_nodes)
     launch.require_widths(widths, worker.gamma)
     is_ordinary = can_leave_requests_out(worker)
     light = launch.light_passes(worker.gamma, get_schedule().max_running_requests) if is_ordinary else []
     worker.dspark_light_passes = LightPasses(worker, light, len(worker.model_runner.req_to_token_pool.req_to_token))
+    worker.dspark_light_passes.build_searching(tree_sizes(widths)[0].requests if widths.trees else ())
     if launch.has_drafter:
         worker.draft_model_runner.dspark = worker.dspark_light_passes
     return None
@@ -201,6 +207,9 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         drafter=description_in(worker.draft_model_runner.model_config.hf_config) if launch.has_drafter else None,
         confidences=_source_of_confidences(worker),
         drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens) if launch.has_drafter else None,
+        why_no_trees="they could not be built, or failed the check at start"
+        if launch.tree_nodes
+        else launch.why_no_trees,
         may_steer_to_cap=False,
         has_planner=group.rank_in_group == 0,
     )
@@ -259,6 +268,7 @@ def _abilities(side: WorkerSide, launch: SglangLaunch, args: Any) -> Abilities:
         copy_size=side.copy_size,
         wide_buckets=tuple(size for width in side.widths.values() for size in width.buckets),
         light_passes=tuple(side.light),
+        trees=side.trees.sizes if side.trees else (),
         drafts_stepwise=launch.is_stepwise,
         vocab_size=worker.model_runner.model_config.vocab_size,
         may_drop_upkeep=side.backlog is not None and not args.kv_events_config and args.disaggregation_mode == "null",

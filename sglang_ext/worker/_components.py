@@ -1,12 +1,14 @@
 """The parts of SGLang's DSpark worker that the plugin replaces with subclasses of its own, and the side they share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from dspark_plugin.runtime import Hook, swapped
+from dspark_plugin.runtime.starting import hide_in_trees
 from sglang_ext._paths import WORKER
 from sglang_ext.worker._drafting import can_leave_requests_out, make_backlog
 from sglang_ext.worker._epilogue import Epilogue
@@ -78,14 +80,31 @@ class BlockSide(WorkerSide):
 
         def given_proposal(**given: Any) -> Any:
             proposal = propose(**given)
-            if drafts is not None:
+            if drafts is not None and not self._verifies_trees:
                 tokens = proposal.draft_block.draft_tokens
                 tokens.copy_(tokens.new_tensor(drafts)[:, : tokens.shape[1]])
             return proposal
 
-        def recorded_accept(**given: Any) -> Any:
-            record(given["verify_ids_2d"], given["target_logits"])
-            return accept(**given)
+        def given_trees(choose: Callable[..., Tensor], *given: Any) -> Tensor:
+            trees = choose(*given)
+            return trees if drafts is None else hide_in_trees(trees, drafts)
 
-        with swapped(proposer, "propose", given_proposal), swapped(executor, "accept_and_finalize", recorded_accept):
+        def recorded_accept(**given: Any) -> Any:
+            inputs, logits = given["verify_ids_2d"], given["target_logits"]
+            if not (self.trees and self._verifies_trees):
+                record(inputs, logits)
+                return accept(**given)
+            accepted, rows = accept(**given), self.trees.paths.rows
+            record(inputs.view(-1)[rows], logits[rows.view(-1)])
+            return accepted
+
+        with (
+            swapped(proposer, "propose", given_proposal),
+            swapped(executor, "accept_and_finalize", recorded_accept),
+            swapped(self.trees, "choose", partial(given_trees, self.trees.choose)) if self.trees else nullcontext(),
+        ):
             yield
+
+    @property
+    def _verifies_trees(self) -> bool:
+        return self.step is not None and self.step.planned.plan.tree is not None

@@ -43,8 +43,11 @@ RELIES_ON = (
 )
 
 
-def step_limits(side: WorkerSide, lengths: list[int]) -> StepLimits:
-    """Of a batch with these lengths on the host. With overlap, those are a round behind the device's."""
+def step_limits(side: WorkerSide, lengths: list[int], *, edits_logits: bool) -> StepLimits:
+    """Of a batch with these lengths on the host. With overlap, those are a round behind the device's.
+
+    SGLang applies penalties, grammars and the like along a chain. So a batch that `edits_logits` takes no trees.
+    """
     worker, widths = side.worker, side.widths
     context_length, graphs = worker.model_runner.model_config.context_len, widths.graphs
     # A wide step stays clear of the context's end, with its padding and the round that the host has not yet seen.
@@ -57,7 +60,9 @@ def step_limits(side: WorkerSide, lengths: list[int]) -> StepLimits:
     # A batch that fills its graph's rows has its padding added to its last request, whose page table may end first.
     window = worker.gamma + max(worker.gamma, side.copy_size) + 2
     may_pad = len(lengths) != graphs.bucket_requests or lengths[-1] + widths.most_padding + window <= context_length
+    has_room_for_trees = side.trees is not None and max(lengths) + 2 * side.trees.widest <= context_length
     return StepLimits(
+        may_branch=has_room_for_trees and not edits_logits,
         max_lookup_slots=side.copy_size * may_widen,
         may_exclude_requests=side.may_exclude_requests,
         may_pad=may_pad,

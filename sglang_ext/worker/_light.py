@@ -1,4 +1,4 @@
-"""Light draft passes in SGLang: with fewer slots, or over the shortlist.
+"""Light draft passes in SGLang: with fewer slots, over the shortlist, or with the search for a tree's nodes.
 
 Each is SGLang's own pass. Like a width, it has an attention back end and graphs of its own, which a step swaps in.
 """
@@ -6,7 +6,7 @@ Each is SGLang's own pass. Like a width, it has an attention back end and graphs
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +19,12 @@ from sglang.srt.speculative.dspark_components.dspark_worker_v2 import draft_pp_c
 from torch import Tensor
 
 from dspark_plugin.runtime import Hook, swapped
-from dspark_plugin.runtime.device import MOST_SHORTLIST_RANKS, FullHeads, RankFailure, ShortlistHeads, together
+from dspark_plugin.runtime.device import MOST_SHORTLIST_RANKS, Beam, FullHeads, RankFailure, ShortlistHeads, together
 from dspark_plugin.runtime.serving import light_pass_sizes
 from dspark_plugin.scheduler import DraftPass
 from sglang_ext._paths import DSPARK, WORKER
+from sglang_ext.worker._drafting import can_leave_requests_out
+from sglang_ext.worker._searching import searching
 from sglang_ext.worker._widths import own_attention_and_graphs
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,10 @@ class LightPasses(dict[DraftPass, _Built]):
         """Every rank must call this. SGLang has so many `rows` for requests."""
         self._worker, self._rows = worker, rows
         self.heads: ShortlistHeads | None = None
+        self.beam: Beam | None = None
+        self.searching: dict[DraftPass, _Built] = {}
+        """Whole passes that also fill the `beam`, for as many requests as a step with trees can have."""
+        self._searching_sizes: Sequence[int] = ()
         if not (wanted and _may_have_light_passes(worker)):
             return
         if any(each.shortlisted for each in wanted) and (full := _full_heads(worker)):
@@ -62,9 +68,23 @@ class LightPasses(dict[DraftPass, _Built]):
             if built := self._on_all_ranks(functools.partial(self._build, each), f"the draft pass {each}"):
                 self[each] = built
 
+    def build_searching(self, request_sizes: Sequence[int]) -> None:
+        """Every rank must call this. Afterwards there is such a pass for each kind of heads, or none at all."""
+        worker, self._searching_sizes = self._worker, request_sizes
+        if not request_sizes:
+            return
+        device = torch.empty(0, device=worker.device).device
+        self.beam = self.beam or self._on_all_ranks(lambda: Beam(request_sizes[-1], worker.gamma, device), "trees")
+        for shortlisted in {False, DraftPass(worker.gamma, True) in self} if self.beam else ():
+            each = DraftPass(worker.gamma, shortlisted)
+            self.searching[each] = self._on_all_ranks(functools.partial(self._build, each, searches=True), "trees")
+        if not all(self.searching.values()):
+            self.searching.clear()
+
     @contextmanager
-    def in_place(self, light_pass: DraftPass, request_rows: Tensor) -> Iterator[None]:
-        built, runner = self[light_pass], self._worker.draft_model_runner
+    def in_place(self, light_pass: DraftPass, request_rows: Tensor, anchors: Tensor | None = None) -> Iterator[None]:
+        """With `anchors`, the pass also searches."""
+        built, runner = (self if anchors is None else self.searching)[light_pass], self._worker.draft_model_runner
         with ExitStack() as stack:
             if light_pass.slots < self._worker.gamma:
                 stack.enter_context(get_spec().override(speculative_num_draft_tokens=light_pass.slots + 1))
@@ -74,8 +94,17 @@ class LightPasses(dict[DraftPass, _Built]):
             if light_pass.shortlisted:
                 assert self.heads is not None
                 self.heads.prepare()
-                if len(request_rows) > getattr(runner.decode_cuda_graph_runner, "max_bs", 0) or not self._folds():
-                    stack.enter_context(self._shortlisting(request_rows))
+            if len(request_rows) > getattr(runner.decode_cuda_graph_runner, "max_bs", 0) or not self._folds():
+                stack.enter_context(self._own_heads(light_pass, request_rows, anchors))
+            yield
+
+    @contextmanager
+    def _own_heads(self, light_pass: DraftPass, request_rows: Tensor, anchors: Tensor | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            logits_of_slot = stack.enter_context(self._shortlisting(request_rows)) if light_pass.shortlisted else None
+            if anchors is not None:
+                assert self.beam is not None
+                stack.enter_context(searching(self._worker.draft_model, self.beam, anchors, logits_of_slot))
             yield
 
     def _folds(self) -> bool:
@@ -83,7 +112,7 @@ class LightPasses(dict[DraftPass, _Built]):
         return self._worker._draft_sampler is not None
 
     @contextmanager
-    def _shortlisting(self, request_rows: Tensor) -> Iterator[None]:
+    def _shortlisting(self, request_rows: Tensor) -> Iterator[Callable[[int, Tensor], Tensor]]:
         """SGLang adds a bias to base logits in each slot. Here those are zero, and the bias is the slot's logits."""
         model, heads, markov = self._worker.draft_model, self.heads, self._worker.draft_model.markov_head
         assert heads is not None
@@ -95,32 +124,33 @@ class LightPasses(dict[DraftPass, _Built]):
             logits_of_slot = heads.begin_block(by_slot, request_rows, markov.step_logits_dtype(hidden.dtype))
             return hidden.new_zeros(len(by_slot), 1, markov.vocab_size).expand(-1, by_slot.shape[1], -1), hidden
 
-        def next_logits(markov_input: Tensor) -> Tensor:
+        def logits_of(slot: int, markov_input: Tensor) -> Tensor:
             assert logits_of_slot is not None
-            return logits_of_slot(next(slots), markov_input)
+            return logits_of_slot(slot, markov_input)
 
         with (
             swapped(model, "compute_base_logits", begin_block),
-            swapped(markov, "project_bias", next_logits),
+            swapped(markov, "project_bias", lambda markov_input: logits_of(next(slots), markov_input)),
             swapped(markov, "greedy_w2_weight", lambda: None),  # its fused kernel would read the whole head
             swapped(markov, "vocab_shard", None),
             swapped(markov, "_w2_rows", None),
         ):
-            yield
+            yield logits_of
 
-    def _build(self, light_pass: DraftPass) -> _Built:
+    def _build(self, light_pass: DraftPass, *, searches: bool = False) -> _Built:
         worker, runner, proposer = self._worker, self._worker.draft_model_runner, self._worker._proposer
         rows = light_pass.slots + (not proposer.sample_from_anchor)
         sampler, stock_sizes = self._sampler(light_pass.slots), decode_cuda_graph_runner.get_batch_sizes_to_capture
 
         def sizes(*given: Any, **more: Any) -> tuple[list[int], list[int]]:
             captured, compiled = stock_sizes(*given, **more)
+            if searches:
+                return list(self._searching_sizes), compiled
             return light_pass_sizes(light_pass, worker.gamma, captured) or captured[-1:], compiled
 
         def sample(graphs: Any, output: Any, batch: Any, tokens: int) -> None:
-            with ExitStack() as stack:
-                if light_pass.shortlisted:
-                    stack.enter_context(self._shortlisting(batch.req_pool_indices[: tokens // rows]))
+            anchors = batch.input_ids[:tokens:rows] if searches else None
+            with self._own_heads(light_pass, batch.req_pool_indices[: tokens // rows], anchors):
                 sampler(output.hidden_states, batch.input_ids, batch.req_pool_indices)
 
         if self.heads is not None:
@@ -167,6 +197,11 @@ class LightPasses(dict[DraftPass, _Built]):
         except RankFailure:
             logger.warning("dspark-plugin goes without %s.", what, exc_info=True)
             return None
+
+
+def can_search(worker: Any) -> bool:
+    """Whether this drafter's pass can give the nodes of a tree."""
+    return can_leave_requests_out(worker) and _may_have_light_passes(worker)
 
 
 def _may_have_light_passes(worker: Any) -> bool:

@@ -17,6 +17,7 @@ from dspark_plugin.scheduler import DraftPass
 from sglang_ext._paths import DSPARK, WORKER
 from sglang_ext.worker._drafting import for_rows, with_own_window
 from sglang_ext.worker._laws import with_slots
+from sglang_ext.worker._seeds import propose_greedily
 from sglang_ext.worker._side import Step, WorkerSide
 
 _PROPOSER = f"{DSPARK}.dspark_draft:DraftBlockProposer"
@@ -45,7 +46,7 @@ class Proposer(DraftBlockProposer):
         if side is None or side.step is None:
             return self._without_declined(super().propose(**given), given)
         with side.device.clock.own_work:
-            proposal = self._planned(side, side.step, given)
+            proposal = (self._with_trees if side.step.planned.plan.tree else self._planned)(side, side.step, given)
         if side.sample and side.sample.is_plain:
             side.device.clock.begin_plain_pass()
         return proposal
@@ -85,6 +86,24 @@ class Proposer(DraftBlockProposer):
             folded=in_graph,
         )
         return self._without_declined(proposal, given) if slots and (plan.draft or plan.lookup_slots) else proposal
+
+    def _with_trees(self, side: WorkerSide, step: Step, given: dict[str, Any]) -> Any:
+        """A tree holds the drafter's likeliest tokens, so no draft is sampled."""
+        plan, requests, batch = step.planned.plan, given["bs"], given["batch"]
+        assert side.trees is not None
+        anchors = given["draft_input"].bonus_tokens.view(-1)
+        propose = super().propose
+        if not given["sampling_info"].facts.all_greedy:
+            propose = functools.partial(propose_greedily, propose)
+        with side.light.in_place(plan.light_pass or DraftPass(self.gamma, False), batch.req_pool_indices, anchors):
+            proposal = propose(**with_own_window(side, given))
+        slots = max(plan.lookup_slots, self.gamma)
+        chains, chances = (each[: requests * slots].view(requests, slots) for each in (side.tokens, side.chances))
+        drafter = _drafter_output(side, proposal)
+        side.make_blocks(batch, drafter, chains, chances, ranks_by_chances=False)
+        tokens, _ = side.trees.choose(step.planned, batch, anchors, drafter.tokens, chains)
+        block = msgspec.structs.replace(proposal.draft_block, draft_tokens=tokens[:, 1:], corrected_logits=None)
+        return DraftProposal(draft_block_ids=proposal.draft_block_ids, draft_block=block, verify_ids=tokens)
 
     def _draft(self, side: WorkerSide, step: Step, slots: int, given: dict[str, Any]) -> Any:
         plan, propose = step.planned.plan, super().propose

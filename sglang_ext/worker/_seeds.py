@@ -81,13 +81,13 @@ def decode(original: Callable[..., Any], worker: Any, batch: Any, *rest: Any, **
     rows = async_h2d(seeded, dtype=torch.int64, device=batch.seq_lens.device)
     accept = functools.partial(_accept, dspark_verify.accept_draft_tokens, sampler, rows, batch.seq_lens)
     with (
-        swapped(worker._proposer, "propose", functools.partial(_propose_greedily, worker._proposer.propose)),
+        swapped(worker._proposer, "propose", functools.partial(propose_greedily, worker._proposer.propose)),
         swapped(dspark_verify, "accept_draft_tokens", accept),
     ):
         return original(worker, batch, *rest, **kwargs)
 
 
-def _propose_greedily(propose: Callable[..., Any], *, sampling_info: Any, **given: Any) -> Any:
+def propose_greedily(propose: Callable[..., Any], *, sampling_info: Any, **given: Any) -> Any:
     """The drafter's noise is unrelated to the seed's, so its likeliest token is its best guess.
 
     Its graph has one switch for that, for the whole batch.
@@ -135,6 +135,20 @@ def draw_each_slot(
         positions = anchor_positions[owners] + part % width
         drawn[part] = sampler(output, _of_rows(sampling_info, owners), False, None, None, positions).to(drawn)
     return drawn
+
+
+def draw_at(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:
+    """Plain decoding's token from each row, at that row's position. Every request has as many rows."""
+    requests, sampler = len(sampling_info.temperatures), runner.sampling_pipeline.sampler
+    width = len(logits) // requests
+    owners = torch.arange(len(logits), device=logits.device) // width
+    # With seeds, the sampler keeps several float64 copies of its logits, so it then gets one request at a time.
+    at_once = len(logits) if sampling_info.sampling_seeds is None else width
+    drawn = [
+        sampler(LogitsProcessorOutput(part.clone()), _of_rows(sampling_info, own), False, None, None, own_positions)
+        for part, own, own_positions in zip(*(each.split(at_once) for each in (logits, owners, positions)), strict=True)
+    ]
+    return (drawn[0] if len(drawn) == 1 else torch.cat(drawn)).long()
 
 
 def draw_plainly(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dspark_plugin.runtime import Hook, hook
@@ -17,6 +18,7 @@ from dspark_plugin.runtime.planning import Notes, StepPlan
 from dspark_plugin.scheduler.cost import StepSample
 from sglang_ext._paths import WORKER
 from sglang_ext.worker._light import LightPasses
+from sglang_ext.worker._trees import Trees
 from sglang_ext.worker._widths import Width, Widths
 
 RELIES_ON = (
@@ -36,6 +38,7 @@ class Step:
     width: Width | None = None
     """None if the step takes SGLang's own window and graphs."""
     notes: Notes | None = None
+    tree_notes: NDArray[np.float32] | None = None
 
 
 class WorkerSide(ABC):
@@ -60,7 +63,11 @@ class WorkerSide(ABC):
             device=device,
             ranks=group.device_group if group.world_size > 1 else None,
         )
-        self.history = History(rows, model.context_len if copy_size else 0, copy_size, device)
+        self.trees: Trees | None = None
+        if self.widths.trees and self.light.beam and self.light.searching:
+            self.trees = Trees(worker, self.device, self.light.beam, _STEPS_IN_FLIGHT)
+        widest_draft = max((copy_size, *self.widths.trees))
+        self.history = History(rows, model.context_len if copy_size else 0, widest_draft, device)
         self.backlog: Backlog | None = None
         # Flat, so that a step of any width has a contiguous view.
         self.tokens = torch.zeros(rows * slots, dtype=torch.int64, device=device)
@@ -104,7 +111,9 @@ class WorkerSide(ABC):
 
     def plan_step(self, planned: StepPlan) -> Step:
         plan = planned.plan
-        if not self.is_ragged:
+        if plan.tree:
+            width = self.widths.trees.get(plan.tree.nodes)
+        elif not self.is_ragged:
             width = self.widths.get(1 + plan.budget // len(planned.ids))
         elif plan.draft and not plan.lookup_slots:
             width = None

@@ -1,5 +1,6 @@
 """The target's pass of a step, its acceptance, and what is then handed to the drafter and to SGLang's recorders."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -28,6 +29,7 @@ RELIES_ON = (
         EXECUTOR,
         run_non_compact="batch draft_input verify_ids_2d verify_window",
         run_compact="batch layout draft_block_ids draft_tokens bs device verify_window inject_gate",
+        _forward_prepared_verify="batch verify_input seq_lens_cpu_backup seq_lens_sum_backup",
         _run_ragged="batch layout ragged_window iteration_ids",
         accept_and_finalize="folded_accept bs verify_ids_2d target_logits draft_block sampling_info draft_input "
         "layout prefix_lens draft_tokens",
@@ -61,6 +63,12 @@ class Executor(TargetVerifyExecutor):
             result.logits_output.next_token_logits = logits
         return result, hidden
 
+    def _forward_prepared_verify(self, *, verify_input: Any, **given: Any) -> Any:
+        forward = functools.partial(super()._forward_prepared_verify, verify_input=verify_input, **given)
+        if (side := self.dspark) and side.trees and side.step and side.step.planned.plan.tree:
+            return side.trees.verify(side.step.planned, verify_input, forward)
+        return forward()
+
     def _stated_width(self) -> AbstractContextManager[Any]:
         """Some attention back ends read the window from SGLang's settings."""
         width = self.dspark and self.dspark.step and self.dspark.step.width
@@ -80,8 +88,12 @@ class Executor(TargetVerifyExecutor):
         return result
 
     def accept_and_finalize(self, **given: Any) -> Any:
+        drawn_from = given["target_logits"], given["sampling_info"], given["prefix_lens"]
+        if (side := self.dspark) and side.trees and side.step and side.step.planned.plan.tree:
+            accepted, side.step.tree_notes = side.trees.accept(*drawn_from)
+            return accepted
         if self.verify_num_draft_tokens == 1:
-            return self._accept_anchors(given["target_logits"], given["sampling_info"], given["prefix_lens"])
+            return self._accept_anchors(*drawn_from)
         accepted = super().accept_and_finalize(**given)
         if not given["folded_accept"] or get_schedule().launches_before_result:
             return accepted

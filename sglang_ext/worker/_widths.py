@@ -20,13 +20,14 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner
 from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.speculative import dflash_utils
 from sglang.srt.speculative.dspark_components.dspark_planner import ragged_capture_num_tokens
 
 from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.device import RankFailure, together
 from dspark_plugin.scheduler.cost import Graphs
 from sglang_ext._paths import EXECUTION, EXECUTOR, INJECTOR, PLANNER, RUNNER, WORKER
-from sglang_ext.launch import request_sizes, uses_graphs, wide_requests
+from sglang_ext.launch import request_sizes, tree_request_sizes, uses_graphs, wide_requests
 
 RELIES_ON = (
     Hook(f"{EXECUTION}.model_runner_components.cuda_graph_setup:finalize_cuda_graph_capture", "model_runner"),
@@ -41,6 +42,7 @@ RELIES_ON = (
     Hook("sglang.srt.mem_cache.kv.alloc.runner_ids:RunnerIds", "bind_and_verify_backends space"),
     Hook("sglang.srt.lora.lora_manager:LoRAManager", "lora_backend init_decode_cuda_graph_batch_info"),
     Hook("sglang.srt.lora.backend.base_backend:BaseLoRABackend", "init_decode_cuda_graph_batch_info"),
+    Hook("sglang.srt.speculative.dflash_utils:resolve_dflash_verify_mask_policy", "attn_backend"),
     Hook(WORKER, "verify_num_draft_tokens _block_pos_offsets _verify_executor _kv_injector"),
     Hook(EXECUTOR, "verify_num_draft_tokens gamma kv_injector _tp_sync verify_epilogue"),
     Hook(PLANNER, "verify_num_draft_tokens _uniform_layout_cache"),
@@ -95,6 +97,8 @@ class Widths(dict[int, Width]):
 
     def __init__(self, worker: Any, wanted: Sequence[int]) -> None:
         self._worker = worker
+        self.trees: dict[int, Width] = {}
+        """By their nodes, those whose attention takes a tree's mask."""
         self.build(wanted)
 
     def build(self, wanted: Sequence[int]) -> None:
@@ -114,10 +118,22 @@ class Widths(dict[int, Width]):
             self.pop(tokens, None)
         self._list_graphs()
 
+    def build_trees(self, wanted: Sequence[int]) -> None:
+        """Every rank must call this, with the numbers of nodes."""
+        for nodes in wanted:
+            try:
+                build = functools.partial(self._build_for_blocks, nodes + 1, is_tree=True)
+                self.trees[nodes] = together(build, get_parallel().tp_group.cpu_group)
+            except RankFailure:
+                logger.warning("dspark-plugin goes without trees of %d nodes.", nodes, exc_info=True)
+
     def _build(self, tokens: int) -> Width:
+        return self._build_for_blocks(tokens, is_tree=False)
+
+    def _build_for_blocks(self, tokens: int, *, is_tree: bool) -> Width:
         worker = self._worker
         executor, planner, epilogue = worker._verify_executor, worker._verify_planner, worker._verify_epilogue
-        ragged = tokens > worker.gamma + 1 and planner.is_compact_mode
+        ragged = tokens > worker.gamma + 1 and planner.is_compact_mode and not is_tree
         offsets = torch.arange(tokens).to(worker._block_pos_offsets)
         swaps: Swaps = ((executor, "verify_num_draft_tokens", tokens), (executor, "gamma", tokens - 1))
         for owner in filter(None, (worker, ragged and worker._kv_injector)):
@@ -137,7 +153,14 @@ class Widths(dict[int, Width]):
         runner = worker.model_runner
         tail_hooks = [hook for hook in runner.capture_tail_hooks if epilogue is None or hook != epilogue.capture_hook]
         with swapped(runner, "capture_tail_hooks", tail_hooks):
-            return build_width(worker, tokens, swaps, ragged=ragged)
+            if not is_tree:
+                return build_width(worker, tokens, swaps, ragged=ragged)
+            # Any number of branches over 1 has a back end read the mask, which a block's graphs are captured without.
+            with (
+                get_spec().override(speculative_eagle_topk=2),
+                swapped(dflash_utils, "resolve_dflash_verify_mask_policy", lambda attention: ("", True)),
+            ):
+                return build_width(worker, tokens, swaps, is_tree=True)
 
     def _list_graphs(self) -> None:
         target, drafter = self._worker.model_runner, self._worker.draft_model_runner
@@ -174,14 +197,15 @@ def capture_kept_open() -> Iterator[None]:
         finalize(runner)
 
 
-def build_width(worker: Any, tokens: int, swaps: Swaps, *, ragged: bool = False) -> Width:
+def build_width(worker: Any, tokens: int, swaps: Swaps, *, ragged: bool = False, is_tree: bool = False) -> Width:
     """The target's part of a width. `swaps` are those of the rest of the worker."""
     runner, wide = worker.model_runner, tokens > worker.gamma + 1
     stock_sizes = decode_cuda_graph_runner.get_batch_sizes_to_capture
 
     def sizes(*given: Any, **more: Any) -> tuple[list[int], list[int]]:
         captured, compiled = stock_sizes(*given, **more)
-        return request_sizes(tokens, captured, worker.gamma), compiled
+        own = tree_request_sizes(tokens - 1, captured) if is_tree else request_sizes(tokens, captured, worker.gamma)
+        return own, compiled
 
     with (
         get_spec().override(speculative_num_draft_tokens=tokens),
@@ -244,7 +268,9 @@ def recapture(original: Callable[[Any], None], runner: Any) -> None:
     """New weights may lie elsewhere, so no graph from before may run again."""
     if (widths := vars(runner).get("dspark")) is None:
         return original(runner)
-    wanted = list(widths)
+    wanted, trees = list(widths), list(widths.trees)
     widths.clear()
+    widths.trees.clear()
     original(runner)
-    return widths.build(wanted)
+    widths.build(wanted)
+    return widths.build_trees(trees)

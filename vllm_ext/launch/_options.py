@@ -211,7 +211,7 @@ def _read(spec: Any, typed: dict[str, Any], args: Any) -> VllmLaunch:
     )
 
     parallel = spec.target_parallel_config
-    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window", "copy", "shortlist"})
+    insisted = launch.asked_for_ragged or bool(settings.typed - {"draft_window", "copy", "tree", "shortlist"})
     if only_prefills:
         launch.settle(spec, Mode.WHOLE, "this server only prefills, and verifies no drafts")
     elif turned_off:

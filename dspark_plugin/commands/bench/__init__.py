@@ -1,6 +1,6 @@
 """`dspark bench`."""
 
-from ._arms import CONTROL, Arm, adaptive, added, fixed, lookups, plugin, tuned
+from ._arms import CONTROL, Arm, adaptive, added, chains, fixed, lookups, plugin, tuned
 from ._figures import Figures, Limits
 from ._intervals import estimate
 from ._report import BenchReport

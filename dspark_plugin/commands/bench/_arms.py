@@ -1,4 +1,4 @@
-"""The servers that are compared. All but the last are the stock engine."""
+"""The servers that are compared. All but the last two are the stock engine."""
 
 import json
 import re
@@ -19,7 +19,8 @@ from dspark_plugin.support import InputError, write_object
 
 CONTROL = "plain-control"
 """A second server of plain decoding. How far it is from the first shows what the method can resolve."""
-_OWN_NAMES = re.compile(rf"plain|{CONTROL}|plugin|stock(-.*)?")
+CHAINS = "plugin-chains"
+_OWN_NAMES = re.compile(rf"plain|{CONTROL}|plugin|{CHAINS}|stock(-.*)?")
 _TOP_K = 512
 _SAMPLED: dict[str, Any] = {
     "draft_sample_method": "probabilistic",
@@ -130,6 +131,12 @@ def lookups(launch: EngineCommand, kinds: Collection[str], lengths: Sequence[int
         Arm(f"stock-{name}", ["--speculative-config", json.dumps(config | {"num_speculative_tokens": n})], learns=False)
         for name, (config, n) in configs.items()
     ]
+
+
+def chains(launch: EngineCommand) -> list[Arm]:
+    """The plugin with no trees, where it would have any."""
+    has_trees = launch.engine == "sglang" and launch.method in ("dspark", "dflash")
+    return [replace(plugin(launch, tree=False), name=CHAINS)] * has_trees
 
 
 def plugin(launch: EngineCommand, **options: object) -> Arm:

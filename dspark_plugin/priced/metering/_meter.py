@@ -19,6 +19,8 @@ from dspark_plugin.priced.metering._operators import OperatorPrices, product_sha
 from dspark_plugin.runtime import swapped
 
 _KERNELS_TO_STORE_KV = 4
+_KERNELS_TO_MERGE_ATTENTION = 4
+"""For a tree, FlashAttention runs a second time, transposes both parts' sums, and merges the parts."""
 
 
 class Pass(enum.Enum):
@@ -55,6 +57,7 @@ class Meter(LaunchWatcher):
         self._is_in_pass = self._is_in_replay = self._skips_products = False
         self._kv_tokens = self._pairs = 0
         """Of the attention since the last pass was priced, summed over its layers."""
+        self._attends_in_parts = False
         wrap_method(Group, "attend", self._attend)
 
     def price_as(self, kind: Pass, owner: object, method: str, *, layers: int = 1) -> None:
@@ -114,13 +117,16 @@ class Meter(LaunchWatcher):
     def _attend(self, attend: Callable[..., None], group: Group, *args: Any, **kwargs: Any) -> None:
         self._kv_tokens += group.kv_tokens
         self._pairs += group.pairs
+        self._attends_in_parts |= kwargs.get("log_sums") is not None
         attend(group, *args, **kwargs)
 
     def _charge_pass(self, kind: Pass, rows: int, real_layers: int) -> None:
         machine = self.machine
         if layers := self._layers.get(kind):
             kv_tokens, pairs = self._kv_tokens / real_layers, self._pairs / real_layers
-            self._kv_tokens = self._pairs = 0
+            if self._attends_in_parts:
+                layers = replace(layers, kernels=layers.kernels + _KERNELS_TO_MERGE_ATTENTION)
+            self._kv_tokens, self._pairs, self._attends_in_parts = 0, 0, False
             kernels = layers.count * layers.kernels
             seconds = machine.pass_seconds(layers, rows=rows, kv_tokens=kv_tokens, pairs=pairs)
         else:

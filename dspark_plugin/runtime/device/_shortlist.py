@@ -4,6 +4,7 @@ A slot's logits come out over the whole vocabulary, with no chance for any other
 and keeps them, so a draft is verified against the very law that it was drawn from.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,7 +94,8 @@ class ShortlistHeads:
         """From [requests, slots, width] states and each request's row, which for padding may be -1.
 
         The function that is returned takes a slot and the [requests, rank] input of `markov_w2`. It gives
-        [requests, vocabulary] logits of that type, which hold until it is called again.
+        [requests, vocabulary] logits of that type, which hold until it is called again. Before that is done for any
+        slot, it may be given several rows for each request, and then gives as many.
         """
         hidden, own, scale = hidden.to(self._lm_rows.dtype), self._own[rows], self._full.scale
         own_lm_rows = self._rows_of_lm_head(own.flatten()).unflatten(0, own.shape)
@@ -101,10 +103,25 @@ class ShortlistHeads:
         if self._is_split:
             shared_logits, own_logits = self._full.all_reduce(shared_logits), self._full.all_reduce(own_logits)
         own_markov_rows = self._full.markov_w2.weight[own]
-        logits = hidden.new_full((len(hidden), self._full.vocab_size), -torch.inf, dtype=dtype)
+        scales = {"beta": scale, "alpha": scale}
+
+        @functools.cache
+        def no_chances(rows: int) -> Tensor:
+            return hidden.new_full((rows, self._full.vocab_size), -torch.inf, dtype=dtype)
+
+        def of_paths(slot: int, markov_input: Tensor) -> Tensor:
+            by_request, like = markov_input.unflatten(0, (len(hidden), -1)), markov_input.dtype
+            of_own = own_logits[:, slot, None].to(like).baddbmm(by_request, own_markov_rows.mT, **scales)
+            of_shared = F.linear(by_request, self._markov_rows).add_(shared_logits[:, slot, None])
+            logits = no_chances(len(markov_input)).view(*by_request.shape[:2], -1)
+            logits.scatter_(2, own[:, None].expand_as(of_own), of_own.to(dtype))
+            of_shared = (of_shared if scale == 1 else of_shared * scale).to(dtype)
+            return logits.index_copy_(2, self._shared, of_shared).flatten(0, 1)
 
         def of_slot(slot: int, markov_input: Tensor) -> Tensor:
-            scales = {"beta": scale, "alpha": scale}
+            if len(markov_input) > len(hidden):
+                return of_paths(slot, markov_input)
+            logits = no_chances(len(hidden))
             of_own = own_logits[:, slot, None].to(markov_input.dtype)
             of_own = of_own.baddbmm_(markov_input[:, None], own_markov_rows.mT, **scales)[:, 0]
             of_shared = (

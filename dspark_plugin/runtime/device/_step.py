@@ -19,7 +19,7 @@ from dspark_plugin.runtime.device._clock import StepClock
 from dspark_plugin.runtime.device._lookups import LOOKUPS, Texts
 from dspark_plugin.runtime.planning import FIRST_SHIFT, NoteColumns, Notes, StepPlan
 from dspark_plugin.scheduler import Plan
-from dspark_plugin.scheduler.confidence import Kind
+from dspark_plugin.scheduler.confidence import COPY, Kind
 
 
 class DrafterOutput(NamedTuple):
@@ -45,7 +45,7 @@ class DeviceStep:
     ) -> None:
         """The engine has so many `rows` for requests. `ranks` are those that share each step, if there are several."""
         self.clock, self.guard = StepClock(steps_in_flight, device), DeviceGuard()
-        self._vocab_size, self._ranks = vocab_size, ranks
+        self.vocab_size, self.ranks = vocab_size, ranks
         self._kernels = kernels.for_device(device)
         self._lookups = {name: lookup(rows, device) for name, lookup in LOOKUPS.items()} if copy_size else {}
         lookups, slots = len(self._lookups), max(block_size, copy_size)
@@ -56,7 +56,7 @@ class DeviceStep:
 
         self._matched = zeros(max(lookups, 1), block_size + 1, rows, dtype=torch.int32)
         self._proposals = zeros(max(lookups, 1), block_size + 1, rows, slots, dtype=torch.int32)
-        self._stop_tokens = zeros(rows, kernels.STOP_TOKENS, dtype=torch.int32)
+        self._stop_tokens = zeros(rows, kernels.STOP_TOKENS, dtype=torch.int32).fill_(-1)
         self._scales_and_biases = Mirror(zeros(lookups + 1, len(Kind), 2, slots))
         self._request_inputs = Mirror(zeros(rows, FIRST_SHIFT + lookups + 1))
         self._no_drafts = DrafterOutput(zeros(rows, block_size, dtype=torch.int64), zeros(rows, block_size), True)
@@ -71,7 +71,7 @@ class DeviceStep:
             return
         table = np.full((len(stop_tokens), 1 + kernels.STOP_TOKENS), -1)
         for line, (row, tokens) in zip(table, stop_tokens.items(), strict=True):
-            known = (token for token in tokens if token is not None and 0 <= token < self._vocab_size)
+            known = (token for token in tokens if token is not None and 0 <= token < self.vocab_size)
             own = [row, *islice(known, kernels.STOP_TOKENS)]  # a proposal may run past others, which only wastes slots
             line[: len(own)] = own
         with self.guard:
@@ -100,11 +100,11 @@ class DeviceStep:
         plan, requests = step.plan, len(ids)
         lookup_slots = plan.lookup_slots if tokens.shape[1] else 0
         agreement = None
-        if self._ranks is not None and drafter is not None and (lookup_slots or ranks_by_chances):
+        if self.ranks is not None and drafter is not None and (lookup_slots or ranks_by_chances):
             # Ranks can differ in a confidence's last bit, and must still choose alike. All else that the choice reads
             # is the same on every rank. The broadcast runs on the group's own stream, beside the lookups.
             confidences = drafter.confidences[:requests]
-            agreement = torch.distributed.broadcast(confidences, group=self._ranks, group_src=0, async_op=True)
+            agreement = torch.distributed.broadcast(confidences, group=self.ranks, group_src=0, async_op=True)
         running_lookups, self._notes_are_stale = None, True
         with self.guard:
             self._send_inputs(step, ids)
@@ -123,7 +123,7 @@ class DeviceStep:
                 running_lookups,
                 lookup_slots,
                 self._stop_tokens,
-                self._vocab_size,
+                self.vocab_size,
                 self._scales_and_biases.tensor,
                 self._request_inputs.tensor,
                 float(np.float32(plan.slot_price)),  # as it reaches the other ranks
@@ -137,6 +137,16 @@ class DeviceStep:
         if self._notes_are_stale:
             self._keep_the_drafters(plan, drafter, texts.rows, tokens)
         return None
+
+    @property
+    def request_inputs(self) -> Tensor:
+        """Those of the last `make_blocks`."""
+        return self._request_inputs.tensor
+
+    def copies(self, plan: Plan) -> tuple[bool, Tensor, Tensor, Tensor]:
+        """Of the last `make_blocks`: whether it searched for copies, their matches and tokens, and the stop tokens."""
+        number = list(self._lookups).index(COPY) if COPY in plan.lookups else 0
+        return COPY in plan.lookups, self._matched[number], self._proposals[number], self._stop_tokens
 
     def send_notes(self, rows: NDArray[np.integer]) -> Notes | None:
         """Start to copy the notes of these rows' blocks, unless making them failed.

@@ -132,7 +132,8 @@ class Monitor:
         report["dspark_timed_steps_total"], report["dspark_step_seconds_total"] = len(samples), sum(seconds)
         report["dspark_step_p99_seconds"] = sorted(self._step_seconds)[int(0.99 * len(self._step_seconds))]
         tokens, requests, lookups = np.array([(each.tokens, each.requests, each.lookups) for each in samples]).T
-        if (sizes := self._graphs.graph_tokens(tokens, requests)).any():
+        in_tree_graphs = tokens * np.array([each.branched for each in samples]) * bool(self._graphs.widths)
+        if (sizes := np.where(in_tree_graphs, tokens, self._graphs.graph_tokens(tokens, requests))).any():
             report["dspark_graph_steps_total"] = int(np.count_nonzero(sizes))
             report["dspark_graph_padding_tokens_total"] = int((sizes - tokens)[sizes > 0].sum())
         if self._controller.prices_steps:

@@ -97,6 +97,7 @@ class StepLimits(NamedTuple):
     max_drafts: int | None = None
     max_lookup_slots: int = 0
     """For each request, in the next blocks. A lookup may always fill as many slots as the drafter."""
+    may_branch: bool = False
     may_exclude_requests: bool = True
     """If not, one request that declines drafts leaves the whole batch without them."""
     may_pad: bool = True

@@ -93,6 +93,8 @@ class Planner:
             step.has_notes = bool(offer.blocks or offer.searched)
             if plan.draft or plan.lookups:
                 step.scales_and_biases, step.request_inputs = self._device_inputs(roster, blocks, batch)
+            if plan.tree and (trees := self.controller.sources.trees):
+                step.node_weights = trees.calibration.weights
             # A step is timed from the end of the last. After a prefill, that includes the drafter's work on the prompt.
             as_planned = batch.follows_on and limits.may_pad and not (has_placeholders or self._last_step_prefilled)
             if limits.shared and shape.anchors < _LEAST_SHARE_TO_LEARN * limits.shared.requests:
@@ -171,6 +173,7 @@ class Planner:
             contexts=list(compress(batch.contexts, roster.decodes)),
             sampled=roster.sampled,
             max_lookup_slots=min(limits.max_lookup_slots, self.abilities.max_lookup_slots),
+            may_branch=limits.may_branch and not (roster.declining_ids or roster.all_dormant),
             undrafted=offer.undrafted if offer else 0,
             declining=roster.declining_ids,
             dormant=roster.dormant_ids,
@@ -194,6 +197,8 @@ class Planner:
 
     def _within(self, limits: StepLimits, plan: Plan, shape: StepShape, offer: Offer | None) -> Plan:
         """The nearest plan that the engine can carry out in this step."""
+        if plan.tree:
+            return plan
         if shape.declining and not limits.may_exclude_requests:
             plan = replace(plan, budget=0, length=plan.length and 0, lookup_slots=0)
         if (min(offer.most_slots, plan.budget) if offer else plan.lookup_slots) > self.abilities.block_size:

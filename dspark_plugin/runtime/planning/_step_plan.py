@@ -13,13 +13,14 @@ from dspark_plugin.runtime.planning._batch import SharedStep
 from dspark_plugin.runtime.planning._offer import Offer
 from dspark_plugin.runtime.planning._shortlist import CHANGES_PER_STEP
 from dspark_plugin.scheduler import Abilities, Plan
-from dspark_plugin.scheduler.confidence import Kind
+from dspark_plugin.scheduler.confidence import Kind, NodeCalibration
 from dspark_plugin.scheduler.cost import StepSample
 
 KIND, DRAFTED, FIRST_SHIFT = range(3)
 """The columns of `StepPlan.request_inputs`."""
-_PLAN_NUMBERS = 10
-_HEADER = _PLAN_NUMBERS + 2 * CHANGES_PER_STEP
+_PLAN_NUMBERS = 11
+_NODE_WEIGHTS = NodeCalibration().weights
+_HEADER = _PLAN_NUMBERS + 2 * CHANGES_PER_STEP + _NODE_WEIGHTS.size
 
 
 @dataclass(slots=True, kw_only=True)
@@ -30,6 +31,8 @@ class StepPlan:
     """[sources, kinds, 2, slots]: each source's calibration, with the drafter last. None if no source runs."""
     request_inputs: NDArray[np.float32] | None = None
     """[requests, 2 + sources]: each request's kind, whether the drafter runs for it, and its shift for each source."""
+    node_weights: NDArray[np.float32] | None = None
+    """In a step with trees, the calibration of their nodes."""
     slots: tuple[int, ...] = ()
     """For each request, the most drafts that go through the target. An engine that holds more must cut them."""
     has_notes: bool = False
@@ -62,9 +65,12 @@ class StepPlan:
         lookup_bits = sum([1 << abilities.lookups.index(name) for name in plan.lookups])
         length, max_requests = -1 if plan.length is None else plan.length, plan.max_requests or 0
         light_pass = abilities.light_passes.index(plan.light_pass) if plan.light_pass else -1
+        tree = abilities.trees.index(plan.tree) if plan.tree else -1
         changes = np.zeros(0) if self.shortlist_changes is None else self.shortlist_changes.ravel()
-        numbers = plan.budget, length, plan.draft, lookup_bits, plan.lookup_slots, max_requests, light_pass
+        numbers = plan.budget, length, plan.draft, lookup_bits, plan.lookup_slots, max_requests, light_pass, tree
         array[: _PLAN_NUMBERS + len(changes)] = *numbers, plan.admits_dormant, len(changes), plan.slot_price, *changes
+        if self.node_weights is not None:
+            array[_HEADER - _NODE_WEIGHTS.size : _HEADER] = self.node_weights.ravel()
         if self.scales_and_biases is not None and self.request_inputs is not None:
             np.concatenate([self.scales_and_biases.ravel(), self.request_inputs.ravel()], out=array[_HEADER:])
         return array
@@ -72,7 +78,7 @@ class StepPlan:
     @classmethod
     def from_array(cls, array: NDArray[np.float32], ids: Sequence[Hashable], abilities: Abilities) -> Self:
         *whole_numbers, slot_price = array[:_PLAN_NUMBERS].tolist()
-        budget, length, draft, lookup_bits, lookup_slots, max_requests, light_pass, dormant, changed = map(
+        budget, length, draft, lookup_bits, lookup_slots, max_requests, light_pass, tree, dormant, changed = map(
             int, whole_numbers
         )
         changes = array[_PLAN_NUMBERS:][:changed].astype(np.intp).reshape(-1, 2) if changed else None
@@ -84,6 +90,7 @@ class StepPlan:
             length=None if length < 0 else length,
             draft=bool(draft),
             light_pass=None if light_pass < 0 else abilities.light_passes[light_pass],
+            tree=None if tree < 0 else abilities.trees[tree],
             admits_dormant=bool(dormant),
             resting=frozenset(compress(ids, inputs[:, DRAFTED] == 0) if draft else ()),
             lookups=tuple([name for number, name in enumerate(abilities.lookups) if lookup_bits >> number & 1]),
@@ -96,6 +103,7 @@ class StepPlan:
             ids=ids,
             scales_and_biases=tables.reshape(tables_shape),
             request_inputs=inputs,
+            node_weights=array[_HEADER - _NODE_WEIGHTS.size : _HEADER].reshape(_NODE_WEIGHTS.shape),
             shortlist_changes=changes,
         )
 

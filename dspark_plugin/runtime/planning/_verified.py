@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from dspark_plugin.runtime.planning._notes import NoteColumns
 from dspark_plugin.runtime.planning._step_plan import StepPlan
 from dspark_plugin.scheduler import Abilities, Outcome, Proposals
+from dspark_plugin.scheduler.confidence import ACCEPTED
 from dspark_plugin.scheduler.cost import StepSample
 
 
@@ -26,6 +27,8 @@ class Verified(NamedTuple):
     lengths: ArrayLike | None = None
     """The drafts that the budget allowed. By default they are the plan's `slots`."""
     notes: NDArray[np.float32] | None = None
+    tree_notes: NDArray[np.float32] | None = None
+    """[rounds, 1 + MOST_NODES, NODE_NOTES]. In the anchor's row, `ACCEPTED` counts the right slots of the chain."""
     last_tokens: Mapping[int, int] = {}
     """By place in `ids`, the tokens that a request took if it ended here. One whose output was dropped took 0."""
     overruns: int = 0
@@ -47,6 +50,8 @@ def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outc
     lengths = np.asarray(step.slots)[rows] if verified.lengths is None else np.asarray(verified.lengths, np.intp)
     lengths = np.minimum(lengths, slots)
     notes, block_size = verified.notes, abilities.block_size
+    if step.plan.tree:
+        lengths = 0 * lengths  # no chain was verified
     has_logits = notes is not None and offer.undrafted < offer.blocks
     outcome = Outcome(
         ids=verified.ids,
@@ -86,4 +91,6 @@ def outcome_of(step: StepPlan, verified: Verified, abilities: Abilities) -> Outc
         outcome = outcome.with_lookups(lookups, offer.drafter_slots[rows], counts[columns.first_draft] == first_tokens)
     elif offer.light_pass and offer.light_pass.slots < block_size:
         outcome = outcome.with_short_blocks(offer.drafter_slots[rows])
+    if step.plan.tree and (trees := verified.tree_notes) is not None:
+        outcome = outcome.with_trees(step.plan.tree.nodes, trees[:, 1:], trees[:, 0, ACCEPTED].astype(np.intp))
     return outcome.as_taken(verified.last_tokens)

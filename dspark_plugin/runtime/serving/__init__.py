@@ -4,6 +4,7 @@ from ._cache import Key, fingerprint, profiles_folder
 from ._drill import DRILLS, PLAIN, WHOLE, Drill, DrilledController, choose_drill
 from ._graphs import (
     COPY_GRAPH_TOKENS,
+    TREE_NODES,
     Shape,
     added_shapes,
     copy_shapes,

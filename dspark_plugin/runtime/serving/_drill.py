@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dspark_plugin.runtime.serving._graphs import TREE_NODES
 from dspark_plugin.scheduler import Abilities, Controller, Drafting, DraftPass, Options, Plan, StepShape
 from dspark_plugin.scheduler.confidence import Calibration
 
@@ -26,6 +27,8 @@ class Drill:
     rests: bool = False
     """One request in three stays out of the draft pass."""
     light_pass: DraftPass | None = None
+    tree_nodes: int = 0
+    """Verify trees of this size."""
 
 
 PLAIN, WHOLE = Drill(0.0, draft=False), Drill()
@@ -43,6 +46,7 @@ DRILLS: dict[str, tuple[Drill, ...]] = {
         PLAIN,
         replace(_WIDE, draft=False),
     ),
+    "trees": (*(replace(_WIDE, tree_nodes=nodes) for nodes in TREE_NODES), PLAIN, _TRIMMED),
 }
 """The doctor's. Each is taken over and over."""
 
@@ -76,6 +80,9 @@ class DrilledController(Controller):
             blocks = Plan(budget=0, draft=draft, lookups=allowed.lookups, lookup_slots=slots)
         if blocks.draft and drill.light_pass in allowed.light_passes:
             blocks = replace(blocks, light_pass=drill.light_pass)
+        trees = (size for size in allowed.trees if size.nodes == drill.tree_nodes and size.tokens(shape.anchors))
+        if shape.may_branch and (size := next(trees, None)):
+            blocks = replace(blocks, tree=size)
         if drill.rests and blocks.draft and allowed.may_rest and allowed.ragged and allowed.may_skip_drafter:
             blocks = replace(blocks, resting=frozenset(shape.ids[2::3]))
         if self.abilities.drafting is not Drafting.AT_END:

@@ -8,6 +8,8 @@ from dspark_plugin.scheduler import DraftPass, Options, tuning
 
 COPY_GRAPH_TOKENS = 256
 """Graphs are added for copies in steps up to this size. Beyond it a GPU charges for every token that is verified."""
+TREE_NODES = 15, 31
+"""With its anchor, a tree fills whole tiles of a GPU's products. One of 7 nodes gains little on a chain."""
 _WIDE_GRAPHS, _WHOLE_PASS_GRAPHS, _SHORT_PASS_GRAPHS = 6, 20, 10
 _FEW_REQUESTS = 1, 2, 4
 """The whole copies of so many requests get graphs that fit them, since copies gain most at a light load."""

@@ -54,13 +54,16 @@ class Settings:
         met = {
             "learn",
             "draft_window",
-            *(name for name in ("copy", "shortlist") if not getattr(self.options, name)),
+            *(name for name in ("copy", "tree", "shortlist") if not getattr(self.options, name)),
             *(("policy", "budget_fraction") if whole else ()),
         }
         self._refuse(self.typed - met, f"verifies only whole blocks, because {reason}")
 
     def require_no_copies(self, reason: str) -> None:
         self._refuse(self.typed & {"copy"} if self.options.copy else (), f"copies nothing, because {reason}")
+
+    def require_no_trees(self, reason: str) -> None:
+        self._refuse(self.typed & {"tree"} if self.options.tree else (), f"has no trees, because {reason}")
 
     def require_no_shortlist(self, reason: str) -> None:
         self._refuse(
@@ -125,6 +128,7 @@ def start_controller(
         watchers["profile"] = ProfileWriter(key.path, lambda: _learned(controller, key))
         line += f"; learning into {key.path}"
     line += f"; copies of up to {abilities.max_lookup_slots} tokens" * bool(options.copies and abilities.copy_size)
+    line += "; trees where they pay" * (bool(abilities.trees) and options.tree and options.policy == "auto")
     line += "; a shortlist where it pays" * (abilities.has_shortlist and options.policy == "auto")
     line += "; `dspark set` may steer it" * options.control
     return controller, watchers, Scheduling(options.policy, line, key.path if live else None)

@@ -28,7 +28,7 @@ from dspark_plugin.runtime.starting._comparison import (
     require_agreement,
     rounding_error,
 )
-from dspark_plugin.runtime.starting._kinds import SEEDED, TRIMMED, WIDE, StepKind, kinds_of, without
+from dspark_plugin.runtime.starting._kinds import SEEDED, TREES, TRIMMED, WIDE, StepKind, kinds_of, without
 from dspark_plugin.scheduler import Abilities, Options
 from dspark_plugin.scheduler.confidence import Calibration
 from dspark_plugin.scheduler.cost import Graphs
@@ -136,7 +136,7 @@ class _Check:
         self._slots = abilities.max_draft_length
         self._whole = StepKind("whole blocks", (WHOLE,) * 2, abilities.block_size + 1)
         # One figure for all kinds, so that a lack of room stops the check at once and fails none of them.
-        added = (len(kind.drills) * kind.tokens for kind in kinds_of(abilities, options))
+        added = (len(kind.drills) * min(kind.tokens, self._slots + 1) for kind in kinds_of(abilities, options))
         self._all_tokens = _LONGEST_PROMPT + max(_REFERENCE_STEPS, *added) + self._slots + 2
         self._references: list[Reference] = []
         self._prompts: list[list[int]] = []
@@ -226,6 +226,8 @@ class _Check:
         stage, all_tokens = self._stage, self._all_tokens
         room = stage.room(prompt_tokens=_LONGEST_PROMPT, all_tokens=all_tokens, wide=kind.name == WIDE)
         stage.together(lambda: _require(room > 0, f"there is no room for a request of {all_tokens} tokens"))
+        if kind.name == TREES:
+            return min(room, self.abilities.trees[-1].requests[-1])
         sizes = np.arange(min(room, _LARGE_BATCH_ON_A_CPU if stage.device.type == "cpu" else _LARGE_BATCH)) + 1
         in_graphs = sizes[np.broadcast_to(stage.graphs.graph_tokens(sizes * kind.tokens, sizes) > 0, sizes.shape)]
         return int(in_graphs[-1] if len(in_graphs) else sizes[-1])
@@ -242,6 +244,19 @@ class _Check:
     def _any_tokens(self, count: int) -> list[int]:
         """Special tokens lie at the ends of a vocabulary."""
         return self._random.integers(self._stage.vocab_size // 16, self._stage.vocab_size // 2, count).tolist()
+
+
+def hide_in_trees(trees: torch.Tensor, drafts: list[list[int]]) -> torch.Tensor:
+    """Write over [2, requests, width] trees, so that each draft is the second child of the draft before it.
+
+    The path that the target takes then skips every other node, which shows a wrong mask, position or move.
+    """
+    width = trees.shape[2]
+    for request, own in enumerate(drafts):
+        tokens = [token for draft in own for token in (draft ^ 1, draft)][: width - 1]
+        trees[0, request, 1 : len(tokens) + 1] = trees.new_tensor(tokens)
+        trees[1, request, 1:] = trees.new_tensor([node // 2 * 2 * (node < len(tokens)) for node in range(width - 1)])
+    return trees
 
 
 def _reference(text: list[int], rounds: list[Round]) -> Reference:

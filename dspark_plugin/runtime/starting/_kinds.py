@@ -8,7 +8,7 @@ from dspark_plugin.runtime.serving import Drill
 from dspark_plugin.scheduler import Abilities, Drafting, DraftPass, Options
 
 SEEDED, PLAIN, TRIMMED, COPIES, WIDE, RESTING = "seeded", "plain", "trimmed", "copies", "wide", "resting"
-SHORTLIST, SHORT = "shortlist", "short"
+SHORTLIST, SHORT, TREES = "shortlist", "short", "trees"
 # Triton compiles a kernel apart for an integer that is 1, a multiple of 16, or neither. So the budgets are all three.
 _TRIMS = Drill(0.9, most_drafts=16), Drill(0.7), Drill(most_drafts=1)
 
@@ -51,6 +51,12 @@ def kinds_of(abilities: Abilities, options: Options) -> Iterator[StepKind]:
         yield StepKind(SHORTLIST, (shortlisted, replace(shortlisted, rests=True)), whole)
     if short := [Drill(light_pass=each) for each in abilities.light_passes if each.slots < block_size]:
         yield StepKind(SHORT, (*short, replace(short[0], copy=True)), whole)
+    if abilities.trees:
+        # The second step's tree is made up. Each later step shows whether the one before kept the right path.
+        smallest, *_ = trees = [Drill(copy=True, wide=True, tree_nodes=size.nodes) for size in abilities.trees]
+        light_pass = DraftPass(block_size, shortlisted=True) if abilities.has_shortlist else None
+        drills = replace(smallest, light_pass=light_pass), trees[-1], smallest, serving.WHOLE
+        yield StepKind(TREES, drills, abilities.trees[-1].nodes + 1)
 
 
 def without(abilities: Abilities, turned_off: Collection[str]) -> Abilities:
@@ -61,6 +67,7 @@ def without(abilities: Abilities, turned_off: Collection[str]) -> Abilities:
         copy_size=0 if COPIES in turned_off else abilities.copy_size,
         may_widen=abilities.may_widen and WIDE not in turned_off,
         may_drop_upkeep=abilities.may_drop_upkeep and PLAIN not in turned_off,
+        trees=() if {TREES, PLAIN} & {*turned_off} else abilities.trees,
         light_passes=tuple(
             each
             for each in abilities.light_passes

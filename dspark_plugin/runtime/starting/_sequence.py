@@ -33,6 +33,7 @@ class Ready:
     confidences: str
     """Where they come from."""
     drafter_kv_tokens: int | None
+    why_no_trees: str = "this engine verifies only chains"
     may_steer_to_cap: bool
     """The engine can take policy `cap-accept` while it runs."""
     has_planner: bool = True
@@ -70,6 +71,8 @@ def start_serving(
         _require_options_honoured(settings, check.turned_off)
         if not abilities.has_shortlist:
             settings.require_no_shortlist("it cannot have one with this drafter and these heads, or failed to make it")
+        if not abilities.trees:
+            settings.require_no_trees(ready.why_no_trees)
 
         def start() -> Any:
             return start_controller(settings, key(), abilities, ready.graphs(), lambda: time_steps(abilities))

@@ -36,6 +36,8 @@ class StepSample:
     slot_share: float = 1.0
     """Of each block that it drafted, the part that the drafter filled."""
     shortlisted: bool = False
+    branched: bool = False
+    """It verified trees. They have graphs of their own, so `tokens` then include the padding."""
     trimmed: bool = False
     seconds: float
     timing: Timing = Timing.DECODE
@@ -63,6 +65,7 @@ class Samples:
     sampled: Floats
     slot_share: Floats
     shortlisted: Floats
+    branched: Floats
     tokens: Floats
     """After padding."""
     eager: Floats
@@ -79,6 +82,7 @@ class Samples:
                 s.sampled,
                 s.slot_share,
                 s.shortlisted,
+                s.branched,
                 s.tokens,
                 False,
                 s.seconds,
@@ -86,11 +90,12 @@ class Samples:
             for s in samples
         ]
         made = cls(*np.array(rows, dtype=np.float64).T)
-        made.tokens[:], made.eager[:] = graphs.as_run(made.tokens, made.requests)
+        padded, is_eager = graphs.as_run(made.tokens, made.requests)
+        made.tokens[:], made.eager[:] = np.where(made.branched, made.tokens, padded), is_eager * (1 - made.branched)
         return made
 
     def predicted_by(self, model: CostModel) -> Floats:
-        return model.seconds_as_run(
+        return model.tree_seconds * self.branched + model.seconds_as_run(
             self.requests,
             self.context_tokens,
             self.drafted,
@@ -132,6 +137,7 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         "draft_kv": drafted * context,
         "sampling": (samples.sampled * tokens)[:, None],
         "draft_sampling": (samples.sampled * drafting)[:, None],
+        "tree": samples.branched[:, None],
         "ragged": samples.trimmed[:, None],
         "eager": samples.eager[:, None],
         "draft_eager": graphs.drafts_eagerly(drafting)[:, None],
@@ -142,6 +148,8 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
     width = errors.shape[1]
     # Trimming is free until the samples insist, since its price is easily mistaken for a flat curve.
     doubt = np.eye(width)[span["ragged"]] / np.median(seconds)
+    # Where all samples are of trees, their price could stand in for the fixed costs.
+    trees = np.eye(width)[span["tree"]] * tuning.TIE_BREAK_WEIGHT / np.median(seconds)
     # Where all samples lie past the graphs' end, a cliff could stand in for the fixed costs.
     cliffs = np.eye(width)[span["eager"].start :] * tuning.TIE_BREAK_WEIGHT / np.median(seconds)
     # So could sampling for the curves, where all requests sample.
@@ -156,6 +164,7 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
             # The curve in requests is stiffer, or it could trade places with the curve in tokens.
             _bends(request_knots, span["requests"], width, requests, seconds),
             doubt,
+            trees,
             cliffs,
             sampling,
         ]
@@ -179,6 +188,7 @@ def fit_weighted(samples: Samples, weights: Floats, graphs: Graphs) -> CostModel
         draft_eager_seconds=fitted["draft_eager"].item(),
         sampling_seconds_per_token=fitted["sampling"].item(),
         draft_sampling_seconds_per_request=fitted["draft_sampling"].item(),
+        tree_seconds=fitted["tree"].item(),
         shortlist_saving=earlier.shortlist_saving,
     ).with_graphs(graphs)
     if not samples.shortlisted.any():

@@ -61,7 +61,7 @@ class LiveCost:
         if (size := (sample.tokens, sample.requests)) != self._last_size[0]:
             padded, is_eager = self.model.as_run(*size)
             self._last_size = size, (int(padded), int(is_eager))
-        tokens, eager = self._last_size[1]
+        tokens, eager = (sample.tokens, 0) if sample.branched else self._last_size[1]
         width = round(tuning.CELLS_PER_OCTAVE * math.log2(tokens / sample.requests))
         cell = self._cell(sample, width, eager)
         *means, _, count, seen_at = self._table[cell].tolist()
@@ -75,7 +75,7 @@ class LiveCost:
             seconds = min(max(seconds, mean / tuning.OUTLIER), mean * tuning.OUTLIER)
         count = min(count + 1, tuning.CELL_MEMORY_SAMPLES)
         shares = sample.drafted, sample.trimmed, sample.sampled, sample.slot_share, sample.shortlisted
-        values = sample.requests, sample.context_tokens, *shares, tokens, eager, seconds
+        values = sample.requests, sample.context_tokens, *shares, sample.branched, tokens, eager, seconds
         means = [old + (new - old) / count for old, new in zip(means, values, strict=True)]
         self._table[cell] = *means, width, count, self.steps
         # Fit often while samples land in young cells, and less often as the server ages.
@@ -118,6 +118,7 @@ class LiveCost:
         padded = self.model.padded(tokens, load.requests)
         widths = np.rint(tuning.CELLS_PER_OCTAVE * np.log2(padded / load.requests)).astype(np.intp)
         alike = weights * ((seen.drafted > 0) == drafts) * ~self._plain[: len(weights)] * (seen.slot_share == 1)
+        alike *= 1 - seen.branched
         kinds = (2 * self._table[: len(weights), _WIDTH] + seen.trimmed).astype(np.intp)
         return 1 / (1 + self.sample_worth * np.bincount(kinds, alike, 2 * widths.max() + 2)[2 * widths + trims])
 
@@ -134,6 +135,11 @@ class LiveCost:
         """The steps about this large whose draft pass filled that share of its slots."""
         seen, weights = self._near(load)
         return float(weights @ (np.abs(seen.slot_share - slot_share) < 1e-6))
+
+    def trees_known(self, load: Load, nodes: int) -> float:
+        """The steps about this large that verified trees of that size."""
+        seen, weights = self._near(load)
+        return float(weights @ (seen.branched * (np.log2(seen.tokens / seen.requests / (nodes + 1)) // 1 == 0)))
 
     def plain_noise(self, load: Load) -> float:
         """The standard error of the time of a plain step about this large, as a share of it."""
@@ -169,6 +175,7 @@ class LiveCost:
             sample.drafted < 1,
             sample.slot_share,
             sample.shortlisted,
+            sample.branched,
             eager,
             self.model.drafts_eagerly(sample.drafted * sample.requests * sample.slot_share),
         )

@@ -50,6 +50,7 @@ class CostModel(Graphs):
               + sampling · tokens of requests that sample
               + draft(requests that draft · share of their slots filled) · (1 − shortlist_saving, if it is in use)
               + draft_kv · their context + draft_eager + draft_sampling · those that sample
+              + tree, if the drafts branch
 
     Each lookup that runs adds `lookup_seconds` to that.
 
@@ -74,6 +75,8 @@ class CostModel(Graphs):
     """What sampling adds to greedy decoding: the filters and the draw, over the whole vocabulary."""
     lookup_seconds: float = 0.0
     """What one lookup, such as the search for copies, adds to a step."""
+    tree_seconds: float = 0.0
+    """What a step pays for building trees, attending within them and keeping their accepted paths."""
     shortlist_saving: float = tuning.GUESSED_SHORTLIST_SAVING
 
     def __post_init__(self) -> None:

@@ -56,6 +56,7 @@ class Profile(BaseModel):
     sampling_seconds_per_token: float = 0.0
     draft_sampling_seconds_per_request: float = 0.0
     lookup_seconds: float = 0.0
+    tree_seconds: float = 0.0
     shortlist_saving: float = CostModel.shortlist_saving
     buckets: Sizes = ()
     bucket_requests: PositiveInt | None = None

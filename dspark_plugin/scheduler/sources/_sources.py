@@ -16,6 +16,7 @@ from dspark_plugin.scheduler.sources._depths import Depths
 from dspark_plugin.scheduler.sources._lesson import Lesson
 from dspark_plugin.scheduler.sources._realised import RealisedGains
 from dspark_plugin.scheduler.sources._source import DrafterSource, DraftSource, LookupSource
+from dspark_plugin.scheduler.sources._trees import TreeGains
 from dspark_plugin.scheduler.sources._waiting import Waiting
 
 
@@ -67,6 +68,7 @@ class Sources:
         has_short_passes = any(each.slots < abilities.block_size for each in abilities.light_passes)
         self.depths = Depths(abilities.block_size, self._slots) if has_short_passes else None
         self.realised = RealisedGains()
+        self.trees = TreeGains() if abilities.trees else None
         self.lessons = 0
         """How often rounds have been learned from. Calibrations and shifts change only then."""
         self._overruns = self._delivered_tokens = 0.0
@@ -125,6 +127,8 @@ class Sources:
         if not tokens:  # no text has moved on, as in a step that only prefills
             return
         self.realised.observe(outcome)
+        if self.trees:
+            self.trees.observe(outcome)
         for source in self.all:
             source.yields.step += 1
         for lookup in self.lookups.values():
