@@ -20,6 +20,8 @@ SCENES = {
     for temperature in (0.0, 0.7)
     for requests in (1, 8)
 }
+TREE_SCENES = {f"{scene}, trees": SCENES[scene] for scene in ("greedy, 1", "sampled, 8")}
+"""For SGLang, which is kept to chains in the others."""
 _PAIR = Path(__file__).parent.parent / "tests/data/reference-pairs/qwen3"
 _NEW_TOKENS, _BLOCK_SIZE = 128, 7
 _WARM_UP_BATCHES, _TIMED_BATCHES = 4, 3
@@ -38,11 +40,15 @@ class Recorder:
         self._counter.begin(counts=False)
         _show_a_gpus_prices()
 
-    def next_step(self, label: str, requests: int) -> None:
+    def next_step(self, label: str, requests: int, *, had_trees: bool = False) -> None:
         """End one step and begin another. The `label` is one that `batches` gave."""
         counts = self._counter.end()
         scene, purpose, _ = label.split("/")
-        steady = self._batches.count((label, requests)) == self._batches.maxlen and requests == SCENES[scene][1]
+        steady = (
+            self._batches.count((label, requests)) == self._batches.maxlen
+            and requests == (SCENES | TREE_SCENES)[scene][1]
+        )
+        steady &= had_trees == (scene in TREE_SCENES and plugin_enabled())
         if steady and purpose != "warm-up":
             with self._path.open("a") as file:
                 print(json.dumps({"scene": scene, "counted": purpose == "counted", **vars(counts)}), file=file)
@@ -71,14 +77,14 @@ def _show_a_gpus_prices() -> None:
     StepClock.mark = priced_mark  # type: ignore[method-assign, assignment]
 
 
-def batches(*, timed: bool) -> Iterator[tuple[str, list[list[int]], float]]:
+def batches(scenes: dict[str, tuple[float, int]], *, timed: bool) -> Iterator[tuple[str, list[list[int]], float]]:
     """Each one's label, prompts and temperature."""
     rows = map(json.loads, (_PAIR / "expected/drafter-markov.jsonl").read_text().splitlines())
     prompts = [row["prompt_ids"] for row in rows]
     # Only the plugin has anything to learn, and only its steps differ from each other.
     purposes = ["warm-up"] * _WARM_UP_BATCHES + ["counted"] if plugin_enabled() else []
     purposes += ["counted"] + ["timed"] * _TIMED_BATCHES * timed
-    for scene, (temperature, requests) in SCENES.items():
+    for scene, (temperature, requests) in scenes.items():
         for number, purpose in enumerate(purposes, -len(purposes)):
             own = [prompts[(number + user) % len(prompts)] for user in range(requests)]
             yield f"{scene}/{purpose}/{number}", own, temperature
@@ -99,7 +105,7 @@ def serve_with_vllm(path: Path, *, timed: bool) -> None:
         return step()
 
     llm.llm_engine.step = recorded_step
-    for label, prompts, temperature in batches(timed=timed):  # noqa: B007  (the recorder reads it)
+    for label, prompts, temperature in batches(SCENES, timed=timed):  # noqa: B007  (the recorder reads it)
         params = SamplingParams(temperature=temperature, max_tokens=_NEW_TOKENS, ignore_eos=True)
         llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
 
@@ -110,10 +116,13 @@ def _run_sglangs_scheduler(path: Path, *given: Any, **more: Any) -> None:
     recorder, run_event_loop = Recorder(path), Scheduler.run_event_loop
 
     def recorded_loop(scheduler: Any) -> None:
-        run_batch = scheduler.run_batch
+        run_batch, side = scheduler.run_batch, vars(scheduler).get("dspark")
 
         def recorded_batch(batch: Any, *rest: Any, **options: Any) -> Any:
-            recorder.next_step(batch.reqs[0].rid.partition("#")[0], len(batch.reqs))
+            label, step = batch.reqs[0].rid.partition("#")[0], side and side.worker_side.step
+            if side and side.planner.controller.options.tree != (takes_trees := label.partition("/")[0] in TREE_SCENES):
+                side.planner.steer(side.planner.controller.options.model_copy(update={"tree": takes_trees}))
+            recorder.next_step(label, len(batch.reqs), had_trees=bool(step and step.planned.plan.tree))
             return run_batch(batch, *rest, **options)
 
         scheduler.run_batch = recorded_batch
@@ -130,7 +139,7 @@ def serve_with_sglang(path: Path, *, timed: bool) -> None:
     drafter = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": str(_PAIR / "drafter-markov")}
     sizes = {"context_length": 256, "max_running_requests": 8}
     engine = Engine(model_path=str(_PAIR / "target"), enable_metrics=True, random_seed=0, **drafter, **sizes)
-    for label, prompts, temperature in batches(timed=timed):
+    for label, prompts, temperature in batches(SCENES | TREE_SCENES, timed=timed):
         params = {"temperature": temperature, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}
         engine.generate(input_ids=prompts, sampling_params=params, rid=[f"{label}#{n}" for n in range(len(prompts))])
     engine.shutdown()

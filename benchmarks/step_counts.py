@@ -20,9 +20,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.steady_steps import SCENES
+from benchmarks.steady_steps import TREE_SCENES
 
 MOST_ADDED_OUTSIDE_GRAPHS, MOST_ADDED_KERNELS, MOST_PYTHON_CALLS, MOST_HOST_TIME = 12, 40, 205, 1.25
+MOST_ADDED_BY_TREES = 20
+"""Launches outside graphs, beyond those of the stock engine's chain."""
 _COUNTED = "outside_graphs", "inside_graphs", "copies", "collectives", "python_calls"
 Step = dict[str, Any]
 Figures = dict[str, float]
@@ -54,9 +56,11 @@ def _for(count: str, steps: list[Step]) -> list[Step]:
     return steps if count == "python_calls" else [step for step in steps if step["replays"] > 1]
 
 
-def missed_targets(stock: Figures, plugin: Figures) -> list[str]:
+def missed_targets(stock: Figures, plugin: Figures, *, of_trees: bool) -> list[str]:
     """The few Python calls that are counted in the stock engine are the hooks of the CPU back end."""
     outside = plugin["outside_graphs"] - stock["outside_graphs"]
+    if of_trees:
+        return ["launches outside graphs"] * (outside > MOST_ADDED_BY_TREES)
     met = {
         "launches outside graphs": outside <= MOST_ADDED_OUTSIDE_GRAPHS,
         "kernels": outside + plugin["inside_graphs"] - stock["inside_graphs"] <= MOST_ADDED_KERNELS,
@@ -88,9 +92,9 @@ def main() -> int:
     record = functools.partial(recorded_steps, args.engine, timed=not args.counts_only)
     steps = {"stock": record(plugin=False), "plugin": record(plugin=True)}
     report: dict[str, dict[str, Any]] = defaultdict(dict)
-    for scene, arm in product(SCENES, steps):
+    for scene, arm in product(steps["stock"], steps):
         report[scene][arm] = figures(steps[arm][scene])
-    missed = {scene: missed_targets(**arms) for scene, arms in report.items()}
+    missed = {scene: missed_targets(**arms, of_trees=scene in TREE_SCENES) for scene, arms in report.items()}
     if args.json:
         print(json.dumps({scene: arms | {"missed": missed[scene]} for scene, arms in report.items()}))
         return int(any(missed.values()))

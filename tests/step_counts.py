@@ -15,7 +15,8 @@ def check_step_counts(engine, *, outside_graphs, kernels, python_calls):
     done = subprocess.run(command, cwd=ROOT, env=CLEAN_ENV | PRIVATE_ENV, capture_output=True, text=True)
     assert done.stdout, done.stderr[-3000:]
     scenes = json.loads(done.stdout)
-    assert len(scenes) == 4
+    trees = [scenes.pop(name) for name in list(scenes) if name.endswith("trees")]
+    assert (len(scenes), [each["missed"] for each in trees]) == (4, [[], []] * (engine == "sglang")), trees
     for figures in scenes.values():  # the lower bounds are for a counter that saw nothing
         added = {name: figures["plugin"][name] - stock for name, stock in figures["stock"].items()}
         assert min(figures["stock"]["outside_graphs"], figures["stock"]["inside_graphs"]) > 20

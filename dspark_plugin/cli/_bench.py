@@ -22,7 +22,7 @@ from dspark_plugin.priced import MACHINES
 from dspark_plugin.support import InputError
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
 
-_KINDS = ("stock", "fixed", "adaptive", "estimator", "tuned", "ngram", "suffix")
+_KINDS = ("stock", "fixed", "adaptive", "estimator", "tuned", "ngram", "suffix", "chains")
 _METHODS = ("dspark", "dflash", "eagle3", "mtp", "copy")
 
 

@@ -12,6 +12,7 @@ from dspark_plugin.cli._arguments import (
     add_report,
     boolean,
     count,
+    counts,
     need_torch,
     parts,
     report_writer,
@@ -28,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_context(parser)
     parser.add_argument("--draft-window", type=parts, default="auto", metavar="W,W,...", help="auto, off or a number")
     parser.add_argument("--copy", type=boolean, default=False, metavar="true", help="decode again with copies too")
+    parser.add_argument(
+        "--tree-nodes", type=counts(31), default=[], metavar="N,N,...", help="and again with such trees"
+    )
     parser.add_argument("--max-new-tokens", type=count(2**20), default=96, help="default 96")
     parser.add_argument("--batch-size", type=count(4096), default=8, help="default 8")
     parser.add_argument("--seed", type=int, default=0)
@@ -48,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     from dspark_plugin.commands.evaluate import compare, report_page, report_text
 
     options = {
-        name: getattr(args, name) for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device", "copy")
+        name: getattr(args, name)
+        for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device", "copy", "tree_nodes")
     }
     heats = list(dict.fromkeys(args.temperature or [0.0]))
     report = compare(

@@ -24,6 +24,7 @@ _DECODING = (
     "profile",
     "calibration",
     "copy",
+    "tree_nodes",
 )
 _JSON = ("text", "output_ids", "accepted_drafts_per_round", "verified_drafts_per_round", "copied_per_round")
 
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--copy", type=boolean, metavar="false", help="under auto, drafts are copied too unless this is false"
     )
+    group.add_argument("--tree-nodes", type=int, metavar="N", help="verify a tree of N drafts in every round; up to 31")
     group.add_argument("--profile", metavar="FILE", help="costs; by default a few rounds are timed first")
     group.add_argument("--calibration", metavar="FILE")
     group.add_argument("--batch-size", type=int, help="default 8")

@@ -45,4 +45,7 @@ def run(args: argparse.Namespace) -> int:
             )
             held = f", with {row.running:.0f} requests running" if row.running < row.concurrency - 0.5 else ""
             print(f"At concurrency {row.concurrency}, auto {choice}{held}: {row.speed_up:.2f} times plain decoding.")
+            chains = row
+        elif row.policy == "auto-trees" and row.speed_up > 1.02 * chains.speed_up:
+            print(f"  In SGLang it verifies trees there: {row.speed_up:.2f} times plain decoding.")
     return 0

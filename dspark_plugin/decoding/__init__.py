@@ -3,6 +3,6 @@
 from dspark_plugin.support import InputError
 
 from ._decoder import Decoder, Generation
-from ._policies import WholeCopies
+from ._policies import Policy, WholeCopies
 from ._sampling import Sampling
 from ._target import Prompt, Target

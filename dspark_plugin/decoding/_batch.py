@@ -1,19 +1,22 @@
 """Speculative decoding of one batch. `Batch.round` is the whole method."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dspark_plugin.decoding._blocks import BlockMaker, Blocks
 from dspark_plugin.decoding._caches import Caches
 from dspark_plugin.decoding._policies import Policy
 from dspark_plugin.decoding._sampling import Sampling, draw, probabilities, target_law, verify
+from dspark_plugin.decoding._trees import TreeMaker
 from dspark_plugin.drafter.model import Drafter
 from dspark_plugin.runtime import planning
+from dspark_plugin.scheduler import Abilities
 from dspark_plugin.support import InputError
 
 Lap = Callable[[str], None]
@@ -61,6 +64,26 @@ class Request:
         self.confidence_logits.append(confidence_logits)
 
 
+class _Drafted(NamedTuple):
+    anchors: Tensor  # [requests]
+    hidden: Tensor  # [requests, rows, width]
+    tokens: Tensor  # [requests, block_size]
+    probs: Tensor  # [requests, block_size, vocab]: the laws that the tokens were drawn from
+    confidence_logits: Tensor  # [requests, block_size], on the host
+
+
+class _Result(NamedTuple):
+    """Each list has an entry for each request."""
+
+    tokens: list[list[int]]
+    """The accepted drafts and one more token."""
+    verified: list[int]
+    caps: list[int]
+    """The most drafts that could be accepted."""
+    copied: list[bool]
+    tree_notes: NDArray[np.float32] | None = None
+
+
 class Batch:
     """The caches hold every token of each live request but its last: the anchor of the next round."""
 
@@ -71,6 +94,7 @@ class Batch:
         self.live, self._drafter, self._sampling, self._lap = requests, drafter, sampling, lap
         self._requests = requests
         self._block_maker: BlockMaker | None = None
+        self._tree_maker: TreeMaker | None = None
         self._caches = Caches(target, drafter, len(requests))
         logits = self._caches.extend([request.prompt for request in requests], last_logits_only=True)
         for request, last in zip(requests, logits, strict=True):
@@ -79,34 +103,30 @@ class Batch:
         lap("prefill")
 
     def round(self, policy: Policy) -> None:
-        cached = self._caches.lengths.tolist()
+        cached, abilities = self._caches.lengths.tolist(), policy.planner.abilities
         batch = planning.Batch(tuple(request.planned for request in self.live), cached)
-        step = policy.planner.plan(batch, planning.StepLimits(max_lookup_slots=policy.planner.abilities.copy_size))
+        step = policy.planner.plan(batch, planning.StepLimits(max_lookup_slots=abilities.copy_size, may_branch=True))
         self._lap("schedule")
-        drafter_tokens, draft_probs, confidence_logits = self._draft()
-        blocks = self._make_blocks(policy, step, drafter_tokens, confidence_logits)
-        caps = policy.cut(step.plan, blocks.chances, blocks.filled_slots, sum(cached))
-        drafts = [block if step.plan.cap_only else block[:cap] for block, cap in zip(blocks.tokens, caps, strict=True)]
-        self._lap("schedule")
-        logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
-        self._lap("verify")
-
-        room, outputs = [request.room for request in self.live], []
+        drafted = self._draft()
+        blocks = self._make_blocks(abilities, step, drafted)
+        if step.plan.tree:
+            result = self._verify_trees(step, drafted, blocks)
+        else:
+            caps = policy.cut(step.plan, blocks.chances, blocks.filled_slots, sum(cached))
+            result = self._verify_chains(step, drafted, blocks, caps.tolist())
+        room = [request.room for request in self.live]
         for row, request in enumerate(self.live):
-            target_probs = self._law(request, logits[row], drafts[row])
-            drawn_from = draft_probs[row, : blocks.drawn_slots[row]]
-            outputs.append(verify(target_probs, drawn_from, drafts[row], request.generator)[: caps[row] + 1])
-            request.commit(
-                outputs[-1], len(drafts[row]), confidence_logits[row].tolist(), copied=not blocks.drawn_slots[row]
-            )
+            confidence_logits = drafted.confidence_logits[row].tolist()
+            request.commit(result.tokens[row], result.verified[row], confidence_logits, copied=result.copied[row])
         verified = planning.Verified(
             ids=[request.planned.id for request in self.live],
-            accepted=[len(tokens) - 1 for tokens in outputs],
-            first_tokens=[tokens[0] for tokens in outputs],
+            accepted=[len(tokens) - 1 for tokens in result.tokens],
+            first_tokens=[tokens[0] for tokens in result.tokens],
             contexts=np.add(cached, 1),
             room=room,
-            lengths=caps,
+            lengths=result.caps,
             notes=blocks.notes,
+            tree_notes=result.tree_notes,
             last_tokens={row: room[row] - request.room for row, request in enumerate(self.live) if request.done},
             ran_whole_blocks=step.plan.cap_only,
         )
@@ -116,17 +136,46 @@ class Batch:
         policy.planner.observe(step, verified)
         self._lap("schedule")
 
-    def _make_blocks(
-        self, policy: Policy, step: planning.StepPlan, drafts: Tensor, confidence_logits: Tensor
-    ) -> Blocks:
+    def _verify_chains(self, step: planning.StepPlan, drafted: _Drafted, blocks: Blocks, caps: list[int]) -> _Result:
+        drafts = [block if step.plan.cap_only else block[:cap] for block, cap in zip(blocks.tokens, caps, strict=True)]
+        self._lap("schedule")
+        logits = self._caches.extend([[request.output[-1], *drafts[row]] for row, request in enumerate(self.live)])
+        self._lap("verify")
+        outputs = []
+        for row, request in enumerate(self.live):
+            target_probs = self._law(request, logits[row], drafts[row])
+            drawn_from = drafted.probs[row, : blocks.drawn_slots[row]]
+            outputs.append(verify(target_probs, drawn_from, drafts[row], request.generator)[: caps[row] + 1])
+        return _Result(outputs, list(map(len, drafts)), caps, (blocks.drawn_slots == 0).tolist())
+
+    def _verify_trees(self, step: planning.StepPlan, drafted: _Drafted, blocks: Blocks) -> _Result:
+        """The target draws a token after every node, and the round follows the nodes that hold its draws."""
+        assert self._block_maker is not None
+        maker = self._tree_maker = self._tree_maker or TreeMaker(self._drafter, self._block_maker.step, len(self.live))
+        rows = [row for row, request in enumerate(self._requests) if not request.done]
+        trees = maker.grow(step, rows, drafted.anchors, drafted.hidden, drafted.tokens)
+        self._lap("schedule")
+        logits = self._caches.extend(trees.nodes[0].tolist(), sees=trees.sees)
+        self._lap("verify")
+        drawn = [
+            [
+                draw(self._law(request, own[None], [], after=path)[0], request.generator)
+                for own, path in zip(logits[row], trees.drafts_up_to_each_node(row), strict=True)
+            ]
+            for row, request in enumerate(self.live)
+        ]
+        walk, nodes = maker.walk(trees, drawn, blocks.tokens), [trees.nodes.shape[2] - 1] * len(rows)
+        self._caches.leave_branches(walk.is_on_path)
+        return _Result(walk.tokens, nodes, nodes, [False] * len(rows), walk.notes)
+
+    def _make_blocks(self, abilities: Abilities, step: planning.StepPlan, drafted: _Drafted) -> Blocks:
         if self._block_maker is None:
             stop_tokens = [request.stop_tokens for request in self._requests]
-            self._block_maker = BlockMaker(policy.planner.abilities, stop_tokens, self._drafter.description.vocab_size)
+            self._block_maker = BlockMaker(abilities, stop_tokens, self._drafter.description.vocab_size)
         texts = {row: request.prompt + request.output for row, request in enumerate(self._requests) if not request.done}
-        return self._block_maker(step, texts, drafts, confidence_logits)
+        return self._block_maker(step, texts, drafted.tokens, drafted.confidence_logits)
 
-    def _draft(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each request's block, the [requests, block_size, vocab] laws that it was drawn from, and its confidences."""
+    def _draft(self) -> _Drafted:
         drafter, caches, laws = self._drafter, self._caches, []
         temperature = self._sampling.temperature if self._sampling.sample_drafts else 0.0
 
@@ -151,12 +200,13 @@ class Batch:
             # The drafter's belief in its best token. Like a head, it does not read the slot's own token.
             confidence_logits = block.logits.float().softmax(-1).amax(-1).logit(1e-6)
         self._lap("head")
-        return block.tokens, probs, confidence_logits.double().cpu()
+        return _Drafted(anchors, hidden, block.tokens, probs, confidence_logits.double().cpu())
 
-    def _law(self, request: Request, logits: Tensor, drafts: list[int]) -> Tensor:
+    def _law(self, request: Request, logits: Tensor, drafts: list[int], *, after: Sequence[int] = ()) -> Tensor:
+        """`after` are tokens that count as output, though the request does not have them yet."""
         if logits.isnan().any():
             raise InputError(f"the target's logits are NaN in {logits.dtype}. Use a wider dtype")
-        return target_law(logits, self._sampling, request.prompt, request.output, drafts)
+        return target_law(logits, self._sampling, request.prompt, [*request.output, *after], drafts)
 
     def _roll_back(self) -> None:
         """Drop finished requests, and the cache entries of rejected drafts."""

@@ -32,8 +32,8 @@ class BlockMaker:
         """Each request of the batch has the row of its `stop_tokens`."""
         self.abilities = abilities
         sizes = {"block_size": abilities.block_size, "copy_size": abilities.copy_size, "vocab_size": vocab_size}
-        self._step = DeviceStep(**sizes, rows=len(stop_tokens), steps_in_flight=1, device=_HOST, ranks=None)
-        self._step.admit(dict(enumerate(stop_tokens)))
+        self.step = DeviceStep(**sizes, rows=len(stop_tokens), steps_in_flight=1, device=_HOST, ranks=None)
+        self.step.admit(dict(enumerate(stop_tokens)))
 
     def __call__(
         self, step: StepPlan, texts: dict[int, list[int]], drafts: Tensor, confidence_logits: Tensor
@@ -46,8 +46,8 @@ class BlockMaker:
         tokens, chances = torch.zeros(len(rows), width, dtype=torch.int64), torch.zeros(len(rows), width)
         drafter = DrafterOutput(drafts.cpu(), confidence_logits.float().cpu(), are_logits=True)
         own_texts = Texts(history, rows, lengths, lengths_by_row=True, missing_tokens=0, longest=history.shape[1])
-        self._step.make_blocks(step, step.ids, own_texts, drafter, tokens=tokens, chances=chances, chances_by_row=False)
-        if (sent := self._step.send_notes(rows.numpy())) is None:
+        self.step.make_blocks(step, step.ids, own_texts, drafter, tokens=tokens, chances=chances, chances_by_row=False)
+        if (sent := self.step.send_notes(rows.numpy())) is None:
             raise RuntimeError("The device step failed, for the reason that was just logged.")
         notes = sent.of(slice(None))
         columns = NoteColumns(abilities.block_size, len(abilities.usable_lookups))

@@ -23,13 +23,19 @@ class Caches:
     def lengths(self) -> Tensor:
         return (self.positions >= 0).sum(dim=1)
 
-    def extend(self, tokens: Tokens, *, last_logits_only: bool = False) -> list[Tensor]:
-        """Run each request's new tokens through the target, and return its logits, a row for each."""
+    def extend(self, tokens: Tokens, *, last_logits_only: bool = False, sees: Tensor | None = None) -> list[Tensor]:
+        """Run each request's new tokens through the target, and return its logits, a row for each.
+
+        For trees, [requests, nodes, nodes] `sees` has each node's ancestors and itself. A node's place is its depth.
+        """
         width = max(map(len, tokens))
         offsets = self.positions.new_tensor([range(len(row) - width, len(row)) for row in tokens])
+        if sees is not None:
+            sees = sees.to(offsets.device)
+            offsets = sees.sum(dim=2) - 1
         new = torch.where(offsets >= 0, self.lengths[:, None] + offsets, -1)
         self.positions = torch.cat([self.positions, new], dim=1)
-        logits, taps = self._passes.run(tokens, self.positions, 1 if last_logits_only else width)
+        logits, taps = self._passes.run(tokens, self.positions, 1 if last_logits_only else width, sees)
         fresh = self._drafter.context(taps, new.clamp(min=0))
         if self.context:
             fresh = [
@@ -38,6 +44,10 @@ class Caches:
             ]
         self.context = fresh
         return logits
+
+    def leave_branches(self, is_on_path: Tensor) -> None:
+        """Of the [requests, nodes] of the last trees, those off the accepted path become padding."""
+        self.positions[:, -is_on_path.shape[1] :].masked_fill_(~is_on_path.to(self.positions.device), -1)
 
     def roll_back(self, rows: Sequence[int], lengths: Sequence[int]) -> None:
         """Keep only these requests, and of each only its first `lengths` positions."""

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from dspark_plugin.decoding._batch import Batch, Lap, Request, no_lap
-from dspark_plugin.decoding._policies import EarlyStop, Policy, Threshold, whole_blocks
+from dspark_plugin.decoding._passes import holds_only_tokens
+from dspark_plugin.decoding._policies import EarlyStop, Policy, Threshold, WholeCopies, whole_blocks
 from dspark_plugin.decoding._sampling import Sampling
 from dspark_plugin.decoding._target import Prompt, Target
 from dspark_plugin.decoding._timing import time_rounds
 from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.drafter.model import empty_drafter, load_drafter
 from dspark_plugin.scheduler import REFERENCE_POLICIES, Options
-from dspark_plugin.scheduler.confidence import load_calibration
+from dspark_plugin.scheduler.confidence import MOST_NODES, load_calibration
 from dspark_plugin.scheduler.cost import CostModel, load_profile
 from dspark_plugin.support import InputError
 
@@ -84,11 +85,13 @@ class Decoder:
         profile: str | PathLike[str] | None = None,
         calibration: str | PathLike[str] | None = None,
         copy: bool | None = None,
+        tree_nodes: int | None = None,
     ) -> Iterator[Generation]:
         """One generation for each prompt, in order, a batch at a time. Arguments are checked at the call.
 
         A prompt is text or a list of messages, both of which go through the chat template, or token ids.
         Prompt i draws from `seed` + i. The policy is `auto`, unless a fraction or a threshold implies another.
+        With `tree_nodes`, every round verifies a tree of so many drafts.
         """
         if isinstance(prompts, str):
             raise InputError("prompts must be a list; for one prompt, pass [prompt]")
@@ -102,7 +105,10 @@ class Decoder:
             for number, prompt in enumerate(prompts, 1)
         ]
         given = {"budget_fraction": budget_fraction, "profile": profile, "calibration": calibration, "copy": copy}
-        rule = self._rule or self._policy(policy, threshold, given, max(1, min(batch_size, len(requests))))
+        if tree_nodes is not None:
+            given |= {"policy": None if policy == "auto" else policy, "threshold": threshold}
+        trees = None if tree_nodes is None else self._trees(tree_nodes, given)
+        rule = self._rule or trees or self._policy(policy, threshold, given, max(1, min(batch_size, len(requests))))
         return (
             generation
             for first in range(0, len(requests), batch_size)
@@ -131,6 +137,19 @@ class Decoder:
         ids = self._target.encode(prompt, number)
         room = self._target.max_length - len(ids)
         return Request(ids, min(max_new_tokens, room), stop_tokens, torch.Generator().manual_seed(seed))
+
+    def _trees(self, nodes: int, given: dict[str, Any]) -> Policy:
+        if not isinstance(nodes, int) or not 1 <= nodes <= MOST_NODES:
+            raise InputError(f"tree_nodes is {nodes!r}; it must be a whole number from 1 to {MOST_NODES}")
+        if unused := [name for name, value in given.items() if value is not None and name != "copy"]:
+            raise InputError(f"{unused[0]} has no effect with tree_nodes, which verifies every node: leave one out")
+        if not holds_only_tokens(self._target.model):
+            raise InputError(
+                "the reference decoder verifies no trees on a target with recurrent or compressing layers. "
+                "Leave out the tree's size"
+            )
+        block_size = self._drafter.description.block_size
+        return WholeCopies.learning(block_size, tree_nodes=nodes, copy=given["copy"] is not False)
 
     def _policy(self, name: str | None, threshold: float | None, given: dict[str, Any], batch_size: int) -> Policy:
         name = name or (

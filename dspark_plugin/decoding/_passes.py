@@ -14,14 +14,16 @@ from dspark_plugin.drafter.model import taps_in
 Tokens = Sequence[Sequence[int]]
 
 
-def passes_of(target: Any, taps: Sequence[int]) -> "SharedPasses | SeparatePasses":
+def holds_only_tokens(target: Any) -> bool:
+    """Whether its cache has just keys and values for each token. Only such a target can verify a tree here."""
     config = target.config.get_text_config()
     kinds = {*(getattr(config, "layer_types", None) or ())}
     layers = DynamicCache(config=config).layers
-    holds_only_tokens = kinds <= {"full_attention", "sliding_attention"} and all(
-        isinstance(layer, DynamicLayer) for layer in layers
-    )
-    return SharedPasses(target, taps) if holds_only_tokens else SeparatePasses(target, taps)
+    return kinds <= {"full_attention", "sliding_attention"} and all(isinstance(each, DynamicLayer) for each in layers)
+
+
+def passes_of(target: Any, taps: Sequence[int]) -> "SharedPasses | SeparatePasses":
+    return SharedPasses(target, taps) if holds_only_tokens(target) else SeparatePasses(target, taps)
 
 
 class SharedPasses:
@@ -37,14 +39,17 @@ class SharedPasses:
         self._cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         self._options = {cache_argument(target): self._cache, "use_cache": True, "output_hidden_states": True}
 
-    def run(self, tokens: Tokens, positions: Tensor, logit_rows: int) -> tuple[list[Tensor], Tensor]:
+    def run(
+        self, tokens: Tokens, positions: Tensor, logit_rows: int, sees: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
         """Each request's last logits, and the taps of its new tokens, which are padded on the left.
 
-        [requests, columns] `positions` end with those of the new tokens, and are -1 for padding.
+        [requests, columns] `positions` end with those of the new tokens, and are -1 for padding. In trees,
+        `sees` says which new tokens each new token attends to.
         """
         width = max(map(len, tokens))
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in tokens], device=positions.device)
-        masks = {kind: self._mask(positions, width, window) for kind, window in self._windows.items()}
+        masks = {kind: self._mask(positions, width, window, sees) for kind, window in self._windows.items()}
         output = self._target(
             input_ids=ids,
             position_ids=positions[:, -width:].clamp(min=0),
@@ -61,12 +66,14 @@ class SharedPasses:
         for layer in self._cache.layers:
             layer.keys, layer.values = cut(layer.keys, rows, columns), cut(layer.values, rows, columns)
 
-    def _mask(self, positions: Tensor, width: int, window: int | None) -> Tensor:
+    def _mask(self, positions: Tensor, width: int, window: int | None, sees: Tensor | None) -> Tensor:
         keys, queries = positions[:, None, :], positions[:, -width:, None]
         # Padding looks at padding, itself included, so that no row is empty and turns to NaN.
         visible = torch.where(queries >= 0, (keys >= 0) & (keys <= queries), keys < 0)
         if window is not None:
             visible &= queries - keys < window
+        if sees is not None:
+            visible[..., -width:] &= sees
         dtype = self._target.dtype
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
@@ -85,7 +92,10 @@ class SeparatePasses:
         self._tried: list[tuple[Any, Sequence[int]]] = []
         """Each request's copy, and the tokens that it has taken since."""
 
-    def run(self, tokens: Tokens, positions: Tensor, logit_rows: int) -> tuple[list[Tensor], Tensor]:
+    def run(
+        self, tokens: Tokens, positions: Tensor, logit_rows: int, sees: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        assert sees is None
         self._accepted = self._accepted or [(DynamicCache(config=self._target.config), 0) for _ in tokens]
         self._tried = [(copy.deepcopy(cache), row) for (cache, _), row in zip(self._accepted, tokens, strict=True)]
         outputs = [self._pass(cache, row, logit_rows) for cache, row in self._tried]

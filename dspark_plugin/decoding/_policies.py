@@ -1,6 +1,7 @@
 """How much of each block the reference decoder verifies."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from dspark_plugin.scheduler import (
     Options,
     Plan,
     StepShape,
+    TreeSize,
     allocate,
     early_stop,
     survival,
@@ -58,16 +60,19 @@ def whole_blocks(calibration: Calibration) -> Planner:
 
 class _WholeProposals(Controller):
     def plan(self, shape: StepShape) -> Plan:
-        slots = self.abilities.copy_size
-        return Plan(budget=shape.blocks * slots, lookups=self.abilities.lookups, lookup_slots=slots)
+        slots, tree = self.abilities.copy_size, next(iter(self.abilities.trees), None)
+        return Plan(budget=shape.blocks * slots, lookups=self.abilities.usable_lookups, lookup_slots=slots, tree=tree)
 
 
 class WholeCopies(Policy):
     """The controller's choice of source, with every block verified whole: what drafts give if verifying is free."""
 
     @classmethod
-    def learning(cls, block_size: int) -> Self:
-        abilities, cost = _abilities(block_size, Options()), LiveCost(None, block_size=block_size, graphs=Graphs())
+    def learning(cls, block_size: int, *, tree_nodes: int = 0, copy: bool = True) -> Self:
+        """With `tree_nodes`, every round verifies a tree of that size."""
+        trees = (TreeSize(tree_nodes, (sys.maxsize,)),) * bool(tree_nodes)
+        abilities = replace(_abilities(block_size, Options(copy=copy)), trees=trees)
+        cost = LiveCost(None, block_size=block_size, graphs=Graphs())
         identity = Calibration.identity(block_size)
         return cls(
             Planner(abilities, _WholeProposals(options=Options(), calibration=identity, cost=cost, abilities=abilities))

@@ -10,9 +10,17 @@ import sys
 import numpy as np
 import torch
 
-from dspark_plugin.runtime.device.kernels import PAGE_TOKENS, STOP_TOKENS, _on_host
+from dspark_plugin.runtime.device.kernels import (
+    BEAM,
+    CHILDREN,
+    PAGE_TOKENS,
+    STOP_TOKENS,
+    VOCAB_PARTS,
+    _on_host,
+    _on_host_trees,
+)
 from dspark_plugin.runtime.planning import FIRST_SHIFT, NoteColumns
-from dspark_plugin.scheduler.confidence import Kind
+from dspark_plugin.scheduler.confidence import MOST_NODES, NODE_NOTES, Kind, NodeCalibration
 
 ROWS, VOCAB, SEEDS = 6, 12, 24
 
@@ -118,7 +126,86 @@ def accept_matches(rng):
     return inputs, starts, rows, temperatures, slots_with_a_law, drawn, tokens, counts
 
 
-CASES = [search_pages, copy_best_match, choose_blocks, write_tokens, make_certain, hide_matched_drafts, accept_matches]
+def best_of_parts(rng, rows=1):
+    logits = 3 * rng.normal(size=(rows, rng.choice([VOCAB, 300, 1000])))
+    logits = np.where(rng.random(logits.shape) < 0.02, rng.choice([np.nan, np.inf, -np.inf], logits.shape), logits)
+    shape = rows, VOCAB_PARTS, CHILDREN + 1
+    return floats(logits), torch.zeros(shape), torch.zeros(shape, dtype=torch.int32)
+
+
+def grow_beam(rng):
+    requests, shape = int(rng.integers(1, 3)), (2, 3, BEAM, CHILDREN + 1)
+    logits, values, columns = best_of_parts(rng, requests * BEAM)
+    _on_host_trees.best_of_parts(logits, values, columns)
+    token_ids = torch.tensor(rng.permutation(2000)) if rng.integers(2) else None
+    candidates = ints(rng, 9, *shape), floats(rng.random(shape)), ints(rng, 9, *shape)
+    paths = floats(rng.random(2 * BEAM)), *ints(rng, 9, 2, 2 * BEAM, dtype=torch.int64)
+    return values, columns, token_ids, int(rng.integers(1, 3)), *candidates, *paths
+
+
+def choose_trees(rng):
+    """One request in four has a drafter that gave no belief, so its tree may run out of candidates."""
+    rows, block, slots = some_rows(rng)[:2], int(rng.choice([2, 7])), int(rng.choice([7, 15]))
+    shape = (requests := len(rows)), block, BEAM, CHILDREN + 1
+    children = torch.tensor(rng.random((*shape[:3], VOCAB)).argsort()[..., : CHILDREN + 1], dtype=torch.int32)
+    probs = -np.sort(-rng.dirichlet(np.full(CHILDREN + 1, 0.6), shape[:3])) * (rng.random((requests, 1, 1, 1)) < 0.75)
+    stop_tokens = torch.full((ROWS, STOP_TOKENS), -1, dtype=torch.int32)
+    stop_tokens[:, 0] = ints(rng, 2 * VOCAB, ROWS)
+    weights = NodeCalibration().weights
+    return (
+        *(ints(rng, VOCAB, requests, 2, dtype=torch.int64)[:, 0], children[:, :, 0, 0].long()),
+        *(children, floats(probs), ints(rng, BEAM, *shape, least=-1) * ints(rng, 2, *shape), bool(rng.random() < 0.8)),
+        ints(rng, 17, block + 1, ROWS) * ints(rng, 2, block + 1, ROWS),
+        *(ints(rng, VOCAB + 2, block + 1, ROWS, slots, least=-1), stop_tokens, rows, VOCAB),
+        *(floats(weights + 0.2 * rng.normal(size=weights.shape)), ints(rng, len(Kind), ROWS, 4).float()),
+        torch.zeros(2, requests, int(rng.choice([16, 32])), dtype=torch.int64),
+        floats(rng.random((ROWS, 1 + MOST_NODES, NODE_NOTES))),
+    )
+
+
+def some_trees(rng, most_requests):
+    """Siblings hold different tokens, as a chosen tree's do."""
+    requests, width = rng.integers(1, most_requests + 1), rng.choice([16, 16, 32])
+    parents = np.maximum(np.arange(width) - rng.integers(1, 5, (requests, width)), 0)
+    is_elder_sibling = (parents[:, :, None] == parents[:, None]) & np.tri(width, k=-1, dtype=bool)
+    is_elder_sibling[..., 0] = False
+    return torch.tensor(np.stack([is_elder_sibling.sum(axis=2), parents]))
+
+
+def lay_out_trees(rng):
+    trees = some_trees(rng, 2)
+    cached = torch.tensor(rng.choice([0, 5, 1500, 9000], trees.shape[1]))
+    mask = torch.zeros(int((cached + trees.shape[2]).sum()) * trees.shape[2] + 9, dtype=torch.bool)
+    return trees, cached, torch.zeros_like(trees[0]), torch.zeros_like(trees), mask
+
+
+def walk_trees(rng):
+    _, requests, width = (trees := some_trees(rng, 4)).shape
+    drawn, chains = (ints(rng, 2, requests, size).long() * ints(rng, 2, requests, size) for size in (width, 7))
+    return (
+        *(
+            trees,
+            drawn.view(-1),
+            chains,
+            ints(rng, 99, requests).long(),
+            torch.tensor(rng.permutation(requests * width)),
+        ),
+        *(*ints(rng, 9, 3, requests, width).long(), ints(rng, 9, 3, requests), ints(rng, 9, 2, requests).long()),
+        torch.zeros(ROWS, 1 + MOST_NODES, NODE_NOTES),
+    )
+
+
+CHAIN_CASES = (
+    search_pages,
+    copy_best_match,
+    choose_blocks,
+    write_tokens,
+    make_certain,
+    hide_matched_drafts,
+    accept_matches,
+)
+TREE_CASES = best_of_parts, grow_beam, choose_trees, lay_out_trees, walk_trees
+CASES = *CHAIN_CASES, *TREE_CASES
 
 
 def results(module, name, arguments):
@@ -142,7 +229,7 @@ def compare(kernels, case):
     differing, caught = [], 0
     for seed in range(SEEDS):
         arguments = case(np.random.default_rng(seed))
-        wanted = results(_on_host, case.__name__, arguments)
+        wanted = results(_on_host_trees if case in TREE_CASES else _on_host, case.__name__, arguments)
         differing += [seed] * (not agree(results(kernels, case.__name__, arguments), wanted))
         caught += not agree(
             results(type("Idle", (), {case.__name__: lambda *_: None}), case.__name__, arguments), wanted
@@ -172,7 +259,7 @@ def compile_for_sm_90(kernels, case):
 
 
 if __name__ == "__main__":
-    from dspark_plugin.runtime.device.kernels import _triton
+    from dspark_plugin.runtime.device.kernels import _triton, _triton_trees
 
     check = {"compare": compare, "compile": compile_for_sm_90}[sys.argv[1]]
-    print(json.dumps({case.__name__: check(_triton, case) for case in CASES}))
+    print(json.dumps({case.__name__: check(_triton_trees if case in TREE_CASES else _triton, case) for case in CASES}))

@@ -10,13 +10,18 @@ from tests.support import ROOT
 FORMATS = ROOT / "tests/data/formats"
 
 
-@pytest.mark.parametrize(("version", "plain"), [(1, [0, 0, 0]), (2, [2, 2, 8])])
+@pytest.mark.parametrize(("version", "plain"), [(1, [0, 0, 0]), (2, [2, 2, 8]), (3, [2, 2, 8])])
 def test_traces(version, plain):
     recording = load_recording(FORMATS / f"trace-{version}.jsonl")
     drafted, found = recording.drafted, recording.plain_after
     assert drafted.logits.tolist() == [[2.1, 0.4, -1.3], [0.5, 0.25, 0], [-3, 1, 2]]
     assert (drafted.verify_lens.tolist(), drafted.accepted.tolist()) == ([2, 3, 0], [1, 3, 0])
     assert (drafted.kinds.tolist(), found.tolist()) == ([0, 1, 2], plain)
+
+
+def test_a_traces_trees():
+    found = [load_recording(FORMATS / f"trace-{version}.jsonl").tree_surplus for version in (1, 2, 3)]
+    assert found == [{}, {}, {15: 0.5, 31: 3}]
 
 
 def test_a_traces_copies():

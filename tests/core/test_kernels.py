@@ -10,7 +10,7 @@ import tempfile
 
 import pytest
 
-from dspark_plugin.runtime.device.kernels import _on_host
+from dspark_plugin.runtime.device.kernels import _on_host, _on_host_trees
 from tests.core.kernel_cases import CASES, SEEDS
 from tests.support import CLEAN_ENV, ROOT
 
@@ -33,7 +33,10 @@ def result(check, name):
 
 def test_every_kernel_has_cases():
     own = {
-        name for name, each in inspect.getmembers(_on_host, inspect.isfunction) if inspect.getmodule(each) is _on_host
+        name
+        for twins in (_on_host, _on_host_trees)
+        for name, each in inspect.getmembers(twins, inspect.isfunction)
+        if inspect.getmodule(each) is twins
     }
     assert {name for name in own if not name.startswith("_")} == {*NAMES, "find_copy"}
 

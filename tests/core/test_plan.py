@@ -32,6 +32,7 @@ def test_json_has_every_policy_at_every_concurrency(tmp_path, capsys):
     report = json.loads(out)
     rates = {(row["policy"], row["concurrency"]): row["tokens_per_s"] for row in report["rows"]}
     policies = ["plain", *(f"fixed-{n}" for n in range(1, 8)), "threshold", "early-stop", "auto", "oracle"]
+    policies += ["tree-15", "tree-31", "auto-trees"]
     assert (status, report["simulated"]) == (0, True)
     assert list(rates) == [(policy, concurrency) for concurrency in (1, 64) for policy in policies]
     assert rates["fixed-7", 1] == pytest.approx(4.727 * 100, rel=0.03)
@@ -48,6 +49,14 @@ def test_it_prints_a_table_and_draws_the_frontier(tmp_path, capsys):
     assert out.startswith("This is a simulation")
     assert all(phrase in out for phrase in ("not a measurement", "tokens/s at concurrency", "auto stops drafting"))
     assert (tmp_path / "frontier.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_trees_come_where_tokens_are_cheap_and_not_where_they_are_dear(tmp_path, capsys):
+    for table, gains in ((ROOFLINE, True), (write_json(tmp_path / "t.json", TABLE), False)):
+        rows = json.loads(dspark(capsys, "plan", "--sps", table, "--concurrency", 1, "--json")[1])["rows"]
+        rates = {row["policy"]: row["tokens_per_s"] for row in rows}
+        assert (rates["tree-15"] > rates["fixed-7"]) == (rates["auto-trees"] > 1.05 * rates["auto"]) == gains
+        assert rates["auto-trees"] > 0.98 * max(rates["tree-15"], rates["tree-31"], rates["auto"])
 
 
 def recorded(path, rounds=6000):

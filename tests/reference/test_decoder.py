@@ -265,3 +265,42 @@ def test_copies_keep_the_law_of_sampled_drafts(tmp_path):
     runs = list(decoder.generate([laws.skewed_prompt(1)] * 1000, sampling, seed=0, batch_size=100, **given))
     assert chi_square([tuple(each.output_ids) for each in runs], laws.exact_law(1)) > laws.SIGNIFICANCE
     assert 0.1 < np.mean([copied for each in runs for copied in each.copied_per_round]) < 0.9
+
+
+@pytest.mark.parametrize(("family", "name"), REFERENCE_DRAFTERS)
+def test_trees_give_the_same_tokens_in_fewer_rounds(family, name, dspark_generate):
+    prompts, rows = PAIRS / family / f"expected/drafter-{name}.jsonl", expected(name, family)
+    flags = ["--prompts", prompts, "--tree-nodes", 15, "--copy", "false", "--max-new-tokens", 96, "--json"]
+    lines = list(map(json.loads, dspark_generate(*flags, family=family, name=name)[1].splitlines()))
+    assert [line["output_ids"] for line in lines] == [row["output_ids"] for row in rows]
+    assert {count for line in lines for count in line["verified_drafts_per_round"]} == {15}
+    with_trees, with_chains = (sum(len(each["accepted_drafts_per_round"]) for each in own) for own in (lines, rows))
+    assert with_trees < with_chains
+
+
+def test_in_a_tree_penalties_follow_each_nodes_own_path():
+    weak, sampling = decoder(PAIRS / "qwen3/drafter-weak"), Sampling(frequency_penalty=2, repetition_penalty=1.3)
+    with_trees, with_chains = (
+        [each.output_ids for each in weak.generate(PROMPTS, sampling, max_new_tokens=40, **how)]
+        for how in ({"tree_nodes": 31}, {"policy": "fixed"})
+    )
+    assert with_trees == with_chains != [output[:40] for output in OUTPUTS]
+
+
+@pytest.mark.parametrize(("temperature", "keeps_the_law"), [(1, True), (0.6, False)])
+def test_trees_keep_the_law(temperature, keeps_the_law):
+    generations = decoder(PAIRS / "qwen3/drafter-weak").generate(
+        [laws.skewed_prompt(1)] * 500,
+        Sampling(temperature=temperature),
+        **{"max_new_tokens": laws.NEW_TOKENS, "seed": 0, "batch_size": 100, "tree_nodes": 7},
+    )
+    p_value = chi_square([tuple(each.output_ids) for each in generations], laws.exact_law(1))
+    assert (p_value > laws.SIGNIFICANCE) == keeps_the_law
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [({"tree_nodes": 32}, "from 1 to 31"), ({"tree_nodes": 7, "policy": "fixed"}, "no effect")]
+)
+def test_a_tree_that_cannot_be_had_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        decoder().generate(PROMPTS, **given)

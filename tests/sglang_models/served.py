@@ -2,10 +2,10 @@
 
 from dspark_plugin.scheduler import Controller
 from dspark_plugin.support import CONTROL_ROUTE
-from tests import copying
+from tests import copying, trees
 from tests.families.checks import Served
 
-_EVERY_KIND, _COPIES = 1, 2
+_EVERY_KIND, _COPIES, _TREES = 1, 2, 3
 """A test steers `min_user_tokens_per_s` to one of these, to choose the plans of `forcing_plans`."""
 
 
@@ -20,7 +20,8 @@ def forcing_plans():
     """A spy. Under every kind of step, a request is also retracted in each fourth."""
     from sglang.srt.managers import scheduler
 
-    plans, own = {_EVERY_KIND: copying.every_kind(), _COPIES: copying.copies_alone()}, Controller.plan
+    plans = {_EVERY_KIND: copying.every_kind(), _COPIES: copying.copies_alone(), _TREES: trees.by_turns()}
+    own = Controller.plan
 
     def plan(controller, shape):
         chosen = controller.options.min_user_tokens_per_s
@@ -38,6 +39,14 @@ def check_every_kind_of_step_with_retraction(sglang, rows):
     assert [output["output_ids"] for output in outputs] == [row["output_ids"][:48] for row in rows]
     assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0 < count["plain_rounds"]
     assert 0 < count["copied_accepted_tokens"] < count["accepted_tokens"] < count["verified_tokens"]
+
+
+def check_trees(sglang, rows):
+    served(sglang, rows).steer({"policy": "auto", "min_user_tokens_per_s": _TREES})
+    with sglang.counted() as count:
+        outputs = served(sglang, rows).generate([row["prompt_ids"] for row in rows[:4]], 40)
+    assert outputs == [row["output_ids"][:40] for row in rows[:4]]
+    trees.check_branches_were_accepted(count)
 
 
 def only_copy(sglang):

@@ -26,6 +26,10 @@ def test_under_graphs(family, tmp_path):
         assert is_slow or "the check at start passed" in sglang.startup_line
         checks.check_each_policy(own := shared.served(sglang, rows_of(family)))
         shared.check_every_kind_of_step_with_retraction(sglang, own.rows)
+        has_trees = "trees where they pay" in sglang.startup_line
+        assert has_trees == (family not in ("nemotron_h", "deepseek_v3"))
+        if has_trees:
+            shared.check_trees(sglang, own.rows)
         shared.only_copy(sglang)
         with sglang.counted() as count:
             checks.check_a_long_copy(own, 7)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from dspark_plugin.commands.bench._arms import CONTROL
+from dspark_plugin.commands.bench._arms import CHAINS, CONTROL
 from dspark_plugin.commands.bench._intervals import Estimate, estimate, rate
 from dspark_plugin.commands.bench._run import Results
 from dspark_plugin.commands.load import Answer, Cell, Traffic, Turn
@@ -93,7 +93,7 @@ class Figures:
         self.rows = [self._row(cell, arm) for cell, arm in finished]
         self.verdicts = [
             self._verdict(
-                cell, [other for at, other in finished if at == cell and other not in (arm, CONTROL)], traffic
+                cell, [other for at, other in finished if at == cell and other not in (arm, CHAINS, CONTROL)], traffic
             )
             for cell, arm in finished
             if arm == "plugin"

@@ -174,6 +174,7 @@ def _chosen(launch: EngineCommand, traffic: Traffic, design: Design, results: Re
             results.failed[arm.name] = f"it drafts from earlier answers, so it needs {needed} different --prompts"
         else:
             arms.append(arm)
+    arms += _arms.chains(launch) if "chains" in design.kinds else []
     return [*arms, *design.added, _arms.plugin(launch)]
 
 

@@ -18,9 +18,10 @@ def length_rows(report: dict[str, Any]) -> list[list[object]]:
     if "copied_rounds" in report["runs"][0]:
         rows[0] += ["with copies", "copied rounds"]
         keys += ["accepted_length_with_copies", "copied_rounds"]
+    rows[0] += [f"trees of {nodes}" for nodes in report["runs"][0].get("accepted_length_with_trees", ())]
     for run in report["runs"]:
         for domain, group in _groups(run).items():
-            figures = (group[key] for key in keys)
+            figures = *(group[key] for key in keys), *group.get("accepted_length_with_trees", {}).values()
             rows.append([run["drafter"], f"{run['temperature']:g}", domain, *figures])
     return rows
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from dspark_plugin.commands.calibrate import rounds_of
 from dspark_plugin.commands.evaluate._contexts import by_context
-from dspark_plugin.decoding import Decoder, Generation, Sampling, Target, WholeCopies
+from dspark_plugin.decoding import Decoder, Generation, Policy, Sampling, Target, WholeCopies
 from dspark_plugin.drafter import Checkpoint, WindowOption
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.scheduler import threshold
@@ -69,6 +69,7 @@ def compare(
     contexts: Sequence[int] = (0,),
     windows: Sequence[WindowOption] = ("auto",),
     copy: bool = False,
+    tree_nodes: Sequence[int] = (),
     dtype: str,
     device: str,
     **options: Any,
@@ -88,12 +89,20 @@ def compare(
         decoder = Decoder._of(loaded, Checkpoint(drafter), window)
         name = drafter + f", window {window}" * (len(windows) > 1)
         for temperature in temperatures:
+            trees = {nodes: decoder._trees(nodes, {"copy": copy}) for nodes in tree_nodes}  # it refuses before any run
             progress(f"Running {name} at temperature {temperature:g}")
             runs.append(
                 {"drafter": name, "draft_window": window, **_evaluate(decoder, prompts, temperature, **options)}
             )
             if copy:
-                _add_copies(runs[-1], decoder, prompts, temperature, **options)
+                with_copies = WholeCopies.learning(runs[-1]["block_size"])
+                for group, own in _decoded_again(runs[-1], decoder, with_copies, prompts, **options):
+                    copied = [flag for each in own for flag in each.copied_per_round]
+                    group["accepted_length_with_copies"] = _accepted_length(own)
+                    group["copied_rounds"] = _ratio(sum(copied), len(copied))
+            for nodes, rule in trees.items():
+                for group, own in _decoded_again(runs[-1], decoder, rule, prompts, **options):
+                    group.setdefault("accepted_length_with_trees", {})[str(nodes)] = _accepted_length(own)
     origin = (
         f"Measured with {target} in the reference decoder, on {hardware}: {len(prompts)} prompts, "
         f"at most {options['max_new_tokens']} new tokens, every block verified whole."
@@ -120,18 +129,20 @@ def _evaluate(
     }
 
 
-def _add_copies(
-    run: dict[str, Any], decoder: Decoder, prompts: Sequence[tuple[str, Prompt]], temperature: float, **options: Any
-) -> None:
-    """The prompts are decoded again, with each round taking the drafter's block or a copy as a server would."""
-    decoder._rule = WholeCopies.learning(run["block_size"])
-    generations = list(_decode(decoder, [prompt for _, prompt in prompts], temperature, **options))
+def _decoded_again(
+    run: dict[str, Any], decoder: Decoder, rule: Policy, prompts: Sequence[tuple[str, Prompt]], **options: Any
+) -> Iterator[tuple[dict[str, Any], list[Generation]]]:
+    """The figures of the whole run and of each domain, with their answers under another rule."""
+    decoder._rule = rule
+    generations = list(_decode(decoder, [prompt for _, prompt in prompts], run["temperature"], **options))
     decoder._rule = None
     for domain, group in {None: run, **run["domains"]}.items():
-        own = [each for (name, _), each in zip(prompts, generations, strict=True) if domain in (None, name)]
-        accepted = [count for each in own for count in each.accepted_drafts_per_round]
-        group["accepted_length_with_copies"] = _ratio(sum(accepted) + len(accepted), len(accepted))
-        group["copied_rounds"] = _ratio(sum(sum(each.copied_per_round) for each in own), len(accepted))
+        yield group, [each for (name, _), each in zip(prompts, generations, strict=True) if domain in (None, name)]
+
+
+def _accepted_length(generations: Sequence[Generation]) -> float | None:
+    accepted = [count for each in generations for count in each.accepted_drafts_per_round]
+    return _ratio(sum(accepted) + len(accepted), len(accepted))
 
 
 def _summary(generations: Sequence[Generation], block_size: int) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """`dspark plan`: will DSpark pay here?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dspark_plugin.commands.plan import _simulation
 from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_BLOCK_SIZE, Workload, recorded, synthetic
+from dspark_plugin.runtime.serving import TREE_NODES
 from dspark_plugin.scheduler import Options, tuning
 from dspark_plugin.scheduler.confidence import load_recording
 from dspark_plugin.scheduler.cost import Profile, load_profile
+from dspark_plugin.scheduler.sources import guessed_surplus
 from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import progress
 
@@ -48,6 +50,8 @@ def simulate(
 ) -> Simulated:
     profile, options = load_profile(sps), Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
     workload, about_workload = _workload(profile, trace, accepted_length, block_size)
+    if trace is None:
+        workload = replace(workload, tree_surplus={nodes: guessed_surplus(nodes) for nodes in TREE_NODES})
     cost, rows = profile.cost.with_assumed_draft(), []
     for concurrency in concurrencies:
         progress(f"Simulating concurrency {concurrency}")
@@ -73,7 +77,13 @@ def simulate(
         f"its first {_simulation.WARM_UP_STEPS} steps are not counted. No prefill is simulated."
     )
     return Simulated(
-        assumptions=[*_about_costs(profile, sps, context, most_tokens), about_workload, about_auto], rows=rows
+        assumptions=[
+            *_about_costs(profile, sps, context, most_tokens),
+            about_workload,
+            _about_trees(workload, trace),
+            about_auto,
+        ],
+        rows=rows,
     )
 
 
@@ -86,7 +96,7 @@ def _workload(
         recording = load_recording(trace)
         drafted, plain, workload = recording.drafted, recording.plain_after, recorded(recording)
         copies = f" Copies were looked for in {len(recording.matched)} rounds; only auto and the oracle use them."
-        return workload, (
+        return replace(workload, tree_surplus=recording.tree_surplus), (
             f"Text: {len(drafted)} rounds with a draft and {plain.sum():.0f} plain ones, of {trace}. "
             f"Whole blocks of {workload.block_size} "
             f"would give an accepted length of {workload.accepted_length:.2f}." + copies * bool(workload.copy_size)
@@ -100,6 +110,16 @@ def _workload(
     return workload, (
         f"Text: synthetic, {source}. Whole blocks of {block_size} give an accepted length of "
         f"{workload.accepted_length:.2f}."
+    )
+
+
+def _about_trees(workload: Workload, trace: Path | None) -> str:
+    if not workload.tree_surplus:
+        return "Trees: the trace has no round with one, so none is simulated. Only SGLang verifies trees."
+    added = " and ".join(f"{tokens:.2f} tokens with {nodes} nodes" for nodes, tokens in workload.tree_surplus.items())
+    return (
+        f"Trees, which only SGLang verifies: {'in the trace one added' if trace else 'one is assumed to add'} {added} "
+        "to a round. Only the tree rows and auto-trees use them."
     )
 
 

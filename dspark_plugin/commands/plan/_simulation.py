@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from dspark_plugin.commands.plan._workload import Workload
+from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS
 from dspark_plugin.scheduler import (
     Abilities,
     Controller,
@@ -22,6 +23,7 @@ from dspark_plugin.scheduler import (
     Plan,
     Proposals,
     StepShape,
+    TreeSize,
     allocate,
     early_stop,
     survival,
@@ -29,7 +31,20 @@ from dspark_plugin.scheduler import (
     untimed_sample,
     within,
 )
-from dspark_plugin.scheduler.confidence import COPY, DRAFTER, Calibration, Kind, choose_sources, lookup_logits
+from dspark_plugin.scheduler.confidence import (
+    ACCEPTED,
+    COPY,
+    DRAFTER,
+    MOST_NODES,
+    NODE_NOTES,
+    ORIGIN,
+    SURVIVAL,
+    Calibration,
+    Kind,
+    Origin,
+    choose_sources,
+    lookup_logits,
+)
 from dspark_plugin.scheduler.cost import CostModel, LiveCost
 
 Lengths = NDArray[np.intp]
@@ -99,6 +114,21 @@ class Scene:
             plain=0 if lookup_slots else 1 - drafted,
         )
 
+    def tree_step(self, chances: NDArray[np.float64], nodes: int) -> Step:
+        """`chances` are those of the chains that the trees replace."""
+        requests, cost = len(chances), self.cost
+        seconds = cost.seconds_as_run(
+            requests, requests * self.context, 1, False, requests * (nodes + 1), False, self.sampled
+        )
+        return Step(
+            requests=requests,
+            tokens=requests * (1 + self.workload.tree_surplus[nodes]) + float(survival(chances).sum()),
+            seconds=float(seconds) + cost.tree_seconds,
+            verified=requests * nodes,
+            drafted=1,
+            plain=0,
+        )
+
     def batches(self) -> Iterator[Lengths]:
         """Those that are counted. Large batches need fewer steps for the same precision."""
         steps = min(self.steps, max(40_000 // self.concurrency, 1))
@@ -118,6 +148,11 @@ def fixed(scene: Scene, length: int) -> Step:
     # One length for the batch needs no ragged path.
     even = replace(scene, cost=replace(scene.cost, ragged_seconds=0.0))
     return even.run(lambda confidences: np.full(len(confidences), length))
+
+
+def trees(scene: Scene, nodes: int) -> Step:
+    chances = scene.workload.chances_of_the_better_source
+    return mean_step([scene.tree_step(chances[rows], nodes) for rows in scene.batches()])
 
 
 def best_threshold(scene: Scene) -> Step:
@@ -142,13 +177,16 @@ def oracle(scene: Scene) -> Step:
         at = int((tokens / seconds).argmax())
         return Step(requests=requests, tokens=tokens[at], seconds=seconds[at], verified=at, drafted=drafted, plain=0)
 
-    steps = [best(drafts := survival(workload.chances), 1), plain(scene)]
+    steps = [best(survival(workload.chances), 1), plain(scene)]
     if workload.copy_chances is not None:
-        copies, size = survival(workload.copy_chances), workload.copy_size
-        drafts = np.pad(drafts, ((0, 0), (0, size - workload.block_size)))
-        better = np.where((copies.sum(axis=1) > drafts.sum(axis=1))[:, None], copies, drafts)
-        steps += [best(better, 1, size), best(copies, 0, size)]
+        better, size = survival(workload.chances_of_the_better_source), workload.copy_size
+        steps += [best(better, 1, size), best(survival(workload.copy_chances), 0, size)]
     return max(steps, key=lambda step: step.tokens_per_s)
+
+
+def _tree_requests(scene: Scene) -> dict[int, int]:
+    """By their nodes, the most requests that a server gives trees in one step."""
+    return {nodes: COPY_GRAPH_TOKENS // (nodes + 1) for nodes in scene.workload.tree_surplus if nodes <= MOST_NODES}
 
 
 class SimulatedServer:
@@ -164,6 +202,7 @@ class SimulatedServer:
             drafting=Drafting.AT_START,
             may_rest=True,
             copy_size=scene.workload.copy_size * options.copies,
+            trees=tuple(TreeSize(nodes, tuple(range(1, most + 1))) for nodes, most in _tree_requests(scene).items()),
         )
         cost = LiveCost(start, block_size=block_size, graphs=scene.cost)
         self.controller = Controller(
@@ -182,7 +221,9 @@ class SimulatedServer:
         scene, workload, block_size = self.scene, self.scene.workload, self.scene.workload.block_size
         ids, rows, contexts = self.batch(min(scene.concurrency, self._plan.max_requests or scene.concurrency))
         shape = replace(
-            StepShape.decoding(ids, block_size, contexts, scene.sampled), max_lookup_slots=workload.copy_size
+            StepShape.decoding(ids, block_size, contexts, scene.sampled),
+            max_lookup_slots=workload.copy_size,
+            may_branch=True,
         )
         plan = self._plan = self.controller.plan(shape)
         self._steps += 1
@@ -215,6 +256,8 @@ class SimulatedServer:
             )
         lengths = allocate(survival(confidences), plan.budget, offered)
         step = scene.step(chances, lengths, drafted=float(drafted.mean()), lookup_slots=plan.lookup_slots)
+        if plan.tree:
+            step = scene.tree_step(chances, plan.tree.nodes)
         lookup_seconds = len(plan.lookups) * scene.cost.lookup_seconds
 
         sample = untimed_sample(
@@ -234,10 +277,24 @@ class SimulatedServer:
         )
         if copies:
             outcome = outcome.with_lookups({COPY: copies}, block_size * drafted, first_draft_was_right)
+        if plan.tree:
+            outcome = outcome.with_trees(plan.tree.nodes, self._tree_notes(plan.tree.nodes), self.accepted)
         self._late.append(outcome)
         if len(self._late) >= _OUTCOME_LAG:
             self.observe(self._late.popleft())
         return replace(step, seconds=step.seconds + lookup_seconds) if lookup_seconds else step
+
+    def _tree_notes(self, verified: int) -> NDArray[np.float32]:
+        """Trees that accept what their chains did, and their surplus on average. No node has a label to learn from."""
+        notes, smaller, before = np.zeros((len(self.accepted), MOST_NODES, NODE_NOTES), np.float32), 0, 0.0
+        notes[..., ORIGIN], accepted = Origin.NONE, self.accepted
+        for nodes, surplus in self.scene.workload.tree_surplus.items():
+            added = max(surplus - before, 0)
+            notes[:, smaller:nodes, SURVIVAL] = added / (nodes - smaller)
+            accepted = accepted + self._rng.poisson(added, len(accepted))
+            notes[:, smaller:nodes, ACCEPTED] = (np.arange(nodes - smaller) < accepted[:, None]) * (nodes <= verified)
+            smaller, before, accepted = nodes, surplus, 0 * accepted
+        return notes
 
     def observe(self, outcome: Outcome) -> None:
         self.controller.observe(outcome)
@@ -254,13 +311,22 @@ def auto(scene: Scene, options: Options | None = None) -> Step:
 
 
 def compare(scene: Scene, options: Options | None = None) -> dict[str, Step]:
-    without = (options or Options()).model_copy(update={"copy": False})
+    without_trees = (options or Options()).model_copy(update={"tree": False})
+    of_chains = auto(scene, without_trees)
+    may_branch = scene.concurrency <= max(_tree_requests(scene).values(), default=0)
+    with_trees = {f"tree-{nodes}": trees(scene, nodes) for nodes in scene.workload.tree_surplus}
     return {
         "plain": plain(scene),
         **{f"fixed-{length}": fixed(scene, length) for length in range(1, scene.workload.block_size + 1)},
         "threshold": best_threshold(scene),
         "early-stop": algorithm_one(scene),
-        **({"auto-no-copy": auto(scene, without)} if scene.workload.copy_size else {}),
-        "auto": auto(scene, options),
+        **(
+            {"auto-no-copy": auto(scene, without_trees.model_copy(update={"copy": False}))}
+            if scene.workload.copy_size
+            else {}
+        ),
+        "auto": of_chains,
         "oracle": oracle(scene),
+        **with_trees,
+        **({"auto-trees": auto(scene, options) if may_branch else of_chains} if with_trees else {}),
     }

@@ -1,6 +1,7 @@
 """Blocks to replay: what the confidence head said of each slot, and its true chance."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ class Workload:
     matched: NDArray[np.integer] | None = None  # [blocks]; the length of the match that each round's copy follows
     copy_chances: NDArray[np.float64] | None = None  # [blocks, copy_size]
     copy_lengths: NDArray[np.integer] | None = None  # [blocks]; the slots before a stop token, by default all
+    tree_surplus: Mapping[int, float] = field(default_factory=dict)  # by its nodes, what a tree adds to a round
 
     @property
     def block_size(self) -> int:
@@ -37,6 +39,13 @@ class Workload:
     def accepted_length(self) -> float:
         """With whole blocks, the bonus token included."""
         return 1 + float(survival(self.chances).sum(axis=1).mean())
+
+    @property
+    def chances_of_the_better_source(self) -> NDArray[np.float64]:
+        if (copies := self.copy_chances) is None:
+            return self.chances
+        drafts = np.pad(self.chances, ((0, 0), (0, self.copy_size - self.block_size)))
+        return np.where((survival(copies).sum(axis=1) > survival(drafts).sum(axis=1))[:, None], copies, drafts)
 
     def at_length(self, accepted_length: float) -> "Workload":
         """With every slot's log-odds moved alike, so that whole blocks have this accepted length."""

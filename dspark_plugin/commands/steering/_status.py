@@ -66,12 +66,17 @@ def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
 def _figures(counts: Counter[str]) -> dict[str, Any]:
     names = "rounds", "plain_rounds", "verified_tokens", "accepted_tokens", "copied_accepted_tokens"
     rounds, plain, verified, accepted, copied = (counts[f"dspark_{name}_total"] for name in names)
+    trees, by_trees, by_chains = (
+        counts[f"dspark_tree_{name}_total"] for name in ("rounds", "accepted_tokens", "chain_tokens")
+    )
     return {
         "rounds": rounds,
         "drafted_share": 1 - plain / rounds if rounds else None,
         "verified_per_round": verified / rounds if rounds else None,
         "tokens_per_round": 1 + accepted / rounds if rounds else None,
         "copied_share": copied / accepted if accepted else None,
+        "tree_share": trees / rounds if rounds else None,
+        "tree_gain": (trees + by_trees) / (trees + by_chains) if trees else None,
     }
 
 
@@ -124,13 +129,18 @@ def _lines(found: dict[str, Any]) -> list[str]:
             f"gave {found['tokens_per_round']:.2f} tokens."
             + (f" {found['copied_share']:.0%} of accepted drafts were copies." if found["copied_share"] else "")
         )
+    if found["tree_gain"]:
+        lines.append(
+            f"{found['tree_share']:.0%} of those rounds verified a tree, which gave {found['tree_gain']:.2f} times "
+            "the tokens of a chain."
+        )
     if found["estimated_speedup"] and found["policy"] != "plain":
         lines.append(_estimate(found["estimated_speedup"], found["estimated_speedup_error"]))
     if found["policy"] == "auto":
         limits = [
             f"{name} is {options[name]:g}" for name in ("min_user_tokens_per_s", "max_p99_step_ms") if options.get(name)
         ]
-        limits += ["copy is false"] * (options.get("copy") == 0)
+        limits += [f"{name} is false" for name in ("copy", "tree") if options.get(name) == 0]
         lines += [f"Its option {limit}." for limit in limits]
     lines += ["It records a trace."] * bool(options.get("trace"))
     if found["turned_off"]:

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from dspark_plugin.runtime.serving import _recording
+from dspark_plugin.runtime.serving._graphs import TREE_NODES
 from dspark_plugin.scheduler import Outcome
-from dspark_plugin.scheduler.confidence import COPY, COPY_SIZE, CopyLabel, copy_line, plain_line
+from dspark_plugin.scheduler.confidence import ACCEPTED, COPY, COPY_SIZE, CopyLabel, TreeLabel, copy_line, plain_line
 from dspark_plugin.scheduler.cost import Profile, save_profile
 from dspark_plugin.support import remove_stale_parts
 
@@ -133,6 +134,7 @@ def _lines(step: int, outcome: Outcome) -> str:
             list(compress(each_context, drafted)),
             list(compress(copies, drafted)),
             list(compress(useful, drafted)),
+            _trees(outcome) if outcome.tree_nodes else None,
         )
     # A step that verifies copies has a line even for a request with none, or the trace would flatter them.
     if proposals is not None and not plain.all():
@@ -142,3 +144,15 @@ def _lines(step: int, outcome: Outcome) -> str:
     if plain.any():
         lines += plain_line(step, int(plain.sum()), None if contexts is None else round(contexts[plain].mean()))
     return lines
+
+
+def _trees(outcome: Outcome) -> list[TreeLabel]:
+    """A tree's first nodes are a smaller tree, so a round also shows what that would have accepted."""
+    assert outcome.tree_notes is not None
+    sizes = [nodes for nodes in TREE_NODES if nodes < outcome.tree_nodes] + [outcome.tree_nodes]
+    accepted = (outcome.tree_notes[..., ACCEPTED] > 0).cumsum(axis=1)[:, np.subtract(sizes, 1)]
+    gained = np.minimum(accepted, outcome.really_gained[:, None]).tolist()
+    return [
+        {"chain": chain, "accepted": dict(zip(sizes, own, strict=True))}
+        for chain, own in zip(outcome.gained.tolist(), gained, strict=True)
+    ]

@@ -20,6 +20,7 @@ from ._trace import (
     Kind,
     Recording,
     Trace,
+    TreeLabel,
     block_size_in,
     copy_line,
     header,

@@ -4,6 +4,7 @@ import enum
 import json
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -17,12 +18,14 @@ from dspark_plugin.scheduler.confidence._calibration import COPY_SIZE
 from dspark_plugin.scheduler.confidence._lookups import lookup_logits
 from dspark_plugin.support import InputError, parse_object, read_lines, validate, without_header
 
-_FORMAT, _VERSION = "dspark-trace", 2
+_FORMAT, _VERSION = "dspark-trace", 3
 _MAX_READ_BYTES = 256 * 2**20
 _COPIES_AT_ONCE = 1024
 
 CopyLabel = tuple[int, ...]
 """The match's length, the slots whose fate is known, those that were right, and any length before a stop token."""
+TreeLabel = dict[str, Any]
+"""`chain`: what the round's chain would have gained. `accepted`: what the tree's first nodes did, by their number."""
 
 
 class Kind(enum.IntEnum):
@@ -60,12 +63,18 @@ class _CopyRound(BaseModel):
     copied: _Copy
 
 
+class _Tree(BaseModel):
+    chain: Annotated[int, Field(ge=0, le=2**31)]
+    accepted: dict[Annotated[int, Field(gt=0, le=1024)], Annotated[int, Field(ge=0, le=1024)]]
+
+
 class _Round(_CopyRound):
     source: Literal["drafter"] = "drafter"
     logits: list[FiniteFloat] = Field(fail_fast=True)
     verified: NonNegativeInt
     accepted: NonNegativeInt
     copied: _Copy | None = None  # type: ignore[assignment]
+    tree: _Tree | None = None
 
 
 class _PlainRounds(BaseModel):
@@ -97,18 +106,19 @@ class Trace:
         contexts: Sequence[int | None] | None = None,
         copies: Sequence[CopyLabel | None] | None = None,
         useful: Sequence[int | None] | None = None,
+        trees: Sequence[TreeLabel] | None = None,
     ) -> str:
         """For the drafter's rounds, each with the copy that stood against it."""
         logits = np.nan_to_num(self.logits.astype(np.float64), nan=-99, posinf=99, neginf=-99).round(3)
         columns = (column.tolist() for column in (logits, self.verify_lens, self.accepted, self.kinds))
         unknown = [None] * len(self)
-        rows = zip(contexts or unknown, copies or unknown, useful or unknown, *columns, strict=True)
-        return "".join(
-            _line(
-                step, "drafter", context, copy, end, logits=row, verified=known, accepted=right, kind=Kind(kind).label
-            )
-            for context, copy, end, row, known, right, kind in rows
-        )
+        more = [
+            {"logits": row, "verified": known, "accepted": right, "kind": Kind(kind).label}
+            | ({"tree": tree} if tree else {})
+            for tree, row, known, right, kind in zip(trees or unknown, *columns, strict=True)
+        ]
+        rows = zip(contexts or unknown, copies or unknown, useful or unknown, more, strict=True)
+        return "".join(_line(step, "drafter", context, copy, end, **own) for context, copy, end, own in rows)
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,8 @@ class Recording:
     useful_beside: NDArray[np.integer]
     """The same for each round of `copied`."""
     copy_lengths: NDArray[np.integer]
+    tree_surplus: dict[int, float]
+    """By their nodes, the tokens that trees added to a round's chain, on average."""
 
 
 def copy_line(step: int, context: int | None, kind: int, copy: CopyLabel, useful: int | None = None) -> str:
@@ -170,6 +182,7 @@ def load_recording(path: Path) -> Recording:
     useful_drafts, useful_beside, copy_lengths = array("i"), array("b"), array("b")
     # For each step that drafted: its rounds with a draft, and the plain rounds that followed it.
     step_rounds, step_plain = array("q"), array("d", [0])
+    tree_rounds, tree_surplus = Counter[int](), Counter[int]()
     block_size, last_step = None, None
     for where, content in _objects(path):
         found = None
@@ -195,6 +208,9 @@ def load_recording(path: Path) -> Recording:
             accepted.append(found.accepted)
             kinds.append(Kind[found.kind.upper()])
             useful_drafts.append(min(found.useful, block_size))
+            if tree := found.tree:
+                tree_rounds.update(tree.accepted.keys())
+                tree_surplus.update({nodes: gained - tree.chain for nodes, gained in tree.accepted.items()})
         if found and (copy := found.copied):
             if copy.accepted > copy.verified:
                 raise InputError(f"{where}: a copy needs accepted <= verified")
@@ -216,7 +232,10 @@ def load_recording(path: Path) -> Recording:
         Trace(_logits_of_copies(matched), known, right, copy_kinds) if len(matched) else None,
         beside,
         matched,
-        *map(np.asarray, (useful_drafts, useful_beside, copy_lengths)),
+        np.asarray(useful_drafts),
+        np.asarray(useful_beside),
+        np.asarray(copy_lengths),
+        {nodes: tree_surplus[nodes] / rounds for nodes, rounds in sorted(tree_rounds.items())},
     )
 
 

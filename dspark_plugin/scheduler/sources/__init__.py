@@ -2,3 +2,4 @@
 
 from ._source import DrafterSource, DraftSource, LookupSource
 from ._sources import Expected, Sources
+from ._trees import guessed_surplus

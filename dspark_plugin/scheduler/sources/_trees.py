@@ -13,10 +13,14 @@ from dspark_plugin.scheduler._outcome import Outcome
 from dspark_plugin.scheduler.confidence import ACCEPTED, MOST_NODES, SURVIVAL, NodeCalibration
 
 
+def guessed_surplus(nodes: int) -> float:
+    return tuning.GUESSED_TREE_SURPLUS * math.log2(nodes + 1)
+
+
 class TreeGains:
     def __init__(self) -> None:
         self.calibration = NodeCalibration()
-        self._surplus = tuning.GUESSED_TREE_SURPLUS * np.log2(np.arange(MOST_NODES) + 2)
+        self._surplus = np.array([guessed_surplus(nodes) for nodes in range(1, MOST_NODES + 1)])
         """By the number of nodes, from 1."""
         self._rounds = 0.0
         self._waiting: list[Outcome] = []

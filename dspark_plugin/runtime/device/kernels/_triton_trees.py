@@ -224,9 +224,8 @@ def _choose_trees(
         copy_slots = tl.where(is_parent, copy_slot, copy_slots)
 
         survival = tl.max(survivals)
-        is_found = survival >= 0
-        best = tl.min(tl.where(is_found & (survivals == survival), entry, _MOST_WIDTH * _PLACES))
-        is_best, is_its_parent = entry == best, nodes == best // _PLACES
+        best = tl.min(tl.where((survivals >= 0) & (survivals == survival), entry, _MOST_WIDTH * _PLACES))
+        is_found, is_best, is_its_parent = best < _MOST_WIDTH * _PLACES, entry == best, nodes == best // _PLACES
         survivals = tl.where(is_best, -1.0, survivals)
         token, origin = _only(tokens, is_best), tl.where(is_found, _only(origins, is_best), _NONE)
         its_parent, depth = _only(nodes, is_its_parent), _only(depths, is_its_parent) + 1
