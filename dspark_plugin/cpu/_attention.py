@@ -54,6 +54,7 @@ class Group:
         scale: float,
         soft_cap: float | None = None,
         log_sums: torch.Tensor | None = None,  # [tokens, heads], of each query's exponentials
+        sinks: torch.Tensor | None = None,  # [heads], a logit that takes part of the attention and adds no value
     ) -> None:
         requests, kv_heads, _, size = keys.shape
         # Heads that share a KV head become more queries of it, so no key is copied for them.
@@ -63,11 +64,14 @@ class Group:
             folded = (
                 query[self.query_rows].view(requests, self.queries, kv_heads, -1, size).transpose(1, 2).flatten(2, 3)
             )
-        if soft_cap or log_sums is not None:
+        if soft_cap or log_sums is not None or sinks is not None:
             scores = (folded @ keys.mT).float() * scale
             scores = torch.tanh(scores / soft_cap) * soft_cap if soft_cap else scores
             scores = scores if self.mask is None else scores + self.mask
             result = scores.softmax(-1).to(values.dtype) @ values
+            if sinks is not None:
+                by_row = sinks.float().view(kv_heads, 1, -1).expand(-1, self.queries, -1).flatten(1)
+                result *= (scores.logsumexp(-1) - by_row).sigmoid()[..., None].to(result.dtype)
             if log_sums is not None:
                 by_query = scores.logsumexp(-1).unflatten(2, (self.queries, -1)).transpose(1, 2)
                 log_sums[self.query_rows] = by_query.reshape(requests * self.queries, -1)

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from dspark_plugin.decoding._plain import Watch, decode
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import cannot_load, load_tokenizer, tokens_of
+from dspark_plugin.support.prompts import ApiRequest, cannot_load, load_tokenizer, tokens_of
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | ApiRequest
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

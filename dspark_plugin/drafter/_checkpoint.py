@@ -1,8 +1,8 @@
-"""Finding a model's config and tensors, in a folder or on the hub. Only safetensors are read."""
+"""Finding a model's config and tensors, in a folder or on the hub. Weights are read only from safetensors."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from dspark_plugin.drafter._tensor_keys import Shapes, with_omitted_keys
 from dspark_plugin.support import InputError, read_object
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MASK_FILE, _ADAPTER_CONFIG = "mask_embedding.pt", "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,40 @@ class Checkpoint:
         """With what the tensors say of omitted keys. DeepSeek-V4's are never opened, so it is quick for that too."""
         if dialect_of(config) in (None, "deepseek-v4"):
             return config
+        if self._has(_MASK_FILE, fetch=fetch):
+            config = config | {"has_mask_file": True}
         return with_omitted_keys(config, lambda needed: self._shapes() if self.is_local or (fetch and needed) else {})
+
+    def _has(self, filename: str, *, fetch: bool) -> bool:
+        with suppress(InputError):
+            return bool(Checkpoint(self.name).find(filename) if self.is_local else fetch and self.find(filename))
+        return False
+
+    def mask_vector(self, description: Description) -> Any:
+        """From the file in which some trainers keep it. It is read as weights only."""
+        import torch
+
+        path = (Checkpoint(self.name) if self.is_local else self)._require(_MASK_FILE)
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = saved if isinstance(saved, dict) else {"embedding": saved}
+            vector = saved["embedding"].reshape(-1)
+        except Exception as error:  # torch raises many kinds for a damaged file
+            raise InputError(f"{path} holds no 'embedding' ({type(error).__name__}). Fetch it again") from None
+        if saved.get("per_position") or len(vector) != description.hidden_size:
+            raise InputError(
+                f"{path} holds {len(vector)} numbers or sets 'per_position', and the engines take one vector of "
+                f"{description.hidden_size} for all slots. Export the drafter with one"
+            )
+        if (token := int(saved.get("mask_token_id", description.mask_token_id))) != description.mask_token_id:
+            raise InputError(f"{path} is for the mask token {token}. Set 'mask_token_id' to that in config.json")
+        return vector
+
+    def base_of_adapter(self) -> str | None:
+        """If this is a LoRA adapter, the model that it names, which may be empty."""
+        if not self._has(_ADAPTER_CONFIG, fetch=True):
+            return None
+        return str(read_object(self._require(_ADAPTER_CONFIG)).get("base_model_name_or_path") or "")
 
     def _shapes(self) -> Shapes:
         """From the files' headers. Weights that are absent or damaged settle nothing, and are named when loaded."""
@@ -48,7 +82,13 @@ class Checkpoint:
         return shapes
 
     def config_path(self) -> Path:
-        return self._local if self._local.is_file() else self._require("config.json")
+        path = self._local if self._local.is_file() else self.find("config.json")
+        if (path is None or path.name == _ADAPTER_CONFIG) and (base := self.base_of_adapter()) is not None:
+            raise InputError(
+                f"{self.name} is a LoRA adapter for {base or 'a model that it does not name'}, and neither a whole "
+                "model nor a drafter. Give that model as the target, and the adapter to `dspark train --lora`"
+            )
+        return path or self._require("config.json")
 
     @property
     def is_local(self) -> bool:

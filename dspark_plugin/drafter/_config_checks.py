@@ -8,7 +8,10 @@ from dspark_plugin.drafter._findings import Finding
 
 Config = Mapping[str, Any]
 
-OWN_TARGET = "Use the target that it was trained for"
+OWN_TARGET = (
+    "Use the target that it was trained for, or make a drafter for this one with `dspark train`, or serve with "
+    "copies alone (method copy in vLLM, algorithm COPY in SGLang)"
+)
 _DEEP = 12  # layers
 _ROPE_OF_ANY_LENGTH = ("default", "linear", "llama3", "ntk", "proportional")  # as vLLM judges
 
@@ -97,3 +100,14 @@ def _tokens(description: Description, drafter: Config, target: Config) -> Iterat
     if description.mask_token_id in (theirs or ours):
         cause = f"The mask token {description.mask_token_id} is also the token that ends a text"
         yield Finding("warning", "mask token", cause, "Set 'mask_token_id' to the one that it was trained with")
+
+
+def other_rope_keys(description: Description, target: Config) -> dict[str, float]:
+    """Other likely values of its RoPE keys. Trainers take the target's, or turn whole heads, and exports lose that."""
+    rope = target.get("rope_parameters")
+    theirs = {**target, **(rope if isinstance(rope, Mapping) else {})}
+    ours = {"partial_rotary_factor": 1, **(description.backbone.rope_parameters if description.backbone else {})}
+    likely = {"rope_theta": theirs.get("rope_theta"), "partial_rotary_factor": 1}
+    if ours["partial_rotary_factor"] == 1:
+        likely["partial_rotary_factor"] = theirs.get("partial_rotary_factor")
+    return {key: value for key, value in likely.items() if type(value) in (int, float) and ours.get(key, value) != value}

@@ -33,6 +33,12 @@ class Backbone(BaseModel):
     """The window reaches back from the anchor for the whole block, not from each slot."""
     is_neox_style: bool = True
     """RoPE turns each head's two halves. If not, it is interleaved, and turns neighbouring pairs."""
+    value_scale: PositiveFloat = 1.0
+    """Attention's values are multiplied by it."""
+    attention_sinks: bool = False
+    """Each head has a learned logit that takes part of its attention, and adds no value."""
+    zero_centred_norms: bool = False
+    """The checkpoint holds each norm's weight less one, as Gemma's do."""
     attention_k_eq_v: bool = False
     final_logit_softcapping: PositiveFloat | None = None
 
@@ -45,6 +51,16 @@ class Backbone(BaseModel):
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("'num_attention_heads' is not a multiple of 'num_key_value_heads'")
         return self
+
+
+class TrainedFor(BaseModel):
+    """The target, as `dspark train` records it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    weights: str | None = None
+    """Their fingerprint, if they were in safetensors."""
 
 
 class Description(BaseModel):
@@ -69,6 +85,9 @@ class Description(BaseModel):
     num_target_layers: PositiveInt | None
     trained_length: PositiveInt | None = None
     """The context within which nearly all of its training lay, where the checkpoint says."""
+    trained_for: TrainedFor | None = None
+    has_mask_file: bool = False
+    """The mask's vector is in a file of its own, and not the embedding's row."""
     backbone: Backbone | None
     """None for DeepSeek-V4, whose MoE layers only the engines define."""
 

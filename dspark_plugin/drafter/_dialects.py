@@ -4,6 +4,7 @@
 |---|---|---|---|
 | DeepSpec | flat | from 0 | drafts |
 | SpecForge | under `dflash_config` | from 0 | drafts; in plain DFlash, the anchor too |
+| Model Optimizer | as SpecForge's, with other names for some | from 0 | drafts |
 | speculators | layers under `transformer_layer_config` | from 1 | the anchor too, unless it predicts |
 | DeepSeek-V4 | `dspark_*`, in the target's config | from 0 | drafts |
 """
@@ -14,7 +15,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from dspark_plugin.drafter._description import Description, Dialect
-from dspark_plugin.drafter._families import architecture_of, engine_family
+from dspark_plugin.drafter._engine_keys import refuse_engine_keys
+from dspark_plugin.drafter._families import architecture_of, engine_family, own_head, other_method
+from dspark_plugin.drafter._tensor_keys import ALIASES, places_in
 from dspark_plugin.support import InputError, describe
 
 Config = Mapping[str, Any]
@@ -35,11 +38,11 @@ class _Keys:
                 raise InputError(f"{name!r} must be an object")
             self._places[f"{name}."] = place
 
-    def __call__(self, key: str, default: Any = _REQUIRED, *, aliases: tuple[str, ...] = ()) -> Any:
+    def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         stated = [
             (prefix + name, place[name])
             for prefix, place in self._places.items()
-            for name in (key, *aliases)
+            for name in (key, *ALIASES.get(key, ()))
             if place.get(name) is not None
         ]
         for name, value in stated:
@@ -54,9 +57,9 @@ class _Keys:
             raise InputError(f"{key!r} is missing")
         return stated[0][1] if stated else default
 
-    def typed(self, kind: Any, key: str, default: Any = _REQUIRED, **kwargs: Any) -> Any:
+    def typed(self, kind: Any, key: str, default: Any = _REQUIRED) -> Any:
         """For a value that is computed with before the description validates it."""
-        value = self(key, default, **kwargs)
+        value = self(key, default)
         if value is not default and type(value) is not kind:
             raise InputError(f"{key!r} is {value!r:.60}, where a value of type {kind.__name__} is needed")
         return value
@@ -82,11 +85,16 @@ def describe_config(config: Config, source: object) -> Description:
     if (dialect := dialect_of(config)) is None:
         if family := engine_family(config):
             raise InputError(f"{source} {family}. Serve it, and measure it with `dspark bench`")
+        if kind := other_method(config) or own_head(config):
+            raise InputError(f"{source} {kind}")
         raise InputError(
             f"{source} is not a DSpark or DFlash drafter in DeepSpec's, SpecForge's, speculators' or DeepSeek-V4's "
             f"format (its 'architectures' are {config.get('architectures')!r:.80}). Is it the target?"
         )
     read = {"speculators": _speculators, "deepseek-v4": _deepseek_v4}.get(dialect, _flat_or_nested)
+    if dialect != "deepseek-v4":
+        for place in places_in(config):
+            refuse_engine_keys(place.get, source)
     try:
         return Description.model_validate({"dialect": dialect, **read(config)})
     except ValidationError as error:
@@ -102,11 +110,21 @@ def backbone_keys(description: Description) -> dict[str, Any]:
     keys = {key: getattr(backbone, key) for key in ("head_dim", "num_key_value_heads", "attention_bias")}
     reduced = description.draft_vocab_size < description.vocab_size
     keys |= {"draft_vocab_size": description.draft_vocab_size} if reduced else {}
+    if (share := backbone.rope_parameters.get("partial_rotary_factor")) is not None:
+        keys |= {"rope_parameters": dict(backbone.rope_parameters), "partial_rotary_factor": share}
+    keys["use_gemma_norm"] = False  # the one is added to the norms' weights as they are loaded
     return keys | dict.fromkeys(("is_neox_style", "rope_is_neox_style"), backbone.is_neox_style)
 
 
+def attention_keys(description: Description) -> dict[str, Any]:
+    """Those that both engines read only under `dflash_config`, wherever the checkpoint states them."""
+    assert description.backbone is not None
+    scale, sinks = description.backbone.value_scale, description.backbone.attention_sinks
+    return ({"attention_value_scale": scale} if scale != 1 else {}) | ({"attention_sink_bias": True} if sinks else {})
+
+
 def _flat_or_nested(config: Config) -> dict[str, Any]:
-    keys = _Keys(config, "dflash_config", "dspark_config")
+    keys = _Keys(config, "dflash_config", "dspark_config", "eagle_config")
     for key, known in (("projector_type", "dspark"), ("attention_mode", "gqa")):
         if str(keys(key, known)).lower() != known:
             raise InputError(f"{key!r} is {keys(key)!r}; only {known!r} is supported")
@@ -181,7 +199,7 @@ def _heads_and_sizes(keys: _Keys) -> dict[str, Any]:
     if rank and head not in ("vanilla", "gated", "rnn"):
         raise InputError(f"'markov_head_type' is {head!r}; with a 'markov_rank' it must be vanilla, gated or rnn")
     return {
-        "mask_token_id": keys("mask_token_id", aliases=("noise_token_id",)),
+        "mask_token_id": keys("mask_token_id"),
         "head": head if rank else "none",
         "markov_rank": rank,
         "enable_confidence_head": confidence,
@@ -192,27 +210,36 @@ def _heads_and_sizes(keys: _Keys) -> dict[str, Any]:
         "draft_vocab_size": keys("draft_vocab_size", keys("vocab_size")),
         "num_target_layers": keys("num_target_layers", None),
         "trained_length": keys("trained_length", None),
+        "trained_for": keys("trained_for", None),
+        "has_mask_file": keys("has_mask_file", False),
     }
 
 
 def _backbone(keys: _Keys, family: str) -> dict[str, Any]:
     heads = keys.typed(int, "num_attention_heads")
+    head_dim = keys.typed(int, "head_dim", keys.typed(int, "hidden_size") // max(heads, 1))
     backbone = {
         "family": family,
         "num_hidden_layers": keys("num_hidden_layers"),
         "intermediate_size": keys("intermediate_size"),
         "num_attention_heads": heads,
         "num_key_value_heads": keys("num_key_value_heads", heads),
-        "head_dim": keys("head_dim", keys.typed(int, "hidden_size") // max(heads, 1)),
+        "head_dim": head_dim,
         "hidden_act": keys("hidden_act", "silu"),
         "rms_norm_eps": keys("rms_norm_eps", 1e-6),
         "attention_bias": keys("attention_bias", False),
         "max_position_embeddings": keys("max_position_embeddings", 32768),
-        "rope_parameters": _rope(keys),
-        "is_neox_style": keys("is_neox_style", True, aliases=("rope_is_neox_style",)),
+        "rope_parameters": _rope(keys, head_dim),
+        "is_neox_style": keys("is_neox_style", True),
+        "value_scale": keys("attention_value_scale", 1.0),
+        "attention_sinks": keys("attention_sink_bias", False),
+        "zero_centred_norms": keys("use_gemma_norm", False),
         **_attention(keys),
     }
     if family == "gemma4":
+        for key, neutral in (("attention_value_scale", 1), ("attention_sink_bias", False), ("use_gemma_norm", False)):
+            if keys(key, neutral) != neutral:
+                raise InputError(f"{key!r} is set, which no engine computes in Gemma 4's layers; remove it")
         shared = keys("attention_k_eq_v", False)
         # Newer Transformers writes the global geometry per layer.
         layer: Any = next(iter(keys.typed(dict, "per_layer_config", {}).values()), {})
@@ -228,12 +255,19 @@ def _backbone(keys: _Keys, family: str) -> dict[str, Any]:
     return backbone
 
 
-def _rope(keys: _Keys) -> dict[str, Any]:
+def _rope(keys: _Keys, head_dim: int) -> dict[str, Any]:
     rope = keys.typed(dict, "rope_parameters", None) or keys.typed(dict, "rope_scaling", {})
     if isinstance(rope.get("full_attention"), dict):  # by layer type, perhaps among stray flat keys
         return rope["full_attention"]
     flat = {key: value for key, value in rope.items() if value is not None}
     theta = _Keys({"rope_theta": keys("rope_theta", None), "rope_parameters": flat}, "rope_parameters")
+    # As in both engines, a stated width wins over a share, and the share among the RoPE keys over one beside them.
+    share = flat.pop("partial_rotary_factor", None) or keys("partial_rotary_factor", 1)
+    if type(width := flat.pop("rope_dim", None)) is int:
+        share = width / max(head_dim, 1)
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise InputError(f"'partial_rotary_factor' or 'rope_dim' gives a share of {share!r:.20}, outside 0 to 1")
+    flat |= {"partial_rotary_factor": share} if share < 1 else {}
     return {"rope_type": flat.pop("type", "default"), **flat, "rope_theta": theta("rope_theta", 10000.0)}
 
 
@@ -248,7 +282,7 @@ def _attention(keys: _Keys) -> dict[str, Any]:
             f"'layer_types' holds {unknown[0]!r:.60}; only full_attention and sliding_attention are supported"
         )
     sliding = [kind == "sliding_attention" for kind in kinds]
-    stated = keys("is_causal", None, aliases=("causal",))
+    stated = keys("is_causal", None)
     causal = [
         slides and not keys("sliding_window_non_causal", False) if stated is None else stated for slides in sliding
     ]

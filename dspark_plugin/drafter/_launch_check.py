@@ -6,6 +6,7 @@ from dspark_plugin.drafter._checkpoint import Checkpoint
 from dspark_plugin.drafter._config_checks import OWN_TARGET, Config, check_configs
 from dspark_plugin.drafter._description import Description, size_misfits
 from dspark_plugin.drafter._dialects import describe_config, dialect_of
+from dspark_plugin.drafter._engine_keys import LeftToEngine
 from dspark_plugin.support import InputError
 
 
@@ -31,5 +32,7 @@ def describe_for(engine: str, config: Config, source: object, warn: Callable[...
     try:
         return None if dialect_of(config) in (None, "deepseek-v4") else describe_config(config, source)
     except InputError as error:
+        if isinstance(error, LeftToEngine) and error.engine != engine:
+            raise InputError(f"{error}. {engine} would ignore it, so serve this drafter with {error.engine}") from None
         warn("%s. %s reads this drafter as it would without dspark-plugin.", error, engine)
         return None

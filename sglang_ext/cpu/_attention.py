@@ -36,8 +36,9 @@ class TorchAttention(TorchNativeAttnBackend):
     def forward_extend(
         self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **more: Any
     ) -> Tensor:
+        sinks = more.pop("sinks", None)
         if layer.is_cross_attention or any(value is not None for value in more.values()):
-            raise ValueError("DSPARK_CPU runs decoder models without attention sinks. Use a GPU for this one.")
+            raise ValueError("DSPARK_CPU runs decoder models with ordinary attention. Use a GPU for this one.")
         key_cache, value_cache = self._cache(layer.layer_id)
         _, kv_heads, size = key_cache.shape
         window = layer.sliding_window_size + 1 if (layer.sliding_window_size or -1) > 0 else None
@@ -53,7 +54,7 @@ class TorchAttention(TorchNativeAttnBackend):
             shape = len(group.requests), kv_heads, -1, size
             keys = key_cache.view(-1, size).index_select(0, rows).view(shape)
             values = value_cache.view(-1, size).index_select(0, rows).view(shape)
-            group.attend(query, keys, values, output, scale=layer.scaling, soft_cap=layer.logit_cap)
+            group.attend(query, keys, values, output, scale=layer.scaling, soft_cap=layer.logit_cap, sinks=sinks)
         return output.flatten(1)
 
     forward_decode = forward_extend

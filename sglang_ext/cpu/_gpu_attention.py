@@ -24,7 +24,6 @@ def bind_flash_attention(original: Callable[..., None], backend: Any, capability
 
 def _flash_attention(*, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None = None, **given: Any) -> Any:
     """It ignores `max_seqlen_q`: in a ragged graph the last request takes the padding, and may be longer."""
-    _refuse(given.get("sinks"))
     log_sums = q.new_empty(q.shape[:2], dtype=torch.float32) if given.get("return_softmax_lse") else None
     out = torch.empty_like(q) if out is None else out
     paged_attention(
@@ -40,6 +39,7 @@ def _flash_attention(*, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor
         window=given["window_size"][0] + 1 or None,
         soft_cap=given["softcap"],
         log_sums=log_sums,
+        sinks=given.get("sinks"),
     )
     return out if log_sums is None else (out, log_sums.T)
 
@@ -112,9 +112,10 @@ def _fill_page_table(
 
 def triton_extend(original: Callable[..., None], *args: Any, **given: Any) -> None:
     query, key, value, output, keys, values, starts, cached_starts, slots, mask, causal, mask_starts, *_, scale = args
-    _refuse(given["sinks"], given["score_mod"])
+    _refuse(given["score_mod"])
     window = given["sliding_window_size"] + 1 if given["sliding_window_size"] > 0 else None
     options = {"scale": scale, "causal": causal, "window": window, "soft_cap": given["logit_cap"]}
+    options["sinks"] = given["sinks"]
     _attend_to_slots(
         query, output, starts, (keys, values), cached_starts, slots, (key, value), options, mask, mask_starts
     )
@@ -122,8 +123,8 @@ def triton_extend(original: Callable[..., None], *args: Any, **given: Any) -> No
 
 def triton_decode(original: Callable[..., None], *args: Any, **given: Any) -> None:
     query, keys, values, output, cached_starts, slots, _, _, _, _, scale, *_ = args
-    _refuse(given["sinks"], given["score_mod"])
-    options = {"scale": scale, "causal": True, "window": None, "soft_cap": given["logit_cap"]}
+    _refuse(given["score_mod"])
+    options = {"scale": scale, "causal": True, "window": None, "soft_cap": given["logit_cap"], "sinks": given["sinks"]}
     _attend_to_slots(query, output, torch.arange(len(query) + 1), (keys, values), cached_starts, slots, None, options)
 
 
@@ -160,6 +161,6 @@ def _attend_to_slots(
     paged_attention(query, pages[0][:, None], pages[1][:, None], output, starts, lengths, table, **options)
 
 
-def _refuse(*features: object) -> None:
-    if any(feature is not None for feature in features):
-        raise ValueError("DSPARK_CPU runs decoder models without attention sinks. Use a GPU for this.")
+def _refuse(score_bias: object) -> None:
+    if score_bias is not None:
+        raise ValueError("DSPARK_CPU runs decoder models with ordinary attention. Use a GPU for this one.")

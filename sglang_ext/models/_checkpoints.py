@@ -12,6 +12,7 @@ from dspark_plugin.drafter import (
     Description,
     WindowOption,
     added_window,
+    attention_keys,
     backbone_keys,
     describe_for,
     window_keys,
@@ -75,6 +76,9 @@ def parse_config(original: Callable[..., Any], parser: Any, model: Any, *rest: A
     for nested in ("dflash_config", "dspark_config"):
         if isinstance(stated := getattr(config, nested, None), dict):
             stated |= {key: value for key, value in keys.items() if key in stated}
+    if nested_keys := attention_keys(description):
+        keys["dflash_config"] = (getattr(config, "dflash_config", None) or {}) | nested_keys
+    keys["dspark_plugin_checkpoint"] = [str(model), kwargs.get("revision")]
     config.update(keys | {"dspark_plugin_description": with_window(description, window).model_dump_json()})
     if description.dialect == "speculators" or config.architectures == ["DFlashDraftModel"]:
         config.architectures = ["Qwen3DSparkModel"]

@@ -9,10 +9,10 @@ from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 from dspark_plugin.drafter import Description
-from dspark_plugin.drafter.model import check_first_load
+from dspark_plugin.drafter.model import check_first_load, in_own_terms
 from dspark_plugin.runtime import hook
 from sglang_ext._paths import DRAFTER, DSPARK
-from sglang_ext.models import _selector, _vocabulary
+from sglang_ext.models import _layers, _selector, _vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
         return original(drafter, _selector.with_the_heads_names(weights))
     if not (described := getattr(drafter.config, "dspark_plugin_description", None)):
         return original(drafter, weights)
-    description, tensors = Description.model_validate_json(described), dict(weights)
-    first = not hasattr(drafter.markov_head, "dspark_reads_anchor")
+    description = Description.model_validate_json(described)
+    tensors, first = in_own_terms(description, weights), not hasattr(drafter.markov_head, "dspark_reads_anchor")
     if not getattr(drafter.config, "quantization_config", None):
         check_first_load(drafter, tensors, source="The drafter", engine="SGLang", warn=logger.warning)
     if description.draft_vocab_size < description.vocab_size:
@@ -40,12 +40,12 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     drafter.markov_head.dspark_reads_anchor = description.head_reads_anchor
     # SGLang wants these in every load. A checkpoint that lacks them gets zeros, and an update keeps what is there.
     wanted = ("confidence_head.", "markov_head.") if description.head == "none" else ("confidence_head.",)
-    given = {name.removeprefix("model.") for name in tensors}
     for name, parameter in drafter.named_parameters():
-        if name.startswith(wanted) and name not in given:
+        if name.startswith(wanted) and name not in tensors:
             tensors[name] = torch.zeros_like(parameter) if first else parameter.detach().clone()
     loaded = original(drafter, tensors.items())
     _vocabulary.follow_update(drafter)
+    _layers.follow_load(drafter, description)
     return loaded
 
 

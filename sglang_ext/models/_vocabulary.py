@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dspark_plugin.drafter.model import W2, kept_tokens
 from dspark_plugin.runtime import Hook, hook, swapped
 from sglang_ext._paths import DRAFTER
+from sglang_ext.models._layers import use_mask_file
 
 RELIES_ON = (Hook("sglang.srt.models.dspark:VanillaMarkov", "markov_w1 markov_w2 step_bias step_logits_dtype"),)
 
@@ -35,6 +36,7 @@ def widen(drafter: Any, tensors: dict[str, Tensor], vocab_size: int) -> None:
 def attach_head(original: Callable[..., None], drafter: Any, **given: Any) -> None:
     """Copy out the rows that count, so that a draft reads no others."""
     original(drafter, **given)
+    use_mask_file(drafter)
     if hasattr(drafter, "dspark_vocabulary"):
         # The ids were loaded among the weights, whose memory SGLang may release. An update need not bring them again.
         ids, own_head = drafter.dspark_vocabulary

@@ -20,12 +20,12 @@ from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWork
 from sglang.srt.speculative.ragged_verify import RaggedVerifyMode as Mode
 from transformers import PretrainedConfig
 
-from dspark_plugin.drafter import dialect_of
+from dspark_plugin.drafter import dialect_of, fingerprint
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.device import Lockstep, PlanRelay, RankFailure, hardware_name, together
 from dspark_plugin.runtime.monitoring import Exporter, StartCheck
 from dspark_plugin.runtime.monitoring import Mode as Verifying
-from dspark_plugin.runtime.serving import Key, fingerprint
+from dspark_plugin.runtime.serving import Key
 from dspark_plugin.runtime.starting import Ready, start_serving
 from dspark_plugin.scheduler import Abilities, Drafting
 from dspark_plugin.support import InputError, first_sentence
@@ -204,6 +204,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         reason=reason,
         abilities=_abilities(side, launch, args) if side else Abilities(block_size=worker.gamma, ragged=False),
         graphs=lambda: worker.model_runner.dspark.graphs,
+        target=(args.model_path, args.revision),
         drafter=description_in(worker.draft_model_runner.model_config.hf_config) if launch.has_drafter else None,
         confidences=_source_of_confidences(worker),
         drafter_kv_tokens=_drafter_kv_tokens(worker, scheduler.max_total_num_tokens) if launch.has_drafter else None,

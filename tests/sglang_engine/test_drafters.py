@@ -13,7 +13,7 @@ from scipy.special import expit
 
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.support import CONTROL_ROUTE
-from tests import registries
+from tests import drafter_keys, registries, spellings
 from tests.sglang_engine import spies
 from tests.sglang_engine.servers import server, speculation, with_sglang
 from tests.support import (
@@ -163,3 +163,21 @@ def test_a_padded_vocabulary_is_narrowed_and_drafts_the_same(tmp_path):
             sglang.generate([row["prompt_ids"] for row in rows], {"temperature": 0.3, "max_new_tokens": 64})
         assert count["accepted_tokens"] > 0.3 * count["rounds"]
         assert {noted["rows"] for noted in sglang.notes("width")} == {426}
+
+
+def test_every_key_that_the_drafter_classes_read_is_honoured_or_refused():
+    modules = "models/dflash", "models/dspark", "speculative/dflash_utils", "speculative/dspark_components/dspark_config"
+    drafter_keys.check_keys("sglang", *(f"srt/{name}.py" for name in modules))
+
+
+def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_is_named(tmp_path):
+    spellings.all_at_once(tmp_path / "a")
+    rows = expected()[:4]
+    drafter = with_config(tmp_path / "a", tmp_path / "b", trained_for={"name": "a/b", "weights": "0"})
+    found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
+        [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
+    )
+    rows = [row | {"accepted_drafts_per_round": each.accepted_drafts_per_round} for row, each in zip(rows, found, strict=True)]
+    with server(*speculation(drafter, policy="fixed"), "--cuda-graph-bs-decode", 4) as sglang:
+        assert "made for a/b" in sglang.log()
+        check_rounds(sglang, rows)

@@ -9,7 +9,7 @@ from vllm import ModelRegistry, SamplingParams
 
 from dspark_plugin.decoding import Decoder
 from dspark_plugin.scheduler._controller import Controller
-from tests import registries
+from tests import drafter_keys, registries, spellings
 from tests.support import (
     PAIRS,
     REFERENCE_DRAFTERS,
@@ -175,3 +175,20 @@ def test_every_drafter_in_the_registry_is_ours_or_left_as_vllm_reads_it(tmp_path
             method="dspark", model=model, revision=None, draft_model_config=SimpleNamespace(model=model)
         )
         assert _describe(spec) is None
+
+
+def test_every_key_that_the_drafter_classes_read_is_honoured_or_refused():
+    drafter_keys.check_keys("vllm", *(f"model_executor/models/{name}.py" for name in ("qwen3_dflash", "qwen3_dspark", "gemma4_dspark")))
+
+
+def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_is_named(tmp_path, plugin_log):
+    spellings.all_at_once(tmp_path / "a")
+    rows = expected()[:4]
+    drafter = with_config(tmp_path / "a", tmp_path / "b", trained_for={"name": "a/b", "weights": "0"})
+    found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
+        [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
+    )
+    rows = [row | {"accepted_drafts_per_round": each.accepted_drafts_per_round} for row, each in zip(rows, found, strict=True)]
+    with engine(speculation(options=FIXED, model=drafter)) as vllm:
+        assert "made for a/b" in "".join(plugin_log)
+        check_rounds(vllm, rows)

@@ -78,11 +78,11 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None or sinks is not None or attn_type != "decoder":
-            raise ValueError("DSPARK_CPU runs decoder models without ALiBi or attention sinks. Use a GPU for this one.")
+        if alibi_slopes is not None or attn_type != "decoder":
+            raise ValueError("DSPARK_CPU runs decoder models without ALiBi. Use a GPU for this one.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
-        self._window, self._soft_cap = sliding_window, logits_soft_cap
+        self._window, self._soft_cap, self.sinks = sliding_window, logits_soft_cap, sinks
 
     def do_kv_cache_update(
         self,
@@ -121,7 +121,7 @@ class TorchAttention(AttentionImpl[TorchMetadata]):
                 len(group.requests), self.num_kv_heads, -1, 2 * self.head_size
             )
             keys, values = gathered.chunk(2, dim=-1)
-            group.attend(query, keys, values, output, scale=self.scale, soft_cap=self._soft_cap)
+            group.attend(query, keys, values, output, scale=self.scale, soft_cap=self._soft_cap, sinks=self.sinks)
         return output
 
     def _plan(self, metadata: TorchMetadata, kv_cache: torch.Tensor) -> list[tuple[Group, torch.Tensor]]:

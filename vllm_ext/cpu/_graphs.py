@@ -83,10 +83,10 @@ def _attend(
     softcap: float,
     **more: Any,
 ) -> None:
-    if any(more.get(name) is not None for name in ("alibi_slopes", "sinks", "mm_prefix_range", "rswa_prefix_lens")):
-        raise ValueError("DSPARK_CPU runs decoder models without ALiBi or attention sinks. Use a GPU for this one.")
+    if any(more.get(name) is not None for name in ("alibi_slopes", "mm_prefix_range", "rswa_prefix_lens")):
+        raise ValueError("DSPARK_CPU runs decoder models without ALiBi. Use a GPU for this one.")
     options: Any = {"scale": softmax_scale, "causal": causal, "window": window_size[0] + 1 or None, "soft_cap": softcap}
-    paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **options)
+    paged_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, sinks=more.get("sinks"), **options)
 
 
 def _store(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *quantisation: Any) -> None:

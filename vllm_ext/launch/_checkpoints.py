@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.drafter import Checkpoint, Description, backbone_keys, describe_for, window_keys, with_window
+from dspark_plugin.drafter import Checkpoint, Description, attention_keys, backbone_keys, describe_for, window_keys, with_window
 from dspark_plugin.runtime import Hook, hook, plugin_enabled
 from vllm_ext._names import GPU, SPECULATION
 
@@ -73,6 +73,8 @@ def _rewrite(spec: Any, description: Description) -> None:
     backbone, hf_config = description.backbone, spec.draft_model_config.hf_config
     assert backbone is not None
     hf_config.update({key: getattr(description, key) for key in _SAME_KEYS} | backbone_keys(description))
+    if nested := attention_keys(description):
+        hf_config.dflash_config = (getattr(hf_config, "dflash_config", None) or {}) | nested
     hf_config.target_layer_ids = list(description.target_layer_ids)
     hf_config.dspark_plugin_description = description.model_dump_json()
     if any(backbone.windows) and not any(backbone.causal):  # by default vLLM makes a sliding layer causal

@@ -11,7 +11,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.gemma4_dspark import Gemma4DSparkForCausalLM
 from vllm.model_executor.models.qwen3_dspark import Qwen3DSparkForCausalLM
 
-from dspark_plugin.drafter.model import check_first_load, check_tensors, sequential_head
+from dspark_plugin.drafter import Checkpoint, Description
+from dspark_plugin.drafter.model import check_first_load, check_tensors, in_own_terms, sequential_head
 from dspark_plugin.runtime import Hook, hook, overrides
 from vllm_ext._names import COMPILATION, SPECULATOR
 from vllm_ext.launch import launch_of
@@ -32,7 +33,7 @@ RELIES_ON = (
         compute_confidence="head_hidden markov_embed",
     ),
     Hook(_DRAFTER, "model config draft_model_config lm_head logits_processor draft_id_to_target_id target_vocab_size"),
-    Hook(f"{_MODULE}:Qwen3DSparkModel", "markov_head"),
+    Hook(f"{_MODULE}:Qwen3DSparkModel", "markov_head mask_embedding has_separate_mask_embedding"),
     Hook(f"{_MODULE}:DSparkMarkovHead", "markov_w1 markov_w2"),
     Hook(f"{_MODULE}:DSparkMarkovHead.bias", "markov_embed logits_processor"),
     Hook(f"{SPECULATOR}._markov_step", "prev draft_hidden state"),
@@ -92,7 +93,7 @@ class _AnyHead(Qwen3DSparkForCausalLM):
         return super().compute_confidence(head_hidden, markov_embed[:, : self._rank])
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        tensors = dict(weights)
+        tensors = _take_in(self, weights)
         if self._description.head == "vanilla":
             _check_once(self, tensors)
         elif self.draft_model_config.quantization is None and not _is_update(self):
@@ -120,9 +121,19 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
     """vLLM's own class would leave a missing tensor as it was made, and cast a packed one."""
     if isinstance(drafter, _AnyHead) or not hasattr(drafter.config, "dspark_plugin_description"):
         return original(drafter, weights)
-    _check_once(drafter, tensors := dict(weights))
+    _check_once(drafter, tensors := _take_in(drafter, weights))
     fit_update(drafter, tensors)
     return original(drafter, tensors.items())
+
+
+def _take_in(drafter: Any, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """vLLM reads the mask's file only under method dflash, though these classes have a place for its vector."""
+    description = Description.model_validate_json(drafter.config.dspark_plugin_description)
+    config = drafter.draft_model_config
+    if description.has_mask_file and not _is_update(drafter):
+        drafter.model.mask_embedding.data.copy_(Checkpoint(config.model, config.revision).mask_vector(description))
+        drafter.model.has_separate_mask_embedding = True
+    return in_own_terms(description, weights)
 
 
 def _is_update(drafter: Any) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import vllm
 from vllm.v1.engine import core as engine_core
 
+from dspark_plugin.drafter import fingerprint
 from dspark_plugin.runtime import Hook, swapped
 from dspark_plugin.runtime.device import Lockstep
 from dspark_plugin.runtime.monitoring import Mode, StartCheck
-from dspark_plugin.runtime.serving import Key, Reply, Steering, fingerprint
+from dspark_plugin.runtime.serving import Key, Reply, Steering
 from dspark_plugin.runtime.starting import Ready, start_serving
 from dspark_plugin.scheduler import Abilities
 from dspark_plugin.scheduler.cost import Graphs, StepSample
@@ -91,6 +92,7 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         reason=launch.reason,
         abilities=worker.abilities if worker else Abilities(block_size=launch.block_size, ragged=False),
         graphs=lambda: worker.graphs if worker else Graphs(),
+        target=(vllm_config.model_config.model, vllm_config.model_config.revision),
         drafter=getattr(spec, "dspark_description", None),
         confidences=_source_of_confidences(launch, worker),
         drafter_kv_tokens=round(worker.drafter_kv_share * kv_tokens) if worker else None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import Completion, Prompt
+from dspark_plugin.support.prompts import ApiRequest, Completion, Prompt, installed_engine, tokens_by_route
 from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
 TOP = 5
@@ -30,7 +30,7 @@ class Scored:
 class Client(abc.ABC):
     def __init__(self, http: Http, model: dict[str, Any]) -> None:
         self._http, self.url = http, http.url
-        self.model = str(model["id"])
+        self.model, self._root = str(model["id"]), str(model.get("root") or model["id"])
         self.max_length = int(model.get("max_model_len") or 2**31)
 
     @staticmethod
@@ -40,13 +40,19 @@ class Client(abc.ABC):
             return (_Sglang if model.get("owned_by") == "sglang" else _Vllm)(http, model)
 
     def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, ApiRequest) and prompt.api != "chat":  # a server gives no tokens for those routes
+            if not (engine := installed_engine()):
+                raise InputError(f"a prompt is for the route /v1/{prompt.api}. Run the audit where an engine is installed")
+            return tokens_by_route(prompt, "of the audit", engine, self._root)
+        if isinstance(prompt, ApiRequest):
+            return self._tokenize(prompt)
         if isinstance(prompt[0], int):
             return list(map(int, prompt))  # type: ignore[arg-type]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if isinstance(prompt, Completion):
             return self._tokenize({"prompt": prompt})
         try:
-            return self._tokenize({"messages": messages, **getattr(prompt, "options", {})})
+            return self._tokenize({"messages": messages})
         except InputError:
             if not isinstance(prompt, str):
                 raise

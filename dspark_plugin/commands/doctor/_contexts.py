@@ -19,6 +19,7 @@ Rows = list[dict[str, float]]
 _LONG_TEXTS, _NEW_TOKENS = 4, 96
 _WINDOWS = (256, 1024, 4096)
 _WORTH_A_WINDOW, _FEWEST_ROUNDS = 1.1, 100  # its accepted length, over that with none
+_FALLEN = 0.7  # a round's accepted drafts, over those at the shortest context
 
 
 def measure_contexts(
@@ -60,6 +61,14 @@ def judge_contexts(found: dict[str, Rows], description: Description) -> Iterator
     lengths = {name: rows[-1]["accepted_length"] for name, rows in found.items()}
     best, served = max(lengths, key=lengths.__getitem__), str(added_window(description, "auto") or "off")
     usual = lengths.get(served, lengths["off"])
+    shortest = next((row for row in found["off"] if row["rounds"] >= _FEWEST_ROUNDS), longest)
+    has_fallen = shortest is not longest and usual - 1 < _FALLEN * (shortest["accepted_length"] - 1)
+    if has_fallen and longest["rounds"] >= _FEWEST_ROUNDS / 2:
+        cause = (
+            f"Accepted length falls with context, from {shortest['accepted_length']:.2f} at up to "
+            f"{shortest['up_to']:,} tokens to {usual:.2f} at up to {longest['up_to']:,}"
+        )
+        yield Finding("warning", "context", cause, "Fine-tune it on such prompts with `dspark train --init`")
     if longest["rounds"] >= _FEWEST_ROUNDS and lengths[best] > _WORTH_A_WINDOW * usual:
         cause = (
             f"At contexts up to {longest['up_to']:,} tokens, accepted length is {usual:.2f} by default, and "

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dspark_plugin.commands.doctor._acceptance import Blocks
 from dspark_plugin.commands.doctor._variants import AS_GIVEN, OTHER_LAYOUT, OTHER_ROPE
-from dspark_plugin.drafter import OWN_TARGET, Description, Finding
+from dspark_plugin.drafter import INCONCLUSIVE, OWN_TARGET, Description, Finding
 from dspark_plugin.scheduler import survival
 from dspark_plugin.scheduler.confidence import Calibration
 
@@ -17,7 +17,7 @@ FEWEST_ANCHORS = 96
 _RUN = 16  # neighbouring anchors share their text, so noise is judged over runs of this many
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 _WORTH_NAMING, _FAULT = 1.15, 1.3  # a variant's accepted drafts, over those as given
-_NOTHING = 0.05  # of first drafts, accepted
+_NOTHING = 0.05  # of first drafts accepted, or of drafts in a round
 _WEAK = 2.0  # accepted length
 _FAR_SHORT, _MISCALIBRATED = 0.35, 0.15  # of the drafts that the head predicts; off in mean survival
 
@@ -76,15 +76,20 @@ def diagnose(
         return
     if found.anchors < FEWEST_ANCHORS:
         cause = f"The answers gave {found.anchors} blocks, too few to judge acceptance by"
-        yield Finding("warning", "acceptance", cause, "Give more --prompts, or ones with longer answers")
+        yield Finding("warning", INCONCLUSIVE, cause, "Give more --prompts, or ones with longer answers")
         return
     sigmas = {name: _SIGMAS_IF_SUSPECT if name.startswith(tuple(suspects)) else _SIGMAS for name in measured}
     better = [name for name, blocks in measured.items() if _is_better(blocks.accepted, own.accepted, sigmas[name])]
     if better:
         best = max(better, key=lambda name: measured[name].accepted.sum())
-        yield _mistake(best, variants, found, grave=measured[best].accepted.sum() > _FAULT * own.accepted.sum())
+        is_far_better = measured[best].accepted.sum() > _FAULT * own.accepted.sum()
+        yield _mistake(best, variants, found, grave=is_far_better or _is_useless(found))
     else:
         yield from _judge(found, suspects)
+
+
+def _is_useless(found: Acceptance) -> bool:
+    return min(found.survival[0], found.accepted_length - 1) < _NOTHING
 
 
 def _is_better(variant: NDArray[np.int64], own: NDArray[np.int64], sigmas: float = _SIGMAS) -> bool:
@@ -105,6 +110,11 @@ def _mistake(name: str, variants: Mapping[str, Description], found: Acceptance, 
     elif name == OTHER_ROPE:
         check, cause = "rope", f"The RoPE style is wrong, or missing from the config: with the other one, {gain}"
         fix = f"Set 'is_neox_style' to {str(better.backbone and better.backbone.is_neox_style).lower()} in config.json"
+    elif own.backbone and better.backbone and own.backbone != better.backbone:
+        key, value = name.split()
+        stated, whose = own.backbone.rope_parameters.get(key, 1), "the target's " * (value != "1")
+        check, cause = "rope", f"Its {key!r} of {stated:.10g} is wrong: with {whose}{value}, {gain}"
+        fix = f"Set {key!r} to {value} in config.json"
     elif better.mask_token_id != own.mask_token_id:
         check, cause = "mask token", f"The mask token {own.mask_token_id} is wrong: with {name}, {gain}"
         fix = f"Set 'mask_token_id' to the one that it was trained with; the best tried is {better.mask_token_id}"
@@ -121,13 +131,13 @@ def _judge(found: Acceptance, suspects: Collection[str]) -> Iterator[Finding]:
     figures = (
         f"{found.survival[0]:.0%} of first drafts are accepted, and accepted length is {found.accepted_length:.2f}"
     )
-    if found.survival[0] < _NOTHING or (predicted and drafts < _FAR_SHORT * sum(predicted)):
+    if _is_useless(found) or (predicted and drafts < _FAR_SHORT * sum(predicted)):
         expectation = f", where its own confidence head expects {1 + sum(predicted):.2f}" if predicted else ""
         cause = (
             f"The drafter does not work with this target: {figures}{expectation}. No other layout, RoPE style, mask "
             "token or nearby taps help, so it was most likely trained for another target"
         )
-        yield Finding("fault", "acceptance", cause, f"{OWN_TARGET}, and check 'target_layer_ids' and 'mask_token_id'")
+        yield Finding("fault", "acceptance", cause, f"Check 'target_layer_ids' and 'mask_token_id'. {OWN_TARGET}")
         return
     if found.accepted_length < _WEAK:
         cause = f"The drafter works, but it is weak on this text: {figures}. It will pay only under a light load"

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from dspark_plugin.drafter import INCONCLUSIVE, Finding
+from dspark_plugin.drafter import INCONCLUSIVE, OWN_TARGET, Finding
 
 PAST_THE_GRAPHS = "a batch past the largest graph"
 _REPORT = "Report this as a bug, with this output, and meanwhile serve with DSPARK_PLUGIN=off"
 # Whole blocks of the same answers are accepted alike with graphs and without, but for rounding.
 _LEAST_SHARE_ACCEPTED = 0.8
+_FEWEST_ROUNDS, _FEWEST_DRAFTS = 30, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,9 @@ def judge(drills: Sequence[Drilled], *, schedules: bool, turned_off: str = "") -
             "warning", INCONCLUSIVE, "The server counted no verified draft, so speculation was not tested", fix
         )
         return
+    if whole.rounds >= _FEWEST_ROUNDS and whole.drafts_per_round < _FEWEST_DRAFTS:
+        cause = f"The drafter does not work with this target: its accepted length is {1 + whole.drafts_per_round:.2f}"
+        yield Finding("fault", "acceptance", cause, OWN_TARGET)
     untested = {
         "plain steps": not plain.plain_rounds,
         "trimmed blocks": not 0 < trimmed.verified_tokens < trimmed.proposed_tokens,

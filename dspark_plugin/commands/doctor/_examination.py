@@ -18,7 +18,13 @@ from dspark_plugin.drafter import (
     Config,
     Description,
     Finding,
+    LeftToEngine,
+    Severity,
     check_configs,
+    check_target,
+    other_method,
+    other_rope_keys,
+    own_head,
     check_length_limit,
     describe_config,
     dialect_of,
@@ -62,10 +68,10 @@ class Examination:
         if not self.drafter and dialect_of(target) == "deepseek-v4":  # it holds its own
             self.drafter = self.target
         config = self.drafter.settled(self._config(self.drafter), fetch=not self.static) if self.drafter else {}
-        if self.drafter and not dialect_of(config) and (family := engine_family(config)):
-            self.findings.append(self._left_to_engines(f"{self.drafter.name} {family}"))
-        elif self.drafter:
-            self.findings += self._describe(config, self.drafter.config_path())
+        if self.drafter:
+            self.findings += self._describe(config, self.drafter)
+        elif self.target and (head := own_head(target)):
+            self.findings.append(_of_another_method("note", "drafter", f"{self.target.name} {head}"))
         if self.sps:
             self.findings += check_cost_table(self.sps)
         if self.sts:
@@ -76,7 +82,11 @@ class Examination:
             self.findings += check_length_limit(description, target)
             if self.target:
                 self.findings += check_tokenizers(self.drafter, self.target, description.mask_token_id)
+                self.findings += check_target(description, self.target.folder)
             self.findings += self._with_weights(self.drafter, description, config, prompts)
+            if self.acceptance is None and (theta := other_rope_keys(description, target).get("rope_theta")):
+                cause = f"The drafter's 'rope_theta' is not the target's, which is {theta:.10g}. Trainers usually copy it"
+                self.findings.append(Finding("note", "rope", cause, "Measure it with both models' weights, to tell"))
         self.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
 
     def _left_to_engines(self, what: str) -> Finding:
@@ -96,7 +106,7 @@ class Examination:
 
     def _target_config(self, target: Checkpoint) -> Config:
         config = text_config(self._config(target))
-        if dialect_of(config) != "deepseek-v4" and (dialect_of(config) or engine_family(config)):
+        if dialect_of(config) != "deepseek-v4" and (dialect_of(config) or engine_family(config) or other_method(config)):
             raise InputError(f"{target.name} is a drafter. Give it as --drafter")
         if "num_hidden_layers" not in config and "model_type" not in config:
             raise InputError(f"{target.name} is not a language model's config: it has no 'model_type'")
@@ -106,9 +116,17 @@ class Examination:
                 stops |= token_ids(read_object(path), "eos_token_id")
         return {**config, "eos_token_id": sorted(stops)}
 
-    def _describe(self, config: Config, path: Path) -> Iterator[Finding]:
+    def _describe(self, config: Config, drafter: Checkpoint) -> Iterator[Finding]:
+        if not dialect_of(config) and (family := engine_family(config)):
+            yield self._left_to_engines(f"{drafter.name} {family}")
+            return
+        if not dialect_of(config) and (kind := other_method(config)):
+            yield _of_another_method("warning", INCONCLUSIVE, f"{drafter.name} was not checked, because it {kind}")
+            return
         try:
-            self.description = describe_config(config, path)
+            self.description = describe_config(config, path := drafter.config_path())
+        except LeftToEngine as error:
+            yield self._left_to_engines(str(error))
         except InputError as error:
             if dialect_of(config) is None:
                 raise
@@ -173,7 +191,7 @@ class Examination:
         if not (texts := answered(target, prompts)):
             yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
             return
-        variants = variants_of(description, target.config.num_hidden_layers) | other_mask(target, drafter, texts)
+        variants = variants_of(description, target.config.to_dict()) | other_mask(target, drafter, texts)
         progress(f"Drafting from every token of its answers, under {len(variants)} configs")
         measured = measure(target, drafter, texts, variants)
         sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts
@@ -187,6 +205,11 @@ class Examination:
         dtype = str(target.model.dtype).removeprefix("torch.")
         suspects = {each.check for each in self.findings if each.severity != "note"} & {"taps", "mask token"}
         yield from diagnose(self.acceptance, measured, variants, dtype, suspects=suspects)
+
+
+def _of_another_method(severity: Severity, check: str, sentences: str) -> Finding:
+    cause, _, fix = sentences.rpartition(". ")
+    return Finding(severity, check, cause, fix)
 
 
 def _has_any_weights(target: Checkpoint) -> bool:

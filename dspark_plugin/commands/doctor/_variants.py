@@ -1,13 +1,13 @@
 """The usual mistakes in a config, each as the description that would be right if it had been made."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dspark_plugin.commands.doctor._acceptance import measure
 from dspark_plugin.decoding import Target
-from dspark_plugin.drafter import Description
+from dspark_plugin.drafter import Description, other_rope_keys
 from dspark_plugin.drafter.model import Drafter
 
 AS_GIVEN, OTHER_LAYOUT, OTHER_ROPE = "as given", "the other layout", "the other RoPE style"
@@ -15,7 +15,9 @@ _ADDED_FROM_EACH_END = 8
 _SCREENED_TEXTS, _SCREENED_TOKENS = 2, 32
 
 
-def variants_of(description: Description, layers: int) -> dict[str, Description]:
+def variants_of(description: Description, target: Mapping[str, Any]) -> dict[str, Description]:
+    """`target` is its text config."""
+    layers = target["num_hidden_layers"]
     own, count = np.array(description.target_layer_ids), len(description.target_layer_ids)
     spreads = np.linspace(1, layers - 3, count), np.arange(1, count + 1) * (layers - 1) / count - 1
     flipped = description.model_copy(update={"sample_from_anchor": not description.sample_from_anchor})
@@ -23,6 +25,9 @@ def variants_of(description: Description, layers: int) -> dict[str, Description]
     if (backbone := description.backbone) and backbone.family == "qwen3":
         turned = backbone.model_copy(update={"is_neox_style": not backbone.is_neox_style})
         variants[OTHER_ROPE] = description.model_copy(update={"backbone": turned})
+        for key, value in other_rope_keys(description, target).items():
+            changed = backbone.model_copy(update={"rope_parameters": backbone.rope_parameters | {key: value}})
+            variants[f"{key} {value:.10g}"] = description.model_copy(update={"backbone": changed})
     for taps in (np.round(each).astype(int).tolist() for each in (own - 1, own + 1, *spreads)):
         if taps != own.tolist() and taps == sorted(set(taps)) and taps[0] >= -1 and taps[-1] < layers - 1:
             variants[f"taps {taps}"] = description.model_copy(update={"target_layer_ids": tuple(taps)})

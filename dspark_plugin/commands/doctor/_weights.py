@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dspark_plugin.drafter import OWN_TARGET, Checkpoint, Description, Finding
-from dspark_plugin.drafter.model import Drafter, as_if_unpacked, check_tensors
+from dspark_plugin.drafter.model import Drafter, as_if_unpacked, check_tensors, in_own_terms
 from dspark_plugin.support import InputError
 
 _ROWS_COMPARED = 4096
@@ -19,7 +19,9 @@ def check_weights(
     """The faults, and whether any layer is quantised. Such a layer must be there, and is not looked into."""
     again, unpacked = "Fetch the weights again, or take an earlier checkpoint", None
     try:
-        given = drafter.tensors()
+        given = in_own_terms(description, drafter.tensors().items())
+        if description.has_mask_file:
+            drafter.mask_vector(description)
         unpacked = as_if_unpacked(description, given, drafter.name) if may_be_quantised else None
         tensors = check_tensors(description, unpacked or given, drafter.name)
     except InputError as error:
@@ -40,4 +42,4 @@ def check_embedding(drafter: Drafter, target: Any) -> Iterator[Finding]:
     if cosine < _SAME:
         kind = "another model" if cosine < _UNRELATED else "another version of it, such as before fine-tuning"
         cause = f"The drafter's embedding is not the target's (cosine {cosine:.3f}), so it was trained for {kind}"
-        yield Finding("warning", "target", cause, f"{OWN_TARGET}, or fine-tune it with `dspark train --init`")
+        yield Finding("warning", "target", cause, OWN_TARGET)

@@ -16,10 +16,9 @@ from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_to
 from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store
 from dspark_plugin.commands.train._teacher import Teacher
 from dspark_plugin.decoding import Prompt, Target
-from dspark_plugin.drafter import Checkpoint, describe_config
+from dspark_plugin.drafter import Checkpoint, describe_config, fingerprint
 from dspark_plugin.drafter.model import load_drafter
 from dspark_plugin.runtime.device import hardware_name
-from dspark_plugin.runtime.serving import fingerprint
 from dspark_plugin.support import InputError, read_object, write_object
 from dspark_plugin.support.reports import progress
 

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
-from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm, Qwen3RotaryEmbedding, rotate_half
+from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding, apply_rotary_pos_emb
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP, Qwen3RMSNorm
 
 from dspark_plugin.drafter._description import Backbone
 
 KeysValues = tuple[Tensor, Tensor]  # each [batch, kv_heads, positions, head_dim]
-Rotation = tuple[Tensor, Tensor]  # cos and sin, each [batch, positions, head_dim]
+Rotation = tuple[Tensor, Tensor]  # cos and sin, each [batch, positions, the part of a head that turns]
 
 
 def _config(backbone: Backbone, hidden_size: int) -> Any:
@@ -33,7 +34,8 @@ def _config(backbone: Backbone, hidden_size: int) -> Any:
 
 
 def rotary_embedding(backbone: Backbone, hidden_size: int) -> nn.Module:
-    return Qwen3RotaryEmbedding(_config(backbone, hidden_size))
+    """Phi-3's is Qwen3's, except that it may turn only a part of each head."""
+    return Phi3RotaryEmbedding(_config(backbone, hidden_size))
 
 
 def norm(backbone: Backbone, size: int) -> nn.Module:
@@ -56,6 +58,8 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(self.q_proj.out_features, hidden_size, bias=bias)
         self.q_norm, self.k_norm = norm(backbone, size), norm(backbone, size)
         self.v_norm = Gemma4RMSNorm(size, eps=backbone.rms_norm_eps, with_scale=False) if gemma else nn.Identity()
+        self._value_scale = backbone.value_scale
+        self.attention_sink_bias = nn.Parameter(torch.zeros(backbone.num_attention_heads)) if backbone.attention_sinks else None
 
     def keys_values(self, states: Tensor, rotation: Rotation) -> KeysValues:
         """The same projections serve the context and the block."""
@@ -69,7 +73,12 @@ class Attention(nn.Module):
         keys, values = (
             torch.cat(pair, dim=2) for pair in zip(context, self.keys_values(states, rotation), strict=True)
         )
+        if (sinks := self.attention_sink_bias) is not None:  # one more key and value of zeros, with a bias for each head
+            keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            biases = torch.where(visible, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
+            visible = torch.cat([biases, sinks[:, None, None].expand(*biases.shape[:3], 1)], dim=-1).to(queries.dtype)
         mixed = F.scaled_dot_product_attention(queries, keys, values, visible, scale=self._scale, enable_gqa=True)
+        mixed = mixed if self._value_scale == 1 else mixed * self._value_scale
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
     def _heads(self, projected: Tensor) -> Tensor:
@@ -77,9 +86,9 @@ class Attention(nn.Module):
 
     def _rotate(self, heads: Tensor, rotation: Rotation) -> Tensor:
         if self.interleaved:  # queries and keys are reordered alike, which leaves their products as they were
-            heads = torch.cat([heads[..., ::2], heads[..., 1::2]], dim=-1)
-        cos, sin = rotation
-        return heads * cos[:, None] + rotate_half(heads) * sin[:, None]
+            turned = rotation[0].shape[-1]
+            heads = torch.cat([heads[..., :turned:2], heads[..., 1:turned:2], heads[..., turned:]], dim=-1)
+        return apply_rotary_pos_emb(heads, heads[:, :0], *rotation)[0]
 
 
 class Qwen3Layer(nn.Module):

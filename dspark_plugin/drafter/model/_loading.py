@@ -1,14 +1,15 @@
 """Checking a checkpoint's tensors against its description, and building the drafter from them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dspark_plugin.drafter._checkpoint import Checkpoint
+from dspark_plugin.drafter._config_checks import OWN_TARGET
 from dspark_plugin.drafter._description import Description, size_misfits
-from dspark_plugin.drafter._tensor_keys import HEAD_TENSORS
+from dspark_plugin.drafter._tensor_keys import HEAD_TENSORS, own_name
 from dspark_plugin.drafter._window import WindowOption, added_window, with_window
 from dspark_plugin.drafter.model._model import Drafter
 from dspark_plugin.support import InputError
@@ -33,6 +34,14 @@ def empty_drafter(description: Description, source: object) -> Drafter:
         raise InputError(
             f"{source}: Transformers does not know its 'hidden_act' or 'rope_parameters' ({error!r})"
         ) from None
+
+
+def in_own_terms(description: Description, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """All or some of a checkpoint's tensors, with the names and the norms that our model and both engines take."""
+    tensors = {own_name(name): tensor for name, tensor in weights}
+    if description.backbone and description.backbone.zero_centred_norms:
+        tensors |= {name: tensor.float() + 1 for name, tensor in tensors.items() if name.endswith("norm.weight")}
+    return tensors
 
 
 def check_tensors(description: Description, tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
@@ -97,7 +106,7 @@ def _check_served(
     description: Description, tensors: Mapping[str, Tensor], engine_names: Collection[str], source: object
 ) -> str | None:
     """For an engine's own model, whose parameters are `engine_names`. What it can serve despite is only returned."""
-    given = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    given = dict(tensors)
     if description.draft_vocab_size == description.vocab_size:  # an engine may pad these, or use the target's
         given = {name: tensor for name, tensor in given.items() if name not in (_EMBEDDING, _LM_HEAD)}
     try:
@@ -134,8 +143,8 @@ def load_drafter(checkpoint: Checkpoint, target: Any, window: WindowOption = "au
     description = with_window(description, added_window(description, window))
     drafter = empty_drafter(description, checkpoint.name)
     if misfits := size_misfits(description, target.config.get_text_config().to_dict()):
-        raise InputError(f"{checkpoint.name} {next(iter(misfits.values()))}. Use the target that it was trained for")
-    tensors = check_tensors(description, checkpoint.tensors(), checkpoint.name)
+        raise InputError(f"{checkpoint.name} {next(iter(misfits.values()))}. {OWN_TARGET}")
+    tensors = check_tensors(description, in_own_terms(description, checkpoint.tensors().items()), checkpoint.name)
     tensors = {name: t.to(target.device, torch.long if name == "d2t" else target.dtype) for name, t in tensors.items()}
 
     lent = {_EMBEDDING: target.get_input_embeddings().weight, _LM_HEAD: target.get_output_embeddings().weight}
@@ -146,4 +155,6 @@ def load_drafter(checkpoint: Checkpoint, target: Any, window: WindowOption = "au
         if name == _LM_HEAD and (offsets := tensors.get("d2t")) is not None:
             tensors[name] = tensors[name][offsets + torch.arange(len(offsets), device=offsets.device)]
     drafter.load_state_dict(tensors, assign=True)
+    if description.has_mask_file:
+        drafter.mask_embedding = checkpoint.mask_vector(description).to(target.dtype)
     return drafter.to(target.device).requires_grad_(False).eval()

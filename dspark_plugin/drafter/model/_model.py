@@ -31,6 +31,7 @@ def taps_in(hidden_states: Sequence[Tensor], layers: Iterable[int]) -> Tensor:
 class Drafter(nn.Module):
     d2t: Tensor | None
     """With a reduced vocabulary: draft id i is the target's id i + d2t[i]."""
+    mask_embedding: Tensor | None
 
     def __init__(self, description: Description) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class Drafter(nn.Module):
         self.confidence_head = ConfidenceHead(description) if description.enable_confidence_head else None
         reduced = description.draft_vocab_size < description.vocab_size
         self.register_buffer("d2t", torch.zeros(description.draft_vocab_size, dtype=torch.long) if reduced else None)
+        self.register_buffer("mask_embedding", torch.zeros(width) if description.has_mask_file else None, False)
         with torch.device("cpu"):  # its table is computed, not loaded, so it must be real even in an empty model
             self.rotary_emb = rotary_embedding(backbone, width)
 
@@ -57,6 +59,7 @@ class Drafter(nn.Module):
     def read_as(self, description: Description) -> None:
         """The same weights under another config, which may differ in all that gives no tensor its shape."""
         self.description = description
+        self.rotary_emb = rotary_embedding(self._backbone, description.hidden_size).to(self.fc.weight.device)
         for layer in self.layers:
             cast(Qwen3Layer, layer).self_attn.interleaved = not self._backbone.is_neox_style
 
@@ -83,6 +86,8 @@ class Drafter(nn.Module):
         tokens[..., 0] = anchors
         positions = (anchor_positions[..., None] + torch.arange(rows, device=anchors.device)).flatten(1)
         states = self.embed_tokens(tokens.flatten(1))
+        if self.mask_embedding is not None:
+            states = self.mask_embedding.where(tokens.flatten(1)[..., None] == self.description.mask_token_id, states)
         if self._backbone.family == "gemma4":
             states = states * states.new_full((), self.description.hidden_size**0.5)
         rotation = self.rotary_emb(states, positions)

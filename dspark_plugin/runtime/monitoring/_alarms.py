@@ -59,5 +59,6 @@ def _explain(cause: Cause, watchdog: Watchdog, ece: float) -> str:
     return (
         f"the drafter's first token is accepted {acceptance.recent:.0%} of the time. Likely causes: it was trained "
         "for another target, or its config has the wrong anchor layout or taps. "
-        "Run `dspark doctor --target ... --drafter ...`."
+        "Run `dspark doctor --target ... --drafter ...`. `dspark train` makes a drafter for this target, and "
+        "copies alone need none."
     )

@@ -1,6 +1,6 @@
 """From a launch's options to a running controller, and the files that it keeps."""
 
-from ._cache import Key, fingerprint, profiles_folder
+from ._cache import Key, profiles_folder
 from ._drill import DRILLS, PLAIN, WHOLE, Drill, DrilledController, choose_drill
 from ._graphs import (
     COPY_GRAPH_TOKENS,

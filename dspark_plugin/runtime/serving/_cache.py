@@ -7,7 +7,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-_PIECES, _PIECE_BYTES = 8, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,24 +38,3 @@ def profiles_folder(cache_home: Path | None = None) -> Path:
     return (
         Path(cache_home or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dspark-plugin" / "profiles"
     )
-
-
-def fingerprint(model: str, revision: str | None = None) -> str:
-    """Tells weights apart wherever they lie, from a few pieces of each file. Failing that, it is their name."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        folder = Path(model)
-        if not folder.is_dir() and isinstance(
-            found := try_to_load_from_cache(model, "config.json", None, revision), str
-        ):
-            folder = Path(found).parent
-        digest = hashlib.sha256((folder / "config.json").read_bytes())
-        for path in sorted(folder.glob("*.safetensors")):
-            with path.open("rb") as file:
-                for piece in range(_PIECES + 1):
-                    file.seek(max(path.stat().st_size - _PIECE_BYTES, 0) * piece // _PIECES)
-                    digest.update(file.read(_PIECE_BYTES))
-    except (OSError, ValueError):
-        return f"{model}@{revision}" if revision else model
-    return digest.hexdigest()[:16]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dspark_plugin.drafter import Description, length_limit
+from dspark_plugin.drafter import Description, check_target, length_limit
 from dspark_plugin.runtime.device import LOOKUPS, RankFailure
 from dspark_plugin.runtime.monitoring import Mode, Monitor, StartCheck, Startup
 from dspark_plugin.runtime.planning import Planner
@@ -29,6 +29,8 @@ class Ready:
     abilities: Abilities
     graphs: Callable[[], Graphs]
     """It is asked after the check at start, which may have dropped some."""
+    target: tuple[str, str | None]
+    """Its name and its revision."""
     drafter: Description | None
     confidences: str
     """Where they come from."""
@@ -87,6 +89,8 @@ def start_serving(
     if not ready.has_planner:
         return Serving(mode=mode, reason=reason, abilities=abilities)
 
+    for finding in check_target(ready.drafter, *ready.target) if ready.drafter else ():
+        logger.warning("DSpark (%s): %s", finding.check, finding)
     graphs = ready.graphs() if controller else None
     monitor = Monitor(controller, abilities.max_draft_length, graphs, length_limit(ready.drafter))
     planner, steering = Planner(abilities, controller, monitor, watchers), None

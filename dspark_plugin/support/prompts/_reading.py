@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 from dspark_plugin.support._errors import InputError
 from dspark_plugin.support.prompts._limits import Fruitless, Meter
 from dspark_plugin.support.prompts._records import Damaged, rows_of
-from dspark_plugin.support.prompts._rows import Chat, Completion, Empty, Prompt, Unusable, domain_of, prompt_of
+from dspark_plugin.support.prompts._rows import domain_of, exchange_of
+from dspark_plugin.support.prompts._gateways import NoRequest, ordinary_rows
+from dspark_plugin.support.prompts._kinds import ApiRequest, Completion, Empty, Exchange, Prompt, Unusable
 from dspark_plugin.support.prompts._samples import PROMPTS
 
 Item = TypeVar("Item")
@@ -50,15 +52,17 @@ class _Spool:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def add(self, prompt: Prompt, domain: str) -> None:
-        row = [domain, prompt, getattr(prompt, "options", None), isinstance(prompt, Completion)]
+    def add(self, exchange: Exchange, domain: str) -> None:
+        kinds = ["text" if isinstance(each, Completion) else getattr(each, "api", None) for each in exchange]
+        row = [domain, *zip(exchange, kinds, strict=True)]
         self._ends.append(self._ends[-1] + self._file.write(json.dumps(row, default=str).encode()))
 
-    def get(self, at: int) -> tuple[str, Prompt]:
+    def get(self, at: int) -> tuple[str, Exchange]:
         with self._lock:
             self._file.seek(self._ends[at], os.SEEK_SET)
-            domain, prompt, options, is_completion = json.loads(self._file.read(self._ends[at + 1] - self._ends[at]))
-        return domain, Completion(prompt) if is_completion else Chat(prompt, options) if options else prompt
+            domain, *pair = json.loads(self._file.read(self._ends[at + 1] - self._ends[at]))
+        typed: Any = (Completion(value) if kind == "text" else ApiRequest(kind, value) if kind else value for value, kind in pair)
+        return domain, Exchange(*typed)
 
 
 class _Skipped:
@@ -91,6 +95,22 @@ def read_domains(path: Path | None) -> Sequence[tuple[str, Prompt]]:
     """Each prompt with its row's `domain` or `category`, or with an empty one. With no file, the samples."""
     if path is None:
         return PROMPTS
+    spool = _read(path)
+
+    def with_domain(at: int) -> tuple[str, Prompt]:
+        domain, exchange = spool.get(at)
+        return domain, exchange.prompt
+
+    return View(len(spool), with_domain)
+
+
+def read_exchanges(path: Path) -> Sequence[Exchange]:
+    """Each prompt with the answer that its row holds, if any."""
+    spool = _read(path)
+    return View(len(spool), lambda at: spool.get(at)[1])
+
+
+def _read(path: Path) -> _Spool:
     spool, skipped = _Spool(), _Skipped()
     try:
         _fill(spool, skipped, path)
@@ -103,19 +123,21 @@ def read_domains(path: Path | None) -> Sequence[tuple[str, Prompt]]:
     if skipped.unusable > len(spool):
         raise InputError(f"{path}: {rows} cannot be used ({skipped.reasons()}). Is it the right file?")
     if not len(spool):
-        raise InputError(f"{path} holds no prompts")
+        raise InputError(f"{path} holds no prompts" + f" ({skipped.reasons()})" * bool(skipped.count))
     if skipped.count:
         print(f"Skipped {rows} of {path} ({skipped.reasons()}).", file=sys.stderr)
-    return View(len(spool), spool.get)
+    return spool
 
 
 def _fill(spool: _Spool, skipped: _Skipped, path: Path) -> None:
     meter = Meter(path)
-    for where, row in rows_of(path, meter):
+    for where, row in ordinary_rows(rows_of(path, meter)):
         try:
             if isinstance(row, Damaged):
                 raise Unusable(row.reason)
-            spool.add(prompt_of(row), domain_of(row))
+            if isinstance(row, NoRequest):
+                raise Empty(row.reason)
+            spool.add(exchange_of(row), domain_of(row))
             meter.count_prompt()
         except Unusable as error:
             skipped.add(where, error)

@@ -1,4 +1,4 @@
-"""The rows of a file, one at a time: JSON Lines, JSON, CSV or lines of text, perhaps in gzip, or Parquet."""
+"""The rows of a file, one at a time: JSON Lines, JSON, CSV, a log or lines of text, perhaps in gzip, or Parquet."""
 
 import csv
 import gzip
@@ -24,14 +24,17 @@ from dspark_plugin.support.prompts._limits import (
     bytes_in,
     values_in,
 )
-from dspark_plugin.support.prompts._rows import KEYS, is_message
+from dspark_plugin.support.prompts._rows import KEYS, LOG_LINE
+from dspark_plugin.support.prompts._gateways import NoRequest, Rows
+from dspark_plugin.support.prompts._kinds import parsed
+from dspark_plugin.support.prompts._messages import is_message
 
 _PIECE, _FEWEST_BUFFERED = 2**16, 2**12  # characters
 _BATCH_BYTES, _MOST_BATCH_ROWS = 2**20, 256
 _NOT_BLANK, _NEXT_ITEM, _NEXT_ROW = re.compile(r"[^\s\ufeff]"), re.compile(r"[^\s\ufeff,]"), re.compile(r'\n(?=[{\["])')
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-
-Rows = Iterator[tuple[str, Any]]  # each with where it stands in the file
+_NO_LIST_OF_PROMPTS = re.compile(r"\s*(<!doctype|<html|<\?xml|# HELP |version https://git-lfs|Traceback \(|%PDF)", re.IGNORECASE)
+_LINES_SHOWING_THE_KIND = 40
 
 
 @dataclass(frozen=True)
@@ -104,13 +107,28 @@ def _without_nulls(value: Any) -> Any:
 def _text(file: Any, path: Path, meter: Meter) -> Rows:
     text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
     pieces, suffix = _pieces(text, path, meter), Path(path.name.lower().removesuffix(".gz")).suffix
-    start = list(islice(pieces, 20))
+    start = list(islice(pieces, _LINES_SHOWING_THE_KIND))
     pieces, looks_like_json = chain(start, pieces), "".join(start).lstrip().startswith(("{", "["))
     if suffix in (".csv", ".tsv"):
         return _table(_lines(pieces, path), path, meter)
+    lines = [line for line in "".join(start).splitlines() if line.strip()]
+    logged = sum(bool(LOG_LINE.match(line[:256])) for line in lines)
+    if logged and (2 * logged >= len(lines) or (".log" in path.name.lower() and not looks_like_json)):
+        return _logged(_lines(pieces, path))
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and looks_like_json):
         return _Json(pieces, path, meter).rows()
+    if found := _NO_LIST_OF_PROMPTS.match("".join(start)):
+        raise InputError(f"{path} holds no prompts: it begins with {found[1]!r}. Is it the right file?")
     return ((f"line {number}", line.strip()) for number, line in enumerate(_lines(pieces, path), 1) if line.strip())
+
+
+def _logged(lines: Iterator[str]) -> Rows:
+    """Of a program's log, only a line that ends in an object of JSON can hold a request."""
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            record = parsed(line[line.find("{") :].strip())
+            other = NoRequest("it is a line of a server's log, with no request in JSON")
+            yield f"line {number}", record if isinstance(record, dict) else other
 
 
 def _pieces(text: io.TextIOWrapper, path: Path, meter: Meter) -> Iterator[str]:

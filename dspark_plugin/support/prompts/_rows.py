@@ -1,115 +1,102 @@
-"""From a row of a data set, a batch file or a gateway's log to the prompt that it stands for."""
+"""From a row of a data set, a batch file or a log to the prompt that it stands for, and any answer that it holds."""
 
-import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from dspark_plugin.support._files import check_depth
-from dspark_plugin.support.prompts._limits import MAX_ROW_VALUES, values_in
-
-Fields = dict[str, Any]
+from dspark_plugin.support.prompts._kinds import (
+    MOST_KEYS,
+    Api,
+    ApiRequest,
+    Completion,
+    Empty,
+    Exchange,
+    Fields,
+    Prompt,
+    Unusable,
+    fields_of,
+    is_ids,
+    objects_in,
+    parsed,
+)
+from dspark_plugin.support.prompts._messages import answer_of, content_of, is_message, message_of, tools_of
 
 _CHATS = ("messages", "conversations", "conversation", "dialog", "chosen")
 _TEXTS = ("turns", "prompt", "instruction", "question", "problem", "query", "input", "text")
 KEYS = ("prompt_ids", *_CHATS[:2], *_TEXTS[:2], *_CHATS[2:], *_TEXTS[2:])  # the first that a row has wins
-_ANSWERS = ("response", "output", "result", "completion", "choices")
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bard", "bing", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "function_response", "observation"), "tool"),
-}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+LOG_LINE = re.compile(
+    r"(\x1b\[[\d;]*m|\([\w ]+ pid=\d+\) ?|[\w./-]+ +\| |\[pod/\S+\] )*"
+    r"(\[?(\d{4}[-/]\d\d[-/]\d\d|\w{3} +\d\d?)[ T]\d\d:\d\d:\d\d"
+    r"|\[?(INFO|DEBUG|WARN|WARNING|ERROR)(\]|:| +[\d\[])|time=|[\d.]{7,15} - \S+ \[)"
+)
+"""What a logger puts first: a time, a level or a client's address, perhaps after the name of a process."""
+_ANSWERS = ("response", "output", "result", "completion", "choices", "answer")
+_SYSTEM_KEYS = ("system", "system_prompt", "instructions")
 _DEEPEST_REQUEST = 3
-_MOST_KEYS = 2**16
-
-
-class Chat(list[dict[str, Any]]):
-    """Messages, with the other keys of a chat request that bear on its tokens."""
-
-    def __init__(self, messages: Iterable[dict[str, Any]], options: Mapping[str, Any]) -> None:
-        super().__init__(messages)
-        self.options = dict(options)
-
-    def __repr__(self) -> str:
-        return f"Chat({list(self)!r}, {self.options!r})"
-
-
-class Completion(str):
-    """Text that was sent to the completions route, and so through no chat template."""
-
-    __slots__ = ()
-
-
-Prompt = str | list[dict[str, Any]] | list[int]
-
-
-class Unusable(ValueError):
-    """Its message holds none of the row's text, so rows that fail alike are counted together."""
-
-
-class Empty(Unusable):
-    pass
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any({*pair} <= value.keys() for pair in (("role", "content"), ("from", "value")))
+_OF_THE_ANSWER_OR_THE_LOG = re.compile(
+    "model|n|seed|stop.*|stream.*|max_.*tokens|min_.*|temperature|top_.*|.*_penalty|logprobs|logit_bias|store"
+    "|background|truncat.*|kv_transfer_params"
+    "|user|metadata|id|.*_id|.*time.*|usage|domain|category|url|endpoint|path|method|chat_template|return_.*"
+)
+"""These keys of a request cannot change its prompt, and an engine could refuse the values that a log has for them."""
+_COLUMNS_OF_A_REQUEST = re.compile("tool.*|functions|chat_template_kwargs|reasoning_effort|continue_final_message|extra_body")
+"""A data set's other columns are about its rows."""
+_MEDIA = re.compile("image|audio|video|file|document")
+_ANTHROPIC_BLOCKS = {"tool_use", "tool_result", "thinking", "redacted_thinking"}
 
 
 def domain_of(row: Any) -> str:
-    fields = _fields(row) if isinstance(row, dict) else {}
+    fields = fields_of(row)
     return str(fields.get("domain") or fields.get("category") or "").strip().lower()
 
 
-def prompt_of(row: Any) -> Prompt:
-    if isinstance(row, dict) and len(row) > _MOST_KEYS:
-        raise Unusable(f"it has over {_MOST_KEYS:,} keys")
-    outer = _fields(row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row})
-    route = str(outer.get("url") or outer.get("endpoint") or outer.get("path") or "").partition("?")[0]
-    if route.startswith("/") and not route.rstrip("/").endswith(("completions", "responses", "messages", "generate")):
+def exchange_of(row: Any) -> Exchange:
+    if isinstance(row, dict) and len(row) > MOST_KEYS:
+        raise Unusable(f"it has over {MOST_KEYS:,} keys")
+    outer = fields_of(row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row})
+    route = str(outer.get("url") or outer.get("endpoint") or outer.get("path") or "").partition("?")[0].rstrip("/")
+    if route.startswith("/") and not route.endswith(("completions", "responses", "messages", "generate")):
         raise Unusable("it is no request for text")
     if (fields := _request(outer)) is None:
         if not outer or any(str(key).strip().lower() in KEYS for key in row):
             raise Empty("it is empty")
         raise Unusable(f"a row needs one of prompt, messages or the like; this has {', '.join(outer):.80}")
+    prompt, answer = _prompt(fields, outer, route)
+    is_raw_text = isinstance(prompt, Completion) or is_ids(prompt)
+    replies = [outer] if "choices" in outer else [value for key, value in outer.items() if key.startswith(_ANSWERS)]
+    answers = (answer_of(reply, is_raw_text=is_raw_text) for reply in replies)
+    return Exchange(prompt, answer or next(filter(None, answers), None))
+
+
+def _prompt(fields: Fields, outer: Fields, route: str) -> Exchange:
     value = fields[key := next(key for key in KEYS if key in fields)]
-    value = _parsed(value) if key in ("prompt_ids", "turns", *_CHATS) else value
+    if key in ("prompt_ids", "turns", *_CHATS) or any(map(is_message, objects_in(value)[:1])):
+        value = parsed(value)
     if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
         value = value[0]  # later turns follow answers that do not exist yet
-    if isinstance(value, list) and value and all(type(token) is int for token in value):
-        return value
+    if is_ids(value):
+        return Exchange(value)
     if key == "prompt_ids":
         raise Unusable("'prompt_ids' must be a list of whole numbers")
+    is_request = key in ("messages", "input") and ("model" in fields or route.startswith("/") or fields is not outer)
+    body = _body(fields if is_request else {}, outer | fields, key)
     if isinstance(value, str) and key in _TEXTS:
         if key == "prompt" and (route.endswith("/v1/completions") or (fields is not outer and "model" in fields)):
-            return Completion(value)
+            return Exchange(Completion(value))
+        if key in ("input", "text") and (isinstance(parsed(value), dict) or LOG_LINE.match(value)):
+            raise Unusable(f"its {key!r} holds a function's arguments or a line of a log, and no prompt")
         more = fields.get("input") or fields.get("context") if key == "instruction" else None
         text = f"{value}\n\n{more}" if isinstance(more, str) else value
-        chat = _chat([{"role": "user", "content": text}], outer | fields)
-        return chat if isinstance(chat, Chat) or len(chat) > 1 else text
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return _chat(value, outer | fields)
-    raise Unusable(f"{key!r} must hold {'text' if key in _TEXTS else 'a list of messages'}")
-
-
-def _fields(row: Mapping[Any, Any]) -> Fields:
-    """Its keys in lower case, less those that hold nothing."""
-    pairs = ((str(key).strip().lower(), value) for key, value in row.items())
-    return {key: value for key, value in pairs if value not in (None, []) and not _is_blank(value)}
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
-
-
-def _parsed(value: Any) -> Any:
-    """Tables and some logs hold JSON as text."""
-    if not (isinstance(value, str) and value.startswith(("[", "{"))) or values_in(value) > MAX_ROW_VALUES:
-        return value
-    try:
-        check_depth(parsed := json.loads(value))
-    except (ValueError, RecursionError):
-        return value
-    return parsed
+        listed = [{"role": "user", "content": text}]
+    elif isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        listed = value
+    else:
+        raise Unusable(f"{key!r} must hold {'text' if key in _TEXTS else 'a list of messages'}")
+    api = _api(route, key, listed, body, is_request=is_request)
+    if api != "chat" and not _is_plain(listed, body):
+        return Exchange(_in_its_own_api(api, listed, body))
+    prompt, answer = _chat(listed, body)
+    return Exchange(text if isinstance(value, str) and prompt == listed else prompt, answer)
 
 
 def _request(row: Fields) -> Fields | None:
@@ -119,87 +106,83 @@ def _request(row: Fields) -> Fields | None:
         if found := next((each for each in level if each.keys() & {*KEYS[:5]}), None):
             return found
         seen += level
-        inner = (_parsed(value) for each in level for key, value in each.items() if not key.startswith(_ANSWERS))
-        level = [_fields(value) for value in inner if isinstance(value, dict) and len(value) <= _MOST_KEYS]
+        inner = (parsed(value) for each in level for key, value in each.items() if not key.startswith(_ANSWERS))
+        level = [fields_of(value) for value in inner if isinstance(value, dict) and len(value) <= MOST_KEYS]
     return next((each for each in seen if any(not isinstance(each.get(key, {}), dict) for key in KEYS)), None)
 
 
-def _chat(listed: list[dict[str, Any]], fields: Fields) -> list[dict[str, Any]]:
+def _body(request: Fields, row: Fields, key: str) -> Fields:
+    """All else that may bear on the tokens. What an engine does with each key is left to that engine."""
+    body = {name: value for name, value in row.items() if name in _SYSTEM_KEYS or _COLUMNS_OF_A_REQUEST.fullmatch(name)}
+    body |= {name: value for name, value in request.items() if name != key and not name.startswith(_ANSWERS)}
+    body |= {name: request[name] for name in ("response_format", "output_config") if name in request}
+    if "previous_response_id" in body:
+        raise Unusable("it goes on from an earlier response, which it does not hold")
+    body = fields_of(parsed(body.pop("extra_body", None))) | body
+    if "chat_template_kwargs" in body and not isinstance(parsed(body["chat_template_kwargs"]), dict):
+        raise Unusable("'chat_template_kwargs' must hold an object")
+    return {
+        name: value if name in _SYSTEM_KEYS else parsed(value)
+        for name, value in body.items()
+        if not _OF_THE_ANSWER_OR_THE_LOG.fullmatch(name)
+    }
+
+
+def _api(route: str, key: str, listed: list[Fields], body: Fields, *, is_request: bool) -> Api:
+    if route.endswith("responses") or any("role" not in item and "type" in item for item in listed):
+        return "responses"
+    blocks = {str(block.get("type")) for each in listed for block in objects_in(each.get("content"))}
+    has_schema = any("input_schema" in tool for tool in objects_in(body.get("tools")))
+    has_calls = any("tool_calls" in each for each in listed)
+    if route.endswith("messages") or blocks & _ANTHROPIC_BLOCKS or (is_request and not has_calls and (has_schema or "system" in body)):
+        return "messages"
+    return "responses" if key == "input" and is_request else "chat"
+
+
+def _is_plain(messages: list[Fields], body: Fields) -> bool:
+    """Turns of text alone give the same tokens by every route, so no engine is started for them."""
+
+    def is_text(content: Any) -> bool:
+        parts = content if isinstance(content, list) else []
+        return isinstance(content, str) or (len(parts) == 1 and "text" in str(fields_of(parts[0]).get("type")))
+
+    are_turns = all(
+        fields_of(each).keys() <= {"role", "content"} and each.get("role") in ("system", "user", "assistant")
+        for each in messages
+    )
+    contents = (*(each.get("content") or "" for each in messages), *body.values())
+    return are_turns and body.keys() <= {*_SYSTEM_KEYS} and all(map(is_text, contents))
+
+
+def _in_its_own_api(api: Api, listed: list[Fields], body: Fields) -> ApiRequest:
+    """An engine would fetch an image from its address, so no such request reaches it."""
+    if kind := next(filter(_MEDIA.search, _types_of_parts([*listed, *objects_in(body.get("system"))])), None):
+        raise Unusable(f"it has a part that is not text ({kind:.30})")
+    return ApiRequest(api, body | {"input" if api == "responses" else "messages": listed})
+
+
+def _types_of_parts(parts: list[Fields]) -> Iterator[str]:
+    for part in parts:
+        yield str(part.get("type") or " ".join(map(str, part)))
+        for key in ("content", "output"):
+            yield from _types_of_parts(objects_in(part[key]) if isinstance(part.get(key), list) else [])
+
+
+def _chat(listed: list[Fields], body: Fields) -> Exchange:
     """An answer at the end is what is to be generated, unless the request was to go on with it."""
-    messages = list(map(_message, listed))
-    system = next((fields[key] for key in ("system", "system_prompt", "instructions") if key in fields), None)
-    if system is not None and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": _content(system)})
-    extra = _fields(fields["extra_body"]) if isinstance(fields.get("extra_body"), dict) else {}
-    options = _options(extra | fields)
-    while messages and messages[-1]["role"] == "assistant" and not options.get("continue_final_message"):
-        messages.pop()
+    messages, answer = list(map(message_of, listed)), None
+    systems = [body.pop(key) for key in _SYSTEM_KEYS if key in body]
+    if systems and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": content_of(systems[0])})
+    if tools := body.pop("functions", None) or body.get("tools"):
+        body["tools"] = tools_of(body.get("tools") or tools)
+    if body.get("continue_final_message") is True:
+        body["add_generation_prompt"] = False
+    while messages and messages[-1]["role"] == "assistant" and body.get("continue_final_message") is not True:
+        answer = messages.pop()
     if not any(message["role"] != "system" for message in messages):
         raise Unusable("no message is from the user")
     if not any(message["content"] or "tool_calls" in message for message in messages if message["role"] != "system"):
         raise Empty("it is empty")
-    return Chat(messages, options) if options else messages
-
-
-def _options(fields: Fields) -> Fields:
-    options: Fields = {}
-    if tools := _parsed(fields.get("tools") or fields.get("functions")):
-        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise Unusable("'tools' must hold a list of functions")
-        options["tools"] = [{"type": "function", "function": _function(tool)} for tool in tools]
-        options |= {"tool_choice": fields["tool_choice"]} if "tool_choice" in fields else {}
-    if given := _parsed(fields.get("chat_template_kwargs")):
-        if not isinstance(given, dict):
-            raise Unusable("'chat_template_kwargs' must hold an object")
-        options["chat_template_kwargs"] = given
-    options |= {"reasoning_effort": fields["reasoning_effort"]} if "reasoning_effort" in fields else {}
-    goes_on = fields.get("continue_final_message") is True
-    return options | ({"continue_final_message": True, "add_generation_prompt": False} if goes_on else {})
-
-
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    function = tool.get("function", tool)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unusable("a tool or its call has no function with a name")
-    return {"parameters" if key == "input_schema" else key: value for key, value in function.items() if key != "type"}
-
-
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    fields = {str(key).strip().lower(): value for key, value in given.items()}
-    role = next((fields[key] for key in ("role", "from", "speaker") if fields.get(key)), None)
-    content = next((fields[key] for key in ("content", "value", "text") if fields.get(key) is not None), None)
-    calls = _parsed(fields.get("tool_calls")) or list(filter(None, [fields.get("function_call")]))
-    if not isinstance(role, str) or not (content is not None or calls or "content" in fields):
-        raise Unusable("a message needs a 'role' and 'content'")
-    role = role.strip().lower()
-    message = {"role": _ROLES.get(role, role), "content": _content(content)}
-    message |= {key: fields[key] for key in ("name", "tool_call_id", "reasoning_content") if fields.get(key)}
-    if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
-        raise Unusable("'tool_calls' must hold a list of calls")
-    return message | ({"tool_calls": [_call(number, call) for number, call in enumerate(calls)]} if calls else {})
-
-
-def _call(number: int, call: dict[str, Any]) -> dict[str, Any]:
-    function = _function(call)
-    arguments = function.get("arguments") or "{}"
-    own = {"name": function["name"], "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
-    if not isinstance(_parsed(own["arguments"].strip()), dict):
-        raise Unusable("a tool call's arguments are not a JSON object")
-    return {"id": call.get("id") or f"call_{number}", "type": "function", "function": own}
-
-
-def _content(content: Any) -> str | list[dict[str, str]]:
-    """Several parts stay apart, since engines join them differently."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in _as_list(content)]
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise Unusable(f"it has a part that is not text ({kind!s:.30})")
-    texts = [part["text"] for part in parts]
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    prompt: Prompt = messages if _is_plain(messages, body) else ApiRequest("chat", body | {"messages": messages})
+    return Exchange(prompt, answer)
