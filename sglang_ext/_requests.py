@@ -29,7 +29,9 @@ def _load(target: str, revision: str | None) -> Convert:
             prompt = asyncio.run(responses._make_request(ResponsesRequest(**body), None, manager.tokenizer))[2][0]
         else:
             if api == "messages":
-                request = anthropic._convert_to_chat_completion_request(AnthropicMessagesRequest(**body, max_tokens=2**20))
+                request = anthropic._convert_to_chat_completion_request(
+                    AnthropicMessagesRequest(**body, max_tokens=2**20)
+                )
             else:
                 request = ChatCompletionRequest(**body)
             converted, _ = chat._convert_to_internal_request(request)

@@ -10,7 +10,7 @@ TOOL = {"type": "function", "function": {"name": "add", "description": "Add up",
 BARE_TOOL = {"type": "function", "function": {"parameters": {"type": "object"}, "name": "halve"}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"b": 2, "a": [7]}'}}
 _TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}
-{% for message in messages %}{{ message.role }}: CONTENT
+{% for message in messages %}{{ message.role }}: {{ message.reasoning_content or "" }} CONTENT
 {% for call in message.tool_calls or () %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
 {{ message.tool_call_id }}{% endfor %}{% if terse %}tersely {% endif %}
 {% if add_generation_prompt %}assistant:{% endif %}"""
@@ -41,6 +41,40 @@ REQUESTS = [
     {"messages": [user("count"), *_CALLED], "tools": [TOOL]},
     {"messages": [user("count")], "chat_template_kwargs": {"terse": True}},
 ]
+_THOUGHT = "the sum comes first"
+_SCHEMA = TOOL["function"]["parameters"]
+TOOL_LOOPS = {
+    "/v1/chat/completions": {
+        "messages": [user("count"), _CALLED[0] | {"reasoning": _THOUGHT}, _CALLED[1]],
+        "tools": [TOOL],
+    },
+    "/v1/responses": {
+        "instructions": "be brief",
+        "input": [
+            user("count"),
+            {"type": "reasoning", "id": "r1", "summary": [], "content": [{"type": "reasoning_text", "text": _THOUGHT}]},
+            {"type": "function_call", "call_id": "c1", **CALL["function"]},
+            {"type": "function_call_output", "call_id": "c1", "output": "9"},
+        ],
+        "tools": [{"type": "function", **TOOL["function"]}],
+    },
+    "/v1/messages": {
+        "system": _PARTS,
+        "messages": [
+            user("count"),
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": _THOUGHT, "signature": ""},
+                    {"type": "tool_use", "id": "c1", "name": "add", "input": {"b": 2}},
+                ],
+            },
+            user([{"type": "tool_result", "tool_use_id": "c1", "content": "9"}, _PARTS[1]]),
+        ],
+        "tools": [{"name": "add", "description": "Add up", "input_schema": _SCHEMA}],
+    },
+}
+"""By route."""
 
 
 def target_with_template(folder, kind):
@@ -51,13 +85,17 @@ def target_with_template(folder, kind):
     return target
 
 
-def check_tokens(target, engine, tokens_of_route):
-    """From a batch file, as the engine's chat route."""
-    rows = ({"url": "/v1/chat/completions", "body": request} for request in REQUESTS)
-    (log := target / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    tokenizer = load_tokenizer(target)
+def check_tokens(target, engine, server, last_prompt):
+    """From a log that does not name the routes. `last_prompt` gives the ids that the server last prefilled."""
+    sent = [*(("/v1/chat/completions", request) for request in REQUESTS), *TOOL_LOOPS.items()]
+    sent = [(route, request | {"model": server.model["id"]}) for route, request in sent]
+    (log := target / "log.jsonl").write_text("\n".join(json.dumps(request) for _, request in sent))
+    tokenizer, theirs = load_tokenizer(target), []
     ours = [tokens_of(tokenizer, prompt, 0, engine) for prompt in read_prompts(log)]
-    theirs = [tokens_of_route(request) for request in REQUESTS]
+    for route, request in sent:
+        server.post(route, request | {"max_output_tokens" if "input" in request else "max_tokens": 1})
+        theirs.append(last_prompt())
     assert [tokenizer.decode(ids) for ids in ours] == [tokenizer.decode(ids) for ids in theirs]
     assert ours == theirs
-    assert len({tuple(ids) for ids in ours}) == len(REQUESTS)
+    assert len({tuple(ids) for ids in ours}) == len(sent)
+    assert _THOUGHT in tokenizer.decode(ours[len(REQUESTS)])

@@ -65,7 +65,9 @@ def check_dashboard_and_rules(engine, traffic):
         rounds = engine.counters()["dspark_rounds_total"]
         eventually(lambda: running.values("sum(dspark_rounds_total)") == [rounds])
         for query in queries:
-            values = running.values(query.replace("$model", ".*").replace("$__rate_interval", "10m"))
+            for_model = query.replace("$model", ".*").replace("$__rate_interval", "10m")
+            assert running.values(for_model.replace("$instance", "another")) == [], query
+            values = running.values(for_model.replace("$instance", engine.url.removeprefix("http://")))
             # These servers learn no costs, so they cannot know their speed-up.
             assert any(math.isnan(value) if "speedup" in query else value >= 0 for value in values), query
         [group] = running.api("rules")["groups"]

@@ -8,7 +8,11 @@ from dspark_plugin.drafter._families import ENGINE_FAMILIES
 
 def check_families(engine, architectures):
     """Returns those that are left to the engine."""
-    drafters = {name for name in architectures if re.search("DSpark|DFlash|^MuseGlimmerAssistant", name) and not name.startswith("Plugin")}
+    drafters = {
+        name
+        for name in architectures
+        if re.search("DSpark|DFlash|^MuseGlimmerAssistant", name) and not name.startswith("Plugin")
+    }
     left = {name for name in drafters if not dialect_of({"architectures": [name]})}
     assert left == ENGINE_FAMILIES[engine]
     assert len(drafters - left) >= 3

@@ -46,7 +46,11 @@ def with_sinks(config, tensors, folder, logit=-50.0):
 
 def _other_names(config, tensors, folder):
     moved = {key: config.pop(key) for key in ("mask_token_id", "target_layer_ids", "markov_rank", "markov_head_type")}
-    moved |= {"projector_type": "dspark", "shift_label": True, "use_confidence_head": config.pop("enable_confidence_head")}
+    moved |= {
+        "projector_type": "dspark",
+        "shift_label": True,
+        "use_confidence_head": config.pop("enable_confidence_head"),
+    }
     config |= {"architectures": ["DFlashDraftModel"], "dflash_config": moved}
     for name in list(tensors):
         tensors[name.removeprefix("markov_head.").replace("confidence_head.", "confidence_")] = tensors.pop(name)

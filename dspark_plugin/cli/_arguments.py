@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import math
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -103,3 +104,21 @@ def add_context(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--context", type=counts(2**24), default=[0], metavar="N,N,...", help="lengthen prompts to these"
     )
+
+
+def add_urls(parser: argparse.ArgumentParser) -> None:
+    help_text = "a server; repeat it, or put commas between, for each replica. A key goes in DSPARK_API_KEY"
+    parser.add_argument("--url", required=True, action="extend", type=_addresses, help=help_text)
+
+
+def _addresses(text: str) -> list[str]:
+    return text.replace(",", " ").split() or [text]
+
+
+def report_failures(failed: dict[str, str], total: int) -> int:
+    """The exit status, which is 2 unless every replica was reached."""
+    for url, cause in failed.items():
+        print(f"FAILED at {url}: {cause}.", file=sys.stderr)
+    if failed:
+        print(f"{len(failed)} of {total} replicas failed.", file=sys.stderr)
+    return 2 * bool(failed)

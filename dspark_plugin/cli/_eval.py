@@ -23,6 +23,7 @@ from dspark_plugin.support.prompts import read_domains, some_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="a hub id or a folder")
+    parser.add_argument("--lora", metavar="ADAPTER", help="a LoRA adapter that the target is served with")
     parser.add_argument("--drafter", required=True, nargs="+", action="extend", help="one or more")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="rows may have a `domain`; by default the demo's")
     parser.add_argument("--temperature", type=temperatures, action="extend", metavar="T,T,...", help="default 0")
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = {
         name: getattr(args, name)
-        for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device", "copy", "tree_nodes")
+        for name in ("max_new_tokens", "batch_size", "seed", "dtype", "device", "copy", "tree_nodes", "lora")
     }
     heats = list(dict.fromkeys(args.temperature or [0.0]))
     report = compare(

@@ -1,4 +1,4 @@
-"""Simulate whether DSpark will pay, from a table of step costs."""
+"""Simulate whether DSpark will pay, from your target's config or a table of step costs."""
 
 import argparse
 import dataclasses
@@ -6,11 +6,17 @@ import json
 from pathlib import Path
 
 from dspark_plugin.cli._arguments import concurrencies, count
+from dspark_plugin.priced import MACHINES
+from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sps", type=Path, required=True, metavar="FILE", help="a cost profile, ours or SGLang's")
+    costs = parser.add_mutually_exclusive_group(required=True)
+    costs.add_argument("--target", help="a hub id, a folder or a config.json, to model on --gpu")
+    costs.add_argument("--sps", type=Path, metavar="FILE", help="a cost profile, ours or SGLang's")
+    parser.add_argument("--gpu", type=str.lower, choices=list(MACHINES), help="default h100; sparse is eight H200s")
+    parser.add_argument("--gpus", type=count(1024), help="so many of those, taken as one; default 1")
     parser.add_argument("--concurrency", type=concurrencies, default="1,4,16,32", metavar="N,N,...")
     parser.add_argument("--context", type=count(2**24), default=1024, help="tokens for each request (default 1024)")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="rounds that a server recorded")
@@ -22,12 +28,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dspark_plugin.commands.plan import check_picture, save_picture, simulate
+    from dspark_plugin.commands.plan import PAPER_BLOCK_SIZE, check_picture, modelled_profile, save_picture, simulate
+    from dspark_plugin.scheduler.confidence import load_trace
+    from dspark_plugin.scheduler.cost import load_profile
 
     if args.out:
         check_picture(args.out, inputs=[args.sps, args.trace])
-    names = "sps", "context", "trace", "accepted_length", "block_size", "min_user_tokens_per_s"
-    report = simulate(concurrencies=args.concurrency, **{name: getattr(args, name) for name in names})
+    if args.sps and (args.gpu or args.gpus):
+        raise InputError("a profile has its own GPU: leave out --gpu and --gpus, or give --target in place of --sps")
+    if args.sps:
+        profile = load_profile(args.sps)
+    else:
+        slots = load_trace(args.trace).logits.shape[1] if args.trace else args.block_size or PAPER_BLOCK_SIZE
+        profile = modelled_profile(
+            args.target, args.gpu or "h100", args.gpus or 1, context=args.context, block_size=slots
+        )
+    names = "context", "trace", "accepted_length", "block_size", "min_user_tokens_per_s"
+    report = simulate(
+        profile=profile,
+        source=args.sps or args.target,
+        concurrencies=args.concurrency,
+        **{name: getattr(args, name) for name in names},
+    )
     if args.out:
         save_picture(args.out, report.rows)
     if args.json:

@@ -3,12 +3,14 @@
 import argparse
 import hashlib
 import json
+import os
 import time
 from pathlib import Path
 
 from dspark_plugin.cli._arguments import add_loading, count, need_torch, parts, positive, temperature
-from dspark_plugin.support.prompts import Chat, read_prompts
-from dspark_plugin.support.reports import progress
+from dspark_plugin.support import InputError
+from dspark_plugin.support.prompts import read_exchanges
+from dspark_plugin.support.reports import Heartbeat, progress
 
 _DEFAULT_MINUTES = 60
 
@@ -23,6 +25,7 @@ def _layer_ids(text: str) -> list[int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help="a hub id or a folder")
     parser.add_argument("--target-revision")
+    parser.add_argument("--lora", metavar="ADAPTER", help="a LoRA adapter that the target is served with")
     parser.add_argument("--prompts", required=True, type=Path, metavar="FILE", help="like those that you will serve")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
     parser.add_argument("--minutes", type=positive, help=f"for all of it; {_DEFAULT_MINUTES} unless --steps is given")
@@ -44,6 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-embeddings", action="store_true", help="save no copy of the target's; engines lend theirs")
 
     group = parser.add_argument_group("answers")
+    group.add_argument(
+        "--logged-answers",
+        action="store_true",
+        default=None,
+        help="train on the answers that the file holds, where it has them",
+    )
     group.add_argument("--url", help="an OpenAI-compatible server of the target, to answer in place of Transformers")
     group.add_argument("--temperature", type=temperature, help="default 0.7")
     group.add_argument("--max-new-tokens", type=count(2**16), help="default 256")
@@ -63,18 +72,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    started, prompts, digest = time.monotonic(), read_prompts(args.prompts), hashlib.sha256()
-    for prompt in prompts:
-        digest.update(json.dumps([prompt, prompt.options] if isinstance(prompt, Chat) else prompt).encode())
-    need_torch()
-    from dspark_plugin.commands.train import Clock, Recipe, train
+    with Heartbeat(is_silent=os.environ.get("RANK", "0") != "0") as say:
+        started, digest, answered = time.monotonic(), hashlib.sha256(), 0
+        say(f"Reading {args.prompts}", doing="reading the prompts")
+        for prompt, answer in (exchanges := read_exchanges(args.prompts)):
+            digest.update(json.dumps([prompt, answer] if args.logged_answers else prompt).encode())
+            answered += answer is not None
+        if args.logged_answers and not answered:
+            raise InputError(f"{args.prompts} holds no answers. Leave out --logged-answers, and the target will answer")
+        hint = ". If they are the target's own, --logged-answers saves answering" * (not args.logged_answers)
+        say(
+            f"It holds {len(exchanges):,} prompts" + f", {answered:,} of them with answers{hint}" * bool(answered),
+            doing="loading",
+        )
+        need_torch()
+        from dspark_plugin.commands.train import Clock, Recipe, train
 
-    given = {name: value for name, value in vars(args).items() if name in Recipe.model_fields and value is not None}
-    defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}
-    recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
-    options = {"url": args.url, "dtype": args.dtype, "device": args.device, "cache_gb": args.cache_gb}
-    options |= {"embeddings": not args.no_embeddings, "keep_answers": args.keep_answers}
-    facts = train(recipe, prompts, args.out, clock=Clock(time.monotonic() - started), **options)
+        given = {name: value for name, value in vars(args).items() if name in Recipe.model_fields and value is not None}
+        defaults = {} if args.steps else {"minutes": _DEFAULT_MINUTES}
+        recipe = Recipe.model_validate(defaults | given | {"prompts": digest.hexdigest()[:16]})
+        options = {"url": args.url, "dtype": args.dtype, "device": args.device, "cache_gb": args.cache_gb}
+        options |= {"embeddings": not args.no_embeddings, "keep_answers": args.keep_answers}
+        facts = train(recipe, exchanges, args.out, clock=Clock(time.monotonic() - started), say=say, **options)
     if facts is None:
         return 0
     progress(f"Wrote {args.out} after {facts['steps']} steps. It is served by {facts['served_by']}.")

@@ -39,7 +39,9 @@ def paged_attention(
     for group, columns, places in _plan(*batch, window, query.shape[1] // kv_heads, page_size):
         pages = page_table[group.requests[:, None], columns]
         own_keys, own_values = (cache[pages, places].transpose(1, 2) for cache in (keys, values))
-        group.attend(query, own_keys, own_values, output, scale=scale, soft_cap=soft_cap, log_sums=log_sums, sinks=sinks)
+        group.attend(
+            query, own_keys, own_values, output, scale=scale, soft_cap=soft_cap, log_sums=log_sums, sinks=sinks
+        )
 
 
 @functools.lru_cache(maxsize=4)  # every layer of one geometry asks for the same

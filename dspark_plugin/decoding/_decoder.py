@@ -1,6 +1,6 @@
 """The reference decoder's Python interface."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -67,6 +67,8 @@ class Decoder:
         self._drafter = load_drafter(checkpoint, self._target.model, window)
         self._timed: dict[int, CostModel] = {}
         self._lap: Lap = no_lap
+        self._is_out_of_time: Callable[[], bool] = bool
+        """If so, a batch ends after its present round."""
         self._rule: Policy | None = None
         """In place of the one that is asked for."""
 
@@ -120,6 +122,8 @@ class Decoder:
         batch = Batch(self._target.model, self._drafter, requests, sampling, self._lap)
         while batch.live:
             batch.round(policy)
+            if self._is_out_of_time():
+                break
         return [
             Generation(
                 prompt_ids=request.prompt,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from dspark_plugin.decoding._plain import cache_argument
+from dspark_plugin.decoding._plain import TOKENS_IN_A_PASS, cache_argument
 from dspark_plugin.drafter.model import taps_in
 
 Tokens = Sequence[Sequence[int]]
@@ -49,17 +49,23 @@ class SharedPasses:
         """
         width = max(map(len, tokens))
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in tokens], device=positions.device)
-        masks = {kind: self._mask(positions, width, window, sees) for kind, window in self._windows.items()}
-        output = self._target(
-            input_ids=ids,
-            position_ids=positions[:, -width:].clamp(min=0),
-            # Not every model takes a mask for each type, but all take a single one.
-            attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
-            logits_to_keep=logit_rows,
-            **self._options,
-        )
-        logits = [own[-len(row) :] for own, row in zip(output.logits, tokens, strict=True)]
-        return logits, taps_in(output.hidden_states, self._taps)
+        taps, end = [], positions.shape[1] - width
+        for part in ids.split(TOKENS_IN_A_PASS, dim=1):  # only a prompt is that long, and only its last logits count
+            start, end = end, end + part.shape[1]
+            masks = {
+                kind: self._mask(positions[:, :end], end - start, window, sees)
+                for kind, window in self._windows.items()
+            }
+            output = self._target(
+                input_ids=part,
+                position_ids=positions[:, start:end].clamp(min=0),
+                # Not every model takes a mask for each type, but all take a single one.
+                attention_mask=masks if len(masks) > 1 else next(iter(masks.values())),
+                logits_to_keep=logit_rows,
+                **self._options,
+            )
+            taps.append(taps_in(output.hidden_states, self._taps))
+        return [own[-len(row) :] for own, row in zip(output.logits, tokens, strict=True)], torch.cat(taps, dim=1)
 
     def keep(self, rows: Sequence[int], lengths: Sequence[int], columns: Tensor) -> None:
         """Only these requests, each with so many tokens, which lie in those [requests, any] `columns`."""

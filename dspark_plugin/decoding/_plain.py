@@ -10,6 +10,11 @@ from transformers import DynamicCache, DynamicLayer
 
 Watch = Callable[[list[int], Any], None]
 """Is shown each pass: the numbers of the prompts in it, and the model's output with its hidden states."""
+Until = Callable[[int], bool]
+"""Is asked before each pass whether to stop there, and is told the number of tokens that each answer has by then."""
+
+TOKENS_IN_A_PASS = 2048
+"""Of each long text. Its masks and all its layers' states would take memory that grows faster than its cache."""
 
 _FINISHED_SHARE = 1 / 12  # dropping rows copies the cache, so they are dropped together
 
@@ -50,6 +55,7 @@ def decode(
     stop_tokens: Collection[int],
     temperature: float,
     watch: Watch | None,
+    until: Until | None = None,
 ) -> list[list[int]]:
     width = max(map(len, prompts))
     ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
@@ -68,11 +74,17 @@ def decode(
     }
     answers: list[list[int]] = [[] for _ in prompts]
     rows = list(range(len(prompts)))
-    for _ in range(max_new_tokens):
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = model(input_ids=ids, attention_mask=mask, position_ids=positions, **options)
-        if watch:
-            watch(rows, output)
+    for done in range(max_new_tokens):
+        positions, end = (mask.cumsum(1) - 1).clamp(min=0), mask.shape[1] - ids.shape[1]
+        for part in ids.split(TOKENS_IN_A_PASS, dim=1):
+            if until and until(done):
+                return answers
+            start, end = end, end + part.shape[1]
+            output = model(
+                input_ids=part, attention_mask=mask[:, :end], position_ids=positions[:, start:end], **options
+            )
+            if watch:
+                watch(rows, output)
         ids, going = _choose(output.logits[:, -1].float(), temperature), []
         for place, (row, [token]) in enumerate(zip(rows, ids.tolist(), strict=True)):
             if not answers[row] or answers[row][-1] not in stop_tokens:
@@ -86,6 +98,20 @@ def decode(
             rows, ids, mask = [rows[place] for place in going], ids[kept], mask[kept]
         mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
     return answers
+
+
+@torch.no_grad()
+def read(model: Any, ids: Tensor, pick: Callable[[Sequence[Tensor]], Tensor], last: int) -> Tensor:
+    """What `pick` takes from the hidden states of the `last` of [texts, tokens] `ids`, padded on the right."""
+    options: dict[str, Any] = {"use_cache": ids.shape[1] > TOKENS_IN_A_PASS, "output_hidden_states": True}
+    if options["use_cache"]:
+        options[cache_argument(model)] = DynamicCache(config=model.config)
+    picked: list[Tensor] = []
+    for part in ids.split(TOKENS_IN_A_PASS, dim=1):
+        picked.append(pick(model(part, logits_to_keep=1, **options).hidden_states))
+        while sum(each.shape[1] for each in picked[1:]) >= last:
+            del picked[0]
+    return torch.cat(picked, dim=1)[:, -last:]
 
 
 def _choose(logits: Tensor, temperature: float) -> Tensor:

@@ -1,14 +1,17 @@
 """A target in Transformers, with its tokenizer."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from dspark_plugin.decoding._plain import Watch, decode
-from dspark_plugin.support import InputError
+from dspark_plugin.decoding._plain import Until, Watch, decode, read
+from dspark_plugin.drafter import Checkpoint
+from dspark_plugin.support import InputError, first_sentence
 from dspark_plugin.support.prompts import ApiRequest, cannot_load, load_tokenizer, tokens_of
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | ApiRequest
@@ -18,9 +21,17 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 class Target:
     def __init__(
-        self, name: str | PathLike[str], *, dtype: str = "auto", device: str = "auto", revision: str | None = None
+        self,
+        name: str | PathLike[str],
+        *,
+        dtype: str = "auto",
+        device: str = "auto",
+        revision: str | None = None,
+        lora: str | None = None,
     ) -> None:
-        """`auto` is CUDA in the target's own type, or else the CPU in float32."""
+        """`auto` is CUDA in the target's own type, or else the CPU in float32. A `lora` adapter is merged into it."""
+        if Checkpoint(str(name)).is_local and Checkpoint(str(name)).base_of_adapter() is not None:
+            Checkpoint(str(name)).config_path()  # it says what to do with an adapter that is given as the target
         where = _device(device)
         if dtype != "auto" and dtype not in _DTYPES:
             raise InputError(f"dtype is {dtype!r}; it must be auto, {', '.join(_DTYPES)}")
@@ -30,6 +41,7 @@ class Target:
             self.model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=chosen)
         except Exception as error:  # Transformers raises a dozen kinds for a wrong or damaged model
             raise cannot_load(name, error) from error
+        self.model = _merged(self.model, lora) if lora else self.model
         self.model.to(where).requires_grad_(False)
         self.config = self.model.config.get_text_config()
         self.max_length: int = getattr(self.config, "max_position_embeddings", 2**63)
@@ -51,11 +63,36 @@ class Target:
         return ids
 
     def answer(
-        self, prompts: Sequence[list[int]], max_new_tokens: int, *, temperature: float = 0, watch: Watch | None = None
+        self,
+        prompts: Sequence[list[int]],
+        max_new_tokens: int,
+        *,
+        temperature: float = 0,
+        watch: Watch | None = None,
+        until: Until | None = None,
     ) -> list[list[int]]:
         """Plain decoding of one batch. An answer ends with its stop token, if it has one."""
         room = min(max_new_tokens, self.max_length - max(map(len, prompts)))
-        return decode(self.model, prompts, room, self.stop_tokens, temperature, watch)
+        return decode(self.model, prompts, room, self.stop_tokens, temperature, watch, until)
+
+    def read(self, ids: Tensor, pick: Callable[[Sequence[Tensor]], Tensor], last: int) -> Tensor:
+        return read(self.model, ids.to(self.model.device), pick, last)
+
+
+def _merged(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise InputError("a LoRA adapter needs the package peft: pip install peft") from None
+    checkpoint = Checkpoint(adapter)
+    if checkpoint.base_of_adapter() is None or not checkpoint.find("adapter_model.safetensors"):
+        raise InputError(f"{adapter} is no LoRA adapter with adapter_config.json and adapter_model.safetensors")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # those layers would stay as they were
+            return PeftModel.from_pretrained(model, checkpoint.folder).merge_and_unload()
+    except Exception as error:  # peft raises many kinds for an adapter of another model
+        raise InputError(f"the adapter {adapter} does not fit the target ({first_sentence(error):.200})") from error
 
 
 def _device(name: str) -> torch.device:

@@ -2,7 +2,15 @@
 
 from ._bundled import DRAFTER, TARGET
 from ._checkpoint import Checkpoint
-from ._config_checks import OWN_TARGET, Config, check_configs, check_length_limit, other_rope_keys, text_config, token_ids
+from ._config_checks import (
+    OWN_TARGET,
+    Config,
+    check_configs,
+    check_length_limit,
+    other_rope_keys,
+    text_config,
+    token_ids,
+)
 from ._description import Description
 from ._dialects import attention_keys, backbone_keys, describe_config, dialect_of
 from ._engine_keys import LeftToEngine

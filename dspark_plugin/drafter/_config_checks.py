@@ -107,7 +107,9 @@ def other_rope_keys(description: Description, target: Config) -> dict[str, float
     rope = target.get("rope_parameters")
     theirs = {**target, **(rope if isinstance(rope, Mapping) else {})}
     ours = {"partial_rotary_factor": 1, **(description.backbone.rope_parameters if description.backbone else {})}
-    likely = {"rope_theta": theirs.get("rope_theta"), "partial_rotary_factor": 1}
+    likely: dict[str, Any] = {"rope_theta": theirs.get("rope_theta"), "partial_rotary_factor": 1}
     if ours["partial_rotary_factor"] == 1:
         likely["partial_rotary_factor"] = theirs.get("partial_rotary_factor")
-    return {key: value for key, value in likely.items() if type(value) in (int, float) and ours.get(key, value) != value}
+    return {
+        key: value for key, value in likely.items() if type(value) in (int, float) and ours.get(key, value) != value
+    }

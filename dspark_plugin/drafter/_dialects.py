@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from dspark_plugin.drafter._description import Description, Dialect
 from dspark_plugin.drafter._engine_keys import refuse_engine_keys
-from dspark_plugin.drafter._families import architecture_of, engine_family, own_head, other_method
+from dspark_plugin.drafter._families import architecture_of, engine_family, other_method, own_head
 from dspark_plugin.drafter._tensor_keys import ALIASES, places_in
 from dspark_plugin.support import InputError, describe
 

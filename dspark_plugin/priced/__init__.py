@@ -2,4 +2,5 @@
 
 from ._link import Link, Order, Orders, Report
 from ._machines import MACHINES, Layers, Machine
+from ._shapes import with_target
 from ._timeline import Timeline

@@ -25,7 +25,7 @@ class Layers:
     flops_per_pair: int
     """For one query's attention to one token."""
     kernels: int
-    bytes_per_weight: int = 2
+    bytes_per_weight: float = 2
     experts: int = 1
     active_experts: int = 1
     expert_weights: float = 0.0
@@ -35,6 +35,8 @@ class Layers:
 class Machine:
     name: str
     description: str
+    hardware: str
+    memory_bytes: float
     bytes_per_second: float
     flops_per_second: float
     target: Layers
@@ -95,6 +97,8 @@ _DEEPSEEK_V3 = Layers(
 _H100 = Machine(
     name="h100",
     description="Qwen3-8B in 16 bits with a drafter of five layers, on one H100",
+    hardware="one H100",
+    memory_bytes=80e9,
     bytes_per_second=3.0e12,
     flops_per_second=800e12,
     target=_QWEN3_8B,
@@ -106,12 +110,16 @@ _L4 = replace(
     _H100,
     name="l4",
     description="Qwen3-8B in 16 bits with a drafter of five layers, on one L4",
+    hardware="one L4",
+    memory_bytes=24e9,
     bytes_per_second=0.27e12,
     flops_per_second=70e12,
 )
 _SPARSE = Machine(
     name="sparse",
     description="DeepSeek-V3's shape in 8 bits with a drafter of three such layers, on eight H200s taken as one",
+    hardware="eight H200s taken as one",
+    memory_bytes=8 * 141e9,
     bytes_per_second=8 * 4.3e12,
     flops_per_second=8 * 400e12,
     target=_DEEPSEEK_V3,

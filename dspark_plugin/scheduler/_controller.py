@@ -74,6 +74,10 @@ class Controller:
         self._last_plan: tuple[object, Plan] = None, Plan(budget=0)
         """With all that it was made from."""
 
+    def wake_drafter(self) -> None:
+        """For one with new weights, which has not yet had the chance to pay."""
+        self._dormancy = Dormancy()
+
     @property
     def prices_steps(self) -> bool:
         return self._cost is not None

@@ -53,6 +53,9 @@ class Options(BaseModel):
     trace: Path | None = Field(default=None, description="A file to record rounds in, for `plan` or `calibrate`.")
     control: bool = Field(default=False, description="Let `dspark set` change options while serving: true or false.")
     trace_folder: Path | None = Field(default=None, description="Under control, where `dspark set` may start a trace.")
+    drafter_folder: Path | None = Field(
+        default=None, description="Under control, where `dspark set` may take a drafter from."
+    )
 
     @classmethod
     def parse(cls, values: object) -> Self:
@@ -82,6 +85,7 @@ class Options(BaseModel):
             "'copy' false": not self.copy,
             "'max_p99_step_ms'": self.max_p99_step_ms,
             "'trace'": self.trace,
+            "'drafter_folder'": self.drafter_folder,
             "'draft_window'": self.draft_window not in ("auto", "off"),
         }
         if unmet := next((name for name, is_asked in needing.items() if is_asked), None):
@@ -138,4 +142,6 @@ class Options(BaseModel):
                 raise ValueError(f"{name!r} needs policy 'auto', not {self.policy!r}: change one of the two")
         if self.trace_folder and not self.control:
             raise ValueError("'trace_folder' is for `dspark set`: set 'control' to true, or name a file in 'trace'")
+        if self.drafter_folder and not self.control:
+            raise ValueError("'drafter_folder' is for `dspark set`: set 'control' to true, or leave the folder out")
         return self

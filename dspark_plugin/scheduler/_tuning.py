@@ -185,3 +185,11 @@ PRIOR_TREE_ROUNDS = 8
 TREE_MEMORY_STEPS = 2000
 """What trees were seen to add fades over so many steps, so a server that has left them tries one now and then."""
 TREE_ROUNDS_PER_LESSON = 16
+
+# A drafter that was swapped in
+REQUESTS_ON_RECORD = 256
+"""A new drafter is on trial for so many requests, and is compared with as many of the last one's."""
+FEWEST_REQUESTS_TO_JUDGE = 8
+FEWEST_DRAFTS_TO_JUDGE = 200
+ERRORS_TO_GO_BACK = 3.0
+"""Standard errors. The two are compared again and again, and two would undo many a good swap by chance."""

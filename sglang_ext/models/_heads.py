@@ -44,9 +44,14 @@ def load_weights(original: Callable[..., Any], drafter: Any, weights: Iterable[t
         if name.startswith(wanted) and name not in tensors:
             tensors[name] = torch.zeros_like(parameter) if first else parameter.detach().clone()
     loaded = original(drafter, tensors.items())
-    _vocabulary.follow_update(drafter)
-    _layers.follow_load(drafter, description)
+    _layers.scale_values(drafter, description)
+    follow_new_weights(drafter)
     return loaded
+
+
+def follow_new_weights(drafter: Any) -> None:
+    _vocabulary.follow_update(drafter)
+    _layers.refill_copies(drafter)
 
 
 @hook(f"{DSPARK}.dspark_draft:select_draft_hidden_without_anchor", "hidden_states bs gamma")

@@ -17,15 +17,13 @@ RELIES_ON = (
 )
 
 
-def follow_load(drafter: Any, description: Description) -> None:
-    """After the first weights, and after any update."""
+def scale_values(drafter: Any, description: Description) -> None:
+    """SGLang scales a block's values, and not those that it makes for the context. Scaling the output covers both."""
     assert description.backbone is not None
     if (scale := description.backbone.value_scale) != 1:
-        # SGLang scales a block's values, and not those that it makes for the context. Scaling the output covers both.
         for layer in drafter.layers:
             layer.self_attn.v_scale = None
             layer.self_attn.apply_attention_output = lambda output, hidden_states: output * scale
-    refill_copies(drafter)
 
 
 def refill_copies(drafter: Any) -> None:

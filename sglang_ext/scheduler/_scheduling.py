@@ -14,7 +14,7 @@ from dspark_plugin.runtime import Hook, hook, swapped
 from dspark_plugin.runtime.device import UPKEEP, Lockstep, PlanRelay
 from dspark_plugin.runtime.monitoring import Exporter
 from dspark_plugin.runtime.planning import Batch, Planner, Request, Verified, dormant_salt
-from dspark_plugin.runtime.serving import Reply, Steering
+from dspark_plugin.runtime.serving import DrafterSwap, Reply, Steering
 from dspark_plugin.scheduler.cost import Timing
 from sglang_ext._paths import EXECUTION, SCHEDULER
 from sglang_ext.worker import Step, WorkerSide, step_limits
@@ -57,6 +57,7 @@ class SchedulerSide:
     """This, the exporter and the steering are only on the first tensor rank."""
     export: Exporter | None = None
     steering: Steering | None = None
+    swap: DrafterSwap | None = None
     relay: PlanRelay | None = None
     lockstep: Lockstep | None = None
     reply: Reply | None = None
@@ -94,10 +95,14 @@ class SchedulerSide:
         planned = self.planner.plan(batch, limits) if self.planner else None
         if self.lockstep and planned:
             self.lockstep.ask_for(planned.wish)
+        if self.swap and planned:
+            planned.goes_back = self.swap.must_go_back
         if self.relay:
             planned = self.relay.exchange(planned, [request.rid for request in requests], limits)
             planned.follows_on = batch.follows_on  # each rank knows this for itself
         assert planned is not None
+        if self.swap and planned.goes_back:
+            self.swap.go_back()
         self.max_requests, self.admits_dormant = planned.plan.max_requests, planned.plan.admits_dormant
         return side.plan_step(planned)
 
@@ -203,10 +208,11 @@ def run_batch(original: Callable[..., Any], scheduler: Any, batch: Any, *rest: A
 
 @hook(f"{SCHEDULER}.handle_generate_request", "recv_req")
 def admit(original: Callable[..., Any], scheduler: Any, recv_req: Any, *rest: Any, **kwargs: Any) -> Any:
-    """A session's turns go on from each other's cache, so none of them is dormant."""
+    """A session's turns go on from each other's cache, so their salt is left alone."""
     in_session = recv_req.session_params is not None or recv_req.session_id is not None
-    if (side := vars(scheduler).get("dspark")) and side.admits_dormant and not in_session:
-        recv_req.cache_salt = dormant_salt(recv_req.cache_salt)
+    if (side := vars(scheduler).get("dspark")) and not in_session:
+        salt = side.swap.salted(recv_req.cache_salt) if side.swap else recv_req.cache_salt
+        recv_req.cache_salt = dormant_salt(salt) if side.admits_dormant else salt
     return original(scheduler, recv_req, *rest, **kwargs)
 
 

@@ -35,6 +35,7 @@ from sglang_ext.launch import MODE_VARIABLE, NoRoom, SglangLaunch, launch_of, ob
 from sglang_ext.models import description_in, is_dflash2
 from sglang_ext.scheduler._checking import check_steps
 from sglang_ext.scheduler._scheduling import SchedulerSide
+from sglang_ext.scheduler._swapping import RanksWeights, why_no_swaps
 from sglang_ext.worker import (
     BlockSide,
     LightPasses,
@@ -212,6 +213,9 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         if launch.tree_nodes
         else launch.why_no_trees,
         may_steer_to_cap=False,
+        weights=functools.partial(RanksWeights, worker),
+        why_no_swaps=why_no_swaps(worker, args) if launch.has_drafter and not launch.is_stepwise else None,
+        shares_its_cache=bool(args.kv_events_config) or args.disaggregation_mode != "null",
         has_planner=group.rank_in_group == 0,
     )
     key = functools.partial(_key, worker, args, ragged=ready.abilities.ragged)
@@ -240,6 +244,7 @@ def _scheduler_side(scheduler: Any, launch: SglangLaunch, args: Any) -> Schedule
         planner=serving.planner,
         export=export,
         steering=serving.steering,
+        swap=serving.swap,
         relay=relay,
         lockstep=lockstep,
     )

@@ -7,6 +7,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
@@ -14,7 +15,7 @@ from sglang.srt.utils.auth import AUTH_LEVELS, AuthLevel
 
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.serving import Reply, add_route
-from dspark_plugin.support import CONTROL_ROUTE
+from dspark_plugin.support import CONTROL_ROUTE, InputError
 from sglang_ext._paths import SCHEDULER
 from sglang_ext.launch import launch_of
 
@@ -62,6 +63,9 @@ def set_state(original: Callable[..., Any], scheduler: Any, recv_req: Any) -> An
         if (gauges := reply.pop("gauges", None)) and side.export:
             side.export(gauges)
         side.reply = reply | {"asked": str(asked)}
+    elif side and side.swap and "drafter" in changes:
+        with suppress(InputError):  # the first rank replies
+            side.swap.change(changes["drafter"], bool(apply))
     return SetInternalStateReqOutput(updated=True)
 
 

@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from dspark_plugin.cli import main
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import Completion, read_prompts
+from dspark_plugin.support.prompts import Completion, read_exchanges, read_prompts
 from dspark_plugin.support.prompts import _reading as reading
 from tests.logs import CALL, TOOL, user
 
@@ -55,8 +55,142 @@ def test_a_request_to_the_completions_route_gets_no_template(tmp_path):
 def test_tools_calls_and_template_arguments_are_kept(tmp_path):
     messages = [*ASKED, {"role": "assistant", "content": None, "tool_calls": [CALL]}, {"role": "tool", "content": "7"}]
     (chat,) = read(tmp_path, {"messages": messages, "tools": [TOOL], "chat_template_kwargs": {"terse": True}})
-    assert chat.options == {"tools": [TOOL], "chat_template_kwargs": {"terse": True}}
-    assert chat == [messages[0], messages[1] | {"content": ""}, messages[2]]
+    kept = [messages[0], messages[1] | {"content": ""}, messages[2]]
+    assert chat == {"messages": kept, "tools": [TOOL], "chat_template_kwargs": {"terse": True}}
+
+
+def test_a_key_that_is_new_to_us_is_left_to_the_engine_and_one_for_sampling_is_dropped(tmp_path):
+    (chat,) = read(tmp_path, {"model": "m", "messages": ASKED, "style": "terse", "max_tokens": 10**9, "stream": True})
+    assert (chat.api, chat) == ("chat", {"messages": ASKED, "style": "terse"})
+
+
+SAID = {"role": "assistant", "content": "Nile"}
+WITH_TOOLS = {"messages": ASKED, "tools": [TOOL]}
+
+
+def _parts(role, *parts):
+    return {"role": role, "parts": [dict(zip(("type", "content"), part, strict=True)) for part in parts]}
+
+
+def _otlp(**attributes):
+    pairs = [
+        {"key": key.replace("_", ".").replace("gen.ai", "gen_ai"), "value": {"stringValue": json.dumps(value)}}
+        for key, value in attributes.items()
+    ]
+    return {"resourceSpans": [{"scopeSpans": [{"spans": [{"name": "GET /"}, {"attributes": pairs}]}]}]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt"),
+    [
+        ([{"type": "TOOL", "input": "x"}, {"type": "generation", "input": WITH_TOOLS, "output": SAID}], WITH_TOOLS),
+        ([{"traceId": 1, "input": json.dumps(ASKED), "output": "Nile"}], ASKED),
+        (
+            [
+                {"call_type": "aembedding", "messages": "x"},
+                {
+                    "call_type": "completion",
+                    "messages": ASKED,
+                    "optional_params": {"tools": [TOOL], "top_p": 1},
+                    "response": {"choices": [{"message": SAID}]},
+                },
+            ],
+            WITH_TOOLS,
+        ),
+        (
+            [
+                {
+                    "proxy_server_request": json.dumps({"body": WITH_TOOLS}),
+                    "response": json.dumps({"content": [{"type": "text", "text": "Nile"}]}),
+                }
+            ],
+            WITH_TOOLS,
+        ),
+        (
+            [
+                _otlp(
+                    gen_ai_input_messages=[_parts("user", ("text", "Name a river."))],
+                    gen_ai_output_messages=[_parts("assistant", ("text", "Nile"))],
+                )
+            ],
+            ASKED,
+        ),
+        (
+            [
+                {
+                    "attributes": {
+                        "gen_ai.prompt.0.role": "user",
+                        "gen_ai.prompt.0.content": "Name a river.",
+                        "gen_ai.completion.0.content": "Nile",
+                    }
+                }
+            ],
+            ASKED,
+        ),
+        (
+            [
+                {
+                    "body": {"model": "m", "input": ASKED},
+                    "response": {"output": [{"type": "message", "content": [{"type": "output_text", "text": "Nile"}]}]},
+                }
+            ],
+            ASKED,
+        ),
+        ([{"messages": [*ASKED, SAID]}], ASKED),
+    ],
+    ids=["Langfuse", "its traces", "LiteLLM", "its spend", "OTLP", "numbered", "Responses", "a data set"],
+)
+def test_a_gateways_record_gives_its_request_and_its_answer(tmp_path, rows, prompt):
+    (tmp_path / "log.jsonl").write_text(lines(*rows))
+    assert list(read_exchanges(tmp_path / "log.jsonl")) == [(prompt, SAID)]
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"),
+    [("a.jsonl", ""), ("a.jsonl", "[2026-05-01 10:00:00 TP0] "), ("a.txt", "web-1  | 2026-05-01T10:00:00Z ")],
+)
+def test_sglangs_log_gives_each_request_once(tmp_path, name, prefix):
+    def event(kind, rid=None, out=None, **request):
+        return prefix + json.dumps({"event": f"request.{kind}", "rid": rid, "obj": request, "out": out})
+
+    events = [
+        *(event("received.openai", messages=ASKED), event("received", "a", input_ids=[1, 2])),
+        *(event("received.openai", messages=WITH_SYSTEM), event("received", "b", input_ids="[1] ... [3]")),
+        event("received", "c", text="Once"),
+        *(
+            event("finished", "b", input_ids="[1] ... [3]"),
+            event("finished", "a", {"output_ids": [7]}, input_ids=[1, 2]),
+        ),
+    ]
+    (tmp_path / name).write_text("\n".join([*[prefix + "Decode batch"] * bool(prefix), *events]))
+    assert list(read_exchanges(tmp_path / name)) == [(WITH_SYSTEM, None), ([1, 2], [7]), ("Once", None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("out.txt", "\x1b[1;36m(EngineCore pid=7)\x1b[0m INFO 05-01 10:00:00 [core.py:9] Loading\n" * 3),
+        ("nohup.out", "[2026-05-01 10:00:00] Receive: obj=GenerateReqInput(rid='a', sampling_params={'n': 1})\n" * 3),
+        ("access", '10.0.0.1 - - [01/May/2026:10:00:00 +0000] "POST /v1/chat/completions" 200\n' * 3),
+        ("server.log", "Banner\nof\nlines\nINFO:     Started server process\n"),
+        ("app.jsonl", lines(*[{"text": "2026-05-01 10:00:00 | INFO | started"}] * 3)),
+        ("spans.jsonl", lines(*[{"name": "step", "input": json.dumps({"args": [1]})}] * 3)),
+        ("metrics", "# HELP a_total A counter\na_total 1\n"),
+        ("prompts", "<!DOCTYPE html>\n<title>Sign in</title>\n"),
+    ],
+)
+def test_a_file_that_holds_no_prompts_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=r"no prompts|no prompt\)"):
+        read_prompts(tmp_path / name)
+
+
+def test_no_request_with_an_image_reaches_an_engine_which_would_fetch_it(tmp_path):
+    image = {"type": "image", "source": {"type": "url", "url": "cat.png"}}
+    result = {"model": "m", "messages": [user([{"type": "tool_result", "tool_use_id": "a", "content": [image]}])]}
+    output = {"model": "m", "input": [{"type": "function_call_output", "output": [{"type": "input_image"}]}]}
+    with pytest.raises(InputError, match=r"2 of 2 rows.*not text \(image\).*not text \(input_image\)"):
+        read(tmp_path, result, output)
 
 
 def test_rows_that_cannot_be_used_are_counted_by_cause(tmp_path, capsys):

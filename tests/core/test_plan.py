@@ -8,6 +8,7 @@ import pytest
 from dspark_plugin.cli import main
 from dspark_plugin.commands import plan as planning
 from dspark_plugin.commands.plan._workload import replayed, synthetic
+from dspark_plugin.priced import MACHINES, with_target
 from dspark_plugin.runtime.serving._recording import open_trace
 from dspark_plugin.scheduler.confidence._trace import Trace, load_recording, load_trace, plain_line
 from dspark_plugin.support._errors import InputError
@@ -57,6 +58,40 @@ def test_trees_come_where_tokens_are_cheap_and_not_where_they_are_dear(tmp_path,
         rates = {row["policy"]: row["tokens_per_s"] for row in rows}
         assert (rates["tree-15"] > rates["fixed-7"]) == (rates["auto-trees"] > 1.05 * rates["auto"]) == gains
         assert rates["auto-trees"] > 0.98 * max(rates["tree-15"], rates["tree-31"], rates["auto"])
+
+
+DENSE = {"hidden_size": 4096, "num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936}
+DENSE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+SPARSE = {"hidden_size": 7168, "num_hidden_layers": 61, "intermediate_size": 18432, "vocab_size": 129280}
+SPARSE |= {"num_attention_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+SPARSE |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "n_routed_experts": 256, "num_experts_per_tok": 8}
+SPARSE |= {"moe_intermediate_size": 2048, "n_shared_experts": 1, "first_k_dense_replace": 3}
+SPARSE |= {"quantization_config": {"quant_method": "fp8"}}
+
+
+@pytest.mark.parametrize(("name", "config"), [("h100", DENSE), ("sparse", SPARSE)])
+def test_the_config_of_a_stated_machines_target_gives_that_machines_prices(name, config):
+    stated = MACHINES[name]
+    modelled = with_target(stated, config, context=1024)
+    for rows in (1, 32, 512):
+        work = {"rows": rows, "kv_tokens": 4096, "pairs": 1024 * rows}
+        wanted = stated.pass_seconds(stated.target, **work)
+        assert modelled.pass_seconds(modelled.target, **work) == pytest.approx(wanted, rel=0.05)
+
+
+def test_it_plans_for_a_targets_own_config(tmp_path, capsys):
+    def planned(config, *flags):
+        flags = "--target", write_json(tmp_path / "config.json", config).parent, "--concurrency", 1, "--json", *flags
+        report = json.loads(dspark(capsys, "plan", *flags)[1])
+        return {row["policy"]: row for row in report["rows"]}, report["assumptions"][0]
+
+    (dense, about), (sparse, about_sparse) = planned({"text_config": DENSE}), planned(SPARSE, "--gpu", "H100")
+    assert ("8.19 billion" in about, "NOT FIT" in about) == (True, False)
+    assert all(words in about_sparse for words in ("671 billion", "a token uses 37.", "NOT FIT"))
+    assert 140 < dense["plain"]["tokens_per_s"] < 170
+    assert dense["fixed-7"]["speed_up"] > 1.8 * sparse["fixed-7"]["speed_up"]
+    write_json(tmp_path / "config.json", {"model_type": "other"})
+    assert "no 'hidden_size'" in dspark(capsys, "plan", "--target", tmp_path)[2]
 
 
 def recorded(path, rounds=6000):

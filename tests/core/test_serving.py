@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import torch
 
+from dspark_plugin.drafter import fingerprint
 from dspark_plugin.runtime.device._buffers import DeviceGuard
 from dspark_plugin.runtime.device._clock import StepClock, _HostEvent
 from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.runtime.serving import _writers
 from dspark_plugin.runtime.serving._cache import Key
-from dspark_plugin.drafter import fingerprint
 from dspark_plugin.runtime.serving._start import Settings, start_controller
 from dspark_plugin.scheduler import Abilities, Plan, StepShape, untimed_sample
 from dspark_plugin.scheduler._controller import Drafting

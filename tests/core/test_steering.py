@@ -209,3 +209,16 @@ def test_status_fails_for_an_error_only_while_it_recurs(errors_before, exit_stat
     )
     assert main(["status", "--url", "unused"]) == exit_status
     assert "the plugin has met 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("plain", "accepted", "advice"), [(98, 10, "dspark train --init"), (98, 80, "Add a replica"), (0, 10, None)]
+)
+def test_status_says_what_to_try_where_drafts_do_not_pay(plain, accepted, advice):
+    counts = {"rounds": 100, "plain_rounds": plain, "position_reached": 100, "position_accepted": accepted}
+    now = [
+        SimpleNamespace(name=f"dspark_{name}_total", value=counts[name], labels={"position": "1"}) for name in counts
+    ]
+    now.append(SimpleNamespace(name="dspark_info", value=1, labels={"policy": "auto"}))
+    text = " ".join(status_text([report([], now)]).split())
+    assert advice in text if advice else "TO TRY" not in text

@@ -17,7 +17,9 @@ CONFIG = json.loads((spellings.SOURCE / "config.json").read_text())
 
 
 def rounds(drafter):
-    found = Decoder(TARGET, drafter, device="cpu").generate([row["prompt_ids"] for row in ROWS], policy="fixed", max_new_tokens=96)
+    found = Decoder(TARGET, drafter, device="cpu").generate(
+        [row["prompt_ids"] for row in ROWS], policy="fixed", max_new_tokens=96
+    )
     return [each.accepted_drafts_per_round for each in found]
 
 

@@ -186,7 +186,7 @@ main()
     assert not [*tmp_path.glob("*/training/*state*"), *private.glob("*state*")]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_of_each_version_resumes_and_its_data_is_private(version, tmp_path, monkeypatch, capsys):
     """It was stopped before its first step, with all its answers. It names the target from the root of a clone."""
     stored = shutil.copytree(ROOT / f"tests/data/formats/training-{version}", tmp_path / "stored")
@@ -237,11 +237,11 @@ def test_a_folder_that_would_hold_the_private_one_is_refused(arguments, tmp_path
 def test_a_run_that_is_stopped_while_it_answers_keeps_its_answers(arguments, train, tmp_path, monkeypatch):
     flags, shard, asked = ("--steps=40", *SHORT), _answers.shard, []
 
-    def stopping(number, **rest):
+    def stopping(number, *rest):
         asked.append(number)
         if asked == [0, 1]:
             raise KeyboardInterrupt
-        return shard(number, **rest)
+        return shard(number, *rest)
 
     monkeypatch.setattr(_answers, "shard", stopping)
     assert main(arguments("broken", *flags)) == 130

@@ -166,7 +166,12 @@ def test_a_padded_vocabulary_is_narrowed_and_drafts_the_same(tmp_path):
 
 
 def test_every_key_that_the_drafter_classes_read_is_honoured_or_refused():
-    modules = "models/dflash", "models/dspark", "speculative/dflash_utils", "speculative/dspark_components/dspark_config"
+    modules = (
+        "models/dflash",
+        "models/dspark",
+        "speculative/dflash_utils",
+        "speculative/dspark_components/dspark_config",
+    )
     drafter_keys.check_keys("sglang", *(f"srt/{name}.py" for name in modules))
 
 
@@ -177,7 +182,10 @@ def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_i
     found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
         [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
     )
-    rows = [row | {"accepted_drafts_per_round": each.accepted_drafts_per_round} for row, each in zip(rows, found, strict=True)]
+    rows = [
+        row | {"accepted_drafts_per_round": each.accepted_drafts_per_round}
+        for row, each in zip(rows, found, strict=True)
+    ]
     with server(*speculation(drafter, policy="fixed"), "--cuda-graph-bs-decode", 4) as sglang:
         assert "made for a/b" in sglang.log()
         check_rounds(sglang, rows)

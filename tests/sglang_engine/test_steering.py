@@ -75,15 +75,12 @@ def note_prompts():
 
 
 @pytest.mark.parametrize("kind", logs.TEMPLATES)
-def test_a_logged_request_gives_the_tokens_of_the_chat_route_and_there_is_no_route_unasked(kind, tmp_path, capsys):
+def test_a_logged_request_gives_the_tokens_of_its_route_and_there_is_no_route_unasked(kind, tmp_path, capsys):
     target = logs.target_with_template(tmp_path / "t", kind)
-    with server(*speculation(), target=target, spies=[note_prompts]) as sglang:
-
-        def tokens(request):
-            sglang.post("/v1/chat/completions", {"model": sglang.model["id"], "max_tokens": 1, **request})
-            return sglang.notes("prompt")[-1]["ids"]
-
-        logs.check_tokens(target, "sglang", tokens)
+    with server(
+        *speculation(), "--context-length=1024", target=target, spies=[note_prompts], env={"DSPARK_CPU": "1"}
+    ) as sglang:
+        logs.check_tokens(target, "sglang", sglang, lambda: sglang.notes("prompt")[-1]["ids"])
         steering.check_no_route(sglang, capsys)
 
 
@@ -93,3 +90,10 @@ def test_every_policy_in_another_set_up(flag, plain, steep, capsys):
         assert ("one verify length" in sglang.startup_line) == ("triton" in flag)
         steering.check_every_policy_under_load(sglang, plain, capsys)
         steering.check_a_request_opts_out(sglang, plain, "custom_params")
+
+
+@pytest.mark.parametrize("flag", ["--tp-size=1", "--tp-size=2"])
+def test_a_drafter_is_swapped_under_load(flag, plain, steep, tmp_path, capsys):
+    options = speculation("weak", **steep, control=True, drafter_folder=swapping.drafters(tmp_path), tree=False)
+    with server(*options, flag, "--cuda-graph-bs-decode", 8) as sglang:
+        swapping.check_swaps(sglang, plain, tmp_path, capsys)

@@ -178,7 +178,9 @@ def test_every_drafter_in_the_registry_is_ours_or_left_as_vllm_reads_it(tmp_path
 
 
 def test_every_key_that_the_drafter_classes_read_is_honoured_or_refused():
-    drafter_keys.check_keys("vllm", *(f"model_executor/models/{name}.py" for name in ("qwen3_dflash", "qwen3_dspark", "gemma4_dspark")))
+    drafter_keys.check_keys(
+        "vllm", *(f"model_executor/models/{name}.py" for name in ("qwen3_dflash", "qwen3_dspark", "gemma4_dspark"))
+    )
 
 
 def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_is_named(tmp_path, plugin_log):
@@ -188,7 +190,10 @@ def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_i
     found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
         [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
     )
-    rows = [row | {"accepted_drafts_per_round": each.accepted_drafts_per_round} for row, each in zip(rows, found, strict=True)]
+    rows = [
+        row | {"accepted_drafts_per_round": each.accepted_drafts_per_round}
+        for row, each in zip(rows, found, strict=True)
+    ]
     with engine(speculation(options=FIXED, model=drafter)) as vllm:
         assert "made for a/b" in "".join(plugin_log)
         check_rounds(vllm, rows)

@@ -1,9 +1,12 @@
 """Steering `vllm serve`."""
 
+import json
+import re
+
 import pytest
 
 from dspark_plugin.support.servers import engine_server
-from tests import logs, steering
+from tests import logs, steering, swapping
 from tests.support import PAIRS, with_config
 from tests.vllm_engine.engines import speculation
 from tests.vllm_engine.test_server import SMALL, WITH_TESTS, serve
@@ -14,6 +17,9 @@ EAGER = WITH_TESTS | {"DSPARK_CPU": "1"}
 
 key, folder = steering.key, steering.folder
 
+AGENTS = "--enable-auto-tool-choice", "--tool-call-parser=hermes", "--enable-log-requests", "--max-model-len=1024"
+LOGGING = {"VLLM_LOGGING_LEVEL": "DEBUG"}  # it shows each prompt's ids
+
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
@@ -22,7 +28,7 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(target):
-    with engine_server("vllm", [str(target), *SMALL], env=EAGER) as server:
+    with engine_server("vllm", [str(target), *SMALL, *AGENTS], env=EAGER | LOGGING) as server:
         yield server
 
 
@@ -49,19 +55,25 @@ def test_a_request_opts_out(vllm, plain):
     steering.check_a_request_opts_out(vllm, plain, "vllm_xargs")
 
 
-def chat_tokens(server):
-    more = {"max_tokens": 1, "return_token_ids": True, "tool_choice": "none"}
-    return lambda request: server.post("/v1/chat/completions", more | request)["prompt_token_ids"]
+def test_a_drafter_is_swapped_under_load(plain, steep, tmp_path, capsys):
+    spec = speculation("weak", options=steep | {"control": True, "drafter_folder": str(swapping.drafters(tmp_path))})
+    with serve(TARGET, spec, *SMALL, env=WITH_TESTS) as server:
+        swapping.check_swaps(server, plain, tmp_path, capsys)
 
 
-def test_a_logged_request_gives_the_tokens_of_the_chat_route(plain, target):
-    logs.check_tokens(target, "vllm", chat_tokens(plain))
+def last_prompt(server):
+    return lambda: json.loads(re.findall(r"prompt_token_ids: (\[[\d, ]*\])", server.log())[-1])
+
+
+@pytest.mark.every_release
+def test_a_logged_request_gives_the_tokens_of_its_route(plain, target):
+    logs.check_tokens(target, "vllm", plain, last_prompt(plain))
 
 
 def test_so_it_does_where_the_template_takes_parts_and_a_launch_without_control_has_no_route(tmp_path, steep, capsys):
     target = logs.target_with_template(tmp_path / "t", "parts")
-    with serve(target, speculation(options=steep), *SMALL, env=EAGER) as server:
-        logs.check_tokens(target, "vllm", chat_tokens(server))
+    with serve(target, speculation(options=steep), *SMALL, *AGENTS, env=EAGER | LOGGING) as server:
+        logs.check_tokens(target, "vllm", server, last_prompt(server))
         steering.check_no_route(server, capsys)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics import reader
 
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.monitoring import Exporter
@@ -58,3 +59,15 @@ def record(
     original(stat_logger, scheduler_stats, iteration_stats, mm_cache_stats, engine_idx, **kwargs)
     if report := getattr(scheduler_stats, "dspark_report", None):
         stat_logger.dspark_exporters[engine_idx](report)
+
+
+@hook("vllm.v1.engine.llm_engine:get_metrics_snapshot")
+def snapshot(original: Callable[[], list[Any]]) -> list[Any]:
+    """For `LLM.get_metrics()`, which keeps only vLLM's own series. As there, a counter's name loses its `_total`."""
+    kinds = {"counter": reader.Counter, "gauge": reader.Gauge}
+    return original() + [
+        kinds[family.type](name=family.name, labels=sample.labels, value=sample.value)
+        for family in reader.REGISTRY.collect()
+        for sample in family.samples
+        if family.name.startswith("dspark_") and not sample.name.endswith("_created")
+    ]

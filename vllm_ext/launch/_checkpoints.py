@@ -6,7 +6,15 @@ from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from dspark_plugin.drafter import Checkpoint, Description, attention_keys, backbone_keys, describe_for, window_keys, with_window
+from dspark_plugin.drafter import (
+    Checkpoint,
+    Description,
+    attention_keys,
+    backbone_keys,
+    describe_for,
+    window_keys,
+    with_window,
+)
 from dspark_plugin.runtime import Hook, hook, plugin_enabled
 from vllm_ext._names import GPU, SPECULATION
 

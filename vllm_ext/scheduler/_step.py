@@ -12,6 +12,7 @@ import numpy as np
 from dspark_plugin.runtime import Hook, hook
 from dspark_plugin.runtime.device import Lockstep
 from dspark_plugin.runtime.planning import Batch, Planner, Request, StepLimits, Verified, dormant_salt
+from dspark_plugin.runtime.serving import DrafterSwap
 from vllm_ext._messages import WorkerReport
 from vllm_ext._names import SCHEDULED, SCHEDULER
 from vllm_ext.scheduler._stats import report_in_stats
@@ -37,9 +38,12 @@ RELIES_ON = (
 
 
 class SchedulerSide:
-    def __init__(self, planner: Planner, *, max_logits: int | None, max_tokens: int) -> None:
+    def __init__(
+        self, planner: Planner, *, max_logits: int | None, max_tokens: int, swap: DrafterSwap | None = None
+    ) -> None:
         """Both limits are vLLM's, for one step."""
         self.planner, self._max_logits, self._max_tokens = planner, max_logits, max_tokens
+        self.swap = swap
         self.lockstep: Lockstep | None = None
         self.was_paused = False
         self.admits_dormant = False
@@ -159,8 +163,10 @@ def plan(original: Callable[..., None], scheduler: Any, step: Any) -> None:
 
 @hook("vllm.v1.engine.core:EngineCore.preprocess_add_request", "request")
 def admit(original: Callable[..., Any], core: Any, request: Any) -> Any:
-    if (side := getattr(core.scheduler, "dspark", None)) and side.admits_dormant:
-        request.cache_salt, request.block_hashes = dormant_salt(request.cache_salt), None  # so that it is hashed anew
+    if side := getattr(core.scheduler, "dspark", None):
+        salt = side.swap.salted(request.cache_salt) if side.swap else request.cache_salt
+        if (salt := dormant_salt(salt) if side.admits_dormant else salt) != request.cache_salt:
+            request.cache_salt, request.block_hashes = salt, None  # so that it is hashed anew
     return original(core, request)
 
 
@@ -180,5 +186,8 @@ def observe(original: Callable[..., Any], scheduler: Any, scheduler_output: Any,
     if last_tokens := _last_tokens(verified.ids, outputs):
         verified = verified._replace(last_tokens=last_tokens)
     outcome, report = scheduler.dspark.planner.observe(planned, verified)
+    if (swap := scheduler.dspark.swap) and swap.must_go_back:
+        swap.go_back()
+        report |= swap.gauges()
     report_in_stats(outputs, outcome, report, scheduler.num_spec_tokens)
     return outputs

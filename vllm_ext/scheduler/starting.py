@@ -1,8 +1,10 @@
 """Starting the engine core: size the KV cache, ready the workers, make the planner, and say what will run."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import vllm
@@ -16,8 +18,10 @@ from dspark_plugin.runtime.serving import Key, Reply, Steering
 from dspark_plugin.runtime.starting import Ready, start_serving
 from dspark_plugin.scheduler import Abilities
 from dspark_plugin.scheduler.cost import Graphs, StepSample
+from dspark_plugin.support import InputError
 from vllm_ext.launch import EXACT_REJECTION, VllmLaunch, may_share_a_length, naming_the_options, steps_in_lockstep
 from vllm_ext.scheduler._step import SchedulerSide
+from vllm_ext.worker import allow_swaps, swap_weights
 from vllm_ext.worker import starting as workers
 
 logger = logging.getLogger("vllm.dspark_plugin")
@@ -97,6 +101,9 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         confidences=_source_of_confidences(launch, worker),
         drafter_kv_tokens=round(worker.drafter_kv_share * kv_tokens) if worker else None,
         may_steer_to_cap=True,
+        weights=functools.partial(_WorkersWeights, core),
+        why_no_swaps=_why_no_swaps(vllm_config),
+        shares_its_cache=bool(vllm_config.kv_transfer_config or vllm_config.kv_events_config),
     )
     with naming_the_options():
         serving = start_serving(
@@ -114,11 +121,37 @@ def _start_planner(core: Any, vllm_config: Any, launch: VllmLaunch) -> None:
         _open_to_steering(core, serving.steering)
     max_logits, max_tokens = worker.max_logits if worker else None, vllm_config.scheduler_config.max_num_batched_tokens
     side = vllm_config.dspark_scheduler_side = SchedulerSide(
-        serving.planner, max_logits=max_logits, max_tokens=max_tokens
+        serving.planner, max_logits=max_logits, max_tokens=max_tokens, swap=serving.swap
     )
     if may_share_a_length(spec):
         abilities = serving.abilities if serving.mode is Mode.UNIFORM else None
         side.lockstep = Lockstep(abilities, core.dp_group, starts_plain=launch.settings.options.policy == "plain")
+
+
+class _WorkersWeights:
+    def __init__(self, core: Any, folder: Path) -> None:
+        self._core = core
+        core.collective_rpc(allow_swaps, args=(folder,))
+
+    def stage(self, name: object) -> None:
+        self._on_all_workers("stage", name)
+
+    def apply(self) -> None:
+        self._on_all_workers("apply")
+
+    def go_back(self) -> None:
+        self._core.collective_rpc(swap_weights, args=("go_back",))
+
+    def _on_all_workers(self, *given: object) -> None:
+        if error := next(filter(None, self._core.collective_rpc(swap_weights, args=given)), None):
+            raise InputError(error)
+
+
+def _why_no_swaps(vllm_config: Any) -> str | None:
+    if vllm_config.model_config.enable_sleep_mode:
+        return "its weights may be asleep"
+    drafter = vllm_config.speculative_config.draft_model_config
+    return "that drafter is quantised" if drafter and drafter.quantization else None
 
 
 def _source_of_confidences(launch: VllmLaunch, worker: workers.Readiness | None) -> str:

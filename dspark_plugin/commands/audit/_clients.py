@@ -42,7 +42,9 @@ class Client(abc.ABC):
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, ApiRequest) and prompt.api != "chat":  # a server gives no tokens for those routes
             if not (engine := installed_engine()):
-                raise InputError(f"a prompt is for the route /v1/{prompt.api}. Run the audit where an engine is installed")
+                raise InputError(
+                    f"a prompt is for the route /v1/{prompt.api}. Run the audit where an engine is installed"
+                )
             return tokens_by_route(prompt, "of the audit", engine, self._root)
         if isinstance(prompt, ApiRequest):
             return self._tokenize(prompt)

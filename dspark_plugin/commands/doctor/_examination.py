@@ -21,15 +21,15 @@ from dspark_plugin.drafter import (
     LeftToEngine,
     Severity,
     check_configs,
-    check_target,
-    other_method,
-    other_rope_keys,
-    own_head,
     check_length_limit,
+    check_target,
     describe_config,
     dialect_of,
     engine_family,
     has_fault,
+    other_method,
+    other_rope_keys,
+    own_head,
     text_config,
     token_ids,
 )
@@ -85,7 +85,9 @@ class Examination:
                 self.findings += check_target(description, self.target.folder)
             self.findings += self._with_weights(self.drafter, description, config, prompts)
             if self.acceptance is None and (theta := other_rope_keys(description, target).get("rope_theta")):
-                cause = f"The drafter's 'rope_theta' is not the target's, which is {theta:.10g}. Trainers usually copy it"
+                cause = (
+                    f"The drafter's 'rope_theta' is not the target's, which is {theta:.10g}. Trainers usually copy it"
+                )
                 self.findings.append(Finding("note", "rope", cause, "Measure it with both models' weights, to tell"))
         self.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
 
@@ -106,7 +108,9 @@ class Examination:
 
     def _target_config(self, target: Checkpoint) -> Config:
         config = text_config(self._config(target))
-        if dialect_of(config) != "deepseek-v4" and (dialect_of(config) or engine_family(config) or other_method(config)):
+        if dialect_of(config) != "deepseek-v4" and (
+            dialect_of(config) or engine_family(config) or other_method(config)
+        ):
             raise InputError(f"{target.name} is a drafter. Give it as --drafter")
         if "num_hidden_layers" not in config and "model_type" not in config:
             raise InputError(f"{target.name} is not a language model's config: it has no 'model_type'")

@@ -70,12 +70,13 @@ def compare(
     windows: Sequence[WindowOption] = ("auto",),
     copy: bool = False,
     tree_nodes: Sequence[int] = (),
+    lora: str | None = None,
     dtype: str,
     device: str,
     **options: Any,
 ) -> dict[str, Any]:
     """`prompts` come with their domains, and each runs once for each of `contexts`, lengthened to that."""
-    runs, loaded = [], Target(target, dtype=dtype, device=device)
+    runs, loaded = [], Target(target, dtype=dtype, device=device, lora=lora)
     hardware = f"{hardware_name(loaded.model.device)}, in {str(loaded.model.dtype).removeprefix('torch.')}"
     domains, ids = zip(
         *((domain, loaded.encode(each, at)) for at, (domain, each) in enumerate(prompts, 1)), strict=True

@@ -9,7 +9,7 @@ from dspark_plugin.commands.plan._workload import PAPER_ACCEPTED_LENGTH, PAPER_B
 from dspark_plugin.runtime.serving import TREE_NODES
 from dspark_plugin.scheduler import Options, tuning
 from dspark_plugin.scheduler.confidence import load_recording
-from dspark_plugin.scheduler.cost import Profile, load_profile
+from dspark_plugin.scheduler.cost import Profile
 from dspark_plugin.scheduler.sources import guessed_surplus
 from dspark_plugin.support import InputError
 from dspark_plugin.support.reports import progress
@@ -40,7 +40,8 @@ class Simulated:
 
 def simulate(
     *,
-    sps: Path,
+    profile: Profile,
+    source: object,
     concurrencies: Sequence[int],
     context: int,
     trace: Path | None,
@@ -48,7 +49,8 @@ def simulate(
     block_size: int | None,
     min_user_tokens_per_s: float | None,
 ) -> Simulated:
-    profile, options = load_profile(sps), Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
+    """`source` names the profile."""
+    options = Options.parse({"min_user_tokens_per_s": min_user_tokens_per_s})
     workload, about_workload = _workload(profile, trace, accepted_length, block_size)
     if trace is None:
         workload = replace(workload, tree_surplus={nodes: guessed_surplus(nodes) for nodes in TREE_NODES})
@@ -78,7 +80,7 @@ def simulate(
     )
     return Simulated(
         assumptions=[
-            *_about_costs(profile, sps, context, most_tokens),
+            *_about_costs(profile, source, context, most_tokens),
             about_workload,
             _about_trees(workload, trace),
             about_auto,
@@ -123,7 +125,7 @@ def _about_trees(workload: Workload, trace: Path | None) -> str:
     )
 
 
-def _about_costs(profile: Profile, path: Path, context: int, most_tokens: int) -> list[str]:
+def _about_costs(profile: Profile, path: object, context: int, most_tokens: int) -> list[str]:
     cost, kind = profile.cost, "a model and not a measurement" if profile.modelled else ""
     about = [f"Costs: {path} ({'; '.join(filter(None, [profile.origin, kind])) or 'origin not stated'})."]
     if not cost.prices_drafts:

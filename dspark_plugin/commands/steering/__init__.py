@@ -1,4 +1,5 @@
 """`dspark set` and `dspark status`."""
 
+from ._fleet import ask_each
 from ._set import steer
-from ._status import status, status_text
+from ._status import fleet_text, status, status_text

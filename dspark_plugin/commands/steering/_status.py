@@ -6,11 +6,14 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from dspark_plugin.commands.steering._fleet import PROBES, require_one_server
 from dspark_plugin.support import InputError
+from dspark_plugin.support.reports import as_text
 from dspark_plugin.support.servers import Http, counters_of
 
 _WATCH_SECONDS = 2
 _MOSTLY = 0.9
+_LEAST_GAIN, _GOOD_ACCEPTANCE = 1.03, 0.5
 _ALARMS = {
     "acceptance": "almost none of the drafter's tokens are accepted. Run `dspark doctor` on the drafter",
     "nan": "the drafter gives NaN. Serve in bfloat16, or check its weights with `dspark doctor`",
@@ -19,16 +22,22 @@ _ALARMS = {
 }
 
 
-def status(url: str) -> list[dict[str, Any]]:
+def status(http: Http) -> list[dict[str, Any]]:
     """One report for each engine, which is a data-parallel rank."""
-    http = Http(url)
-    if not (before := _by_engine(http)):
+    readings = [_by_engine(http) for _ in range(PROBES - 1)]
+    require_one_server(http, [*map(_identity, readings)])
+    if not (before := readings[-1]):
         raise InputError(
             f"{http.url} has no metrics of the plugin. Launch it with DSpark under the plugin; in SGLang add "
             "--enable-metrics, and in vLLM leave out --disable-log-stats"
         )
     time.sleep(_WATCH_SECONDS)
-    return [report(before.get(engine, []), samples) for engine, samples in sorted(_by_engine(http).items())]
+    require_one_server(http, [_identity(before), _identity(now := _by_engine(http))])
+    return [{"url": http.url} | report(before.get(engine, []), samples) for engine, samples in sorted(now.items())]
+
+
+def _identity(engines: dict[str, list[Any]]) -> frozenset[str]:
+    return frozenset(each.labels["server"] for own in engines.values() for each in own if "server" in each.labels)
 
 
 def _by_engine(http: Http) -> dict[str, list[Any]]:
@@ -60,7 +69,10 @@ def report(before: list[Any], now: list[Any]) -> dict[str, Any]:
         "errors": total["dspark_controller_errors_total"],
         "recent_errors": recent["dspark_controller_errors_total"],
     }
-    return found | {"why": _why(found)}
+    for name in ("drafter_swaps", "drafter_rollbacks", "drafter_on_trial"):
+        found[name] = None if (count := gauges(name, "").get("")) is None else int(count)
+    reached, accepted = (gauges(f"position_{name}_total", "position").get("1") for name in ("reached", "accepted"))
+    return found | {"why": _why(found), "next": _next_steps(found, (accepted or 0) / reached if reached else None)}
 
 
 def _figures(counts: Counter[str]) -> dict[str, Any]:
@@ -102,6 +114,29 @@ def _why(found: dict[str, Any]) -> str:
     return "It drafts, because at this load and on this text drafts save more time than they cost."
 
 
+def _next_steps(found: dict[str, Any], first_drafts_accepted: float | None) -> list[str]:
+    """What to try, if drafts do not pay under a policy that looks for those that do."""
+    seldom_drafts = found["rounds"] and found["drafted_share"] < 1 - _MOSTLY
+    gains_nothing = (found["estimated_speedup"] or math.inf) < _LEAST_GAIN
+    if found["policy"] == "fixed" and gains_nothing:
+        return ["Let it choose what to verify, with policy auto."]
+    if found["policy"] != "auto" or not (seldom_drafts or gains_nothing):
+        return []
+    steps = ["Set the option copy to true."] * (found["options"].get("copy") == 0)
+    if first_drafts_accepted is not None and first_drafts_accepted >= _GOOD_ACCEPTANCE:
+        return [
+            *steps,
+            f"{first_drafts_accepted:.0%} of first drafts are accepted, so the load is the cause: a full GPU has no "
+            "time to spare for drafts. Add a replica, or admit fewer requests with the option min_user_tokens_per_s.",
+        ]
+    return [
+        *steps,
+        "Few drafts are accepted. Check the drafter with `dspark doctor`, and fit it to this traffic with "
+        "`dspark train --init` on your request log.",
+        "Or serve with copies alone, which frees the drafter's memory: method copy in vLLM, or COPY in SGLang.",
+    ]
+
+
 def _estimate(speed_up: float, error: float | None) -> str:
     said = f"It estimates that recent traffic ran {speed_up:.2f} times as fast as with no drafts"
     if error is None:
@@ -114,6 +149,18 @@ def _estimate(speed_up: float, error: float | None) -> str:
 
 def status_text(engines: list[dict[str, Any]]) -> str:
     return "\n\n".join("\n".join(textwrap.fill(line, 110) for line in _lines(engine)) for engine in engines)
+
+
+def fleet_text(engines: list[dict[str, Any]]) -> str:
+    """A row for each engine of each replica, and then what is wrong with any."""
+    columns = {"replica": "url", "engine": "engine", "policy": "policy", "busy": "busy", "rounds": "rounds"}
+    columns |= {"with drafts": "drafted_share", "tokens a round": "tokens_per_round", "speed-up": "estimated_speedup"}
+    if any(each["drafter_swaps"] for each in engines):
+        columns |= {"swaps": "drafter_swaps", "rollbacks": "drafter_rollbacks"}
+    shown = (each | {"busy": "yes" if each["busy"] else "no"} for each in engines)
+    rows = [[each[key] for key in columns.values()] for each in shown]
+    notes = (textwrap.fill(f"{each['url']}: {line}", 110) for each in engines for line in _needs_attention(each))
+    return "\n".join([as_text([[*columns], *rows]), *notes])
 
 
 def _lines(found: dict[str, Any]) -> list[str]:
@@ -143,10 +190,19 @@ def _lines(found: dict[str, Any]) -> list[str]:
         limits += [f"{name} is false" for name in ("copy", "tree") if options.get(name) == 0]
         lines += [f"Its option {limit}." for limit in limits]
     lines += ["It records a trace."] * bool(options.get("trace"))
+    if swaps := found["drafter_swaps"]:
+        trial = " The last is still on trial." * bool(found["drafter_on_trial"])
+        lines.append(f"Drafters swapped in: {swaps}. Rolled back for doing worse: {found['drafter_rollbacks']}.{trial}")
+    can_change = "`dspark set` can change its options." if options.get("control") else "A change needs a restart."
+    return [*lines, *_needs_attention(found), can_change]
+
+
+def _needs_attention(found: dict[str, Any]) -> list[str]:
+    lines = [f"TO TRY: {step}" for step in found["next"]]
     if found["turned_off"]:
         kinds = ", ".join(found["turned_off"])
         lines.append(f"TURNED OFF: these steps failed the check at start: {kinds}. Its log says how. Please report it.")
     lines += ["Its check at start could not run, and its start-up line says why."] * (found["check"] == "not run")
     lines += [f"ALARM ({cause}): {_ALARMS.get(cause, 'see its log')}." for cause in found["alarms"]]
     lines += [f"ERRORS: the plugin has met {found['errors']:,}, and its log has the first."] * bool(found["errors"])
-    return [*lines, "`dspark set` can change its options." if options.get("control") else "A change needs a restart."]
+    return lines

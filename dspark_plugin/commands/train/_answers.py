@@ -1,85 +1,66 @@
-"""The target's own answers to the prompts, from Transformers or from a server."""
+"""The target's own answers to the prompts: from the log, from Transformers or from a server."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dspark_plugin.commands.train._batches import runs
+from dspark_plugin.commands.train._prompts import SHARD, Tokenised
 from dspark_plugin.commands.train._ranks import Ranks
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store, Text
 from dspark_plugin.commands.train._teacher import Teacher
-from dspark_plugin.decoding import Prompt, Target
+from dspark_plugin.decoding import Target
 from dspark_plugin.support import InputError
-from dspark_plugin.support.prompts import View
+from dspark_plugin.support.reports import Heartbeat
 from dspark_plugin.support.servers import FIRST_SECONDS, Http
 
-SHARD = 128  # prompts
-MAX_PROMPT_TOKENS = 4096
-_SHARDS_PER_GROUP = 8
-GROUP = SHARD * _SHARDS_PER_GROUP
-"""Prompts that are sorted together, so that those of a like length share a batch."""
-_TOKENS_AT_ONCE = 2**16
+_TOKENS_AT_ONCE, _TOKENS_AT_ONCE_IN_A_HURRY = 2**16, 2**13
+_HURRY_SECONDS = 120
+"""With less time than this, batches of long prompts are small, so that the first is answered before it is up."""
 _SHARE_OF_TIME = 0.4
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 256
+_LEAST_REQUEST_SECONDS, _REQUEST_SECONDS = 10, 900
+_FEWEST_TOKENS = 16
+"""The first batch's answers get so many, however late it is."""
 
-Answerer = Callable[[list[list[int]], int], list[list[int]]]
-"""From prompts and a seed."""
-
-
-def split(prompts: Sequence[Prompt], seed: int) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
-    """Prompts to train on, and others to calibrate on. Under ten different ones cannot spare any."""
-    order = np.random.default_rng(seed).permutation(len(prompts))
-    digests = np.fromiter((hash(repr(prompt)) for prompt in prompts), np.int64, len(prompts))[order]
-    different = digests[np.sort(np.unique(digests, return_index=True)[1])]
-    held_out = np.isin(
-        digests, different[len(different) - min(int(_HELD_OUT_SHARE * len(different)), _MOST_HELD_OUT) :]
-    )
-
-    def only(places: NDArray[np.integer]) -> Sequence[Prompt]:
-        return View(len(places), lambda at: prompts[places[at]])
-
-    return only(order[~held_out]), only(order[held_out][:GROUP])
+Answerer = Callable[[list[list[int]], int, Callable[[], float]], list[list[int]]]
+"""From prompts, a seed, and the seconds that are left. An answer for which there was no time is short or empty."""
 
 
-def answers_wanted(recipe: Recipe, prompts: int) -> int:
-    return prompts * (recipe.answers_per_prompt if recipe.temperature else 1)
-
-
-def usable(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
-    """Their tokens, less those of prompts that are too long."""
-    longest = min(MAX_PROMPT_TOKENS, target.max_length // 2)
-    encoded = (target.encode(prompt, f"{prompt!r:.40}", fit=False) for prompt in prompts)
-    return [ids for ids in encoded if len(ids) <= longest]
-
-
-def shard(number: int, prompts: Sequence[Prompt], target: Target, answer: Answerer, recipe: Recipe) -> list[Text]:
-    """The prompts come round once for each answer that is wanted. An answer needs two tokens to teach anything."""
-    (group, place), seed = divmod(number, _SHARDS_PER_GROUP), recipe.seed
-    places = range(answers_wanted(recipe, len(prompts)))[group * GROUP : (group + 1) * GROUP]
-    together, shards = (
-        sorted(usable(target, [prompts[at % len(prompts)] for at in places]), key=len),
-        math.ceil(len(places) / SHARD),
-    )
-    # Middling lengths come first, since a short run may see only a few shards.
-    place = (3 * place + 3 if shards == _SHARDS_PER_GROUP else place + shards // 2) % shards
-    size = math.ceil(len(together) / shards)
-    chosen = together[place * size : (place + 1) * size]
-    answers = answer(chosen, (seed + 1) * 1_000_003 % 2**31 + number * SHARD) if chosen else []
-    return [(prompt, tokens) for prompt, tokens in zip(chosen, answers, strict=True) if len(tokens) > 1]
+def shard(
+    number: int, prompts: Tokenised, answer: Answerer, seed: int, seconds_left: Callable[[], float]
+) -> list[Text]:
+    """An answer needs two tokens to teach anything."""
+    halfway = seconds_left() / 2
+    texts = prompts.shard(number, lambda: seconds_left() < halfway)
+    unanswered = [prompt for prompt, logged in texts if not logged]
+    own_seed = (seed + 1) * 1_000_003 % 2**31 + number * SHARD
+    answers = iter(answer(unanswered, own_seed, seconds_left) if unanswered else [])
+    answered = ((prompt, logged or next(answers)) for prompt, logged in texts)
+    return [(prompt, tokens) for prompt, tokens in answered if len(tokens) > 1]
 
 
 def local(teacher: Teacher, recipe: Recipe) -> Answerer:
-    def answer(prompts: list[list[int]], seed: int) -> list[list[int]]:
+    has_answered = False
+
+    def answer(prompts: list[list[int]], seed: int, seconds_left: Callable[[], float]) -> list[list[int]]:
+        nonlocal has_answered
+
+        def is_time_up(tokens: int) -> bool:
+            return seconds_left() < 0 and (has_answered or tokens >= _FEWEST_TOKENS)
+
         torch.manual_seed(seed)
-        sizes = [(len(prompt), recipe.max_new_tokens) for prompt in prompts]
-        batches = (prompts[run] for run in runs(sizes, most_tokens=_TOKENS_AT_ONCE, slack=32))
-        answers = (teacher.answer(batch, recipe.max_new_tokens, recipe.temperature) for batch in batches)
-        return [tokens for batch in answers for tokens in batch]
+        in_a_hurry = seconds_left() < _HURRY_SECONDS
+        sizes = [(len(prompt), 0 if in_a_hurry else recipe.max_new_tokens) for prompt in prompts]
+        answers: list[list[int]] = []
+        for run in runs(sizes, most_tokens=_TOKENS_AT_ONCE_IN_A_HURRY if in_a_hurry else _TOKENS_AT_ONCE, slack=32):
+            answers += teacher.answer(prompts[run], recipe.max_new_tokens, recipe.temperature, is_time_up)
+            has_answered = has_answered or any(len(each) > 1 for each in answers)
+        return answers
 
     return answer
 
@@ -87,17 +68,20 @@ def local(teacher: Teacher, recipe: Recipe) -> Answerer:
 def remote(url: str, target: Target, recipe: Recipe) -> Answerer:
     """Prompts go as ids, so that the chat template is the one that training sees."""
     with (http := Http(url)).reply("/v1/models", seconds=FIRST_SECONDS) as reply:
-        model = next((each for each in reply["data"] if each["id"] == recipe.target), reply["data"][0])
+        served = {str(each.get(key)): each for each in reply["data"] for key in ("root", "id")}
+        model = (
+            _adapter_among(served, recipe.lora, http) if recipe.lora else served.get(recipe.target, reply["data"][0])
+        )
         name, longest = str(model["id"]), int(model.get("max_model_len") or target.max_length)
         gives_ids = model.get("owned_by") in ("vllm", "sglang")
     stop = target.tokenizer.eos_token_id
 
-    def one(prompt: list[int], seed: int) -> list[int]:
+    def one(prompt: list[int], seed: int, seconds: float) -> list[int]:
         if (room := min(recipe.max_new_tokens, longest - len(prompt) - 2)) < 2:
             return []
         body = {"model": name, "prompt": prompt, "max_tokens": room, "temperature": recipe.temperature, "seed": seed}
         body |= {"return_token_ids": True, "skip_special_tokens": False} if gives_ids else {}
-        with http.reply("/v1/completions", body) as reply:
+        with http.reply("/v1/completions", body, seconds=min(seconds, _REQUEST_SECONDS)) as reply:
             choice = reply["choices"][0]
             if not (tokens := list(map(int, choice.get("token_ids") or ()))):
                 tokens = target.tokenizer.encode(choice["text"], add_special_tokens=False)
@@ -108,26 +92,37 @@ def remote(url: str, target: Target, recipe: Recipe) -> Answerer:
             raise InputError(f"{http.url} answers with tokens that {recipe.target} lacks. Serve that same model there")
         return tokens
 
-    def answer(prompts: list[list[int]], seed: int) -> list[list[int]]:
+    def answer(prompts: list[list[int]], seed: int, seconds_left: Callable[[], float]) -> list[list[int]]:
+        def in_time(prompt: list[int], own_seed: int) -> list[int]:
+            try:
+                return one(prompt, own_seed, max(seconds_left(), _LEAST_REQUEST_SECONDS))
+            except InputError:
+                if seconds_left() > 0:
+                    raise
+                return []
+
         with ThreadPoolExecutor(SHARD) as pool:
-            return list(pool.map(one, prompts, range(seed, seed + len(prompts))))
+            return list(pool.map(in_time, prompts, range(seed, seed + len(prompts))))
 
     return answer
 
 
+def _adapter_among(served: dict[str, Any], adapter: str, http: Http) -> Any:
+    """The server may have it at another path, so the last part of its name decides."""
+    for name, model in served.items():
+        if model.get("parent") and Path(name).name == Path(adapter).name:
+            return model
+    raise InputError(f"{http.url} serves no adapter called {Path(adapter).name}. Serve it there, or leave out --url")
+
+
 def gather(
-    run: Run,
-    store: Store,
-    ranks: Ranks,
-    clock: Clock,
-    make: Callable[[int], list[Text]],
-    prompts: int,
-    say: Callable[[str], None],
+    run: Run, store: Store, ranks: Ranks, clock: Clock, prompts: Tokenised, answer: Answerer, say: Heartbeat
 ) -> None:
     """Until each prompt has its answers, or the steps could use no more, or the time for it is up."""
     recipe, there = run.recipe, set(store.shards())
-    answers = min(answers_wanted(recipe, prompts), (recipe.steps or math.inf) * recipe.batch_size)
+    answers = min(prompts.answers_wanted, (recipe.steps or math.inf) * recipe.batch_size)
     wanted, seconds = math.ceil(answers / SHARD), _SHARE_OF_TIME * 60 * (recipe.minutes or math.inf)
+    say(f"Gathering up to {answers:,} answers", doing="gathering answers")
     ranks.meet()
     if ranks.first:
         store.save(run)
@@ -135,16 +130,19 @@ def gather(
         if number >= ranks.size and clock() > seconds:
             break
         if number not in there:
-            store.add_shard(number, texts := make(number))
-            say(f"Answered part {number + 1} of {wanted}: {len(texts)} answers, from a pool of {prompts} prompts")
+            store.add_shard(number, texts := shard(number, prompts, answer, recipe.seed, lambda: seconds - clock()))
+            pool = f"from a pool of {len(prompts.rows)} prompts"
+            say(f"Answered part {number + 1} of {wanted}: {len(texts)} answers, {pool}")
             if ranks.first:
                 store.save(run.model_copy(update={"seconds": clock()}))
+    if prompts.left_out:
+        say(f"Left out {len(prompts.left_out):,} prompts. The first: {next(iter(prompts.left_out.values()))}")
     ranks.meet()
     shards, run.seconds = ranks.agreed((store.shards(), clock()))
     if not len(Corpus(store, shards)):
         raise InputError(
-            f"no prompt got an answer of two tokens or more. Give prompts of at most {MAX_PROMPT_TOKENS} "
-            "tokens that the target answers, and a new folder"
+            "no prompt got an answer of two tokens or more in the time that there was. Give prompts that fit the "
+            "target and that it answers, or more --minutes, and a new folder"
         )
     run.shards = shards
     if ranks.first:

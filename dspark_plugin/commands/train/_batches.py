@@ -1,7 +1,7 @@
 """What a step trains on. It follows from the seed and the step's number alone, whatever the processes."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,19 @@ class Example:
     anchors: list[int]
     """Positions, each with an answer's token at it and after it."""
     answer_at: int = 0
+    earlier: tuple[int, ...] = ()
+    """The start of the text, if that lies before the drafter's window. Only the target reads it."""
+
+    @classmethod
+    def of(cls, prompt: list[int], answer: list[int], anchors: Iterable[int], window: int | None) -> "Example":
+        """`anchors` count from the answer's start. RoPE reads only distances, so a cut text can start at 0."""
+        cut = max(len(prompt) - window, 0) if window else 0
+        answer_at = len(prompt) - cut
+        return cls(prompt[cut:] + answer, [answer_at + at for at in anchors], answer_at, tuple(prompt[:cut]))
+
+    @property
+    def text(self) -> tuple[int, ...]:
+        return *self.earlier, *self.ids
 
 
 @dataclass(frozen=True)
@@ -48,14 +61,14 @@ def _order(seed: int, epoch: int, size: int) -> list[int]:
     return np.random.default_rng([seed, 0, epoch]).permutation(size).tolist()
 
 
-def examples_of(step: int, corpus: Corpus, recipe: Recipe) -> list[Example]:
+def examples_of(step: int, corpus: Corpus, recipe: Recipe, window: int | None = None) -> list[Example]:
     """The shortest first."""
     rng, examples = np.random.default_rng([recipe.seed, 1, step]), []
     for count in range(step * recipe.batch_size, (step + 1) * recipe.batch_size):
         epoch, at = divmod(count, len(corpus))
         prompt, answer = corpus[_order(recipe.seed, epoch, len(corpus))[at]]
-        anchors = np.sort(rng.permutation(len(answer) - 1)[: recipe.anchors]) + len(prompt)
-        examples.append(Example(prompt + answer, anchors.tolist(), len(prompt)))
+        anchors = np.sort(rng.permutation(len(answer) - 1)[: recipe.anchors])
+        examples.append(Example.of(prompt, answer, anchors.tolist(), window))
     return sorted(examples, key=lambda example: len(example.ids))
 
 

@@ -15,7 +15,7 @@ from dspark_plugin.commands.train._loss import Student
 from dspark_plugin.commands.train._recipe import Recipe
 from dspark_plugin.drafter import Description, describe_config
 from dspark_plugin.drafter.model import padded_heads
-from dspark_plugin.support import write_bytes, write_object
+from dspark_plugin.support import write_bytes, write_object, writing
 
 _MAY_MEMORISE = (
     "These weights were trained on prompts and on the target's answers to them. Weights can memorise such text and "
@@ -39,6 +39,13 @@ def save_drafter(
         name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
         for name, tensor in tensors.items()
     }
+    if drafter.mask_embedding is not None:
+        with writing(folder / "mask_embedding.pt") as file:
+            torch.save(
+                {"mask_token_id": drafter.description.mask_token_id, "embedding": drafter.mask_embedding.cpu()}, file
+            )
+    # The weights were loaded with the one added to their norms, and the file shows by itself whether there is a mask's.
+    config = {key: value for key, value in config.items() if key not in ("use_gemma_norm", "has_mask_file")}
     write_bytes(folder / "model.safetensors", save(tensors, metadata={"format": "pt"}))
     write_object(folder / "config.json", config)
     return describe_config(config, str(folder))

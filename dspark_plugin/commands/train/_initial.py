@@ -16,13 +16,14 @@ from dspark_plugin.drafter import Checkpoint, Description
 from dspark_plugin.drafter.model import Drafter, empty_drafter, load_drafter
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
-_TEXTS_SAMPLED = 16
+_TEXTS_SAMPLED, _TOKENS_SAMPLED = 16, 4096
 
 
 def student(recipe: Recipe, description: Description, target: Target, teacher: Teacher, corpus: Corpus) -> Student:
     torch.manual_seed(recipe.seed)
     sample = [corpus[at * len(corpus) // _TEXTS_SAMPLED] for at in range(_TEXTS_SAMPLED)]
-    sizes = _sizes(teacher, sample)
+    tokens = np.cumsum([len(prompt) + len(answer) for prompt, answer in sample])
+    sizes = _sizes(teacher, sample[: 1 + tokens.searchsorted(_TOKENS_SAMPLED)])
     scale = 1 / torch.cat(sizes[:-1])
     if recipe.init:
         drafter = load_drafter(Checkpoint(recipe.init), target.model)
@@ -39,9 +40,8 @@ def student(recipe: Recipe, description: Description, target: Target, teacher: T
 
 def _sizes(teacher: Teacher, texts: Iterable[Text]) -> list[Tensor]:
     """The root mean square of each feature, over answers: a text's first token has huge ones."""
-    rows = [
-        teacher.read([Example(prompt + answer, [], len(prompt))]).states[0, len(prompt) :] for prompt, answer in texts
-    ]
+    examples = (Example.of(prompt, answer, (), teacher.window) for prompt, answer in texts)
+    rows = [teacher.read([each]).states[0, each.answer_at :] for each in examples]
     sizes = torch.cat(rows).float().square().mean(dim=0).sqrt().split(teacher.width)
     return [size.clamp(min=float(size.median()) / 4 + 1e-6) for size in sizes]
 

@@ -56,14 +56,17 @@ class Loop:
         self._save()
 
     def _done(self, seconds: float | None) -> float:
-        by_time = self.seconds / seconds if seconds is not None and self.step else 0
+        """A step that would end after the time is up is not begun, unless it is the first."""
+        by_time = 0.0
+        if seconds is not None and self.step:
+            by_time = 1 if self.seconds * (1 + 1 / self.step) > seconds else self.seconds / seconds
         return max(self.step / (self._recipe.steps or math.inf), by_time)
 
     def _take_step(self, rate: float) -> None:
         ranks, device = self._ranks, self._student.feature_scale.device
         block_size, examples = (
             self._student.drafter.description.block_size,
-            examples_of(self.step, self._corpus, self._recipe),
+            examples_of(self.step, self._corpus, self._recipe, self._student.teacher.window),
         )
         weight, terms = total_weight(examples, block_size), torch.zeros(len(TERMS), device=device)
         parts = list(micro_batches(examples[ranks.rank :: ranks.size], block_size))

@@ -3,10 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from dspark_plugin.commands.train._batches import Batch
 from dspark_plugin.commands.train._teacher import Reading, Teacher
-from dspark_plugin.drafter.model import Drafter, kept_tokens
+from dspark_plugin.decoding import TOKENS_IN_A_PASS
+from dspark_plugin.drafter.model import Drafter, KeysValues, kept_tokens
 
 TERMS = {"ce": 0.1, "l1": 0.9, "confidence": 1.0}
 _LOGITS_AT_ONCE = {"cpu": 2**22}
@@ -45,7 +47,7 @@ class Student(nn.Module):
         drafter, ids, reading = self.drafter, batch.ids, self.teacher.read(batch.examples)
         features, last_states = reading.states.tensor_split([-self.teacher.width], dim=-1)
         positions = torch.arange(ids.shape[1] - 1, device=ids.device).expand(len(ids), -1)
-        context = drafter.context(features.float() * self.feature_scale, positions)
+        context = self._context(features, positions)
         hidden = drafter(ids.gather(1, batch.anchors), batch.anchors, context, positions)
 
         texts, blocks = (batch.weights[..., 0] > 0).nonzero(as_tuple=True)
@@ -71,6 +73,21 @@ class Student(nn.Module):
                 confidence_logits[real].float(), overlap, weights, reduction="sum"
             )
         return loss + TERMS["confidence"] * confidence, torch.stack([weights @ ce, weights @ l1, confidence.detach()])
+
+    def _context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
+        """A long text's is made in parts, and again for the gradients, since its features are far wider than it."""
+
+        def of_part(own: Tensor, own_positions: Tensor) -> list[KeysValues]:
+            return self.drafter.context(own.float() * self.feature_scale, own_positions)
+
+        if positions.shape[1] <= TOKENS_IN_A_PASS:
+            return of_part(features, positions)
+        pairs = zip(features.split(TOKENS_IN_A_PASS, dim=1), positions.split(TOKENS_IN_A_PASS, dim=1), strict=True)
+        by_layer = zip(*(checkpoint(of_part, *pair, use_reentrant=False) for pair in pairs), strict=True)
+        return [
+            (torch.cat([keys for keys, _ in parts], dim=2), torch.cat([values for _, values in parts], dim=2))
+            for parts in by_layer
+        ]
 
     def _distil(
         self, slots: Tensor, mixed: Tensor | None, weights: Tensor, before: Tensor, labels: Tensor, last: Reading

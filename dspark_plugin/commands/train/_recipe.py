@@ -17,6 +17,7 @@ class Recipe(BaseModel):
 
     target: str
     target_revision: str | None = None
+    lora: str | None = None
     prompts: str
     """A digest of them."""
     init: str | None = None
@@ -33,6 +34,7 @@ class Recipe(BaseModel):
     pad_vocab: bool | None = None
     """Save a reduced vocabulary as a full one, in which the Markov head's last column holds the other tokens down."""
 
+    logged_answers: bool | None = None
     temperature: float = 0.7
     max_new_tokens: int = 256
     answers_per_prompt: int = 4

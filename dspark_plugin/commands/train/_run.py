@@ -1,6 +1,5 @@
 """`dspark train`: answer the prompts, train on the answers, export, and calibrate on prompts that were held out."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,24 +10,34 @@ import numpy as np
 from dspark_plugin.commands.train import _answers, _export, _initial
 from dspark_plugin.commands.train._held_out import calibrate_saved, compare_with_init
 from dspark_plugin.commands.train._loop import Loop
+from dspark_plugin.commands.train._prompts import Tokenised, split
 from dspark_plugin.commands.train._ranks import joined
 from dspark_plugin.commands.train._recipe import Recipe, drafter_config, mask_token
 from dspark_plugin.commands.train._store import Clock, Corpus, Run, Store
 from dspark_plugin.commands.train._teacher import Teacher
-from dspark_plugin.decoding import Prompt, Target
-from dspark_plugin.drafter import Checkpoint, describe_config, fingerprint
+from dspark_plugin.decoding import Target
+from dspark_plugin.drafter import (
+    Checkpoint,
+    added_window,
+    describe_config,
+    fingerprint,
+    weights_fingerprint,
+    with_window,
+)
 from dspark_plugin.drafter.model import load_drafter
 from dspark_plugin.runtime.device import hardware_name
 from dspark_plugin.support import InputError, read_object, write_object
-from dspark_plugin.support.reports import progress
+from dspark_plugin.support.prompts import ApiRequest, Exchange
+from dspark_plugin.support.reports import Heartbeat
 
 _CALIBRATING_SHARE, _MOST_CALIBRATING_SECONDS = 0.08, 300
+"""Comparing with `--init` gets as much again."""
 _USUAL_TEXTS, _SHORTEST_LENGTH = 0.9, 256
 
 
 def train(
     recipe: Recipe,
-    prompts: Sequence[Prompt],
+    rows: Sequence[Exchange],
     folder: Path,
     *,
     url: str | None,
@@ -38,16 +47,16 @@ def train(
     cache_gb: float,
     keep_answers: bool | None,
     clock: Clock,
+    say: Heartbeat,
 ) -> dict[str, Any] | None:
     """What the model card says, on the first rank. `clock` has run since this start.
 
     Where `keep_answers` is None, the choice of the run's earlier starts holds.
     """
-    run = (store := Store(folder)).open(recipe)
+    run = (store := Store(folder)).open(recipe, has_requests=any(isinstance(row.prompt, ApiRequest) for row in rows))
     if recipe.init and (flags := recipe.shape_flags):
         raise InputError(f"{flags[0]} cannot change the drafter that --init names. Leave one of them out")
     with joined(device) as ranks:
-        say = progress if ranks.first else lambda message: None
         run.id = ranks.agreed(run.id)
         store.attach(run)
         if ranks.first and keep_answers not in (None, run.keep_answers):
@@ -65,33 +74,43 @@ def train(
         say(f"Your prompts and their answers are kept in {store.private}{how_long}")
         if recipe.batch_size < ranks.size:
             raise InputError(f"--batch-size counts all processes, so it must be at least {ranks.size}")
-        target = Target(recipe.target, dtype=dtype, device=ranks.device, revision=recipe.target_revision)
+        say(f"Loading {recipe.target}", doing="loading the target")
+        target = Target(
+            recipe.target, dtype=dtype, device=ranks.device, revision=recipe.target_revision, lora=recipe.lora
+        )
         description = describe_config(config := _config(recipe, target), recipe.init)
-        teacher = Teacher(target, description, memory=cache_gb * 2**30)
-        trained_on, held_out = _answers.split(prompts, recipe.seed)
-        if run.shards is None:
+        teacher = Teacher(target, with_window(description, added_window(description, "auto")), memory=cache_gb * 2**30)
+        trained_on, held_out = split(rows, recipe.seed)
+        if is_first_start := run.shards is None:
             clock.add(run.seconds)
             answer = _answers.remote(url, target, recipe) if url else _answers.local(teacher, recipe)
-            make = functools.partial(_answers.shard, prompts=trained_on, target=target, answer=answer, recipe=recipe)
-            _answers.gather(run, store, ranks, clock, make, len(trained_on), say)
+            _answers.gather(run, store, ranks, clock, Tokenised(trained_on, target, recipe), answer, say)
         corpus = Corpus(store, run.shards or [])
         student = _initial.student(recipe, description, target, teacher, corpus)
         loop, calibrating = Loop(student, corpus, recipe, ranks, store), math.inf
-        say(f"{f'Resuming at step {loop.step}' if loop.step else 'Training'} on {len(corpus)} answers")
+        say(
+            f"{f'Resuming at step {loop.step}' if loop.step else 'Training'} on {len(corpus)} answers", doing="training"
+        )
+        if is_first_start:
+            run.seconds = ranks.agreed(clock())
+            if ranks.first:
+                store.save(run)
         if recipe.minutes:
             calibrating = min(_CALIBRATING_SHARE * 60 * recipe.minutes, _MOST_CALIBRATING_SECONDS)
-        loop.run(recipe.minutes and max(60 * recipe.minutes - run.seconds - calibrating, 1e-9), say)
+        measuring = calibrating * (2 if recipe.init else 1)
+        loop.run(recipe.minutes and max(60 * recipe.minutes - run.seconds - measuring, 1e-9), say)
     if not ranks.first:
         return None
 
-    config = config | _trained_length(corpus, config, fresh=not recipe.init)
+    config = config | ({} if recipe.init else _trained_length(corpus)) | {"trained_for": _identity(recipe)}
     description = _export.save_drafter(store.folder, student, config, recipe, embeddings=embeddings)
-    say("Calibrating")
+    say("Calibrating", doing="measuring the drafter on held-out prompts")
     clock = Clock(run.seconds + loop.seconds)
     seconds = min(calibrating, max(loop.seconds / 4, 2), _MOST_CALIBRATING_SECONDS)
-    judged_on = _answers.usable(target, held_out or trained_on[:256])
-    measured = calibrate_saved(store.folder, target, judged_on, recipe, seconds, say)
-    compared = recipe.init and compare_with_init(store.folder, target, judged_on, recipe)
+    judged_on = Tokenised(held_out or trained_on[:256], target, recipe)
+    compared = recipe.init and compare_with_init(store.folder, target, judged_on, recipe, calibrating)
+    left = 60 * (recipe.minutes or math.inf) - clock()
+    measured = calibrate_saved(store.folder, target, judged_on, recipe, (min(seconds, left), left), say)
     facts = {
         "target": recipe.target,
         "target_revision": _revision(recipe),
@@ -135,12 +154,16 @@ def _config(recipe: Recipe, target: Target) -> dict[str, Any]:
     return checkpoint.config()
 
 
-def _trained_length(corpus: Corpus, config: dict[str, Any], *, fresh: bool) -> dict[str, int]:
-    """A power of two that nearly all texts fit in. What an earlier trainer did not state stays unknown."""
-    if not (fresh or config.get("trained_length")):
-        return {}
+def _identity(recipe: Recipe) -> dict[str, str | None]:
+    """A folder is known by its last name alone, since the drafter may be shared."""
+    name = Path(recipe.target).resolve().name if Checkpoint(recipe.target).is_local else recipe.target
+    return {"name": name, "weights": weights_fingerprint(recipe.target, recipe.target_revision)}
+
+
+def _trained_length(corpus: Corpus) -> dict[str, int]:
+    """A power of two that nearly all texts fit in. A fine-tuned drafter keeps its own, within which it was trained."""
     length = np.quantile([len(prompt) + len(answer) for prompt, answer in corpus], _USUAL_TEXTS)
-    return {"trained_length": max(2 ** math.ceil(math.log2(length)), config.get("trained_length") or _SHORTEST_LENGTH)}
+    return {"trained_length": max(2 ** math.ceil(math.log2(length)), _SHORTEST_LENGTH)}
 
 
 def _revision(recipe: Recipe) -> str:

@@ -27,7 +27,7 @@ from dspark_plugin.support import (
     writing,
 )
 
-_FORMAT, _VERSION = "dspark-training", 2
+_FORMAT, _VERSION = "dspark-training", 3
 
 _WRITTEN = ("config.json", "model.safetensors", "README.md", "calibration.json", "training/summary.json")
 
@@ -57,7 +57,7 @@ class Store:
         self.private = Path(home).expanduser() / "dspark-plugin" / "training"
         """All runs' until `attach`, and then this one's."""
 
-    def open(self, recipe: Recipe) -> Run:
+    def open(self, recipe: Recipe, *, has_requests: bool = False) -> Run:
         """The run to go on with, or a new one. It writes nothing."""
         if self.private.resolve().is_relative_to(self.folder.resolve()):
             raise InputError(
@@ -68,9 +68,10 @@ class Store:
             if there := [name for name in _WRITTEN if (self.folder / name).exists()]:
                 raise InputError(f"{self.folder} holds {there[0]}, which would be overwritten. Name a new folder")
             return Run(recipe=recipe)
-        run = validate(
-            Run, without_header(read_object(self._run), self._run, format=_FORMAT, version=_VERSION), self._run
-        )
+        stored = read_object(self._run)
+        run = validate(Run, without_header(stored, self._run, format=_FORMAT, version=_VERSION), self._run)
+        if has_requests and stored.get("version") in (1, 2):  # their digest was of only some keys of each request
+            run.recipe = run.recipe.model_copy(update={"prompts": recipe.prompts})
         if changed := [name for name, value in recipe if value != getattr(run.recipe, name)]:
             fix = (
                 f"It has finished. Name a new folder, and to train this drafter further, add --init {self.folder}"

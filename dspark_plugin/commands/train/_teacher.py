@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dspark_plugin.commands.train._batches import Example
-from dspark_plugin.decoding import Target
+from dspark_plugin.decoding import Target, Until
 from dspark_plugin.drafter import Description
 from dspark_plugin.drafter.model import taps_in
 from dspark_plugin.support import InputError
@@ -36,6 +36,9 @@ class Teacher:
         self._cap = getattr(target.config, "final_logit_softcapping", None)
         self._taps = description.target_layer_ids
         self._reduced = description.draft_vocab_size < description.vocab_size
+        windows = description.backbone.windows if description.backbone else (None,)
+        self.window = max(filter(None, windows)) if all(windows) else None
+        """The most tokens before an anchor that the drafter attends to."""
         self._known: dict[tuple[int, ...], Reading] = {}
         self.width: int = self._head.weight.shape[1]
         with torch.no_grad():
@@ -43,37 +46,44 @@ class Teacher:
         if not torch.allclose(self.logits(output.hidden_states[-1]), output.logits.float(), rtol=0.03, atol=0.1):
             raise InputError("this target scales its logits in a way that a drafter with its LM head could not follow")
 
-    def answer(self, prompts: Sequence[list[int]], max_new_tokens: int, temperature: float) -> list[list[int]]:
+    def answer(
+        self, prompts: Sequence[list[int]], max_new_tokens: int, temperature: float, until: Until | None = None
+    ) -> list[list[int]]:
         """Answering computes all that a reading holds, so it is kept while there is room."""
         if self._room <= 0:
-            return self._target.answer(prompts, max_new_tokens, temperature=temperature)
+            return self._target.answer(prompts, max_new_tokens, temperature=temperature, until=until)
         passes: list[list[Reading]] = [[] for _ in prompts]
 
         def watch(rows: list[int], output: Any) -> None:
             found = zip(self._pick(output.hidden_states), output.logits.float().logsumexp(-1), strict=True)
-            for row, pair in zip(rows, found, strict=True):
-                passes[row].append(Reading(*pair))
+            for row, (states, last_normaliser) in zip(rows, found, strict=True):
+                passes[row].append(Reading(states, F.pad(last_normaliser, (len(states) - 1, 0))))
 
-        answers = self._target.answer(prompts, max_new_tokens, temperature=temperature, watch=watch)
+        answers = self._target.answer(prompts, max_new_tokens, temperature=temperature, watch=watch, until=until)
         for prompt, answer, parts in zip(prompts, answers, passes, strict=True):
-            states = torch.cat([parts[0].states[-len(prompt) :], *(part.states for part in parts[1 : len(answer)])])
-            normalisers = torch.cat([part.normalisers for part in parts[: len(answer)]])
-            self._keep(prompt + answer, Reading(states, F.pad(normalisers, (len(prompt) - 1, 0))))
+            if answer:
+                example, end = Example.of(prompt, answer, (), self.window), max(map(len, prompts)) + len(answer) - 1
+                own = slice(end - len(example.ids) + 1, end)
+                states, normalisers = (
+                    torch.cat([each.states for each in parts]),
+                    torch.cat([each.normalisers for each in parts]),
+                )
+                self._keep(example, Reading(states[own].clone(), normalisers[own]))
         return answers
 
     @torch.no_grad()
     def read(self, examples: Sequence[Example]) -> Reading:
-        readings = {tuple(each.ids): self._known.get(tuple(each.ids)) for each in examples}
-        if unread := [each for each in examples if readings[tuple(each.ids)] is None]:
-            ids = pad_sequence([torch.tensor(each.ids[:-1]) for each in unread], batch_first=True)
-            output = self._target.model(
-                ids.to(self._head.weight.device), output_hidden_states=True, use_cache=False, logits_to_keep=1
-            )
-            for example, padded in zip(unread, self._pick(output.hidden_states), strict=True):
+        readings = {each.text: self._known.get(each.text) for each in examples}
+        unread = [each for each in examples if readings[each.text] is None]
+        whole, cut = [each for each in unread if not each.earlier], [[each] for each in unread if each.earlier]
+        for together in filter(None, [whole, *cut]):
+            ids = pad_sequence([torch.tensor(each.text[:-1]) for each in together], batch_first=True)
+            last = ids.shape[1] - len(together[0].earlier)
+            for example, padded in zip(together, self._target.read(ids, self._pick, last), strict=True):
                 states = padded[: len(example.ids) - 1].clone()
-                readings[tuple(example.ids)] = reading = Reading(states, self._normalisers(states, example.answer_at))
-                self._keep(example.ids, reading)
-        found = [known for each in examples if (known := readings[tuple(each.ids)])]
+                readings[example.text] = reading = Reading(states, self._normalisers(states, example.answer_at))
+                self._keep(example, reading)
+        found = [known for each in examples if (known := readings[each.text])]
         return Reading(
             pad_sequence([each.states for each in found], batch_first=True),
             pad_sequence([each.normalisers for each in found], batch_first=True),
@@ -98,7 +108,7 @@ class Teacher:
             normalisers[part] = self.logits(states[part, -self.width :]).logsumexp(-1)
         return normalisers
 
-    def _keep(self, ids: list[int], reading: Reading) -> None:
-        if self._room > 0 and tuple(ids) not in self._known:
+    def _keep(self, example: Example, reading: Reading) -> None:
+        if self._room > 0 and example.text not in self._known:
             self._room -= reading.states.nbytes + reading.normalisers.nbytes
-            self._known[tuple(ids)] = reading
+            self._known[example.text] = reading

@@ -59,7 +59,9 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = norm(backbone, size), norm(backbone, size)
         self.v_norm = Gemma4RMSNorm(size, eps=backbone.rms_norm_eps, with_scale=False) if gemma else nn.Identity()
         self._value_scale = backbone.value_scale
-        self.attention_sink_bias = nn.Parameter(torch.zeros(backbone.num_attention_heads)) if backbone.attention_sinks else None
+        self.attention_sink_bias = (
+            nn.Parameter(torch.zeros(backbone.num_attention_heads)) if backbone.attention_sinks else None
+        )
 
     def keys_values(self, states: Tensor, rotation: Rotation) -> KeysValues:
         """The same projections serve the context and the block."""
@@ -73,7 +75,9 @@ class Attention(nn.Module):
         keys, values = (
             torch.cat(pair, dim=2) for pair in zip(context, self.keys_values(states, rotation), strict=True)
         )
-        if (sinks := self.attention_sink_bias) is not None:  # one more key and value of zeros, with a bias for each head
+        if (
+            sinks := self.attention_sink_bias
+        ) is not None:  # one more key and value of zeros, with a bias for each head
             keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
             biases = torch.where(visible, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
             visible = torch.cat([biases, sinks[:, None, None].expand(*biases.shape[:3], 1)], dim=-1).to(queries.dtype)

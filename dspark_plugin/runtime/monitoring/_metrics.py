@@ -51,6 +51,9 @@ GAUGES = {
     "dspark_step_p99_seconds": "The 99th percentile of recent timed steps.",
     "dspark_alarm": "1 while the watchdog sees this fault.",
     "dspark_fallback": "1 while the watchdog keeps the drafter from running.",
+    "dspark_drafter_swaps": "The drafters that `dspark set` has swapped in. NaN if the launch allows none.",
+    "dspark_drafter_rollbacks": "Those of them that did worse, so that the server went back.",
+    "dspark_drafter_on_trial": "1 while the last of them is still being compared with the one before.",
     "dspark_option": "This option's present value: 1 or 0 for a switch or a file, and NaN for a limit that is not set.",
 }
 _SHOWN_OPTIONS = (*STEERABLE[1:], "control")
@@ -75,7 +78,7 @@ def _families() -> dict[str, Any]:
     # It comes with each engine, and must not be imported before the engine has set its folder for several processes.
     from prometheus_client import Counter, Gauge
 
-    info = ["model_name", "engine", "version", "mode", "policy", "profile", "check", "turned_off"]
+    info = ["model_name", "engine", "version", "mode", "policy", "profile", "check", "turned_off", "server"]
     kinds = ((COUNTERS, Counter), (GAUGES, functools.partial(Gauge, multiprocess_mode="mostrecent")))
     return {
         INFO: Gauge(INFO, "1, with labels that say what the server runs.", info, multiprocess_mode="mostrecent")
@@ -108,7 +111,8 @@ class Exporter:
                 self._update[f"{name}:{value}" if value else name] = series.inc if name in COUNTERS else series.set
                 if name in GAUGES:
                     series.set(0 if name in ("dspark_alarm", "dspark_fallback") else math.nan)
-        self(option_gauges(options))
+        swaps = dict.fromkeys((name for name in GAUGES if name.startswith("dspark_drafter_")), 0.0)
+        self(option_gauges(options) | (swaps if options.drafter_folder else {}))
 
     def __call__(self, report: MetricUpdates) -> None:
         for key, value in report.items():

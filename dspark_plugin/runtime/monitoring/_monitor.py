@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Monitor:
         """`slots` are those of the longest block. `length_limit` is a context, and what to log once one passes it."""
         self.host_seconds = 0.0
         """The planner adds its own time here. Plain decoding would not spend it."""
+        self.more_gauges: Callable[[], MetricUpdates] = dict
         self._controller, self._slots = controller, slots
         self._graphs, self._length_limit = graphs or Graphs(), length_limit
         self._watchdog = controller.watchdog if controller else Watchdog()
@@ -71,6 +73,7 @@ class Monitor:
             if refreshes or outcome.ends_a_request or outcome.overruns or self._prompt_steps or errors:
                 self._prompt_steps = max(self._prompt_steps - 1, 0)
                 self._count_steps(report)
+                report |= self.more_gauges()
             if refreshes:
                 self._refresh_gauges(report)
             self._watch(outcome, report)

@@ -48,6 +48,8 @@ class StartCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class Startup:
+    server: str
+    """Drawn at random at each start."""
     engine: str
     mode: Mode
     reason: str
@@ -86,4 +88,5 @@ class Startup:
             "profile": profile.name if profile else "",
             "check": self.check.result if self.check else "",
             "turned_off": ",".join(self.check.turned_off) if self.check else "",
+            "server": self.server,
         }

@@ -18,7 +18,7 @@ from dspark_plugin.scheduler.cost import StepSample
 
 KIND, DRAFTED, FIRST_SHIFT = range(3)
 """The columns of `StepPlan.request_inputs`."""
-_PLAN_NUMBERS = 11
+_PLAN_NUMBERS = 12
 _NODE_WEIGHTS = NodeCalibration().weights
 _HEADER = _PLAN_NUMBERS + 2 * CHANGES_PER_STEP + _NODE_WEIGHTS.size
 
@@ -40,6 +40,8 @@ class StepPlan:
     follows_on: bool = True
     drops_upkeep: bool = False
     """No request of the step will ever get the drafter's drafts, so its cache need not be written."""
+    goes_back: bool = False
+    """Before this step, every rank returns to the drafter that ran before the last swap."""
     shortlist_changes: NDArray[np.intp] | None = None
     """[any, 2]: shared places of the shortlist, and their new tokens."""
     sample: StepSample | None = None
@@ -68,7 +70,8 @@ class StepPlan:
         tree = abilities.trees.index(plan.tree) if plan.tree else -1
         changes = np.zeros(0) if self.shortlist_changes is None else self.shortlist_changes.ravel()
         numbers = plan.budget, length, plan.draft, lookup_bits, plan.lookup_slots, max_requests, light_pass, tree
-        array[: _PLAN_NUMBERS + len(changes)] = *numbers, plan.admits_dormant, len(changes), plan.slot_price, *changes
+        more = plan.admits_dormant, len(changes), self.goes_back, plan.slot_price
+        array[: _PLAN_NUMBERS + len(changes)] = *numbers, *more, *changes
         if self.node_weights is not None:
             array[_HEADER - _NODE_WEIGHTS.size : _HEADER] = self.node_weights.ravel()
         if self.scales_and_biases is not None and self.request_inputs is not None:
@@ -77,7 +80,7 @@ class StepPlan:
 
     @classmethod
     def from_array(cls, array: NDArray[np.float32], ids: Sequence[Hashable], abilities: Abilities) -> Self:
-        *whole_numbers, slot_price = array[:_PLAN_NUMBERS].tolist()
+        *whole_numbers, goes_back, slot_price = array[:_PLAN_NUMBERS].tolist()
         budget, length, draft, lookup_bits, lookup_slots, max_requests, light_pass, tree, dormant, changed = map(
             int, whole_numbers
         )
@@ -104,6 +107,7 @@ class StepPlan:
             scales_and_biases=tables.reshape(tables_shape),
             request_inputs=inputs,
             node_weights=array[_HEADER - _NODE_WEIGHTS.size : _HEADER].reshape(_NODE_WEIGHTS.shape),
+            goes_back=bool(goes_back),
             shortlist_changes=changes,
         )
 

@@ -18,4 +18,5 @@ from ._route import add_route
 from ._start import STEPS_WORTH_SAVING, Settings, start_controller
 from ._states import block_for_copies, has_room_for_states
 from ._steering import Reply, Steering
+from ._swapping import DrafterSwap, Weights
 from ._writers import PAUSE_SECONDS, BackgroundWriter

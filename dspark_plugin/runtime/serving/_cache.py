@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class Key:
     """All that a step's cost and a drafter's calibration depend on."""

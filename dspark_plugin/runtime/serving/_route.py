@@ -28,7 +28,9 @@ def add_route(app: Any, ask: Ask) -> None:
             # A rank answers between steps. So after these, the metrics hold every step of the earlier options.
             for _ in range(_STEPS_IN_FLIGHT):
                 replies = await ask({}, False)
-            return {"error": refusal["error"]} if refusal else replies[0]["options"]
+            if refusal:
+                return {"error": refusal["error"]}
+            return replies[0]["options"] | {"server": min(reply["server"] for reply in replies)}
 
     async def options(request: Any) -> Any:
         body = b""

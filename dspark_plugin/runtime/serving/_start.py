@@ -41,8 +41,9 @@ class Settings:
         calibration = load_calibration(options.calibration, block_size)
         if options.trace is not None:
             open_trace(options.trace, block_size)
-        if options.trace_folder is not None and not options.trace_folder.expanduser().is_dir():
-            raise InputError(f"'trace_folder' is {options.trace_folder}, which is no folder. Make it first")
+        for name, folder in (("trace_folder", options.trace_folder), ("drafter_folder", options.drafter_folder)):
+            if folder is not None and not folder.expanduser().is_dir():
+                raise InputError(f"{name!r} is {folder}, which is no folder. Make it first")
         given = {*(options.model_fields_set if typed is None else typed)}
         given -= set() if options.control else {"control"}
         typed = frozenset(name for name in given if getattr(options, name) is not None)
@@ -64,6 +65,9 @@ class Settings:
 
     def require_no_trees(self, reason: str) -> None:
         self._refuse(self.typed & {"tree"} if self.options.tree else (), f"has no trees, because {reason}")
+
+    def require_no_swaps(self, reason: str) -> None:
+        self._refuse(self.typed & {"drafter_folder"}, f"cannot swap its drafter, because {reason}")
 
     def require_no_shortlist(self, reason: str) -> None:
         self._refuse(

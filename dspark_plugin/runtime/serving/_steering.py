@@ -9,6 +9,7 @@ from typing import Any
 from dspark_plugin.runtime.monitoring import option_gauges
 from dspark_plugin.runtime.planning import Planner
 from dspark_plugin.runtime.serving._recording import open_trace
+from dspark_plugin.runtime.serving._swapping import DrafterSwap
 from dspark_plugin.runtime.serving._writers import TraceWriter
 from dspark_plugin.scheduler import STEERABLE, Options
 from dspark_plugin.support import InputError
@@ -16,24 +17,35 @@ from dspark_plugin.support import InputError
 logger = logging.getLogger(__name__)
 
 Reply = dict[str, Any]
-"""An `error`, or the `options` and the `gauges` that show them."""
+"""An `error`, or the `options`, the `gauges` that show them and the `server`."""
 
 
 class Steering:
     """It runs between two steps, where the controller lives."""
 
-    def __init__(self, planner: Planner, *, can_cap: bool, plain_failed: bool = False) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        *,
+        can_cap: bool,
+        plain_failed: bool = False,
+        swap: DrafterSwap | None = None,
+        server: str = "",
+    ) -> None:
+        """`server` tells this one from others that answer at the same address."""
         assert planner.controller is not None
         self._planner, self._controller = planner, planner.controller
         self._can_cap, self._plain_failed = can_cap, plain_failed
         self._block_size = planner.abilities.block_size
-        self._launched = self._controller.options
+        self._launched, self._swap, self._server = self._controller.options, swap, server
 
     def __call__(self, changes: Mapping[str, Any], apply: bool) -> Reply:
         """Without `apply` it only checks, so that every rank can agree before any changes."""
         before = self._controller.options
         try:
-            options = self._checked(before, changes)
+            if "drafter" in changes:  # first, since the other ranks take part in it whatever else is asked
+                self._change_drafter(changes["drafter"], apply)
+            options = self._checked(before, changes := {name: changes[name] for name in changes if name != "drafter"})
         except InputError as error:
             return {"error": str(error)}
         if apply and changes:
@@ -46,7 +58,18 @@ class Steering:
             said = ", ".join(f"{name} is {options.model_dump(mode='json')[name]!r}" for name in changes)
             logger.warning("DSpark was steered: %s.", said)
         now = self._controller.options
-        return {"options": now.model_dump(mode="json", include={*STEERABLE}), "gauges": option_gauges(now)}
+        shown, gauges = now.model_dump(mode="json", include={*STEERABLE}), option_gauges(now)
+        if self._swap:
+            shown, gauges = shown | {"drafter": self._swap.name}, gauges | self._swap.gauges()
+        return {"options": shown, "gauges": gauges, "server": self._server}
+
+    def _change_drafter(self, name: object, apply: bool) -> None:
+        if self._swap is None:
+            raise InputError("'drafter' can be changed only if the launch has set 'drafter_folder'")
+        self._swap.change(name, apply)
+        if apply:
+            self._controller.wake_drafter()
+            logger.warning("DSpark was steered: its drafter is now %r, which is on trial.", name)
 
     def _checked(self, present: Options, changes: Mapping[str, Any]) -> Options:
         options = present.steered(changes)

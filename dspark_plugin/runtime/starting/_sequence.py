@@ -1,15 +1,17 @@
 """The order in which a server starts: check its steps, keep what passed, make the controller, and say what will run."""
 
 import logging
+import uuid
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from dspark_plugin.drafter import Description, check_target, length_limit
 from dspark_plugin.runtime.device import LOOKUPS, RankFailure
 from dspark_plugin.runtime.monitoring import Mode, Monitor, StartCheck, Startup
 from dspark_plugin.runtime.planning import Planner
-from dspark_plugin.runtime.serving import Key, Settings, Steering, start_controller
+from dspark_plugin.runtime.serving import DrafterSwap, Key, Settings, Steering, Weights, start_controller
 from dspark_plugin.runtime.starting._kinds import COPIES, PLAIN, TRIMMED, without
 from dspark_plugin.scheduler import Abilities
 from dspark_plugin.scheduler.cost import Graphs, StepSample
@@ -38,6 +40,11 @@ class Ready:
     why_no_trees: str = "this engine verifies only chains"
     may_steer_to_cap: bool
     """The engine can take policy `cap-accept` while it runs."""
+    weights: Callable[[Path], Weights]
+    """Makes the drafter's weights ready to be swapped for others from that folder."""
+    why_no_swaps: str | None
+    shares_its_cache: bool
+    """It publishes KV events, or passes blocks to other servers."""
     has_planner: bool = True
     """If not, this rank follows the plans of another."""
 
@@ -49,6 +56,7 @@ class Serving:
     abilities: Abilities
     planner: Planner | None = None
     steering: Steering | None = None
+    swap: DrafterSwap | None = None
     startup: Startup | None = None
 
 
@@ -86,8 +94,9 @@ def start_serving(
             mode, reason = Mode.WHOLE, f"its scheduler did not start ({first_sentence(failure.__cause__ or failure)})"
     if mode is Mode.WHOLE:
         settings.require_whole_blocks_suffice(reason)
+    swap, server = _swap(settings, ready), uuid.uuid4().hex[:12]
     if not ready.has_planner:
-        return Serving(mode=mode, reason=reason, abilities=abilities)
+        return Serving(mode=mode, reason=reason, abilities=abilities, swap=swap)
 
     for finding in check_target(ready.drafter, *ready.target) if ready.drafter else ():
         logger.warning("DSpark (%s): %s", finding.check, finding)
@@ -96,8 +105,13 @@ def start_serving(
     planner, steering = Planner(abilities, controller, monitor, watchers), None
     if controller and settings.options.control:
         plain_failed = check is not None and PLAIN in check.turned_off
-        steering = Steering(planner, can_cap=ready.may_steer_to_cap, plain_failed=plain_failed)
+        steering = Steering(
+            planner, can_cap=ready.may_steer_to_cap, plain_failed=plain_failed, swap=swap, server=server
+        )
+    if swap:
+        planner.watchers["swap"], monitor.more_gauges = swap.observe, swap.gauges
     startup = Startup(
+        server=server,
         engine=ready.engine,
         mode=mode,
         reason=reason,
@@ -106,7 +120,17 @@ def start_serving(
         confidences=ready.confidences,
         drafter_kv_tokens=ready.drafter_kv_tokens,
     )
-    return Serving(mode=mode, reason=reason, abilities=abilities, planner=planner, steering=steering, startup=startup)
+    return Serving(
+        mode=mode, reason=reason, abilities=abilities, planner=planner, steering=steering, swap=swap, startup=startup
+    )
+
+
+def _swap(settings: Settings, ready: Ready) -> DrafterSwap | None:
+    if (folder := settings.options.drafter_folder) is None:
+        return None
+    if obstacle := ready.why_no_swaps if ready.drafter else "it is no DSpark drafter that the plugin defines":
+        settings.require_no_swaps(obstacle)
+    return DrafterSwap(ready.weights(folder), may_salt=not ready.shares_its_cache)
 
 
 def _require_options_honoured(settings: Settings, turned_off: Collection[str]) -> None:

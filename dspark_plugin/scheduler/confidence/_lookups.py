@@ -26,19 +26,28 @@ def lookup_logits(matched: NDArray[np.integer], slots: int) -> NDArray[np.float6
 
 
 def choose_sources(
-    drafts: NDArray[Any], drafted: NDArray[np.bool_], lookups: Mapping[int, NDArray[Any]], slot_price: Any
+    drafts: NDArray[Any],
+    drafted: NDArray[np.bool_],
+    lookups: Mapping[int, NDArray[Any]],
+    slot_price: Any,
+    *,
+    as_rivals: bool = False,
 ) -> NDArray[np.intp]:
     """[rows]: the number of the lookup whose proposal is worth most, or `DRAFTER`. A tie goes to the drafter.
 
     `drafts` and each of `lookups` are [rows, that source's slots] calibrated confidences. The drafter's later
     confidences have read its sampled tokens, and a choice by those would bias the output. So its first stands for all.
+
+    With `as_rivals`, a lookup and the drafter are taken to differ in their next token, so that one can be right only
+    if the other is wrong. Where they agree, the lookup can still take over a slot later.
     """
-    chosen = np.full(len(drafts), DRAFTER)
-    best = np.where(drafted, _worth(drafts[:, :1].repeat(drafts.shape[1], axis=1), slot_price), -1)
+    chosen, best = np.full(len(drafts), DRAFTER), np.full(len(drafts), -1)
+    drafters = _worth(drafts[:, :1].repeat(drafts.shape[1], axis=1), slot_price)
     for number, confidences in lookups.items():
         worth = _worth(confidences, slot_price)
-        chosen[worth > best] = number
-        best = np.maximum(best, worth)
+        beats_drafter = worth * (1 - drafts[:, 0] * as_rivals) > drafters * (1 - confidences[:, 0] * as_rivals)
+        wins = (beats_drafter | ~drafted) & (worth > best)
+        chosen[wins], best = number, np.where(wins, worth, best)
     return chosen
 
 
@@ -54,7 +63,7 @@ def join_sources(
     for taken in range(1 + drawn.max() if lookups else 0):
         after = {number: own[taken, :, : max(own.shape[2] - taken, 1)] for number, own in lookups.items()}
         rest = drafts[:, min(taken, drafts.shape[1] - 1) :]
-        choice = choose_sources(rest, taken < drawn, after, slot_price)
+        choice = choose_sources(rest, taken < drawn, after, slot_price, as_rivals=taken > 0)
         takes_over = (chosen == DRAFTER) & (choice != DRAFTER)
         drawn[takes_over], chosen[takes_over] = taken, choice[takes_over]
     return drawn, chosen

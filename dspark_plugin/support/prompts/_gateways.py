@@ -86,7 +86,9 @@ def _from_parts(message: Fields) -> list[Fields]:
         if (kind := part.get("type")) == "tool_call":
             own.setdefault("tool_calls", []).append(part)
         elif kind == "tool_call_response":
-            results.append({"role": "tool", "tool_call_id": part.get("id"), "content": part.get("response", part.get("result"))})
+            results.append(
+                {"role": "tool", "tool_call_id": part.get("id"), "content": part.get("response", part.get("result"))}
+            )
         elif kind == "reasoning":
             own["reasoning"] = part.get("content")
         else:
@@ -100,7 +102,10 @@ def _is_span(record: Fields) -> bool:
 
 
 _LOGS: list[tuple[Callable[[Fields], bool], Callable[[Fields], Any]]] = [
-    (lambda record: "input" in record and str(record.get("type")).lower() in {"generation", *_NOT_GENERATIONS}, _langfuse),
+    (
+        lambda record: "input" in record and str(record.get("type")).lower() in {"generation", *_NOT_GENERATIONS},
+        _langfuse,
+    ),
     (lambda record: bool(record.keys() & {"call_type", "proxy_server_request"}), _litellm),
     (_is_span, _span),
 ]
@@ -146,7 +151,9 @@ def ordinary_rows(rows: Iterable[tuple[str, Any]]) -> Rows:
         if str(record.get("event")).startswith("request.") and "obj" in record:
             yield from sglang.take(where, record)
         elif "resourcespans" in record:
-            scopes = (scope for each in objects_in(record["resourcespans"]) for scope in objects_in(each.get("scopeSpans")))
+            scopes = (
+                scope for each in objects_in(record["resourcespans"]) for scope in objects_in(each.get("scopeSpans"))
+            )
             yield from ((where, _span(fields_of(span))) for scope in scopes for span in objects_in(scope.get("spans")))
         else:
             yield where, next((unwrap(record) for fits, unwrap in _LOGS if fits(record)), row)

@@ -3,7 +3,16 @@
 import json
 from typing import Any
 
-from dspark_plugin.support.prompts._kinds import Answer, Completion, Fields, Unusable, fields_of, is_ids, objects_in, parsed
+from dspark_plugin.support.prompts._kinds import (
+    Answer,
+    Completion,
+    Fields,
+    Unusable,
+    fields_of,
+    is_ids,
+    objects_in,
+    parsed,
+)
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dspark_plugin.support._errors import InputError
+from dspark_plugin.support.prompts._gateways import NoRequest, ordinary_rows
+from dspark_plugin.support.prompts._kinds import ApiRequest, Completion, Empty, Exchange, Prompt, Unusable
 from dspark_plugin.support.prompts._limits import Fruitless, Meter
 from dspark_plugin.support.prompts._records import Damaged, rows_of
 from dspark_plugin.support.prompts._rows import domain_of, exchange_of
-from dspark_plugin.support.prompts._gateways import NoRequest, ordinary_rows
-from dspark_plugin.support.prompts._kinds import ApiRequest, Completion, Empty, Exchange, Prompt, Unusable
 from dspark_plugin.support.prompts._samples import PROMPTS
 
 Item = TypeVar("Item")
@@ -61,7 +61,9 @@ class _Spool:
         with self._lock:
             self._file.seek(self._ends[at], os.SEEK_SET)
             domain, *pair = json.loads(self._file.read(self._ends[at + 1] - self._ends[at]))
-        typed: Any = (Completion(value) if kind == "text" else ApiRequest(kind, value) if kind else value for value, kind in pair)
+        typed: Any = (
+            Completion(value) if kind == "text" else ApiRequest(kind, value) if kind else value for value, kind in pair
+        )
         return domain, Exchange(*typed)
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from dspark_plugin.support._errors import InputError
 from dspark_plugin.support._files import MAX_DEPTH, check_depth
+from dspark_plugin.support.prompts._gateways import NoRequest, Rows
+from dspark_plugin.support.prompts._kinds import parsed
 from dspark_plugin.support.prompts._limits import (
     MAX_BYTES,
     MAX_ROW_BYTES,
@@ -24,16 +26,16 @@ from dspark_plugin.support.prompts._limits import (
     bytes_in,
     values_in,
 )
-from dspark_plugin.support.prompts._rows import KEYS, LOG_LINE
-from dspark_plugin.support.prompts._gateways import NoRequest, Rows
-from dspark_plugin.support.prompts._kinds import parsed
 from dspark_plugin.support.prompts._messages import is_message
+from dspark_plugin.support.prompts._rows import KEYS, LOG_LINE
 
 _PIECE, _FEWEST_BUFFERED = 2**16, 2**12  # characters
 _BATCH_BYTES, _MOST_BATCH_ROWS = 2**20, 256
 _NOT_BLANK, _NEXT_ITEM, _NEXT_ROW = re.compile(r"[^\s\ufeff]"), re.compile(r"[^\s\ufeff,]"), re.compile(r'\n(?=[{\["])')
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-_NO_LIST_OF_PROMPTS = re.compile(r"\s*(<!doctype|<html|<\?xml|# HELP |version https://git-lfs|Traceback \(|%PDF)", re.IGNORECASE)
+_NO_LIST_OF_PROMPTS = re.compile(
+    r"\s*(<!doctype|<html|<\?xml|# HELP |version https://git-lfs|Traceback \(|%PDF)", re.IGNORECASE
+)
 _LINES_SHOWING_THE_KIND = 40
 
 

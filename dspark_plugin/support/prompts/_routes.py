@@ -45,7 +45,9 @@ class _Routes:
         )
         atexit.register(self._process.kill)
         if error := self._reply().get("error"):
-            raise InputError(f"{engine} cannot convert requests for {target} ({error}). Check that it serves that model")
+            raise InputError(
+                f"{engine} cannot convert requests for {target} ({error}). Check that it serves that model"
+            )
 
     def tokens(self, request: ApiRequest) -> list[int]:
         with self._lock:

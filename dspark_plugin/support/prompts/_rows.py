@@ -39,7 +39,9 @@ _OF_THE_ANSWER_OR_THE_LOG = re.compile(
     "|user|metadata|id|.*_id|.*time.*|usage|domain|category|url|endpoint|path|method|chat_template|return_.*"
 )
 """These keys of a request cannot change its prompt, and an engine could refuse the values that a log has for them."""
-_COLUMNS_OF_A_REQUEST = re.compile("tool.*|functions|chat_template_kwargs|reasoning_effort|continue_final_message|extra_body")
+_COLUMNS_OF_A_REQUEST = re.compile(
+    "tool.*|functions|chat_template_kwargs|reasoning_effort|continue_final_message|extra_body"
+)
 """A data set's other columns are about its rows."""
 _MEDIA = re.compile("image|audio|video|file|document")
 _ANTHROPIC_BLOCKS = {"tool_use", "tool_result", "thinking", "redacted_thinking"}
@@ -134,7 +136,11 @@ def _api(route: str, key: str, listed: list[Fields], body: Fields, *, is_request
     blocks = {str(block.get("type")) for each in listed for block in objects_in(each.get("content"))}
     has_schema = any("input_schema" in tool for tool in objects_in(body.get("tools")))
     has_calls = any("tool_calls" in each for each in listed)
-    if route.endswith("messages") or blocks & _ANTHROPIC_BLOCKS or (is_request and not has_calls and (has_schema or "system" in body)):
+    if (
+        route.endswith("messages")
+        or blocks & _ANTHROPIC_BLOCKS
+        or (is_request and not has_calls and (has_schema or "system" in body))
+    ):
         return "messages"
     return "responses" if key == "input" and is_request else "chat"
 

@@ -35,7 +35,9 @@ def tokens_of(tokenizer: Any, prompt: Any, number: object, engine: str | None = 
     if not isinstance(prompt, str) and all(isinstance(token, Integral) for token in prompt):
         return [int(token) for token in prompt]
     if isinstance(prompt, ApiRequest) and (engine := engine or installed_engine()):
-        return tokens_by_route(prompt, number, engine, tokenizer.name_or_path, getattr(tokenizer, "dspark_revision", None))
+        return tokens_by_route(
+            prompt, number, engine, tokenizer.name_or_path, getattr(tokenizer, "dspark_revision", None)
+        )
     if not tokenizer.chat_template or isinstance(prompt, Completion):
         if isinstance(prompt, str):
             return tokenizer.encode(prompt)
@@ -43,7 +45,9 @@ def tokens_of(tokenizer: Any, prompt: Any, number: object, engine: str | None = 
             f"prompt {number} is a list of messages, but the target has no chat template. Give text or ids"
         )
     if getattr(prompt, "api", "chat") != "chat":
-        raise InputError(f"prompt {number} is for the route /v1/{prompt.api}, which only an engine converts. Install one")
+        raise InputError(
+            f"prompt {number} is for the route /v1/{prompt.api}, which only an engine converts. Install one"
+        )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         arguments = template_arguments(prompt if isinstance(prompt, ApiRequest) else {"messages": messages})
@@ -52,7 +56,9 @@ def tokens_of(tokenizer: Any, prompt: Any, number: object, engine: str | None = 
         raise Refused(f"the target's chat template refuses prompt {number}: {error}") from error
 
 
-def tokens_by_route(request: ApiRequest, number: object, engine: str, target: str, revision: str | None = None) -> list[int]:
+def tokens_by_route(
+    request: ApiRequest, number: object, engine: str, target: str, revision: str | None = None
+) -> list[int]:
     try:
         return routes_of(engine, target, revision).tokens(request)
     except Refused as error:

@@ -288,16 +288,19 @@ def _choose_blocks(
     last_slot = drawn
     for taken in tl.static_range(BLOCK + 1):
         is_open = (chosen == _DRAFTER) & (taken <= last_slot) & (lookup_slots > 0)
-        chance_throughout = _at(draft_chances, slot, taken) + tl.zeros([PADDED_SLOTS], tl.float32)
+        drafters_chance = _at(draft_chances, slot, taken)
+        chance_throughout = drafters_chance + tl.zeros([PADDED_SLOTS], tl.float32)
         drafters_worth = _worth(chance_throughout, slot, drafter_slots - taken, slot_price)
-        best_worth = tl.where(taken < last_slot, drafters_worth, -1.0)
+        best_worth, as_rivals = tl.full([], -1.0, tl.float32), 1.0 if taken > 0 else 0.0
         for number in tl.static_range(LOOKUPS):
             fills = is_open & ((running_lookups >> number) & 1 != 0)
             own_matched = tl.load(all_matched + (number * (BLOCK + 1) + taken) * all_rows + request)
             own_logits = _lookup_logits(own_matched, slot)
             confidences = _calibrated(own_logits, number, kind, tables, inputs, slot, KINDS, SLOTS)
             worth = _worth(confidences, slot, lookup_slots - taken, slot_price)
-            wins = fills & (worth > best_worth)
+            to_beat = drafters_worth * (1 - _at(confidences, slot, 0) * as_rivals)
+            beats_drafter = (worth * (1 - drafters_chance * as_rivals) > to_beat) | (taken >= last_slot)
+            wins = fills & beats_drafter & (worth > best_worth)
             best_worth = tl.where(wins, worth, best_worth)
             chosen, drawn = tl.where(wins, number, chosen), tl.where(wins, taken, drawn)
 
