@@ -75,7 +75,7 @@ def check_doctor_serves(engine, *engine_flags, **more):
     report = doctor_serves(engine, *engine_flags, **more)
     assert [finding for finding in report["findings"] if finding["severity"] == "fault"] == []
     drills = {drill["name"]: drill for drill in report["serving"]["drills"]}
-    assert len(drills) == 6
+    assert len(drills) == 7
     assert drills["whole blocks"]["accepted_tokens"] > drills["whole blocks"]["rounds"]
     warnings = [finding["cause"] for finding in report["findings"] if finding["check"] in ("serve", "graphs")]
     return report["serving"]["startup_line"], drills, warnings

@@ -4,6 +4,7 @@ import functools
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -83,6 +84,16 @@ def check_ends_inside_a_copy(generate):
 
 def most_accepted(outcomes):
     return max(count for outcome in outcomes for count in outcome["accepted"])
+
+
+def past_the_joins(outcome):
+    """For each block that a copy took over after the drafter's first tokens: the copy's tokens that were accepted."""
+    at = outcome.lookups[COPY].joined_at if COPY in outcome.lookups else 0
+    return (outcome.accepted - at)[np.broadcast_to(at, outcome.accepted.shape) > 0].tolist()
+
+
+def check_joins(outcomes):
+    assert max(count for outcome in outcomes for count in outcome["past_the_joins"]) > 0
 
 
 def check_delivered(generate, outcomes):

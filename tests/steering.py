@@ -42,25 +42,30 @@ def options(server):
     return server.post(CONTROL_ROUTE, {})
 
 
-@contextmanager
 def eight_users(server, wanted):
-    """Each asks again and again, and every answer is checked."""
-    done, rows = threading.Event(), ROWS[:4] + repeating()
+    return users(server, rows := ROWS[:4] + repeating(), wanted(rows))
+
+
+@contextmanager
+def users(server, rows, wanted):
+    """Each asks again and again, and every answer is checked. One that is wanted as text may end in any way."""
+    done = threading.Event()
 
     def user(row, answer):
         answers = 0
         while not done.is_set():
-            assert texts(server, [(row, {})]) == [answer]
+            [found] = texts(server, [(row, {})])
+            assert (found[0][0] if isinstance(answer, str) else found) == answer
             answers += 1
         return answers
 
     with ThreadPoolExecutor(8) as pool:
-        users = [pool.submit(user, *pair) for pair in zip(rows, wanted(rows), strict=True)]
+        asking = [pool.submit(user, *pair) for pair in zip(rows, wanted, strict=True)]
         try:
             yield
         finally:
             done.set()
-        assert all(user.result() for user in users)
+        assert all(user.result() for user in asking)
 
 
 def over_some_steps(server, steps=40):

@@ -15,10 +15,18 @@ class PackedLinear:
     """x @ weight.T + bias. It computes in float32, the one type that is fast on every CPU."""
 
     def __init__(self, weight: torch.Tensor) -> None:
+        self._source = weight
         weight = weight.detach().float().contiguous()
         packs = torch.backends.mkldnn.is_available() and weight.numel() > 0
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight) if packs else None
         self._plain = weight if not packs or (weight.numel() >= _LARGE and _one_row_is_faster_plain()) else None
+
+    def refill(self) -> None:
+        """After the weight has changed. The copies are written in place, since graphs hold them."""
+        fresh = PackedLinear(self._source)
+        for own, new in ((self._packed, fresh._packed), (self._plain, fresh._plain)):
+            if own is not None and new is not None:
+                own.copy_(new)
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if x.dtype != torch.float32:

@@ -22,6 +22,7 @@ def _packed(layer: Any) -> PackedLinear:
     """Packed at first use, so that a tied or shared head is packed once, and an unused one never."""
     if (packed := vars(layer).get("dspark_packed")) is None:
         packed = layer.dspark_packed = PackedLinear(layer.weight)
+        layer.dspark_refill = packed.refill
     return packed
 
 

@@ -143,7 +143,7 @@ def _tree_bytes(configurator: Any, launch: SglangLaunch, block_size: int) -> int
     """The graphs and buffers of each size and of the draft passes that search, the mask, and a step's logits."""
     args, model = resolved_view(configurator.server_args), configurator.model_config
     stock = _graph_sizes() if uses_graphs() else range(1, get_schedule().max_running_requests + 1)
-    sizes = {nodes + 1: tree_request_sizes(nodes, stock) or [0] for nodes in launch.tree_nodes}
+    sizes = {nodes + 1: tree_request_sizes(nodes, stock) for nodes in launch.tree_nodes}
     rows = max(width * own[-1] for width, own in sizes.items())
     total = rows * (model.context_len + max(sizes) + _COPIES_OF_A_TREES_LOGITS * model.vocab_size * _LOGIT_BYTES)
     searching_passes = [(block_size + 1, sizes[min(sizes)])] * (1 + launch.settings.options.shortlist)
@@ -195,7 +195,7 @@ def shared_logits_rows(original: Callable[[Any], int], runner: Any) -> int:
             rows = max(rows, request_sizes(width, sizes, window - 1)[-1] * width)
     for nodes in () if runner.is_draft_worker else launch.tree_nodes:
         sizes, _ = get_batch_sizes_to_capture(runner, nodes + 1)
-        rows = max(rows, max(tree_request_sizes(nodes, sizes), default=0) * (nodes + 1))
+        rows = max(rows, tree_request_sizes(nodes, sizes)[-1] * (nodes + 1))
     return rows
 
 

@@ -7,7 +7,7 @@ from sglang.srt.runtime_context import get_schedule
 from dspark_plugin.runtime.serving import COPY_GRAPH_TOKENS, thinned
 from sglang_ext.launch._arguments import SglangLaunch
 
-_WIDE_GRAPHS, _TREE_GRAPHS = 8, 8
+_WIDE_GRAPHS = 8
 
 
 def wide_requests(block_size: int, tokens: int) -> int:
@@ -19,16 +19,19 @@ def wide_requests(block_size: int, tokens: int) -> int:
 def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[int]:
     """A plain step must keep up with plain decoding, so it has all of SGLang's sizes. Others have half, or a few."""
     if tokens > block_size + 1:
-        most = min(wide_requests(block_size, tokens), stock[-1])
-        return sorted({1, *thinned([*(size for size in stock if size < most), most], _WIDE_GRAPHS)})
+        return _few_sizes(stock, wide_requests(block_size, tokens))
     return list(stock) if tokens == 1 else thinned(list(stock), -(-len(stock) // 2))
 
 
 def tree_request_sizes(nodes: int, stock: Sequence[int]) -> list[int]:
     """Trees are for steps in which a GPU hardly charges for a token."""
-    most = min(get_schedule().max_running_requests, COPY_GRAPH_TOKENS // (nodes + 1))
-    sizes = [size for size in stock if size <= most]
-    return sorted({*sizes[:1], *thinned(sizes, _TREE_GRAPHS)})
+    return _few_sizes(stock, min(get_schedule().max_running_requests, COPY_GRAPH_TOKENS // (nodes + 1)))
+
+
+def _few_sizes(stock: Sequence[int], most: int) -> list[int]:
+    """One request always has a graph of its own, since a wide step gains most there."""
+    most = min(most, stock[-1])
+    return sorted({1, *thinned([*(size for size in stock if size < most), most], _WIDE_GRAPHS)})
 
 
 def needs_spare(launch: SglangLaunch, block_size: int) -> bool:

@@ -71,7 +71,8 @@ def test_each_static_check(drafter, target, flags, severity, check, words, tmp_p
     assert words in (
         said := faults(doctor(capsys, "--target", files[0], "--drafter", files[1], *flags), severity)[check]
     )
-    assert not re.search(r"\btrain\b", said, re.IGNORECASE)
+    is_for_another_target = check in ("sizes", "tokenizer")
+    assert bool(re.search(r"\btrain\b", said, re.IGNORECASE)) == ("copies alone" in said) == is_for_another_target
 
 
 @pytest.mark.parametrize(

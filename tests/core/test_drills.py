@@ -64,7 +64,7 @@ def test_a_server_follows_the_drill_as_it_changes(tmp_path):
         choose_drill(drill_file, name)
         plans = [controller.plan(replace(StepShape.decoding("ab", 7, 9), max_lookup_slots=15)) for _ in range(4)]
         taken.append([plan.length if plan.draft or plan.lookup_slots else None for plan in plans])
-    assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7], [15, 7, 3, None]]
+    assert taken == [[None] * 4, [3] * 4, [7] * 4, [None, 7, 3, 7], [15, 7, 3, None], [15, 15, None, 3]]
 
 
 def test_the_plain_server_gets_every_flag_but_those_of_speculation():

@@ -59,7 +59,8 @@ def test_reading_in_parts_and_cutting_to_the_window_change_no_loss(window, flags
 
 
 def test_the_reference_decoder_reads_a_prompt_in_parts(monkeypatch):
-    in_parts_of(3, monkeypatch)
+    in_parts_of(8, monkeypatch)
+    assert max(len(row["prompt_ids"]) for row in ROWS) > 8
     decoder = Decoder(QWEN3, PAIRS / "qwen3/drafter-markov", device="cpu")
     found = decoder.generate([row["prompt_ids"] for row in ROWS], policy="fixed", max_new_tokens=96)
     assert [each.accepted_drafts_per_round for each in found] == [row["accepted_drafts_per_round"] for row in ROWS]

@@ -6,6 +6,7 @@ from dspark_plugin.cpu._graph import Graph
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._step import Plan
 from dspark_plugin.scheduler.confidence import COPY
+from tests.copying import past_the_joins
 from tests.scenarios import miscounted_rounds
 from tests.sglang_engine.servers import note
 
@@ -30,6 +31,7 @@ def on_controller():
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
         rounds["miscounted"] = miscounted_rounds(outcome)
         rounds["copy_lengths"] = outcome.lookups[COPY].lengths.tolist() if COPY in outcome.lookups else []
+        rounds["past_the_joins"] = past_the_joins(outcome)
         note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)
 

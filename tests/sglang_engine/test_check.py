@@ -93,7 +93,7 @@ def on_compiled_kernels():
 
 def test_every_kind_passes_leaves_no_trace_and_warms_what_traffic_runs(steep):
     with server(*speculation(**steep), spies=[on_compiled_kernels]) as sglang:
-        assert "steps: seeded, plain, trimmed, copies, wide, resting, shortlist." in sglang.startup_line
+        assert "steps: seeded, plain, trimmed, copies, wide, resting, shortlist, trees." in sglang.startup_line
         assert (info(sglang)["check"], info(sglang)["turned_off"]) == ("passed", "")
         assert not [name for name in +sglang.counters() if name.startswith("dspark_") or "token" in name]
         assert {output["meta_info"]["cached_tokens"] for output in sglang.outputs(PROMPTS[:1])} == {0}

@@ -49,6 +49,7 @@ def test_greedy_output_is_exact_in_every_kind_of_step(flags, env, steep):
         assert env or count["replayed_steps"] == count["steps"]
         copying.check_ends_inside_a_copy(greedy(sglang))
         assert copying.most_accepted(sglang.notes("outcome")) == SIZE
+        copying.check_joins(sglang.notes("outcome"))
 
 
 def test_left_to_itself_it_copies_and_leaves_a_dear_draft_pass_out(tmp_path):

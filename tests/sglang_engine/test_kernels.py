@@ -182,7 +182,8 @@ def note_interpreted_kernels():
 
 @pytest.mark.parametrize("kernels", ["graphs", "1", "interpret"])
 def test_by_default_no_step_pays_for_the_interpreter(kernels):
-    with server(*speculation("weak"), env={"DSPARK_CPU": kernels}, spies=[note_interpreted_kernels]) as sglang:
+    flags = speculation("weak", tree=kernels != "interpret")  # the control needs no trees, which take minutes there
+    with server(*flags, env={"DSPARK_CPU": kernels}, spies=[note_interpreted_kernels]) as sglang:
         at_start = len(sglang.notes("kernel"))
         for temperature in (0, 1):
             sglang.generate(

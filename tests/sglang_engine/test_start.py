@@ -72,12 +72,12 @@ def test_with_no_room_for_them_the_launch_takes_stocks_memory():
     assert memory_of(800_000, "on", check) == memory_of(800_000, "off")
 
 
-@pytest.mark.parametrize(("kv_bytes", "window"), [(2**25, 16), (2**23, 8)], ids=["long copies", "given up"])
+@pytest.mark.parametrize(("kv_bytes", "window"), [(2**25, 32), (2**23, 8)], ids=["copies and trees", "given up"])
 def test_room_for_long_copies_takes_no_more_logits_than_the_widest_graph_has(kv_bytes, window):
     flags = *speculation(), "--mem-fraction-static=0.5", "--max-running-requests=32", "--cuda-graph-bs-decode", 32
     with server(*flags, spies=[functools.partial(on_a_device_with, kv_bytes)]) as sglang:
         assert sglang.generate([ROWS[0]["prompt_ids"]]) == [ROWS[0]["output_ids"]]
-        assert ("copies of up to 15" in sglang.startup_line) == (window == 16)
+        assert ("copies of up to 15" in sglang.startup_line) == (window == 32)
         (noted,) = sglang.notes("memory")
     assert (noted["logits_rows"], noted["window"]) == (32 * 8, window)
 

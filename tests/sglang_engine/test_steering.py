@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from dspark_plugin.support import CONTROL_ROUTE
-from tests import copying, logs, steering
+from tests import copying, logs, steering, swapping
 from tests.sglang_engine.servers import GREEDY, note, server, speculation
 from tests.support import expected
 

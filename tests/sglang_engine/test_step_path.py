@@ -174,7 +174,7 @@ def test_sglangs_own_files_are_honoured_and_the_device_cuts_blocks_as_the_core_s
 def test_the_same_rounds_give_the_plans_that_they_give_anywhere(tmp_path):
     """The vLLM adapter is held to the same list."""
     profile = linear_profile(tmp_path / "p.json", fixed=0.04, per_token=0.002, draft=1e-6)
-    flags = *speculation("weak", profile=profile, learn=False, copy=False), NO_OVERLAP
+    flags = *speculation("weak", profile=profile, learn=False, copy=False, tree=False), NO_OVERLAP
     with server(*flags, env=EAGER, spies=[spies.on_controller]) as sglang:  # the reference decoder has no buckets
         for prompt in PLANNED_PROMPTS:
             sglang.generate([prompt])

@@ -33,6 +33,7 @@ def outcomes(monkeypatch):
     def noted(controller, outcome):
         lengths = outcome.lookups["copy"].lengths if outcome.lookups else []
         found.append({"accepted": outcome.accepted, "delivered": outcome.delivered, "copy_lengths": lengths})
+        found[-1]["past_the_joins"] = copying.past_the_joins(outcome)
         observe(controller, outcome)
 
     monkeypatch.setattr(Controller, "observe", noted)
@@ -49,6 +50,7 @@ def test_greedy_output_is_exact_in_every_kind_of_step(mode, steep, outcomes, mon
             assert plan is every_kind or count["replayed_steps"] >= count["steps"] - 3  # but for those that prefill
             check_no_empty_slot_is_counted(count)
         assert copying.most_accepted(outcomes) == SIZE
+        copying.check_joins(outcomes)
         copying.check_ends_inside_a_copy(greedy(vllm))
         monkeypatch.setattr(Controller, "plan", copying.planning((False, 0.001, False)))  # slots, but no budget
         with counted() as count:

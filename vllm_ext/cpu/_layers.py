@@ -14,6 +14,7 @@ _LINEAR_FORWARDS = (ColumnParallelLinear.forward, ReplicatedLinear.forward, RowP
 def speed_up(layer: Any) -> None:
     if getattr(layer, "cpu_linear", None) is not None and layer.weight.dim() == 2:
         packed = PackedLinear(layer.weight)
+        layer.dspark_refill = packed.refill
         layer.cpu_linear = lambda x, weight, bias: packed(x, bias)
         if _is_whole_linear(layer):  # vLLM's way there takes six calls
             bias = layer.bias

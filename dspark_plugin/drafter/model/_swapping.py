@@ -24,7 +24,7 @@ _ROWS_COMPARED = 1024
 class SwappableWeights:
     def __init__(self, model: Any, launched: Checkpoint, folder: Path, follow_change: Callable[[], None]) -> None:
         """`model` is the engine's drafter. `follow_change` renews whatever is derived from its parameters, in place."""
-        self._model, self._follow_change = model, follow_change
+        self._model, self._follow_in_engine = model, follow_change
         self._folder = folder.expanduser().resolve()
         launched = Checkpoint(launched.name) if launched.is_local else launched  # SGLang gives a folder a revision
         self._description = launched.description()
@@ -85,6 +85,12 @@ class SwappableWeights:
         for name, tensor in saved.items():
             parameters[name].copy_(tensor)
         self._follow_change()
+
+    def _follow_change(self) -> None:
+        self._follow_in_engine()
+        for layer in self._model.modules():
+            if refill := getattr(layer, "dspark_refill", None):  # the CPU back ends keep packed copies
+                refill()
 
     def _own_parameters(self) -> dict[str, Tensor]:
         return {

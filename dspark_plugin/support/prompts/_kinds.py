@@ -68,7 +68,12 @@ def parsed(value: Any) -> Any:
 
 def objects_in(value: Any) -> list[Fields]:
     """Of a list, which may be JSON in text."""
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed := parsed(value), list) else []
+    return blocks_in(parsed(value))
+
+
+def blocks_in(content: Any) -> list[Fields]:
+    """Of a message's content, whose text stays text even if it is JSON."""
+    return [each for each in content if isinstance(each, dict)] if isinstance(content, list) else []
 
 
 def is_ids(value: Any) -> bool:

@@ -8,6 +8,7 @@ from dspark_plugin.support.prompts._kinds import (
     Completion,
     Fields,
     Unusable,
+    blocks_in,
     fields_of,
     is_ids,
     objects_in,
@@ -86,7 +87,10 @@ def content_of(content: Any) -> str | list[dict[str, str]]:
 
 def answer_of(response: Any, *, is_raw_text: bool = False) -> Answer | None:
     """From the reply of any of the three APIs, of a completions route, or from its text alone."""
-    fields = fields_of(response := parsed(response))
+    content = parsed(response)
+    if content is not response and (found := answer_of(content, is_raw_text=is_raw_text)):
+        return found
+    fields = fields_of(response)
     if inner := objects_in(fields.get("choices"))[:1] or [fields[key] for key in ("body", "message") if key in fields]:
         ids = fields.get("token_ids")
         return ids if is_ids(ids) else answer_of(inner[0], is_raw_text=is_raw_text)
@@ -94,7 +98,7 @@ def answer_of(response: Any, *, is_raw_text: bool = False) -> Answer | None:
         return ids
     if isinstance(text := fields.get("text", response), str):
         return (Completion(text) if is_raw_text else {"role": "assistant", "content": text}) if text.strip() else None
-    blocks = objects_in(fields.get("output") or fields.get("content") or response)
+    blocks = blocks_in(fields.get("output") or fields.get("content") or response)
     try:
         message = message_of({"content": None} | (_from_blocks(blocks) if blocks else fields) | {"role": "assistant"})
     except Unusable:
@@ -107,7 +111,7 @@ def _from_blocks(blocks: list[Fields]) -> Fields:
 
     def text(block: Fields) -> str:
         own = block.get("text") or block.get("thinking") or block.get("content")
-        return own if isinstance(own, str) else "".join(map(text, objects_in(own)))
+        return own if isinstance(own, str) else "".join(map(text, blocks_in(own)))
 
     calls = [block for block in blocks if block.get("type") in ("function_call", "tool_use")]
     thoughts = [block for block in blocks if block.get("type") in ("reasoning", "thinking")]

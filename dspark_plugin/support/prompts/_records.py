@@ -36,7 +36,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _NO_LIST_OF_PROMPTS = re.compile(
     r"\s*(<!doctype|<html|<\?xml|# HELP |version https://git-lfs|Traceback \(|%PDF)", re.IGNORECASE
 )
-_LINES_SHOWING_THE_KIND = 40
+_LINES_SHOWING_THE_KIND, _CHARACTERS_SHOWING_THE_KIND = 30, 256
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,16 @@ def _text(file: Any, path: Path, meter: Meter) -> Rows:
     text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
     pieces, suffix = _pieces(text, path, meter), Path(path.name.lower().removesuffix(".gz")).suffix
     start = list(islice(pieces, _LINES_SHOWING_THE_KIND))
-    pieces, looks_like_json = chain(start, pieces), "".join(start).lstrip().startswith(("{", "["))
+    lines = [piece.lstrip()[:_CHARACTERS_SHOWING_THE_KIND] for piece in start if not piece.isspace()]
+    pieces, looks_like_json = chain(start, pieces), "".join(lines).startswith(("{", "["))
     if suffix in (".csv", ".tsv"):
         return _table(_lines(pieces, path), path, meter)
-    lines = [line for line in "".join(start).splitlines() if line.strip()]
-    logged = sum(bool(LOG_LINE.match(line[:256])) for line in lines)
+    logged = sum(bool(LOG_LINE.match(line)) for line in lines)
     if logged and (2 * logged >= len(lines) or (".log" in path.name.lower() and not looks_like_json)):
         return _logged(_lines(pieces, path))
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and looks_like_json):
         return _Json(pieces, path, meter).rows()
-    if found := _NO_LIST_OF_PROMPTS.match("".join(start)):
+    if found := _NO_LIST_OF_PROMPTS.match("".join(lines)):
         raise InputError(f"{path} holds no prompts: it begins with {found[1]!r}. Is it the right file?")
     return ((f"line {number}", line.strip()) for number, line in enumerate(_lines(pieces, path), 1) if line.strip())
 

@@ -14,6 +14,7 @@ from dspark_plugin.support.prompts._kinds import (
     Fields,
     Prompt,
     Unusable,
+    blocks_in,
     fields_of,
     is_ids,
     objects_in,
@@ -25,7 +26,7 @@ _CHATS = ("messages", "conversations", "conversation", "dialog", "chosen")
 _TEXTS = ("turns", "prompt", "instruction", "question", "problem", "query", "input", "text")
 KEYS = ("prompt_ids", *_CHATS[:2], *_TEXTS[:2], *_CHATS[2:], *_TEXTS[2:])  # the first that a row has wins
 LOG_LINE = re.compile(
-    r"(\x1b\[[\d;]*m|\([\w ]+ pid=\d+\) ?|[\w./-]+ +\| |\[pod/\S+\] )*"
+    r"(\x1b\[[\d;]*m ?|\([\w ]+ pid=\d+\) ?|[\w./-]+ +\| |\[pod/\S+\] )*"
     r"(\[?(\d{4}[-/]\d\d[-/]\d\d|\w{3} +\d\d?)[ T]\d\d:\d\d:\d\d"
     r"|\[?(INFO|DEBUG|WARN|WARNING|ERROR)(\]|:| +[\d\[])|time=|[\d.]{7,15} - \S+ \[)"
 )
@@ -133,7 +134,7 @@ def _body(request: Fields, row: Fields, key: str) -> Fields:
 def _api(route: str, key: str, listed: list[Fields], body: Fields, *, is_request: bool) -> Api:
     if route.endswith("responses") or any("role" not in item and "type" in item for item in listed):
         return "responses"
-    blocks = {str(block.get("type")) for each in listed for block in objects_in(each.get("content"))}
+    blocks = {str(block.get("type")) for each in listed for block in blocks_in(each.get("content"))}
     has_schema = any("input_schema" in tool for tool in objects_in(body.get("tools")))
     has_calls = any("tool_calls" in each for each in listed)
     if (
@@ -162,7 +163,7 @@ def _is_plain(messages: list[Fields], body: Fields) -> bool:
 
 def _in_its_own_api(api: Api, listed: list[Fields], body: Fields) -> ApiRequest:
     """An engine would fetch an image from its address, so no such request reaches it."""
-    if kind := next(filter(_MEDIA.search, _types_of_parts([*listed, *objects_in(body.get("system"))])), None):
+    if kind := next(filter(_MEDIA.search, _types_of_parts([*listed, *blocks_in(body.get("system"))])), None):
         raise Unusable(f"it has a part that is not text ({kind:.30})")
     return ApiRequest(api, body | {"input" if api == "responses" else "messages": listed})
 
@@ -171,7 +172,7 @@ def _types_of_parts(parts: list[Fields]) -> Iterator[str]:
     for part in parts:
         yield str(part.get("type") or " ".join(map(str, part)))
         for key in ("content", "output"):
-            yield from _types_of_parts(objects_in(part[key]) if isinstance(part.get(key), list) else [])
+            yield from _types_of_parts(blocks_in(part.get(key)))
 
 
 def _chat(listed: list[Fields], body: Fields) -> Exchange:
