@@ -9,6 +9,7 @@ from tests.support import ROOT
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
     *sorted(ROOT.glob("docs/*.md")),
     *(
         ROOT / folder / "README.md"

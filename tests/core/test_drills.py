@@ -52,6 +52,11 @@ def test_each_thing_that_went_wrong_or_was_not_tested_is_one_finding(place, chan
     assert all(found[1] in finding.cause for finding in findings)
 
 
+def test_a_drafter_that_is_hardly_ever_right_is_a_fault():
+    (finding,) = judge([replace(drill, accepted_tokens=2) for drill in SOUND], schedules=True)
+    assert (finding.severity, finding.cause[-4:], "dspark train" in finding.fix) == ("fault", "1.01", True)
+
+
 def test_a_server_follows_the_drill_as_it_changes(tmp_path):
     choose_drill(drill_file := tmp_path / "drill", "whole blocks")
     abilities = Abilities(

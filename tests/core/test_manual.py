@@ -5,6 +5,7 @@ import re
 import runpy
 
 import pytest
+import yaml
 
 from dspark_plugin import cli
 from dspark_plugin.scheduler._options import Options
@@ -46,6 +47,14 @@ def test_every_speculative_config_holds_options_that_exist():
     configs = [json.loads(words[words.index("--speculative-config") + 1]) for words in lines]
     assert {config["method"] for config in configs} == {"dspark", "copy", "mtp"}
     assert {Options.parse(config.get("speculator_options", {})).policy for config in configs} == {"auto", "fixed"}
+
+
+def test_the_kubernetes_example_holds_options_that_exist():
+    (text,) = blocks(ROOT / "docs/fleet.md", "yaml")
+    (container,) = yaml.safe_load(text)["spec"]["template"]["spec"]["containers"]
+    *_, flag, config = *container["command"], *container["args"]
+    assert flag == "--speculative-config"
+    assert Options.parse(json.loads(config)["speculator_options"]).control
 
 
 def test_the_examples_of_files_load(tmp_path):

@@ -22,7 +22,7 @@ def test_a_fraction_alone_selects_fixed():
     [
         ({"polcy": "auto"}, "unknown key 'polcy'.*id you mean 'policy'"),
         ({"budget-fraction": 0.5}, "id you mean 'budget_fraction'"),
-        ({"zzz": 1}, "budget_fraction, calibration, control, copy, draft_window, learn, "),
+        ({"zzz": 1}, "budget_fraction, calibration, control, copy, draft_window, drafter_folder, learn, "),
         ({"min_user_tokens_per_s": 0}, "greater than 0"),
         ({"min_user_tokens_per_s": 9, "policy": "fixed"}, "needs policy 'auto'"),
         ({"policy": "cap_accept"}, "'auto', 'fixed', 'cap-accept' or 'plain'"),

@@ -55,7 +55,7 @@ def test_a_step_gives_a_line_for_each_block_and_one_for_its_plain_rounds(path):
     _writers.TraceWriter(path, 3)(step(2))
     eventually(lambda: path.exists() and path.read_text().count("\n") == 3)
     assert list(map(json.loads, path.read_text().splitlines())) == [
-        {"format": "dspark-trace", "version": 2, "block_size": 3},
+        {"format": "dspark-trace", "version": 3, "block_size": 3},
         {
             "step": 0,
             "source": "drafter",
@@ -92,7 +92,7 @@ def test_a_trace_of_version_1_opens_and_is_added_to(lines_lost, path):
     for number in (7, 8):
         append(path, 3, numbered(number).lines().encode())
     assert numbers_in(path) == [*before, 7, 8]
-    assert [json.loads(line).get("version") for line in path.read_text().splitlines()] == [2] + [None] * 5
+    assert [json.loads(line).get("version") for line in path.read_text().splitlines()] == [3] + [None] * 5
 
 
 def test_at_its_limit_it_keeps_the_latest_rounds_and_says_so_once(path, monkeypatch, caplog):

@@ -8,10 +8,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from dspark_plugin.commands.doctor._contexts import judge_contexts
 from dspark_plugin.commands.doctor._diagnosis import _is_better
 from dspark_plugin.drafter import Checkpoint
 from dspark_plugin.drafter._bundled import DRAFTER, TARGET
 from dspark_plugin.support.prompts import PROMPTS
+from tests import swapping
 from tests.core.test_doctor import doctor, faults
 from tests.support import (
     PAIRS,
@@ -144,6 +146,31 @@ def test_a_reduced_vocabulary_is_measured(capsys):
     report = doctor(capsys, "--target", QWEN3, "--drafter", SPECULATORS / "reduced-vocabulary")
     assert report["acceptance"]["anchors"] > 100
     assert "tensors" not in faults(report)
+
+
+@pytest.mark.parametrize(("length", "rounds", "is_named"), [(1.4, 80, True), (2.8, 80, False), (1.4, 10, False)])
+def test_acceptance_that_falls_with_context_is_named(length, rounds, is_named):
+    rows = [
+        {"up_to": 256, "rounds": 400, "accepted_length": 3},
+        {"up_to": 8192, "rounds": rounds, "accepted_length": length},
+    ]
+    causes = [finding.cause for finding in judge_contexts({"off": rows}, Checkpoint(str(MARKOV)).description())]
+    assert (
+        causes
+        == ["Accepted length falls with context, from 3.00 at up to 256 tokens to 1.40 at up to 8,192"] * is_named
+    )
+
+
+def test_a_drafter_with_no_head_to_contradict_it_does_not_pass_at_an_accepted_length_near_1(tmp_path, capsys):
+    def scrambled(tensors):
+        shuffled = {"lm_head.weight": tensors["lm_head.weight"].roll(1, 0)}
+        return {name: each for name, each in (swapping.scrambled(tensors) | shuffled).items() if "confid" not in name}
+
+    with_config(MARKOV, tmp_path / "d", enable_confidence_head=False)
+    swapping.changed(tmp_path / "d", tmp_path / "useless", scrambled)
+    report = doctor(capsys, "--target", QWEN3, "--drafter", tmp_path / "useless", "--prompts", OWN_PROMPTS)
+    assert report["acceptance"]["accepted_length"] < 1.05
+    assert "acceptance" in faults(report)
 
 
 def test_noise_is_no_gain_and_a_real_one_is():

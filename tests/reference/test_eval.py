@@ -118,3 +118,11 @@ def test_a_trace_with_copies_calibrates_them(tmp_path):
     assert main(["calibrate", f"--trace={tmp_path / 't.jsonl'}", f"--out={tmp_path / 'c.json'}"]) == 0
     chances = load_calibration(tmp_path / "c.json", 1).for_copies(15).confidences(lookup_logits(np.array([8]), 15))
     assert chances[0, 0] == pytest.approx(0.2, abs=0.05)
+
+
+def test_a_larger_tree_lifts_the_accepted_length_further(tmp_path, capsys):
+    prompts = write_json(tmp_path / "p.json", [{"prompt_ids": row["prompt_ids"]} for row in expected()[:6]])
+    flags = f"--drafter={PAIRS / 'qwen3/drafter-weak'}", f"--prompts={prompts}", "--max-new-tokens=48"
+    assert main(["eval", TARGET, *flags, "--tree-nodes=7,31", "--json"]) == 0
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert run["accepted_length"] < run["accepted_length_with_trees"]["7"] < run["accepted_length_with_trees"]["31"]

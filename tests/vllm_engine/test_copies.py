@@ -226,3 +226,15 @@ def test_no_batch_loses_a_graph_and_the_drafter_keeps_its_block(mode, steep):
 )
 def test_only_a_launch_that_copies_is_widened(spec, slots):
     assert configure(spec).num_speculative_tokens == slots
+
+
+def test_offline_the_series_come_with_vllms_own():
+    def rounds():
+        return sum(each.value for each in vllm.llm.get_metrics() if each.name == "dspark_rounds")
+
+    with engine(speculation("weak")) as vllm, counted() as count:
+        before = rounds()
+        greedy(vllm)([repeating()[0]["prompt_ids"]], NEW_TOKENS)
+        added, names = rounds() - before, {each.name for each in vllm.llm.get_metrics()}
+    assert added == count["rounds"] > 0
+    assert {"dspark_info", "vllm:generation_tokens"} <= names

@@ -76,9 +76,9 @@ def test_the_walk(tmp_path, monkeypatch, capsys, steep):
         assert re.search(r"importing.*loading the weights.*opening", capsys.readouterr().err, re.DOTALL)
         urls |= {f"127.0.0.1:800{number}": replica.url for number, replica in enumerate(replicas)}
         said = run(
-            "train", "--steps=40", "--anchors=24", "--max-new-tokens=40", "--answers-per-prompt=1", "--device=cpu"
+            "train", "--steps=60", "--anchors=24", "--max-new-tokens=40", "--answers-per-prompt=1", "--device=cpu"
         )
-        assert ("108 answers" in said, "Left out" in said, "got worse" in said) == (True, False, False)
+        assert ("Training on 110 answers" in said, "Left out" in said, "got worse" in said) == (True, False, False)
 
         for replica in replicas:
             stack.enter_context(users(replica, rows, wanted))
