@@ -38,10 +38,13 @@ class Candidate:
         own = self.drafts, self.forecast.slot_share, self.resting, self.lookups
         return own == (other.drafts, other.forecast.slot_share, other.resting, other.lookups)
 
-    def draft_length(self, budget: int) -> int:
-        """The slots to offer each request. A wide step costs more, so it needs a use for those past a block."""
+    def draft_length(self, budget: int, *, is_trial: bool) -> int:
+        """The slots to offer each request. A wide step costs more, so it needs a use for those past a block.
+
+        A trial is wide only if its budget needs that, since a wide graph would change the size that it is to time.
+        """
         shape, block_size = self.priced.shape, self.forecast.block_size
-        if budget < block_size * shape.blocks and shape.blocks > 1:
+        if budget < block_size * shape.blocks and shape.blocks > 1 and not is_trial:
             goes_past = self.forecast.past_the_block > self.forecast.slot_price(budget)
         else:
             goes_past = budget > block_size * shape.blocks
@@ -196,8 +199,9 @@ class CandidateLister:
         tokens, seconds = max(steps, key=lambda step: step[0] / step[1])
         # At a bend in the cost curve the last slot is dear, but only until a few requests have left. So a slot is
         # priced at no more than the mean of those that are verified.
-        mean_price = tokens / seconds * (priced.seconds[best] - priced.seconds[1]) / max(best - 1, 1)
-        slot_price = min(full.forecast.slot_price(best), max(mean_price, 0))
+        budget = int(priced.budgets[best])
+        mean_price = tokens / seconds * (priced.seconds[best] - priced.seconds[1]) / max(budget - 1, 1)
+        slot_price = min(full.forecast.slot_price(budget), max(mean_price, 0))
         added_tokens = surplus(expected.with_drafter, slot_price)
         if expected.with_lookups:
             added_tokens -= surplus(expected.with_lookups[-1], slot_price)

@@ -236,7 +236,7 @@ class Controller:
             Plan(budget=0, light_pass=candidate.light_pass, resting=resting) if draft else Plan(budget=0, draft=False)
         )
         if candidate.lookups:
-            slots = candidate.draft_length(choice.budget)
+            slots = candidate.draft_length(choice.budget, is_trial=choice is not review.menu.best)
         elif scores_lookups:
             slots = self.abilities.block_size if draft else 0
         else:

@@ -38,7 +38,8 @@ def price_budgets(
     whole_blocks = min(shape.blocks * forecast.block_size, shape.max_drafts)
     if whole_blocks < shape.max_drafts:  # long copies may fill the graphs, but must not take a step past the largest
         is_eager = cost.as_run(anchors + budgets, shape.requests)[1]
-        budgets = budgets[(budgets <= whole_blocks) | np.logical_not(is_eager)]
+        may_be_wide = np.logical_not(is_eager) & _fills_a_wide_graph(budgets, shape, abilities)
+        budgets = budgets[(budgets <= whole_blocks) | may_be_wide]
     # Blocks in flight may be longer than the forecast, as after copying is turned off. Their last slots gain nothing.
     same_batch = shape.blocks == forecast.requests
     gains = forecast.gains.take(budgets, mode="clip") if same_batch else forecast.at(shape.blocks, budgets)
@@ -105,6 +106,14 @@ def _possible_budgets(shape: StepShape, abilities: Abilities) -> NDArray[np.int6
         return np.arange(shape.max_drafts + 1)
     budgets = np.array(abilities.lengths or range(shape.max_drafts // shape.blocks + 1)) * shape.blocks
     return np.append(budgets[budgets < shape.max_drafts], shape.max_drafts)
+
+
+def _fills_a_wide_graph(budgets: NDArray[np.int64], shape: StepShape, abilities: Abilities) -> NDArray[np.bool_]:
+    """Wide steps have few graphs, and the planner raises a budget to fill its graph. So no other budget ever runs."""
+    buckets, tokens = abilities.wide_buckets, shape.anchors + budgets
+    if not (abilities.ragged and buckets) or shape.prefill_tokens:
+        return np.ones(len(budgets), bool)
+    return np.isin(tokens, buckets) | (tokens > buckets[-1]) | (budgets == shape.max_drafts)
 
 
 def largest_batch(

@@ -24,8 +24,12 @@ def request_sizes(tokens: int, stock: Sequence[int], block_size: int) -> list[in
 
 
 def tree_request_sizes(nodes: int, stock: Sequence[int]) -> list[int]:
-    """Trees are for steps in which a GPU hardly charges for a token."""
-    return _few_sizes(stock, min(get_schedule().max_running_requests, COPY_GRAPH_TOKENS // (nodes + 1)))
+    """Trees are for steps in which a GPU hardly charges for a token.
+
+    Each power of two has a graph, because its trees fill whole tiles, and padding would pay for one tile more.
+    """
+    sizes = _few_sizes(stock, min(get_schedule().max_running_requests, COPY_GRAPH_TOKENS // (nodes + 1)))
+    return sorted({*sizes, *(2**power for power in range(sizes[-1].bit_length()))})
 
 
 def _few_sizes(stock: Sequence[int], most: int) -> list[int]:

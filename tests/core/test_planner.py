@@ -98,6 +98,23 @@ def test_steady_steps_reuse_the_devices_inputs():
     assert len({id(each) for each in inputs[200:]}) < 30
 
 
+@pytest.mark.parametrize("users", ["a", "abcdefgh"])
+def test_a_trial_runs_at_the_size_that_it_is_to_time(users, monkeypatch):
+    """If the planner raised it to fill a wide graph, the same trial would be chosen for ever."""
+    abilities = dataclasses.replace(RAGGED, wide_buckets=(16, 48, 112, 144))
+    planner, rng, batch = planner_of(abilities), np.random.default_rng(0), batch_of(users)
+    trial, chosen, budgets = Controller._trial, [], []
+    monkeypatch.setattr(Controller, "_trial", lambda *given: chosen.append(made := trial(*given)) or made)
+    for _ in range(300):
+        chosen.clear()
+        step = planner.plan(batch, StepLimits(max_lookup_slots=15))
+        budgets += [(choice.budget, step.plan.budget) for choice in chosen if choice and choice.budget]
+        timed = [dataclasses.replace(step.sample, seconds=0.05 + 0.001 * step.sample.tokens)]
+        planner.observe(step, verified(step, abilities, rng, timed=timed))
+    assert len(budgets) > 5
+    assert [(wanted, taken) for wanted, taken in budgets if wanted != taken] == []
+
+
 def traffic(seed, monkeypatch):
     """Steps of a random launch, whose requests come, prefill and go, under limits that change in every step."""
     rng = np.random.default_rng(seed)

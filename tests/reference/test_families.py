@@ -50,7 +50,7 @@ def test_prompts_of_unlike_lengths_are_answered_together_as_alone(family):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_train_eval_and_the_doctor(family, tmp_path, capsys):
     prompts, drafter = tmp_path / "prompts.jsonl", tmp_path / "drafter"
-    prompts.write_text("\n".join(json.dumps({"prompt": row["prompt_ids"]}) for row in rows_of(family)[:4]))
+    prompts.write_text("\n".join(json.dumps({"prompt": row["prompt_ids"]}) for row in rows_of(family)[:6]))
     given = [f"--target={FAMILIES / family / 'target'}", f"--prompts={prompts}"]
     assert cli.main(["train", *given, f"--out={drafter}", "--steps=25", "--layers=1", "--answers-per-prompt=1"]) == 0
     capsys.readouterr()

@@ -59,11 +59,16 @@ def test_reading_in_parts_and_cutting_to_the_window_change_no_loss(window, flags
 
 
 def test_the_reference_decoder_reads_a_prompt_in_parts(monkeypatch):
-    in_parts_of(8, monkeypatch)
-    assert max(len(row["prompt_ids"]) for row in ROWS) > 8
+    def rounds():
+        found = decoder.generate(prompts, policy="fixed", max_new_tokens=48)
+        return [(each.output_ids, each.accepted_drafts_per_round) for each in found]
+
+    prompts = [row["prompt_ids"] + row["output_ids"][:-4] for row in ROWS]
+    assert max(map(len, prompts)) > 3 * 8
     decoder = Decoder(QWEN3, PAIRS / "qwen3/drafter-markov", device="cpu")
-    found = decoder.generate([row["prompt_ids"] for row in ROWS], policy="fixed", max_new_tokens=96)
-    assert [each.accepted_drafts_per_round for each in found] == [row["accepted_drafts_per_round"] for row in ROWS]
+    whole = rounds()
+    in_parts_of(8, monkeypatch)
+    assert rounds() == whole
 
 
 def test_a_prompt_is_left_out_only_if_the_target_has_no_room_for_it(train):

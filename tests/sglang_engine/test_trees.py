@@ -1,7 +1,9 @@
 """Steps that verify trees: the text, the law and the logprobs are those of plain decoding."""
 
 import functools
+import itertools
 import time
+import types
 
 import pytest
 
@@ -11,7 +13,7 @@ from tests import trees
 from tests.copying import NEW_TOKENS, repeating
 from tests.laws import NEW_TOKENS as SAMPLED_TOKENS
 from tests.laws import exact_law, skewed_prompt
-from tests.sglang_engine.servers import EAGER, GREEDY, server, speculation
+from tests.sglang_engine.servers import EAGER, GREEDY, server, speculation, with_sglang
 from tests.sglang_engine.test_copies import planning
 from tests.sglang_engine.test_features import LONG_OUTPUTS, LONG_PROMPTS, OUTPUTS, PROMPTS, retract_every_fourth_step
 from tests.sglang_engine.test_sampling import UNSEEDED_SIGNIFICANCE
@@ -166,3 +168,18 @@ def test_the_check_at_start_turns_faulty_trees_off(steep):
             assert sglang.generate(PROMPTS) == OUTPUTS
         assert "has turned off DSpark's 'trees' steps" in sglang.log()
     assert count["tree_rounds"] == 0 < count["accepted_tokens"]
+
+
+def _tree_sizes():
+    from sglang_ext.launch import _sizes
+
+    for running, stock in itertools.product(range(1, 40), ([32], [*range(1, 9), *range(10, 41, 2)], range(1, 40))):
+        _sizes.get_schedule = functools.partial(types.SimpleNamespace, max_running_requests=running)
+        sizes = _sizes.tree_request_sizes(15, stock)
+        assert sizes[-1] == min(running, 16)
+        assert {size for size in (1, 2, 4, 8, 16) if size <= running} <= {*sizes}
+        assert len(sizes) <= 10
+
+
+def test_a_batch_whose_trees_fill_whole_tiles_is_never_padded():
+    with_sglang(_tree_sizes)

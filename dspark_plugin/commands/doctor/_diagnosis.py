@@ -18,7 +18,7 @@ _RUN = 16  # neighbouring anchors share their text, so noise is judged over runs
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 _WORTH_NAMING, _FAULT = 1.15, 1.3  # a variant's accepted drafts, over those as given
 _NOTHING = 0.05  # of first drafts accepted, or of drafts in a round
-_WEAK = 2.0  # accepted length
+_WEAK, _MENDED = 2.0, 1.2  # accepted lengths
 _FAR_SHORT, _MISCALIBRATED = 0.35, 0.15  # of the drafts that the head predicts; off in mean survival
 
 
@@ -80,6 +80,8 @@ def diagnose(
         return
     sigmas = {name: _SIGMAS_IF_SUSPECT if name.startswith(tuple(suspects)) else _SIGMAS for name in measured}
     better = [name for name, blocks in measured.items() if _is_better(blocks.accepted, own.accepted, sigmas[name])]
+    if _is_useless(found):  # a drafter of another target can be a little less wrong under some other config
+        better = [name for name in better if found.variants[name] >= _MENDED]
     if better:
         best = max(better, key=lambda name: measured[name].accepted.sum())
         is_far_better = measured[best].accepted.sum() > _FAULT * own.accepted.sum()

@@ -195,7 +195,7 @@ class Examination:
         if not (texts := answered(target, prompts)):
             yield Finding("warning", INCONCLUSIVE, "The target ends every answer at once", "Give other --prompts")
             return
-        variants = variants_of(description, target.config.to_dict()) | other_mask(target, drafter, texts)
+        variants = variants_of(description, target.config) | other_mask(target, drafter, texts)
         progress(f"Drafting from every token of its answers, under {len(variants)} configs")
         measured = measure(target, drafter, texts, variants)
         sts = None if has_fault([each for each in self.findings if each.check == "calibration"]) else self.sts

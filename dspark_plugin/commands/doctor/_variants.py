@@ -1,6 +1,6 @@
 """The usual mistakes in a config, each as the description that would be right if it had been made."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ _ADDED_FROM_EACH_END = 8
 _SCREENED_TEXTS, _SCREENED_TOKENS = 2, 32
 
 
-def variants_of(description: Description, target: Mapping[str, Any]) -> dict[str, Description]:
-    """`target` is its text config."""
-    layers = target["num_hidden_layers"]
+def variants_of(description: Description, target: Any) -> dict[str, Description]:
+    """`target` is its text config in Transformers."""
+    layers = target.num_hidden_layers
     own, count = np.array(description.target_layer_ids), len(description.target_layer_ids)
     spreads = np.linspace(1, layers - 3, count), np.arange(1, count + 1) * (layers - 1) / count - 1
     flipped = description.model_copy(update={"sample_from_anchor": not description.sample_from_anchor})
@@ -25,7 +25,7 @@ def variants_of(description: Description, target: Mapping[str, Any]) -> dict[str
     if (backbone := description.backbone) and backbone.family == "qwen3":
         turned = backbone.model_copy(update={"is_neox_style": not backbone.is_neox_style})
         variants[OTHER_ROPE] = description.model_copy(update={"backbone": turned})
-        for key, value in other_rope_keys(description, target).items():
+        for key, value in other_rope_keys(description, target.to_dict()).items():
             changed = backbone.model_copy(update={"rope_parameters": backbone.rope_parameters | {key: value}})
             variants[f"{key} {value:.10g}"] = description.model_copy(update={"backbone": changed})
     for taps in (np.round(each).astype(int).tolist() for each in (own - 1, own + 1, *spreads)):
