@@ -37,7 +37,7 @@ def _load(target: str, revision: str | None) -> Convert:
         else:
             request = ChatCompletionRequest(**body)
         if request.tool_choice not in (None, "none"):  # any other choice needs a parser, and shows the same tools
-            request.tool_choice = "auto"
+            request = request.model_copy(update={"tool_choice": "auto"})
         return _checked(loop.run_until_complete(online.render_chat(request)))[1][0]["prompt_token_ids"]
 
     return convert

@@ -173,7 +173,7 @@ def test_sampled_output_keeps_its_law(forgets, steep, monkeypatch):
     monkeypatch.setattr(Controller, "plan", every_kind())
     if forgets:
         leave_out_the_check(monkeypatch)
-        monkeypatch.setattr(Matcher, "chosen", property(lambda _: None, lambda *_: None), raising=False)
+        monkeypatch.setattr(Matcher, "drawn_slots", property(lambda _: None, lambda *_: None), raising=False)
     with engine(speculation("weak", options=steep), max_num_seqs=64) as vllm, counted() as count:
         assert (p_value(vllm, skewed_prompt(1), exact_law(1)) < SIGNIFICANCE) == forgets
     assert 0 < count["copied_accepted_tokens"] < count["accepted_tokens"]

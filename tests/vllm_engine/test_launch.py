@@ -183,7 +183,7 @@ from vllm_ext._entry import HOOKED_MODULES
 assert not any(hook.mismatch() for hook in hooks_in(*HOOKED_MODULES))
 loaded = {*sys.modules}
 names = {module.name for module in pkgutil.walk_packages(vllm_ext.__path__, "vllm_ext.") if ".cpu" not in module.name}
-assert names - loaded == {"vllm_ext._probe"}, names - loaded
+assert names - loaded == {"vllm_ext._probe", "vllm_ext._requests"}, names - loaded  # programs of their own
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=CLEAN_ENV, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

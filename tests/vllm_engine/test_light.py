@@ -29,7 +29,8 @@ def test_light_passes_replay_their_own_graphs_and_keep_the_text_and_the_law(stee
         assert vllm.generate(PROMPTS, SEEDED) == seeded
         assert p_value(vllm, skewed_prompt(), exact_law()) > SIGNIFICANCE
         # The control takes the slots that a short pass left for draws from the logits of an earlier pass.
-        vllm.runner.rejection_sampler.dspark.drafter_slots = 7
+        matcher = vllm.runner.rejection_sampler.dspark
+        matcher.drafter_slots, matcher.drawn_slots = 7, None
         assert p_value(vllm, skewed_prompt(), exact_law()) < SIGNIFICANCE
     assert count["controller_errors"] == 0 < min(count["shortlist_steps"], count["short_pass_steps"])
 

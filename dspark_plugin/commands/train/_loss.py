@@ -27,15 +27,16 @@ class Student(nn.Module):
         self.register_buffer("feature_scale", feature_scale)
         description, device = drafter.description, feature_scale.device
         self._vocabulary = drafter.target_ids(torch.arange(description.draft_vocab_size, device=device))
-        self._draft_ids = torch.full([description.vocab_size], -1, device=device)
-        self._draft_ids[self._vocabulary] = torch.arange(description.draft_vocab_size, device=device)
-        self._padding = None
+        self._padding = self._unpadded_rows = None
         if description.head == "vanilla" and drafter.d2t is None and (head := drafter.markov_head) is not None:
             tables = head.markov_w1.weight, head.markov_w2.weight
             # A padded head holds some tokens down by 1,000. As labels, they would cost that and undo the padding.
+            # They have no chance either, so their rows are left out of the loss.
             if (kept := kept_tokens(*tables)) is not None:
                 self._padding = [(table, table.detach()[:, -1].clone()) for table in tables]
-                self._draft_ids = torch.full_like(self._draft_ids, -1).index_copy_(0, kept, kept)
+                self._vocabulary, self._unpadded_rows = kept, drafter.lm_head.weight.detach()[kept]
+        self._draft_ids = torch.full([description.vocab_size], -1, device=device)
+        self._draft_ids[self._vocabulary] = torch.arange(len(self._vocabulary), device=device)
         self._teacher_rows = None if drafter.d2t is None else teacher.rows_for(self._vocabulary)
 
     def restore_padding(self) -> None:
@@ -98,13 +99,15 @@ class Student(nn.Module):
         of the terms, and those gradients.
         """
         head = self.drafter.markov_head
-        inputs = [slots] if head is None or mixed is None else [slots, mixed, head.markov_w2.weight]
+        inputs = [slots]
+        if head is not None and mixed is not None:
+            inputs += mixed, head.markov_w2.weight[self._vocabulary] if self._padding else head.markov_w2.weight
         gradients = [torch.zeros_like(tensor) for tensor in inputs]
         ce, l1 = torch.zeros_like(weights), torch.zeros_like(weights)
         most = _LOGITS_AT_ONCE.get(slots.device.type, _LOGITS_AT_ONCE_ELSEWHERE) // len(self._vocabulary)
         for rows in before.argsort(stable=True).split(max(most, 1)):  # neighbours share the target's predictions
             leaves = [tensor.detach()[rows] for tensor in inputs[:2]] + [tensor.detach() for tensor in inputs[2:]]
-            logits = self.drafter.base_logits(leaves[0].requires_grad_()).float()
+            logits = self.drafter.base_logits(leaves[0].requires_grad_(), self._unpadded_rows).float()
             if len(leaves) > 1:
                 logits = logits + F.linear(leaves[1].requires_grad_(), leaves[2].requires_grad_())
             ce[rows], l1[rows], slopes = self._compare(logits.detach(), before[rows], labels[rows, None], last)
@@ -121,7 +124,7 @@ class Student(nn.Module):
         places, place_of = before.unique(return_inverse=True)
         target_logits = self.teacher.logits(last.states[places], self._teacher_rows)
         if self._teacher_rows is None:
-            target_probs = target_logits.softmax(-1)
+            target_probs = target_logits.softmax(-1)[:, self._vocabulary if self._padding else slice(None)]
         else:
             target_probs = target_logits.sub_(last.normalisers[places, None]).exp_()
         outside = (1 - target_probs.sum(-1))[place_of]  # the chance of a token that the drafter lacks

@@ -114,8 +114,10 @@ class Drafter(nn.Module):
             visible = visible & near
         return visible[:, None]
 
-    def base_logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.lm_head(hidden), self._backbone.final_logit_softcapping
+    def base_logits(self, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+        """`rows` are some of the LM head's, to use in place of them all."""
+        logits = self.lm_head(hidden) if rows is None else hidden @ rows.T
+        cap = self._backbone.final_logit_softcapping
         return logits if cap is None else torch.tanh(logits / cap) * cap
 
     def draft(self, hidden: Tensor, anchors: Tensor, choose: Callable[[Tensor], Tensor] | None = None) -> Block:

@@ -32,12 +32,13 @@ def _langfuse(record: Fields) -> Any:
 
 def _litellm(record: Fields) -> Any:
     """The request as the proxy received it is the more complete, where it was kept."""
-    if not re.search("completion|responses|messages|^$", str(record.get("call_type", ""))):
+    call_type = str(record.get("call_type", "")).lower()
+    if not re.search("completion|responses|messages|^$", call_type):
         return NoRequest()
     sent = fields_of(parsed(record.get("proxy_server_request")))
     sent = fields_of(parsed(sent.get("body"))) or sent
     if not sent.keys() & {"messages", "input", "prompt"}:
-        key = "input" if "responses" in str(record.get("call_type")) else "messages"
+        key = "input" if "responses" in call_type else "messages"
         sent = _parameters(record) | {key: record.get("messages")}
     return {"request": {"model": ""} | sent, "response": record.get("response")}
 
