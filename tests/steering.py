@@ -99,7 +99,8 @@ def check_every_policy_under_load(server, plain, capsys, *, graphs=True, ranks=1
             assert count["copied"] == 0 or turn in (turns[0], turns[-1])
             if "fraction" in turn:
                 assert 0.3 < count["verified"] / count["proposed"] < 0.5
-                assert "verifies 40% of all drafts, because its policy is fixed" in command(capsys, "status", server)[1]
+                _, said = command(capsys, "status", server)
+                assert "verifies 40% of all drafts, because its policy is fixed" in said, said
         engines = json.loads(command(capsys, "status", server, "--json")[1])["engines"]
     assert {(engine["policy"], engine["options"]["copy"]) for engine in engines} == {("auto", 1)}
     assert any(engine["busy"] for engine in engines)

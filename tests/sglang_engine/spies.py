@@ -29,8 +29,9 @@ def on_controller():
     def noted_observe(controller, outcome):
         fields = ("proposed", "verify_lens", "accepted", "kinds", "confidence_logits")
         rounds = {name: value.tolist() for name in fields if (value := getattr(outcome, name)) is not None}
-        rounds["miscounted"] = miscounted_rounds(outcome)
+        rounds["miscounted"] = 0 if outcome.tree_nodes else miscounted_rounds(outcome)
         rounds["copy_lengths"] = outcome.lookups[COPY].lengths.tolist() if COPY in outcome.lookups else []
+        rounds["tree_tokens"] = outcome.tree_nodes * len(outcome.ids)
         rounds["past_the_joins"] = past_the_joins(outcome)
         note("outcome", timed=len(outcome.timed), delivered=outcome.delivered, **rounds)
         observe(controller, outcome)

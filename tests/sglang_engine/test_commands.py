@@ -54,7 +54,7 @@ def test_the_doctor_drills_every_kind_of_step_under_graphs():
     line, drills, warnings = check_doctor_serves("sglang", "--context-length=256", env={"DSPARK_CPU": "graphs"})
     assert "ragged verification" in line
     assert warnings == []
-    assert [drill["replayed_steps"] == drill["steps"] for drill in drills.values()] == [True] * 5 + [False]
+    assert [drill["replayed_steps"] == drill["steps"] for drill in drills.values()] == [True] * 6 + [False]
 
 
 def test_the_demo():

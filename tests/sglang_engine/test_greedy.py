@@ -75,7 +75,8 @@ def test_with_no_option_it_learns_and_changes_no_token(flags):
         outcomes = sglang.notes("outcome")
     timed = [outcome["timed"] for outcome in outcomes]
     assert not any(outcome["miscounted"] for outcome in outcomes)
-    assert added["proposed_tokens"] == sum(sum(outcome["proposed"]) for outcome in outcomes[before:])
+    assert added["proposed_tokens"] == sum(each["tree_tokens"] or sum(each["proposed"]) for each in outcomes[before:])
     assert added["controller_errors"] == 0 < added["plain_rounds"] < added["rounds"]
-    assert added["verified_tokens"] <= added["proposed_tokens"] <= 15 * (added["rounds"] - added["plain_rounds"])
+    chains = added["rounds"] - added["plain_rounds"] - added["tree_rounds"]
+    assert added["verified_tokens"] <= added["proposed_tokens"] <= 15 * chains + 31 * added["tree_rounds"]
     assert sum(timed) > 0.9 * len(timed)

@@ -89,4 +89,6 @@ def test_data_parallel_ranks_that_step_together_change_together(plain, steep, tm
     target, spec = with_config(TARGET, tmp_path / "t", num_experts=2), speculation(options=steep | {"control": True})
     with serve(target, spec, *SMALL, "--data-parallel-size=2", env=EAGER) as server:
         steering.check_every_policy_under_load(server, plain, capsys, graphs=False, ranks=2)
+        # Its two API processes must label their series alike, or one would go on exporting the launch's policy.
+        assert len({each.labels["server"] for each in server.metrics() if each.name == "dspark_info"}) == 1
         assert "cannot honour" in steering.command(capsys, "set", server, "max_p99_step_ms=50")[1]

@@ -30,9 +30,12 @@ def expect_reports() -> None:
 
 @hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload")
 def receive_info(original: Callable[..., None], client: Any, payload: bytes) -> None:
+    """Ranks answer each API process in any order. All must keep one rank's labels, since their series are merged."""
     original(client, payload)
-    if payload and (launch := launch_of(client.vllm_config)):
-        launch.info = msgspec.msgpack.decode(payload).get("dspark_info") or launch.info
+    launch = launch_of(client.vllm_config)
+    if payload and launch and (info := msgspec.msgpack.decode(payload).get("dspark_info")):
+        (infos := vars(client).setdefault("dspark_infos", [])).append(info)
+        launch.info = min(infos, key=lambda each: each["server"])
 
 
 @hook(f"{_LOGGER}.__init__", "vllm_config")
