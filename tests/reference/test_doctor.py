@@ -185,6 +185,7 @@ def test_noise_is_no_gain_and_a_real_one_is():
     assert sum(claims(4) for _ in range(300)) > 270
 
 
+@pytest.mark.thorough
 def test_smollm2_with_the_first_layers_as_taps_and_with_its_own(tmp_path, capsys):
     common = "--target", TARGET, "--prompts", write_json(tmp_path / "p.json", [text for _, text in PROMPTS[1:3]])
     wrong = with_config(DRAFTER, tmp_path / "d", target_layer_ids=[1, 2, 3, 4])

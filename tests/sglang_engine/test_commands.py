@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from dspark_plugin.commands import server_info
 from dspark_plugin.runtime.monitoring._metrics import COUNTERS
@@ -61,6 +62,7 @@ def test_the_demo():
     check_demo("sglang")
 
 
+@pytest.mark.thorough
 def test_the_bench_command_on_the_priced_clock(tmp_path):
     rows = benched_on_the_priced_clock(tmp_path, "sglang", "--arms=adaptive")
     assert {"plain", "stock-adaptive", "plugin"} <= {arm for arm, _ in rows}

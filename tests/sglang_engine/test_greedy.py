@@ -56,7 +56,8 @@ def test_fixed_takes_the_expected_rounds_and_auto_changes_no_token(drafter, flag
     [
         ("weak", "cap-accept", [], "graphs"),
         ("gated", "cap-accept", [NO_OVERLAP], "1"),
-        ("markov", "auto", [NO_OVERLAP], "interpret"),
+        ("markov", "auto", [NO_OVERLAP, "--speculative-dspark-tree=false"], "interpret"),
+        pytest.param("markov", "auto", [NO_OVERLAP], "interpret", marks=pytest.mark.thorough),
     ],
 )
 def test_a_policy_that_trims_changes_no_token(drafter, policy, flags, kernels, steep):

@@ -1,10 +1,13 @@
 """Real steps with experts, recurrent layers and latent attention, on SGLang's own model classes and Triton kernels."""
 
+import functools
+
 import pytest
 
 from tests.families import checks
 from tests.families.data import FAMILIES, HYBRIDS, NAMES, rows_of
 from tests.laws import SIGNIFICANCE
+from tests.marks import thorough_but
 from tests.sglang_engine.servers import EAGER, server, speculation
 from tests.sglang_models import served as shared
 from tests.support import chi_square
@@ -18,7 +21,7 @@ def serving(family, options, *flags, **more):
     )
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", thorough_but(NAMES, *{*NAMES} - {"qwen3_next"}))
 def test_under_graphs(family, tmp_path):
     is_slow = family in HYBRIDS  # the check takes a minute in the interpreter; the test of copies alone has it
     spies = [shared.forcing_plans, *[shared.leaving_out_the_check] * is_slow]
@@ -38,7 +41,7 @@ def test_under_graphs(family, tmp_path):
     assert again["meta_info"]["cached_tokens"] > 0 < count["replayed_steps"]
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", thorough_but(NAMES, "qwen3_5_text"))
 def test_eagerly(family, tmp_path):
     spies = [shared.forcing_plans, shared.leaving_out_the_check]
     with serving(family, checks.gpu_like(tmp_path), "--disable-decode-cuda-graph", spies=spies) as sglang:
@@ -49,8 +52,8 @@ def keeping_the_first_slots_state():
     from sglang.srt.speculative.dspark_components.dspark_worker_v2 import DSparkWorkerV2
 
     commit = DSparkWorkerV2._commit_target_mamba_states_after_verify
-    DSparkWorkerV2._commit_target_mamba_states_after_verify = lambda worker, **given: commit(
-        worker, **given | {"accept_lens": given["accept_lens"].clamp(max=1)}
+    DSparkWorkerV2._commit_target_mamba_states_after_verify = functools.wraps(commit)(
+        lambda worker, **given: commit(worker, **given | {"accept_lens": given["accept_lens"].clamp(max=1)})
     )
 
 

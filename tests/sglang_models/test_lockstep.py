@@ -6,6 +6,7 @@ import pytest
 
 from tests.families import checks
 from tests.families.data import FAMILIES, dense_rows, rows_of
+from tests.marks import thorough_but
 from tests.sglang_engine.servers import note, server, speculation
 from tests.sglang_models import served as shared
 from tests.support import PAIRS
@@ -29,7 +30,7 @@ def on_widths():
     DSparkWorkerV2._forward_decode = noted
 
 
-@pytest.mark.parametrize("drafter", ["DSPARK", "COPY"])
+@pytest.mark.parametrize("drafter", thorough_but(["DSPARK", "COPY"], "DSPARK"))
 def test_ranks_take_the_same_lengths_in_their_graphs(drafter, tmp_path):
     """The check at start takes minutes with two ranks of experts in the interpreter, so only COPY's test has it."""
     flags = speculation(MODELS / "drafter", **checks.gpu_like(tmp_path))

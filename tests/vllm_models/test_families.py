@@ -9,6 +9,7 @@ from tests import copying
 from tests.families import checks
 from tests.families.data import FAMILIES, HYBRIDS, NAMES, rows_of
 from tests.laws import SIGNIFICANCE
+from tests.marks import thorough_but
 from tests.support import chi_square
 from tests.vllm_engine.engines import EAGER, counted, engine, leave_out_the_check
 from tests.vllm_models.served import GREEDY, check_every_kind_of_step_with_preemption, served
@@ -19,7 +20,7 @@ def serving(family, options, **more):
     return engine(spec, model=str(FAMILIES / family / "target"), **more)
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", thorough_but(NAMES, *{*NAMES} - {"qwen3_next"}))
 def test_under_graphs(family, tmp_path, monkeypatch):
     if is_slow := family in HYBRIDS:  # the check takes over a minute in the interpreter; MTP's test has it
         leave_out_the_check(monkeypatch)
@@ -34,7 +35,7 @@ def test_under_graphs(family, tmp_path, monkeypatch):
     assert count["vllm:prefix_cache_hits"] > 0 < count["replayed_steps"]
 
 
-@pytest.mark.parametrize("family", NAMES)
+@pytest.mark.parametrize("family", thorough_but(NAMES, "qwen3_5_text"))
 def test_eagerly(family, tmp_path, monkeypatch):
     leave_out_the_check(monkeypatch)  # it takes as long as all the rest
     with serving(family, checks.gpu_like(tmp_path), **EAGER) as vllm:
