@@ -46,13 +46,16 @@ class Controller:
         self._steps = 0
         self._learned_at = self._searched_at = _NEVER
         self._review: Review | None = None
+        self._keeps_drafting = False
         self.steer(options)
 
     def steer(self, options: Options) -> None:
         """Follow these options from the next plan on. All that has been learned is kept."""
         self.options = options
         is_auto = options.policy == "auto"
-        self._allowed = self.abilities if is_auto else replace(self.abilities, drafting=Drafting.ALWAYS)
+        self._allowed = self.abilities
+        if self._keeps_drafting or not is_auto:
+            self._allowed = replace(self.abilities, drafting=Drafting.ALWAYS)
         if not is_auto or options.trace:  # a trace must hold the confidences of whole blocks
             whole = [each for each in self._allowed.light_passes if each.slots == self.abilities.block_size and is_auto]
             self._allowed = replace(self._allowed, light_passes=tuple(whole))
@@ -77,6 +80,12 @@ class Controller:
     def wake_drafter(self) -> None:
         """For one with new weights, which has not yet had the chance to pay."""
         self._dormancy = Dormancy()
+
+    def keep_drafting(self, wanted: bool) -> None:
+        """Run the drafter whatever its price or an alarm says. A stopped one would give no evidence to judge it by."""
+        if wanted != self._keeps_drafting:
+            self._keeps_drafting = wanted
+            self.steer(self.options)
 
     @property
     def prices_steps(self) -> bool:
