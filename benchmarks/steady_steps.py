@@ -117,12 +117,15 @@ def _run_sglangs_scheduler(path: Path, *given: Any, **more: Any) -> None:
 
     def recorded_loop(scheduler: Any) -> None:
         run_batch, side = scheduler.run_batch, vars(scheduler).get("dspark")
+        if side:  # the tiny drafter's chains are so good that trees would seldom be chosen
+            side.planner.controller.sources.trees.surplus = lambda nodes: 10.0
 
         def recorded_batch(batch: Any, *rest: Any, **options: Any) -> Any:
-            label, step = batch.reqs[0].rid.partition("#")[0], side and side.worker_side.step
+            label = batch.reqs[0].rid.partition("#")[0]
+            had_trees = bool(side and side.planner.controller._last_plan[1].tree)
             if side and side.planner.controller.options.tree != (takes_trees := label.partition("/")[0] in TREE_SCENES):
                 side.planner.steer(side.planner.controller.options.model_copy(update={"tree": takes_trees}))
-            recorder.next_step(label, len(batch.reqs), had_trees=bool(step and step.planned.plan.tree))
+            recorder.next_step(label, len(batch.reqs), had_trees=had_trees)
             return run_batch(batch, *rest, **options)
 
         scheduler.run_batch = recorded_batch
@@ -137,7 +140,8 @@ def serve_with_sglang(path: Path, *, timed: bool) -> None:
 
     Engine.run_scheduler_process_func = staticmethod(functools.partial(_run_sglangs_scheduler, path))
     drafter = {"speculative_algorithm": "DSPARK", "speculative_draft_model_path": str(_PAIR / "drafter-markov")}
-    sizes = {"context_length": 256, "max_running_requests": 8}
+    # The CPU back end's own limit on the KV cache would leave so small a model no room for trees.
+    sizes = {"context_length": 256, "max_running_requests": 8, "max_total_tokens": 4096}
     engine = Engine(model_path=str(_PAIR / "target"), enable_metrics=True, random_seed=0, **drafter, **sizes)
     for label, prompts, temperature in batches(SCENES | TREE_SCENES, timed=timed):
         params = {"temperature": temperature, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}
