@@ -29,7 +29,6 @@ class SwappableWeights:
         launched = Checkpoint(launched.name) if launched.is_local else launched  # SGLang gives a folder a revision
         self._description = launched.description()
         self._fixed_parts = _fixed_parts(launched, self._description, launched.tensors())
-        self._running = _to_load(launched.tensors())
         self._staged: dict[str, Tensor] = {}
         self._earlier: dict[str, Tensor] = {}
 
@@ -47,7 +46,9 @@ class SwappableWeights:
         parts = _fixed_parts(checkpoint, description, given)
         if changed := [part for part, digest in parts.items() if self._fixed_parts.get(part, digest) != digest]:
             raise InputError(f"{path} has another {changed[0]} than the running drafter. It needs a restart")
-        self._staged = _to_load(given)
+        # These are copies, so that the files may change or go before they are loaded.
+        left_out = *_FIXED, "t2d", "verifier_"
+        self._staged = {key: each.clone() for key, each in given.items() if not any(part in key for part in left_out)}
 
     def _allowed(self, name: object) -> str:
         """Links are followed first, so none leads out of the folder."""
@@ -58,26 +59,32 @@ class SwappableWeights:
             raise InputError(f"{name!r:.200} links to a file outside the launch's 'drafter_folder'. Copy the files")
         return str(path)
 
+    @torch.inference_mode()
     def apply(self) -> None:
         staged, self._staged = self._staged, {}
+        self._synchronise()
+        before = {name: each.to("cpu", copy=True) for name, each in self._own_parameters().items()}
         try:
-            self._load(staged)
+            self._model.load_weights(staged.items())
+            self._follow_change()
         except Exception:
-            self._load(self._running)
+            self._restore(before)
             raise
-        self._earlier, self._running = self._running, staged
-
-    def go_back(self) -> None:
-        self._load(self._earlier)
-        self._earlier, self._running = {}, self._earlier
+        self._earlier = before
+        self._synchronise()
 
     @torch.inference_mode()
-    def _load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Always through the engine's loader, which may derive more from a checkpoint than its parameters hold."""
+    def go_back(self) -> None:
         self._synchronise()
-        self._model.load_weights(tensors.items())
+        self._restore(self._earlier)
+        self._earlier = {}
+        self._synchronise()
+
+    def _restore(self, saved: Mapping[str, Tensor]) -> None:
+        parameters = self._own_parameters()
+        for name, tensor in saved.items():
+            parameters[name].copy_(tensor)
         self._follow_change()
-        self._synchronise()
 
     def _follow_change(self) -> None:
         self._follow_in_engine()
@@ -94,12 +101,6 @@ class SwappableWeights:
         """A step may still be running on another stream, and the next will start on it."""
         device = next(self._model.parameters()).device
         torch.get_device_module(device).synchronize(device)
-
-
-def _to_load(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """These are copies, so that the files may change or go before they are loaded."""
-    left_out = *_FIXED, "t2d", "verifier_"
-    return {key: each.clone() for key, each in given.items() if not any(part in key for part in left_out)}
 
 
 def _differences(running: Description, new: Description) -> str:

@@ -33,7 +33,7 @@ class DrafterSwap:
         """As it was asked for. None is the drafter of the launch."""
         self.must_go_back = False
         self.needs_evidence = False
-        """This drafter was swapped in or back so lately that what the controller knows is still of the last one."""
+        """Too few of this drafter's tokens have been judged since it was swapped in, or back."""
         self._staged: str | None = None
         self._record = DrafterRecord()
         self._earlier_rate: tuple[float, float] | None = None
@@ -63,7 +63,8 @@ class DrafterSwap:
     def observe(self, outcome: Outcome) -> None:
         self._record.observe(outcome)
         self._steps += 1
-        self.needs_evidence &= not self._record.is_full
+        if self.needs_evidence and self._steps % _STEPS_BETWEEN_JUDGEMENTS == 0:
+            self.needs_evidence = self._record.rate() is None
         if self._is_on_trial and not self.must_go_back and self._steps % _STEPS_BETWEEN_JUDGEMENTS == 0:
             self.must_go_back = self._record.is_worse_than(self._earlier_rate)
             self._is_on_trial = self.must_go_back or not self._record.is_full
