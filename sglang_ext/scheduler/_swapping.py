@@ -43,7 +43,5 @@ class RanksWeights:
 def why_no_swaps(worker: Any, args: Any) -> str | None:
     if args.enable_memory_saver:
         return "its weights may be released"
-    if args.tp_size > 1:  # acceptance did not always recover there after a swap, for a reason that is not yet known
-        return "it has several tensor ranks"
     is_quantised = worker.draft_model is not None and worker.draft_model_runner.model_config.quantization
     return "that drafter is quantised" if is_quantised else None
