@@ -1,7 +1,6 @@
 """What a server with a `drafter_folder` must do in either engine. It starts with the weak drafter."""
 
 import shutil
-from contextlib import suppress
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -61,13 +60,11 @@ REFUSED = {
 
 
 def check_swaps(server, plain, parent, capsys):
-    """Returns whether acceptance came back after the rollback."""
-    has_recovered = False
     with eight_users(server, lambda rows: texts(plain, [(row, {}) for row in rows])):
         weak = drafts_a_round(server)
         assert command(capsys, "set", server, "drafter=Good")[0] == 0
         good = drafts_a_round(server)
-        assert good > 2 * weak
+        assert good > max(2 * weak, 0.5), "with so few drafts, the rest would compare chance with chance"
 
         for name, words in REFUSED.items():
             status, said = command(capsys, "set", server, f"drafter={name}", "policy=plain")
@@ -80,9 +77,6 @@ def check_swaps(server, plain, parent, capsys):
         shutil.rmtree(parent / "allowed/Good")  # going back must need no file
         eventually(lambda: gauge(server, "rollbacks") == 1)
         assert options(server)["drafter"] == "Good"
-        with suppress(AssertionError):
-            eventually(lambda: drafts_a_round(server) > 0.8 * good)
-            has_recovered = True
+        eventually(lambda: drafts_a_round(server) > 0.8 * good)
     assert "Rolled back for doing worse: 1." in " ".join(command(capsys, "status", server)[1].split())
     assert server.counters()["dspark_controller_errors_total"] == 0
-    return has_recovered

@@ -46,7 +46,7 @@ class Controller:
         self._steps = 0
         self._learned_at = self._searched_at = _NEVER
         self._review: Review | None = None
-        self._keeps_drafting = False
+        self._drafter_is_new = False
         self.steer(options)
 
     def steer(self, options: Options) -> None:
@@ -54,7 +54,7 @@ class Controller:
         self.options = options
         is_auto = options.policy == "auto"
         self._allowed = self.abilities
-        if self._keeps_drafting or not is_auto:
+        if self._drafter_is_new or not is_auto:
             self._allowed = replace(self.abilities, drafting=Drafting.ALWAYS)
         if not is_auto or options.trace:  # a trace must hold the confidences of whole blocks
             whole = [each for each in self._allowed.light_passes if each.slots == self.abilities.block_size and is_auto]
@@ -77,15 +77,18 @@ class Controller:
         self._last_plan: tuple[object, Plan] = None, Plan(budget=0)
         """With all that it was made from."""
 
-    def wake_drafter(self) -> None:
-        """For one with new weights, which has not yet had the chance to pay."""
-        self._dormancy = Dormancy()
+    def follow_swap(self, *, is_new: bool) -> None:
+        """Call with `is_new` when the drafter's weights change, and without it once they have shown how they do.
 
-    def keep_drafting(self, wanted: bool) -> None:
-        """Run the drafter whatever its price or an alarm says. A stopped one would give no evidence to judge it by."""
-        if wanted != self._keeps_drafting:
-            self._keeps_drafting = wanted
-            self.steer(self.options)
+        Nothing that the last drafter did counts against a new one. It runs whatever its price, since a stopped one
+        would give no evidence to judge it by.
+        """
+        if is_new:
+            self.sources.forget_drafter()
+            self.watchdog.forget_drafter()
+            self._dormancy = Dormancy()
+        self._drafter_is_new = is_new
+        self.steer(self.options)
 
     @property
     def prices_steps(self) -> bool:

@@ -85,9 +85,12 @@ class _Latency:
 
 class Watchdog:
     def __init__(self) -> None:
-        self.acceptance = _Acceptance()
         self.latency = _Latency(math.inf)
         self.nan_rounds = 0
+        self.forget_drafter()
+
+    def forget_drafter(self) -> None:
+        self.acceptance = _Acceptance()
         self._mostly_nan = False
         self._clean_steps = tuning.CLEAN_STEPS
 

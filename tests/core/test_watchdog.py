@@ -246,3 +246,14 @@ def test_a_failure_in_monitoring_leaves_the_controller_learning(monkeypatch, cap
     assert server.controller.live_cost.steps == 199
     assert server.metrics["dspark_controller_errors_total"] > 10
     assert caplog.text.count("monitoring failed") == 1
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["told", "control"])
+def test_nothing_that_a_useless_drafter_did_counts_against_the_next(is_told):
+    server = Watched(useless(16))
+    server.run(2000)
+    assert server.alarms == {"acceptance"}
+    server.scene = scene(H100, EASY, 16)
+    for is_new in (True, False) * is_told:
+        server.controller.follow_swap(is_new=is_new)
+    assert (server.run(10).drafted > 0.6) == is_told

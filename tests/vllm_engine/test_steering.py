@@ -58,7 +58,7 @@ def test_a_request_opts_out(vllm, plain):
 def test_a_drafter_is_swapped_under_load(plain, steep, tmp_path, capsys):
     spec = speculation("weak", options=steep | {"control": True, "drafter_folder": str(swapping.drafters(tmp_path))})
     with serve(TARGET, spec, *SMALL, env=WITH_TESTS) as server:
-        assert swapping.check_swaps(server, plain, tmp_path, capsys)
+        swapping.check_swaps(server, plain, tmp_path, capsys)
 
 
 def last_prompt(server):

@@ -68,7 +68,6 @@ class Steering:
             raise InputError("'drafter' can be changed only if the launch has set 'drafter_folder'")
         self._swap.change(name, apply)
         if apply:
-            self._controller.wake_drafter()
             logger.warning("DSpark was steered: its drafter is now %r, which is on trial.", name)
 
     def _checked(self, present: Options, changes: Mapping[str, Any]) -> Options:

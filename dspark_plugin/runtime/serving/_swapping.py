@@ -4,7 +4,7 @@ import logging
 from typing import Protocol
 
 from dspark_plugin.runtime.monitoring import MetricUpdates
-from dspark_plugin.scheduler import DrafterRecord, Outcome
+from dspark_plugin.scheduler import Controller, DrafterRecord, Outcome
 from dspark_plugin.support import InputError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ class DrafterSwap:
         self.name: str | None = None
         """As it was asked for. None is the drafter of the launch."""
         self.must_go_back = False
-        self.needs_evidence = False
+        self.controller: Controller | None = None
+        self._needs_evidence = False
         """Too few of this drafter's tokens have been judged since it was swapped in, or back."""
         self._staged: str | None = None
         self._record = DrafterRecord()
@@ -63,9 +64,11 @@ class DrafterSwap:
     def observe(self, outcome: Outcome) -> None:
         self._record.observe(outcome)
         self._steps += 1
-        if self.needs_evidence and self._steps % _STEPS_BETWEEN_JUDGEMENTS == 0:
-            self.needs_evidence = self._record.rate() is None
-        if self._is_on_trial and not self.must_go_back and self._steps % _STEPS_BETWEEN_JUDGEMENTS == 0:
+        if self._steps % _STEPS_BETWEEN_JUDGEMENTS:
+            return
+        if self._needs_evidence and self._record.rate() is not None:
+            self._ask_for_evidence(False)
+        if self._is_on_trial and not self.must_go_back:
             self.must_go_back = self._record.is_worse_than(self._earlier_rate)
             self._is_on_trial = self.must_go_back or not self._record.is_full
             if self.must_go_back or not self._is_on_trial:
@@ -92,7 +95,13 @@ class DrafterSwap:
     def _start_serving(self, name: str | None, number: int, *, is_on_trial: bool) -> None:
         """Running requests still have the last drafter's cache of their text, so they say little of this one."""
         self.name, self._number, self._is_on_trial, self.must_go_back = name, number, is_on_trial, False
-        self._record, self.needs_evidence = DrafterRecord(leave_out=self._record.running), True
+        self._record = DrafterRecord(leave_out=self._record.running)
+        self._ask_for_evidence(True)
+
+    def _ask_for_evidence(self, wanted: bool) -> None:
+        self._needs_evidence = wanted
+        if self.controller:
+            self.controller.follow_swap(is_new=wanted)
 
     def salted(self, cache_salt: str | None) -> str | None:
         """The prefix cache holds the drafter's keys and values too. So each drafter gets a part of it of its own."""

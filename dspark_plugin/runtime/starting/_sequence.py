@@ -110,8 +110,7 @@ def start_serving(
         )
     if swap:
         planner.watchers["swap"], monitor.more_gauges = swap.observe, swap.gauges
-        if controller:
-            planner.watchers["evidence"] = lambda _: controller.keep_drafting(swap.needs_evidence)
+        swap.controller = controller
     startup = Startup(
         server=server,
         engine=ready.engine,

@@ -38,7 +38,11 @@ class DrafterSource(DraftSource):
     """The engine's own drafter. Until a block has been seen, all of its slots are expected to be accepted."""
 
     def __init__(self, calibration: Calibration, max_draft_length: int) -> None:
-        super().__init__(calibration, Yields((np.arange(max_draft_length) < len(calibration.scale)).astype(float)))
+        self._whole_block = (np.arange(max_draft_length) < len(calibration.scale)).astype(float)
+        super().__init__(calibration, Yields(self._whole_block))
+
+    def forget_yields(self) -> None:
+        self.yields = Yields(self._whole_block)
 
     def seconds(self, cost: CostModel, load: Load) -> float:
         return float(

@@ -88,6 +88,12 @@ class Sources:
         for name, lookup in self.lookups.items():
             lookup.calibration.set(kind, self._lookups_own(name, calibration))
 
+    def forget_drafter(self) -> None:
+        """Its calibration stays, since that notices a change by itself."""
+        self.drafter.forget_yields()
+        self._waiting = Waiting()
+        self.lessons += 1
+
     def _lookups_own(self, name: str, saved: Calibration) -> Calibration:
         return saved.for_copies(self._slots) if name == COPY else Calibration.identity(self._slots)
 
