@@ -5,7 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import PAIRS, write_json
+from dspark_plugin.decoding import Decoder
+from tests.support import PAIRS, with_config, write_json
 
 SOURCE = PAIRS / "qwen3/drafter-gated"
 
@@ -81,3 +82,14 @@ def all_at_once(folder):
     """Its sinks take a real share of attention, so it drafts otherwise than the original."""
     changes = SAME | {"sinks that take nothing": lambda *given: with_sinks(*given, logit=3.0)}
     return respelt(folder, *changes.values())
+
+
+def for_another_target(parent, rows):
+    """`all_at_once`, made for "a/b", and the `rows` with the rounds that the reference decoder takes with it."""
+    all_at_once(parent / "a")
+    drafter = with_config(parent / "a", parent / "b", trained_for={"name": "a/b", "weights": "0"})
+    found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
+        [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
+    )
+    rounds = ({"accepted_drafts_per_round": each.accepted_drafts_per_round} for each in found)
+    return drafter, [row | own for row, own in zip(rows, rounds, strict=True)]

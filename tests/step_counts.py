@@ -17,9 +17,9 @@ def check_step_counts(engine, *, outside_graphs, kernels, python_calls):
     scenes = json.loads(done.stdout)
     trees = {name: scenes.pop(name) for name in list(scenes) if name.endswith("trees")}
     assert (len(scenes), len(trees)) == (4, 2 * (engine == "sglang"))
-    for name, figures in trees.items():  # a sampled tree's draws run outside graphs, so it misses its target of 20
+    for figures in trees.values():
         launches = figures["plugin"]["outside_graphs"] - figures["stock"]["outside_graphs"]
-        assert 0 < launches <= (40 if name.startswith("sampled") else 20), trees
+        assert 0 < launches <= 20, trees
     for figures in scenes.values():  # the lower bounds are for a counter that saw nothing
         added = {name: figures["plugin"][name] - stock for name, stock in figures["stock"].items()}
         assert min(figures["stock"]["outside_graphs"], figures["stock"]["inside_graphs"]) > 20

@@ -94,6 +94,7 @@ class BlockSide(WorkerSide):
             if not (self.trees and self._verifies_trees):
                 record(inputs, logits)
                 return accept(**given)
+            logits = logits.clone()  # the sampler overwrites them
             accepted, rows = accept(**given), self.trees.paths.rows
             record(inputs.view(-1)[rows], logits[rows.view(-1)])
             return accepted

@@ -6,6 +6,7 @@ SGLang's own sampler, and a draft is accepted only if it is that token. Its neig
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -34,7 +35,7 @@ RELIES_ON = (
         "temperatures top_ps top_ks min_ps sampling_seeds sampling_mask_batch_indices grammars greedy facts "
         "vocab_size copy_for_forward",
     ),
-    Hook("sglang.srt.sampling.sampling_batch_info:SamplingFacts", "all_greedy"),
+    Hook("sglang.srt.sampling.sampling_batch_info:SamplingFacts", "all_greedy any_greedy"),
     Hook(RUNNER, "sampling_pipeline"),
     Hook("sglang.srt.sampling.sampling_pipeline:SamplingPipeline", "sampler"),
     Hook(_SAMPLER, "enable_deterministic"),
@@ -45,6 +46,7 @@ RELIES_ON = (
 )
 
 _honours_seeds = True
+_settings_of = attrgetter(*(f"sampling_params.{name}" for name in ("temperature", "top_p", "top_k", "min_p")))
 
 
 def drop_seeds() -> None:
@@ -92,12 +94,18 @@ def propose_greedily(propose: Callable[..., Any], *, sampling_info: Any, **given
 
     Its graph has one switch for that, for the whole batch.
     """
-    greedy = SamplingBatchInfo.greedy(given["bs"], vocab_size=sampling_info.vocab_size, device=given["device"])
+    greedy, nobody = _greedy_batch(given["bs"], sampling_info.vocab_size, given["device"])
     proposal = propose(sampling_info=greedy, **given)
-    block = msgspec.structs.replace(
-        proposal.draft_block, greedy_mask=sampling_info.top_ks <= 1, greedy_draft=True, vocab_shard=None
-    )
+    is_greedy = sampling_info.top_ks <= 1 if sampling_info.facts.any_greedy else nobody
+    block = msgspec.structs.replace(proposal.draft_block, greedy_mask=is_greedy, greedy_draft=True, vocab_shard=None)
     return msgspec.structs.replace(proposal, draft_block=block)
+
+
+@functools.cache
+def _greedy_batch(requests: int, vocab_size: int, device: Any) -> tuple[Any, Tensor]:
+    """Its settings, and a mask that holds none of its requests. They are kept, since each tensor takes a launch."""
+    greedy = SamplingBatchInfo.greedy(requests, vocab_size=vocab_size, device=device)
+    return greedy, greedy.top_ks > 1
 
 
 def _accept(
@@ -137,18 +145,32 @@ def draw_each_slot(
     return drawn
 
 
-def draw_at(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:
-    """Plain decoding's token from each row, at that row's position. Every request has as many rows."""
-    requests, sampler = len(sampling_info.temperatures), runner.sampling_pipeline.sampler
-    width = len(logits) // requests
-    owners = torch.arange(len(logits), device=logits.device) // width
-    # With seeds, the sampler keeps several float64 copies of its logits, so it then gets one request at a time.
-    at_once = len(logits) if sampling_info.sampling_seeds is None else width
-    drawn = [
-        sampler(LogitsProcessorOutput(part.clone()), _of_rows(sampling_info, own), False, None, None, own_positions)
-        for part, own, own_positions in zip(*(each.split(at_once) for each in (logits, owners, positions)), strict=True)
-    ]
-    return (drawn[0] if len(drawn) == 1 else torch.cat(drawn)).long()
+class NodeSampler:
+    """Draws plain decoding's token from each row, at that row's position. Every request has as many rows."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._last: tuple[object, Any] = None, None
+        """The requests' settings, and the same for each row. Spreading them takes six launches."""
+
+    def draw(self, logits: Tensor, batch: Any, sampling_info: Any, positions: Tensor) -> Tensor:
+        """It overwrites the `logits`."""
+        sampler, width = self._runner.sampling_pipeline.sampler, len(logits) // len(batch.reqs)
+
+        def owners() -> Tensor:
+            return torch.arange(len(logits), device=logits.device) // width
+
+        def drawn(rows: Tensor, info: Any, own_positions: Tensor) -> Tensor:
+            return sampler(LogitsProcessorOutput(rows), info, False, None, None, own_positions)
+
+        if sampling_info.sampling_seeds is not None:
+            # The sampler then keeps several float64 copies of its logits, so it gets one request at a time.
+            parts = zip(*(each.split(width) for each in (logits, owners(), positions)), strict=True)
+            return torch.cat([drawn(rows, _of_rows(sampling_info, own), at) for rows, own, at in parts])
+        settings = width, sampling_info.facts, [*map(_settings_of, batch.reqs)]
+        if settings != self._last[0]:
+            self._last = settings, _of_rows(sampling_info, owners())
+        return drawn(logits, self._last[1], positions)
 
 
 def draw_plainly(runner: Any, logits: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from dspark_plugin.runtime.planning import StepPlan
 from dspark_plugin.scheduler import TreeSize
 from sglang_ext._paths import WORKER
 from sglang_ext.launch import tree_request_sizes
-from sglang_ext.worker._seeds import draw_at
+from sglang_ext.worker._seeds import NodeSampler
 from sglang_ext.worker._widths import Widths
 
 RELIES_ON = (
@@ -65,6 +65,7 @@ class Trees:
         rows = max(size.tokens(size.requests[-1]) for size in self.sizes)
         longest_row = runner.model_config.context_len + self.widest
         self._mask = torch.ones(rows * longest_row, dtype=torch.bool, device=worker.device)
+        self._sampler = NodeSampler(runner)
         self._now: _InFlight | None = None
 
     def choose(self, planned: StepPlan, batch: Any, anchors: Tensor, drafts: Tensor, chains: Tensor) -> Tensor:
@@ -94,7 +95,13 @@ class Trees:
         now, runner, greedy = self._now, self._worker.model_runner, sampling_info.facts.all_greedy
         assert now is not None
         assert now.positions is not None
-        drawn = logits.argmax(-1) if greedy else draw_at(runner, logits, sampling_info, now.positions)
+        keeps_logits = now.batch.return_logprob or sampling_info.sampling_mask_batch_indices is not None
+        if greedy:
+            drawn = logits.argmax(-1)
+        else:
+            drawn = self._sampler.draw(
+                logits.clone() if keeps_logits else logits, now.batch, sampling_info, now.positions
+            )
         self._worker._tp_sync.sync(
             SpecTpSyncSite.DSPARK_ACCEPT_GREEDY if greedy else SpecTpSyncSite.DSPARK_ACCEPT_SAMPLE, drawn
         )
@@ -102,7 +109,7 @@ class Trees:
         paths = now.paths = self._core.walk(now.trees, drawn, now.chains, cached_lengths, cache_slots)
         runner.token_to_kv_pool.move_kv_cache(cache_slots, paths.cache_slots.view(-1))
         output.hidden_states = output.hidden_states.index_select(0, paths.rows.view(-1))
-        if now.batch.return_logprob or sampling_info.sampling_mask_batch_indices is not None:
+        if keeps_logits:
             logits.copy_(logits.index_select(0, paths.rows.view(-1)))
         accepted = BlockAccept(
             num_correct_drafts=paths.accepted,

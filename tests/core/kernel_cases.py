@@ -185,7 +185,7 @@ def walk_trees(rng):
     return (
         *(
             trees,
-            drawn.view(-1),
+            drawn.view(-1).to(torch.int32 if rng.random() < 0.5 else torch.int64),  # a sampler's, or an argmax
             chains,
             ints(rng, 99, requests).long(),
             torch.tensor(rng.permutation(requests * width)),

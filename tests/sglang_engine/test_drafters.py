@@ -176,16 +176,7 @@ def test_every_key_that_the_drafter_classes_read_is_honoured_or_refused():
 
 
 def test_other_spellings_take_the_reference_decoders_rounds_and_another_target_is_named(tmp_path):
-    spellings.all_at_once(tmp_path / "a")
-    rows = expected()[:4]
-    drafter = with_config(tmp_path / "a", tmp_path / "b", trained_for={"name": "a/b", "weights": "0"})
-    found = Decoder(PAIRS / "qwen3/target", drafter, device="cpu").generate(
-        [row["prompt_ids"] for row in rows], policy="fixed", max_new_tokens=96
-    )
-    rows = [
-        row | {"accepted_drafts_per_round": each.accepted_drafts_per_round}
-        for row, each in zip(rows, found, strict=True)
-    ]
+    drafter, rows = spellings.for_another_target(tmp_path, expected()[:4])
     with server(*speculation(drafter, policy="fixed"), "--cuda-graph-bs-decode", 4) as sglang:
         assert "made for a/b" in sglang.log()
         check_rounds(sglang, rows)

@@ -38,8 +38,8 @@ def sharpening_when_told(told):
     """A spy, for the control."""
     from sglang_ext.worker import _trees
 
-    draw_at = _trees.draw_at
-    _trees.draw_at = lambda runner, logits, *rest: draw_at(runner, logits * (1 + told.exists()), *rest)
+    draw = _trees.NodeSampler.draw
+    _trees.NodeSampler.draw = lambda sampler, logits, *rest: draw(sampler, logits.mul_(1 + told.exists()), *rest)
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,15 @@ def test_seeds_and_logprobs(sglang, plain):
         assert logprobs(sglang) == pytest.approx(plain["logprobs"], abs=1e-3)
     trees.check_branches_were_accepted(seeded)
     trees.check_branches_were_accepted(scored)
+
+
+def test_each_request_is_sampled_by_its_own_settings_and_not_the_last_ones(sglang):
+    hot = GREEDY | {"temperature": 50}
+    with sglang.counted() as count:
+        for cold in ({"temperature": 1e-4}, {"top_p": 1e-6}):
+            assert sglang.generate(PROMPTS[:1], hot) != OUTPUTS[:1]
+            assert sglang.generate(PROMPTS[:1], hot | cold) == OUTPUTS[:1]
+    trees.check_branches_were_accepted(count)
 
 
 def test_a_batch_with_a_penalty_or_a_grammar_takes_chains(sglang, plain):
