@@ -25,9 +25,11 @@ from dspark_plugin.commands import EngineCommand, bench
 from dspark_plugin.commands.load import Traffic
 from dspark_plugin.drafter import DRAFTER, TARGET
 from dspark_plugin.support.prompts import load_tokenizer, read_domains, tokens_of
-from tests.families.data import EAGLE3, dflash
+from tests.families.data import EAGLE3, FAMILIES, dflash
+from tests.support import with_config
 
 _TINY = Path(__file__).parent.parent / "tests/data/reference-pairs/qwen3"
+_HYBRID = FAMILIES / "qwen3_5_text"
 Run = dict[str, Any]
 
 
@@ -43,9 +45,9 @@ class Setting:
         drafters |= {"": "", "eagle3": EAGLE3, "dflash": self.folder / "dflash", "dflash2": self.folder / "dflash2"}
         return EngineCommand.find(
             self.engine,
-            target=str(_TINY / "target") if load.is_tiny else TARGET,
+            target=self._target(load),
             drafter=str(drafters.get(load.drafter, _TINY / load.drafter)),
-            block_size={"dflash": 7, "eagle3": 5}.get(load.method),
+            block_size={"dflash": 7, "eagle3": 5, "mtp": 3}.get(load.method),
             method=load.method,
             priced=load.machine,
         )
@@ -55,7 +57,14 @@ class Setting:
             target, prompts = str(_TINY / "target"), read_domains(_TINY / "expected/drafter-markov.jsonl")
         else:
             target, prompts = TARGET, [row for row in self.prompts if row[0] in load.domains]
+        if load.method == "mtp":  # its last prompt is one to copy from
+            prompts = read_domains(_HYBRID / "expected.jsonl")[:-1]
         return Traffic(partial(tokens_of, load_tokenizer(target)), prompts, load.new_tokens)
+
+    def _target(self, load: Load) -> str:
+        if load.method == "mtp":
+            return str(self.folder / "mtp")
+        return str(_TINY / "target") if load.is_tiny else TARGET
 
 
 def _arms(launch: EngineCommand, load: Load, traffic: Traffic, folder: Path) -> Iterator[bench.Arm]:
@@ -128,6 +137,7 @@ def main() -> int:
         prompts = [row for file in args.prompts for row in read_domains(file)]
         setting = Setting(args.engine, prompts, args.drafter, Path(folder))
         write_useless_drafter(setting.folder / "useless")
+        with_config(_HYBRID / "target", setting.folder / "mtp", mtp_num_hidden_layers=1)
         for name, version in (("dflash", 1), ("dflash2", 2)):  # in a layout that the stock engine has too
             dflash(setting.folder / name, version, from_anchor=args.engine == "vllm")
         arms = [

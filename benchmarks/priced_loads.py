@@ -101,10 +101,11 @@ _COPIES_ALONE = (
     _copies(traffic="copies-chat", users=1, domains=["chat"], new_tokens=96, requests=6),
 )
 
+_MTP = Load(traffic="mtp", users=1, drafter="", method="mtp", rivals=("stock-1", "stock-2", "stock"), new_tokens=21)
 _OTHER_DRAFTERS = tuple(
     Load(traffic=name, users=users, drafter=name, method=method, rivals=rivals)
     for name, method in (("dflash", "dflash"), ("dflash2", "dflash"), ("eagle3", "eagle3"))
     for users, rivals in ((1, ("stock-3", "stock")), (64, ("stock-1", "stock-3", "stock")))
 )
 
-LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING, *_TREES, *_COPIES_ALONE, *_OTHER_DRAFTERS)
+LOADS = (*_OVER_STOCK, *_NEVER_SLOWER, *_QUOTING, *_TREES, *_COPIES_ALONE, *_OTHER_DRAFTERS, _MTP)

@@ -4,6 +4,7 @@ SGLang's own CPU paths are references: they work on every row of every block, or
 interpreter. Each torch version takes the original, and leaves to it whatever is not the common case.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from sglang.kernels.ops.speculative.dspark.dspark_verify_window import RaggedVer
 from sglang.srt.speculative.ragged_verify import ragged_verify_compact_enabled
 from torch import Tensor
 
-from dspark_plugin.cpu import argmax, kernel
+from dspark_plugin.cpu import argmax, kernel, kernel_with_result
 
 _strided: dict[tuple[float, int, int], NDArray[np.float32]] = {}
 
@@ -54,6 +55,11 @@ def _draw_sampled_rows(
         uniforms = np.random.default_rng([key, int(offset), step]).random(len(logits))
         probs = (logits[sampled].float() / temperatures[sampled, None]).softmax(-1)
         tokens[sampled] = _draw(probs, torch.from_numpy(uniforms)[sampled])
+
+
+def as_one_launch(original: Callable[..., Any], owner: Any, **given: Any) -> Any:
+    """For a reference that reads its tensors on the host, where a GPU has one kernel."""
+    return kernel_with_result(functools.partial(original, owner))(**given)
 
 
 def best_tokens(original: Callable[..., Tensor], logits: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ _HOOKS = (
         "sglang_ext.cpu._kernels:move_in_cache",
     ),
     Hook("sglang.srt.layers.sampler:multinomial_with_seed", wrapper="sglang_ext.cpu._kernels:seeded_draw"),
+    Hook("sglang.srt.models.dflash:CandidateSelector.sample_path", wrapper="sglang_ext.cpu._kernels:as_one_launch"),
 )
 _IN_TORCH = "sglang_ext.cpu._kernels"
 _KERNEL_HOOKS = (

@@ -1,6 +1,7 @@
 """Tiny targets of the families that people serve, with their drafters and Transformers' greedy answers."""
 
 import json
+import shutil
 
 import torch
 
@@ -8,8 +9,8 @@ from tests.copying import repeating
 from tests.support import PAIRS, ROOT, expected, in_dialect, with_tensors, write_json
 
 FAMILIES = ROOT / "tests/data/families"
-EAGLE3 = FAMILIES / "eagle3"
-"""For the reference target."""
+EAGLE3, DFLASH_FROM_MASKS = FAMILIES / "eagle3", FAMILIES / "dflash-from-masks"
+"""Both are for the reference target."""
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
 NAMES = ["qwen3_moe", *HYBRIDS, "deepseek_v3"]
 """Those that both engines serve on a CPU."""
@@ -31,14 +32,15 @@ def dense_rows():
 def dflash(folder, version=1, *, from_anchor=True):
     """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, here random.
 
-    It learned to draft from its anchor. SGLang's stock DFLASH drafts only from masks, and then it is seldom right.
+    SGLang's stock DFLASH cannot draft from the anchor, so for it the drafter was trained on to draft from masks.
     """
-    in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
-    config, random = json.loads((folder / "config.json").read_text()), torch.Generator().manual_seed(0)
-    config["dflash_config"]["sample_from_anchor"] = from_anchor
+    if from_anchor:
+        in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
+    else:
+        shutil.copytree(DFLASH_FROM_MASKS, folder)
     if version == 1:
-        write_json(folder / "config.json", config)
         return str(folder)
+    config, random = json.loads((folder / "config.json").read_text()), torch.Generator().manual_seed(0)
     config["dflash_config"] |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4}
     write_json(folder / "config.json", config | {"architectures": ["DFlash2DraftModel"]})
     shapes = {"predecessor_codebook": (640, 16), "successor_codebook": (640, 16), "hidden_projection.weight": (16, 128)}

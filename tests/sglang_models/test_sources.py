@@ -44,7 +44,7 @@ def test_whole_blocks_of_dflash_take_the_rounds_of_sglangs_own_worker(version, t
             outputs = sglang.in_batches([row["prompt_ids"] for row in rows], 1, greedy)
         rounds.append([output["meta_info"]["spec_verify_ct"] for output in outputs])
     assert rounds[0] == rounds[1]
-    assert rounds[0][0] < checks.NEW_TOKENS - 1
+    assert rounds[0][0] < checks.NEW_TOKENS / 2
 
 
 def eagle3(steps=4, topk=1):
