@@ -55,7 +55,8 @@ class Candidate:
         if self.is_plain:
             return replace(self, priced=price_plain_step(shape, self.forecast, cost))
         own = self.priced.shape
-        shape = replace(shape, max_drafts=shape.blocks * (own.max_drafts // own.blocks))
+        max_drafts = shape.blocks * (own.max_drafts // own.blocks)
+        shape = replace(shape, max_drafts=max_drafts, undrafted=0 if self.drafts else shape.blocks)
         seconds = len(self.lookups) * cost.lookup_seconds
         return replace(self, priced=price_budgets(shape, self.forecast, cost, abilities, lookup_seconds=seconds))
 

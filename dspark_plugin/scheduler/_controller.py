@@ -14,6 +14,7 @@ from dspark_plugin.scheduler._exploration import Exploration
 from dspark_plugin.scheduler._menu import Choice
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler._outcome import Outcome
+from dspark_plugin.scheduler._padding import SparePadding
 from dspark_plugin.scheduler._pricing import largest_batch, price_budgets
 from dspark_plugin.scheduler._review import Review
 from dspark_plugin.scheduler._step import ExpectedGain, Plan, StepShape
@@ -43,6 +44,7 @@ class Controller:
         self._cost = cost
         self._exploration = Exploration(self.watchdog)
         self._dormancy, self._is_shortlisted = Dormancy(), False
+        self._padding = SparePadding()
         self._steps = 0
         self._learned_at = self._searched_at = _NEVER
         self._review: Review | None = None
@@ -123,6 +125,7 @@ class Controller:
                 Plan(budget=0), self._with_graph(share, shape) if self.options.control else share, shape
             )
         self._steps += 1
+        self._padding.count_step(shape, self.cost.buckets if self.abilities.ragged else ())
         review, trial = self._current_review(shape), None
         if self._may_be_dormant:
             self._dormancy.count_step(shape, drafter_would_pay=review.menu.drafter_would_pay and not self.falls_back)
@@ -192,7 +195,7 @@ class Controller:
                 self._reviewed_at, self._reviewed_batch, self._reviewed_news = self._steps, batch, news
                 return self._review_afresh(shape)
         if review.menu.full.priced.shape.requests != requests:
-            review = self._review = review.for_another_batch(shape, self._cost_as_drafted, self._allowed)
+            review = self._review = review.for_another_batch(self._padding.given_to(shape), self._cost_as_drafted, self._allowed)
         return review
 
     def _shortlist_pays(self, shape: StepShape, review: Review) -> bool:
@@ -207,7 +210,7 @@ class Controller:
     def _review_afresh(self, shape: StepShape) -> Review:
         alarmed = self.watchdog if self.falls_back else None
         self._review = Review.of(
-            shape,
+            self._padding.given_to(shape),
             self.sources,
             self._lookups,
             self._cost_as_drafted,

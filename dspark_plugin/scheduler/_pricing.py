@@ -49,10 +49,12 @@ def price_budgets(
     trims = is_uneven & abilities.ragged
     tokens = forecast.less_overruns(anchors + gains, anchors)
 
+    paid_drafts = np.maximum(budgets - shape.spare_tokens, 0) if shape.spare_tokens else budgets
+
     def seconds_beside(other_tokens: int) -> Floats:
         return (lookup_seconds + shape.seconds_between_steps) + cost.seconds(
             requests=shape.requests,
-            tokens=other_tokens + budgets,
+            tokens=other_tokens + paid_drafts,
             context_tokens=shape.context_tokens,
             drafts=(shape.blocks - shape.undrafted) / anchors,
             trims=trims,

@@ -110,9 +110,9 @@ class Review:
         menu, steady = self.menu, shape.steady(abilities.block_size)
         full, plain = (each and each.for_another_batch(steady, cost, abilities) for each in (menu.full, menu.plain))
         assert full is not None
-        # A short pass gains little on a whole one, so the two must be priced for the very same batch.
+        # Candidates are close, so they must be priced for the very same batch. Only resting names its requests.
         others = [
-            each.for_another_batch(steady, cost, abilities) if each.forecast.slot_share < 1 else each
+            each.for_another_batch(steady, cost, abilities) if not each.resting else each
             for each in menu.others
             if not each.tree
         ]

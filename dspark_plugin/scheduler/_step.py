@@ -45,6 +45,8 @@ class StepShape:
     """The share of the accepted length that drafting from the shortlist is estimated to lose."""
     seconds_between_steps: float = 0.0
     """What the engine spends outside its decode steps for each of them, however many tokens they give."""
+    spare_tokens: int = 0
+    """Of the steps to come: the drafts that each can verify in the padding that its prefill will leave."""
 
     @property
     def anchors(self) -> int:
@@ -62,7 +64,7 @@ class StepShape:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Two steps with the same sizes and contexts have the same budgets, at the same prices."""
-        return self.requests, self.blocks, self.max_drafts, self.prefill_tokens, self.undrafted
+        return self.requests, self.blocks, self.max_drafts, self.prefill_tokens, self.undrafted, self.spare_tokens
 
     def mostly_prefills(self, drafts: int) -> bool:
         """With so many drafts verified, the step's time says little about decoding."""
@@ -91,9 +93,9 @@ class StepShape:
         ids = self.ids or [None]
         context_tokens = (self.context_tokens + self.prefill_tokens * (not self.ids)) * len(ids) // self.requests
         steady = self.decoding(ids, block_size, self.contexts or context_tokens, self.sampled)
-        return (
-            replace(steady, seconds_between_steps=self.seconds_between_steps) if self.seconds_between_steps else steady
-        )
+        if self.seconds_between_steps or self.spare_tokens:
+            return replace(steady, seconds_between_steps=self.seconds_between_steps, spare_tokens=self.spare_tokens)
+        return steady
 
     def with_blocks_of(self, plan: "Plan") -> Self:
         """For a step in which every request holds a block: the same step, with the blocks that this plan makes."""
@@ -179,6 +181,7 @@ def untimed_sample(
     return StepSample(
         requests=requests,
         tokens=tokens,
+        prompt_tokens=0 if timing is Timing.PREFILL else max(anchors + shape.prefill_tokens - requests, 0),
         context_tokens=shape.context_tokens * requests // shape.requests,
         drafted=blocks / max(anchors, 1),
         sampled=shape.sampled,

@@ -20,7 +20,7 @@ SURVIVAL_BINS = 16
 """How finely the slots of a batch are ranked when their yield is forecast."""
 
 PREFILL_MEMORY_STEPS = 30
-"""Over so many steps, it is counted how often prompts share a prefill pass. That changes as fast as the load does."""
+"""Over so many steps, it is counted how often prompts share a pass, and what padding they leave. Both follow the load."""
 
 REALISED_MEMORY_STEPS = 1000
 """Over so many steps, the gains that were forecast are compared with those that came."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dspark_plugin.commands.plan import synthetic
-from dspark_plugin.scheduler import Abilities, Outcome, Plan, StepShape, survival
+from dspark_plugin.scheduler import Abilities, Drafting, Outcome, Plan, StepShape, survival, untimed_sample
 from dspark_plugin.scheduler._controller import Controller
 from dspark_plugin.scheduler._options import Options
 from dspark_plugin.scheduler.confidence._calibration import Calibration
@@ -222,3 +222,24 @@ def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_o
     for request in ("a", "b", "c", "new"):
         assert together.mean_of(request, 9) == pytest.approx(apart.mean_of(request, 9), abs=0.02)
         assert together.rounds([request], [9]) == pytest.approx(apart.rounds([request], [9]), rel=0.06)
+
+
+@pytest.mark.parametrize("prompts", [True, False])
+def test_drafts_are_made_for_the_padding_that_prompts_leave(prompts):
+    """Alone, 64 requests fill a graph, and the next costs more than their drafts would gain."""
+    cost = CostModel(fixed_seconds=0.1, verify=Curve((0, 1), (0, 0.05)), draft=Curve((0,), (0.1,)), buckets=(64, 128, 512))
+    abilities = Abilities(block_size=BLOCK, ragged=True, drafting=Drafting.AT_END)
+    learner = Controller(options=Options(), calibration=Calibration.identity(BLOCK), cost=cost, abilities=abilities)
+    steady = shape(64, context_tokens=6400)
+    step = dataclasses.replace(steady, requests=65, prefill_tokens=9) if prompts else steady
+    for _ in range(100):
+        learner.observe(dataclasses.replace(outcome(np.full((64, BLOCK), 0.4)), accepted=np.arange(64) % 5 // 3))
+        plan = learner.plan(step)
+    assert (learner.drafts, plan.budget) == ((True, 128 - 64 - 9) if prompts else (False, 0))
+    assert learner.plan(steady).budget == 0, "a step that has no padding gets no drafts for it"
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_step_with_no_drafts_is_timed_as_plain_beside_a_short_prompt(budget):
+    step = dataclasses.replace(shape(64), requests=65, prefill_tokens=9)
+    assert untimed_sample(step, Plan(budget=budget, draft=False), blocks=0).is_plain == (budget == 0)

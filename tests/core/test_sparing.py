@@ -149,3 +149,11 @@ def test_the_window_follows_the_option_and_the_trained_length(typed, bundled, un
 def test_a_bad_window_is_named(typed):
     with pytest.raises(InputError, match="'auto', 'off' or a number of tokens"):
         Options.parse({"draft_window": typed})
+
+
+@pytest.mark.usefixtures("any_seed")
+def test_a_large_batch_seldom_tries_a_drafter_that_does_not_pay():
+    """One trial gives 256 rounds."""
+    server = SimulatedServer(scene(PER_REQUEST, 1.5, 256), Options())
+    server.run(100)
+    assert 0 < server.run(400).drafted <= 0.01

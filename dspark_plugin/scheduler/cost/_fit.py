@@ -29,6 +29,8 @@ class Timing(enum.Enum):
 class StepSample:
     requests: int
     tokens: int
+    prompt_tokens: int = 0
+    """Of the `tokens`, those that prompts bring beyond one for each request."""
     context_tokens: int
     drafted: float
     sampled: float = 0.0
@@ -51,7 +53,7 @@ class StepSample:
 
     @property
     def is_plain(self) -> bool:
-        return not self.drafted and self.tokens == self.requests
+        return not self.drafted and self.tokens == self.requests + self.prompt_tokens
 
 
 @dataclass(frozen=True)

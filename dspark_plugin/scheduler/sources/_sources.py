@@ -36,8 +36,9 @@ class Expected:
         return self.drafter_doubt_of(slice(None))
 
     def drafter_doubt_of(self, requests: NDArray[np.bool_] | slice) -> float:
+        """The more requests a large batch has, the better one round of each shows what the drafter is worth to all."""
         rounds = self.drafter_rounds[requests]
-        return float(1 / (rounds.sum() / len(rounds) + 1 / tuning.MAX_DOUBT))
+        return float(1 / (rounds.sum() / min(len(rounds), tuning.ROUNDS_PER_STEP) + 1 / tuning.MAX_DOUBT))
 
     def without_drafter_for(self, requests: NDArray[np.bool_]) -> Self:
         """That it adds nothing for them is as certain as any number of rounds could make it."""
