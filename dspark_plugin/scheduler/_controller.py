@@ -195,7 +195,9 @@ class Controller:
                 self._reviewed_at, self._reviewed_batch, self._reviewed_news = self._steps, batch, news
                 return self._review_afresh(shape)
         if review.menu.full.priced.shape.requests != requests:
-            review = self._review = review.for_another_batch(self._padding.given_to(shape), self._cost_as_drafted, self._allowed)
+            review = self._review = review.for_another_batch(
+                self._padding.given_to(shape), self._cost_as_drafted, self._allowed
+            )
         return review
 
     def _shortlist_pays(self, shape: StepShape, review: Review) -> bool:
@@ -228,10 +230,14 @@ class Controller:
         return self._review
 
     def _trial(self, review: Review, shape: StepShape) -> Choice | None:
-        live_cost = None if shape.mostly_prefills(review.menu.best.budget) else self.live_cost
         tree_doubt = self.sources.trees.doubt if self.sources.trees else 0.0
         return self._exploration.trial(
-            self._steps, review.menu, drafter_doubt=review.drafter_doubt, tree_doubt=tree_doubt, live_cost=live_cost
+            self._steps,
+            review.menu,
+            shape,
+            drafter_doubt=review.drafter_doubt,
+            tree_doubt=tree_doubt,
+            live_cost=self.live_cost,
         )
 
     def _scores_idle_lookups(self, choice: Choice, review: Review) -> bool:

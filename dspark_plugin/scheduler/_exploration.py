@@ -6,6 +6,7 @@ import numpy as np
 
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._menu import Choice, Menu
+from dspark_plugin.scheduler._step import StepShape
 from dspark_plugin.scheduler._watchdog import Watchdog
 from dspark_plugin.scheduler.cost import LiveCost
 
@@ -23,6 +24,7 @@ class Exploration:
         self._debt_steps = 0.0
         self._considered_at = 0
         self._plain_is_next = False
+        self._tried_plain_at = 0
         self._menu_with_no_trial: Menu | None = None
 
     def is_due(self, step: int, menu: Menu) -> bool:
@@ -30,9 +32,18 @@ class Exploration:
         return menu is not self._menu_with_no_trial and step - self._considered_at >= tuning.STEPS_BETWEEN_TRIALS
 
     def trial(
-        self, step: int, menu: Menu, *, drafter_doubt: float, tree_doubt: float, live_cost: LiveCost | None
+        self,
+        step: int,
+        menu: Menu,
+        shape: StepShape,
+        *,
+        drafter_doubt: float,
+        tree_doubt: float,
+        live_cost: LiveCost | None,
     ) -> Choice | None:
-        """`live_cost` is None if this step's time will teach nothing. A trial can then ask only about the text."""
+        """The time of a step that mostly prefills teaches nothing. A trial can then ask only about the text."""
+        if shape.mostly_prefills(menu.best.budget):
+            live_cost = None
         self._debt_steps = max(self._debt_steps - (step - self._considered_at) * tuning.TRIAL_SHARE, 0.0)
         self._considered_at = step
         if self._watchdog.acceptance.never_worked:
@@ -45,6 +56,8 @@ class Exploration:
             tokens = tokens if would_gain else menu.tokens_if_drafts_gain_nothing()
         elif live_cost:
             doubts = menu.doubts_about_times(live_cost)
+            if shape.prefill_tokens:
+                doubts[shape.mostly_prefills(menu.budgets)] = 0
         if tree_rows := menu.tree_rows:  # only a tree can show what trees would add
             doubts[tree_rows] += tree_doubt * (not menu.best.candidate.tree)
         if not menu.best.candidate.drafts:  # only a draft pass can show what the drafter would gain
@@ -55,12 +68,14 @@ class Exploration:
 
         # The reported speed-up rests on the times of plain steps. Until there are enough, they get every second trial.
         is_plains_turn, self._plain_is_next = row == best or self._plain_is_next, row != best
+        is_plains_turn &= not shape.mostly_prefills(0)
         if is_plains_turn and live_cost and (plain := menu.plain_row) is not None and plain != best:
             timed = live_cost.sample_worth * live_cost.times_known(menu.full.priced.shape.load)[0]
             # A debt seldom clears while requests come and go, so these steps may borrow too.
             affordable = not self._debt_steps or doubt_worth * tuning.PLAIN_SAMPLES / max(timed, 1) > losses[plain]
-            if timed < tuning.PLAIN_SAMPLES and affordable:
-                row, self._plain_is_next = plain, False
+            has_waited = (step - self._tried_plain_at) * tuning.TRIAL_SHARE > losses[plain]
+            if timed < (tuning.PLAIN_SAMPLES if has_waited else tuning.PROMPT_PLAIN_SAMPLES) and affordable:
+                row, self._plain_is_next, self._tried_plain_at = plain, False, step
         self._debt_steps += max(float(losses[row]), 0.0)
         self._menu_with_no_trial = menu if row == best else None
         return None if row == best else menu.choice(row)

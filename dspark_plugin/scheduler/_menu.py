@@ -65,6 +65,11 @@ class Menu:
         return Choice(self.full, int(self.full.priced.budgets[row]))
 
     @property
+    def budgets(self) -> NDArray[np.int64]:
+        of_others = (other.priced.budgets[best] for other, best in zip(self.others, self._best_of_others, strict=True))
+        return np.append(self.full.priced.budgets, np.fromiter(of_others, np.int64))
+
+    @property
     def plain_row(self) -> int | None:
         return None if self.plain is None else _PLAIN_ROW
 

@@ -1,7 +1,7 @@
 """The room that padding leaves for drafts in steps which also prefill.
 
-A busy vLLM server has a prompt in most steps. Such a step is padded up to its graph wherever it happens to end, so it has
-room for drafts even if the decoding requests alone would fill a graph exactly.
+A busy vLLM server has a prompt in most steps. Such a step is padded up to its graph wherever it happens to end, so it
+has room for drafts even if the decoding requests alone would fill a graph exactly.
 """
 
 from bisect import bisect_left

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from dspark_plugin.scheduler import _tuning as tuning
 from dspark_plugin.scheduler._abilities import DraftPass, TreeSize
@@ -66,8 +66,8 @@ class StepShape:
         """Two steps with the same sizes and contexts have the same budgets, at the same prices."""
         return self.requests, self.blocks, self.max_drafts, self.prefill_tokens, self.undrafted, self.spare_tokens
 
-    def mostly_prefills(self, drafts: int) -> bool:
-        """With so many drafts verified, the step's time says little about decoding."""
+    def mostly_prefills(self, drafts: Any) -> Any:
+        """With so many drafts verified, the step's time says little about decoding. It takes an array too."""
         return self.prefill_tokens >= tuning.MOST_PREFILL_SHARE * (len(self.ids) + drafts + self.prefill_tokens)
 
     @classmethod

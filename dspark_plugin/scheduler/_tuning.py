@@ -20,7 +20,7 @@ SURVIVAL_BINS = 16
 """How finely the slots of a batch are ranked when their yield is forecast."""
 
 PREFILL_MEMORY_STEPS = 30
-"""Over so many steps, it is counted how often prompts share a pass, and what padding they leave. Both follow the load."""
+"""Over so many steps, it is counted how often prompts share a pass, and what padding they leave."""
 
 REALISED_MEMORY_STEPS = 1000
 """Over so many steps, the gains that were forecast are compared with those that came."""
@@ -89,7 +89,9 @@ MAX_DOUBT = 50
 RESTING_LOSS_STEPS = 0.35
 """A request rests once the loss from drafting for it, times the rounds that show the loss, is over this."""
 PLAIN_SAMPLES = 16
-"""Until a plain step has run so often, it gets at least every second trial. They give the speed-up to 2.5%."""
+"""Until a plain step has run so often, it is tried whatever else is. They give the speed-up to 2.5%."""
+PROMPT_PLAIN_SAMPLES = 8
+"""So many of them get every second trial. The rest only refine the figure, and come at the pace of `TRIAL_SHARE`."""
 USUAL_NOISE = 0.1
 """The values above are for step times that vary by this share. On a steadier machine, each time counts for several."""
 MAX_SAMPLE_WORTH = 5

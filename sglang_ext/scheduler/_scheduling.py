@@ -65,7 +65,7 @@ class SchedulerSide:
     max_requests: int | None = None
     admits_dormant: bool = False
     """Both are of the last plan, which all ranks have taken at the same step."""
-    _has_prefilled: bool = False
+    _prefill_passes: int = 0
 
     def plan(self, batch: Any) -> tuple[Planner | None, Step] | None:
         """For a batch that decodes: its step, and the planner that is to observe it."""
@@ -77,9 +77,10 @@ class SchedulerSide:
             side.step = self._planned_step(side, requests, edits_logits=batch.sampling_info.facts.edits_logits)
             side.sample = side.step.planned.sample
             return planner, side.step
-        self._has_prefilled = batch.forward_mode.is_extend()
+        prefills = batch.forward_mode.is_extend()
+        self._prefill_passes += prefills
         if side:
-            side.step, side.sample = None, _PREFILL if planner and self._has_prefilled else None
+            side.step, side.sample = None, _PREFILL if planner and prefills else None
         if self.relay:
             self.relay.drop_earlier_plan()  # another request may since have taken one of its ids
         if planner is None or not (batch.forward_mode.is_decode() and requests):
@@ -90,8 +91,8 @@ class SchedulerSide:
     def _planned_step(self, side: WorkerSide, requests: list[Any], *, edits_logits: bool) -> Step:
         limits = step_limits(side, [request.seqlen for request in requests], edits_logits=edits_logits)
         limits = limits._replace(shared=self.lockstep.step) if self.lockstep else limits
-        batch = _batch_of(requests, follows_on=not side.has_waited, follows_prefill=self._has_prefilled)
-        self._has_prefilled = False
+        batch = _batch_of(requests, follows_on=not side.has_waited, prefill_passes=self._prefill_passes)
+        self._prefill_passes = 0
         planned = self.planner.plan(batch, limits) if self.planner else None
         if self.lockstep and planned:
             self.lockstep.ask_for(planned.wish)
@@ -167,10 +168,10 @@ def _join_other_ranks(lockstep: Lockstep, side: WorkerSide, batch: Any) -> None:
             side.idle_width = side.widths.get(1 + lockstep.step.length)
 
 
-def _batch_of(requests: list[Any], *, follows_on: bool, follows_prefill: bool = False) -> Batch:
+def _batch_of(requests: list[Any], *, follows_on: bool, prefill_passes: int = 0) -> Batch:
     """A request's last token is its anchor, which is not yet in the KV cache."""
     records, contexts = tuple([each.dspark for each in requests]), [each.seqlen - 1 for each in requests]
-    return Batch(records, contexts, follows_on, follows_prefill=follows_prefill)
+    return Batch(records, contexts, follows_on, prefill_passes=prefill_passes)
 
 
 def _last_tokens(lengths_before: list[tuple[Any, int]]) -> dict[int, int]:

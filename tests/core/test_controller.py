@@ -227,7 +227,9 @@ def test_rounds_that_are_learned_together_give_the_means_that_they_give_one_by_o
 @pytest.mark.parametrize("prompts", [True, False])
 def test_drafts_are_made_for_the_padding_that_prompts_leave(prompts):
     """Alone, 64 requests fill a graph, and the next costs more than their drafts would gain."""
-    cost = CostModel(fixed_seconds=0.1, verify=Curve((0, 1), (0, 0.05)), draft=Curve((0,), (0.1,)), buckets=(64, 128, 512))
+    cost = CostModel(
+        fixed_seconds=0.1, verify=Curve((0, 1), (0, 0.05)), draft=Curve((0,), (0.1,)), buckets=(64, 128, 512)
+    )
     abilities = Abilities(block_size=BLOCK, ragged=True, drafting=Drafting.AT_END)
     learner = Controller(options=Options(), calibration=Calibration.identity(BLOCK), cost=cost, abilities=abilities)
     steady = shape(64, context_tokens=6400)

@@ -9,6 +9,7 @@ from scipy.special import logit
 
 from dspark_plugin.runtime.device import UPKEEP
 from dspark_plugin.runtime.planning import Batch, NoteColumns, Planner, Request, Verified, dormant_salt
+from dspark_plugin.runtime.planning._prefills import SharedPrefills
 from dspark_plugin.runtime.serving import light_pass_sizes, light_passes
 from dspark_plugin.scheduler import Abilities, Controller, Drafting, Options, Outcome, allocate, survival, tuning
 from dspark_plugin.scheduler._step import ExpectedGain
@@ -71,7 +72,7 @@ class Server:
         prefills = self.prefills_apart and len(self.requests) < self.users
         self.requests += [self._new_request() for _ in range(self.users - len(self.requests))]
         tells = prefills and self.tells_of_prefills
-        step = self.planner.plan(Batch(tuple(self.requests), [300] * self.users, follows_prefill=tells))
+        step = self.planner.plan(Batch(tuple(self.requests), [300] * self.users, prefill_passes=int(tells)))
         self._admits_dormant, filled = step.plan.admits_dormant, step.offer.drafter_slots
         chances = self._rng.beta(4 * self.chance, 4 * (1 - self.chance), (self.users, BLOCK)).clip(1e-4, 1 - 1e-4)
         is_filled = np.arange(BLOCK) < filled[:, None]
@@ -235,3 +236,14 @@ def test_even_a_failed_controller_never_drafts_for_a_dormant_request():
     awake, dormant = Request("awake"), Request("dormant", is_dormant=True)
     assert server.planner.plan(Batch((awake, dormant), [9, 9])).plan.resting == {"dormant"}
     assert not server.planner.plan(Batch((dormant,), [9])).plan.draft
+
+
+@pytest.mark.parametrize(
+    ("prompts", "passes", "shared"), [(1, 1, 0), (9, 0, 0), (9, 1, 1), (9, 2, 2), (3, 2, 1), (1, 5, 0)]
+)
+def test_each_prefill_pass_that_prompts_share_is_charged_to_the_step(prompts, passes, shared):
+    prefills = SharedPrefills()
+    prefills.add_times([StepSample(requests=1, tokens=1, context_tokens=9, drafted=0, seconds=0.5)])
+    for _ in range(500):
+        prefills.count_step(prompts=prompts, passes=passes)
+    assert prefills.seconds_per_step == pytest.approx(0.5 * shared)

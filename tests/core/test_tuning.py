@@ -237,13 +237,14 @@ def test_plain_steps_are_soon_timed_at_a_new_load_though_trials_are_in_debt():
     assert server.controller.live_cost.times_known(Load(1, 8192))[0] > 4
 
 
-@pytest.mark.parametrize(("prefill_tokens", "tries"), [(1, True), (500, False)])
+@pytest.mark.parametrize(("prefill_tokens", "tries"), [(1, True), (3, False), (500, False)])
 @pytest.mark.usefixtures("any_seed")
 def test_no_trial_asks_for_the_time_of_a_step_that_mostly_prefills(prefill_tokens, tries):
-    server = SimulatedServer(scene(STEEP, EASY, 4), Options())
+    """The trial that is due is a plain step. Three prompt tokens are too much for it, though not for the best step."""
+    server = SimulatedServer(scene(STEEP, EASY, 8), Options())
     server.run(1500)
-    decoding = StepShape.decoding(range(4), 7, 4 * 8192)  # no step has been timed at this context
-    shape = dataclasses.replace(decoding, requests=5, prefill_tokens=prefill_tokens)
+    decoding = StepShape.decoding(range(8), 7, 8 * 8192)  # no step has been timed at this context
+    shape = dataclasses.replace(decoding, requests=9, prefill_tokens=prefill_tokens)
     assert (len({server.controller.plan(shape).budget for _ in range(60)}) > 1) == tries
 
 

@@ -81,7 +81,5 @@ class SpeedUp:
 
     def _note_own_work(self, timed: list[StepSample], planner_seconds: float) -> None:
         """The host's work lengthens a step only while the device waits for it. With overlap, that may be never."""
-        plain = [
-            sample for sample in timed if sample.is_plain and sample.timing is Timing.DECODE
-        ]
+        plain = [sample for sample in timed if sample.is_plain and sample.timing is Timing.DECODE]
         self._own_seconds += [min(each.worker_seconds + planner_seconds, each.seconds_before_target) for each in plain]

@@ -78,8 +78,8 @@ class Batch(NamedTuple):
     """The tokens of this step that are no drafts. By default each request decodes, and so has 1."""
     held_slots: tuple[int, ...] | None = None
     """In an engine that drafts at a step's end, the slots that it has scheduled for verification."""
-    follows_prefill: bool = False
-    """Since its last step that decoded, the engine has run a pass that only prefilled."""
+    prefill_passes: int = 0
+    """Those that only prefilled, since the engine's last step that decoded."""
 
 
 class SharedStep(NamedTuple):

@@ -161,7 +161,7 @@ class Planner:
                 joined_cached_tokens += request.cached_tokens
                 request.cached_tokens = None
         self._last_roster = roster
-        self._prefills.count_step(joined * batch.follows_prefill)
+        self._prefills.count_step(prompts=joined, passes=batch.prefill_passes)
         max_drafts = offer.total_slots if offer else requests * self.abilities.block_size
         return StepShape(
             requests=requests,

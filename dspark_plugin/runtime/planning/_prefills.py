@@ -13,16 +13,18 @@ from dspark_plugin.scheduler.cost import StepSample, Timing
 
 class SharedPrefills:
     def __init__(self) -> None:
-        self._share_of_steps = 0.0
+        self._shared_per_step = 0.0
         self._shortest_pass_seconds: float | None = None
         """It stands for a pass's fixed time. A cost curve that was fitted at one load cannot tell that."""
 
     @property
     def seconds_per_step(self) -> float:
-        return self._share_of_steps * (self._shortest_pass_seconds or 0.0)
+        return self._shared_per_step * (self._shortest_pass_seconds or 0.0)
 
-    def count_step(self, prompts_prefilled_before: int) -> None:
-        self._share_of_steps += ((prompts_prefilled_before > 1) - self._share_of_steps) / tuning.PREFILL_MEMORY_STEPS
+    def count_step(self, *, prompts: int, passes: int) -> None:
+        """Both came since the last step. Prompts that arrive during one pass get another, so there may be several."""
+        shared = min(passes, max(prompts - passes, 0))
+        self._shared_per_step += (shared - self._shared_per_step) / tuning.PREFILL_MEMORY_STEPS
 
     def add_times(self, timed: Iterable[StepSample]) -> None:
         for sample in timed:
