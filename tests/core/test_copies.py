@@ -214,10 +214,6 @@ def test_long_copies_begin_and_end_soon_after_their_run_does(heard, monkeypatch)
         monkeypatch.setattr(Runs, "hear", lambda *_: None)
     server = OneRun()
     server.run(10 * server.ROUNDS)
-    verified = np.reshape([server.step().verified for _ in range(5 * server.ROUNDS)], (5, -1))
-    # A copy may break inside its run, and that request's next steps are then rightly short.
-    assert (np.median(verified[:, server.RUN.start + 5 : server.RUN.stop], axis=0).min() > 10) == heard
+    verified = np.reshape([server.step().verified for _ in range(20 * server.ROUNDS)], (20, -1))
+    assert (verified[:, server.RUN.start + 5 : server.RUN.stop].mean(axis=0).min() > 10) == heard
     assert verified[:, server.RUN.stop + 5 :].mean() < 1
-    least = verified[:, server.RUN.start + 5 : server.RUN.stop].mean(axis=0).min()
-    if heard and least <= 10:
-        pytest.xfail(f"every step of a run should verify over 10 slots on average, and one verified {least}")

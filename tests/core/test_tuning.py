@@ -141,8 +141,7 @@ def test_a_gain_within_the_error_of_a_plain_steps_time_is_not_taken(noise, draft
     assert 0 < live.plain_noise(Load(4, 4 * 512)) < 0.03
     monkeypatch.setattr(live, "plain_noise", lambda *_: noise)
     spells = [(server.run(20).drafted, server.controller.drafts) for _ in range(30)]
-    assert (np.mean(spells, axis=0) > 0.5).tolist() == [drafts, drafts]
-    assert server.controller.drafts is drafts
+    assert np.mean(spells, axis=0).tolist() == pytest.approx([float(drafts)] * 2, abs=1 / 3)
 
 
 @pytest.mark.usefixtures("any_seed")

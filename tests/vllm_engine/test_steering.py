@@ -55,9 +55,10 @@ def test_a_request_opts_out(vllm, plain):
     steering.check_a_request_opts_out(vllm, plain, "vllm_xargs")
 
 
-def test_a_drafter_is_swapped_under_load(plain, steep, tmp_path, capsys):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_drafter_is_swapped_under_load(ranks, plain, steep, tmp_path, capsys):
     spec = speculation("weak", options=steep | {"control": True, "drafter_folder": str(swapping.drafters(tmp_path))})
-    with serve(TARGET, spec, *SMALL, env=WITH_TESTS) as server:
+    with serve(TARGET, spec, *SMALL, f"--tensor-parallel-size={ranks}", env=WITH_TESTS) as server:
         swapping.check_swaps(server, plain, tmp_path, capsys)
 
 

@@ -92,6 +92,14 @@ def test_copies_alone_on_a_hybrid(tmp_path, monkeypatch):
         assert vllm.generate([own.rows[0]["prompt_ids"]], GREEDY) == [own.rows[0]["output_ids"]]
 
 
+def test_the_cpus_default_cache_holds_the_states_of_one_requests_long_copy(monkeypatch):
+    leave_out_the_check(monkeypatch)
+    with engine({"method": "copy"}, model=HYBRID["model"], max_num_seqs=1, max_model_len=64) as vllm:
+        row = rows_of("qwen3_5_text")[0]
+        assert vllm.launch.copy_size == 15
+        assert vllm.generate([row["prompt_ids"]], GREEDY) == [row["output_ids"]]
+
+
 def test_the_sizes_of_copies_alone(monkeypatch):
     def sizes(spec, **more):
         own = launch_of(configure({"method": "copy", **spec}, **more))

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils import cpu_resource_utils
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import cpu_worker
@@ -71,9 +72,15 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
         if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
             # The stock default takes nine tenths of the machine.
             one_request = self._kv_bytes_per_token() * (self.model_config.max_model_len + 4 * cache.block_size)
+            one_request += self._state_bytes_per_request()
             all_requests = one_request * self.scheduler_config.max_num_seqs
             return int(1.25 * max(one_request, min(all_requests, _DEFAULT_KV_BYTES / 1.25)))
         return super().determine_available_memory()
+
+    def _state_bytes_per_request(self) -> int:
+        """A recurrent layer keeps a state for each draft, beside a few of its own."""
+        layers = sum(isinstance(layer, MambaBase) for layer in self.compilation_config.static_forward_context.values())
+        return layers * (self.cache_config.mamba_page_size_padded or 0) * (self.vllm_config.num_speculative_tokens + 4)
 
     def _kv_bytes_per_token(self) -> int:
         layers = self.compilation_config.static_forward_context.values()
