@@ -24,9 +24,9 @@ _ALARMS = {
 
 def status(http: Http) -> list[dict[str, Any]]:
     """One report for each engine, which is a data-parallel rank."""
-    readings = [_by_engine(http) for _ in range(PROBES - 1)]
-    require_one_server(http, [*map(_identity, readings)])
-    if not (before := readings[-1]):
+    probes = [_by_engine(http, "dspark_info") for _ in range(PROBES - 2)]
+    require_one_server(http, [*map(_identity, [*probes, before := _by_engine(http)])])
+    if not before:
         raise InputError(
             f"{http.url} has no metrics of the plugin. Launch it with DSpark under the plugin; in SGLang add "
             "--enable-metrics, and in vLLM leave out --disable-log-stats"
@@ -40,11 +40,10 @@ def _identity(engines: dict[str, list[Any]]) -> frozenset[str]:
     return frozenset(each.labels["server"] for own in engines.values() for each in own if "server" in each.labels)
 
 
-def _by_engine(http: Http) -> dict[str, list[Any]]:
+def _by_engine(http: Http, prefix: str = "dspark_") -> dict[str, list[Any]]:
     engines = defaultdict(list)
-    for sample in http.metrics():
-        if sample.name.startswith("dspark_"):
-            engines[sample.labels.get("engine", "")].append(sample)
+    for sample in http.metrics(prefix):
+        engines[sample.labels.get("engine", "")].append(sample)
     return engines
 
 

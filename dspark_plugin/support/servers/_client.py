@@ -1,5 +1,6 @@
 """Requests to an engine's server."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
@@ -13,6 +14,9 @@ from dspark_plugin.support._errors import InputError
 _KEY_VARIABLE = "DSPARK_API_KEY"
 FIRST_SECONDS, _REQUEST_SECONDS = 30, 900
 
+_tls_context = functools.cache(httpx.create_ssl_context)
+"""Reading the certificates takes longer than asking a replica, so a fleet's clients share them."""
+
 
 class Http:
     def __init__(self, url: str) -> None:
@@ -24,9 +28,11 @@ class Http:
             usable = False
         if not usable:
             raise InputError(f"{url!r} is not a server's address. Write it like http://127.0.0.1:8000")
+        is_remote = parts.host not in ("127.0.0.1", "localhost", "::1")  # a proxy could not reach these
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if (key := os.environ.get(_KEY_VARIABLE)) else None,
-            trust_env=parts.host not in ("127.0.0.1", "localhost", "::1"),  # a proxy could not reach these
+            trust_env=is_remote,
+            verify=_tls_context(trust_env=is_remote),
             follow_redirects=True,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
@@ -59,9 +65,10 @@ class Http:
                 "Give the engine's own address, and not a gateway's"
             ) from None
 
-    def metrics(self) -> list[Any]:
-        """Every sample on `/metrics`, with its `name`, `labels` and `value`."""
-        return samples_in(self.send("/metrics", seconds=FIRST_SECONDS).text)
+    def metrics(self, prefix: str = "") -> list[Any]:
+        """The samples on `/metrics` whose names begin so, each with its `name`, `labels` and `value`."""
+        lines = self.send("/metrics", seconds=FIRST_SECONDS).text.split("\n")
+        return samples_in("\n".join(line for line in lines if line.startswith(prefix)))
 
     def counters(self) -> Counter[str]:
         return counters_of(self.metrics())
