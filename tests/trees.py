@@ -14,7 +14,7 @@ def by_turns():
         turn, abilities = next(counter), controller.abilities
         sizes = [size for size in abilities.trees if shape.may_branch and size.tokens(shape.anchors)]
         if turn % 7 == 6 or not sizes:
-            made = Plan(budget=0, draft=turn % 2 == 0)
+            made = Plan(budget=0, draft=turn % 14 != 13)
             return made.verifying(made.draft, shape, ragged=abilities.ragged)
         made = Plan(budget=0, tree=sizes[turn % len(sizes)])
         if turn % 3:
