@@ -32,7 +32,7 @@ def dense_rows():
 def dflash(folder, version=1, *, from_anchor=True):
     """The reference drafter with no sequential head. DFlash2 adds convolutions and a selector, here random.
 
-    SGLang's stock DFLASH cannot draft from the anchor, so for it the drafter was trained on to draft from masks.
+    SGLang's stock DFLASH cannot draft from the anchor, so its drafter was fine-tuned to draft from masks.
     """
     if from_anchor:
         in_dialect("dflash", PAIRS / "qwen3/drafter-parallel", folder)
