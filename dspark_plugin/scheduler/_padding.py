@@ -30,5 +30,6 @@ class SparePadding:
 
 
 def _padding(tokens: int, buckets: Sequence[int]) -> int:
+    """`Graphs.padded` knows this too, but takes many NumPy calls, and this runs in most steps of a busy server."""
     place = bisect_left(buckets, tokens)
     return buckets[place] - tokens if place < len(buckets) else 0

@@ -215,5 +215,6 @@ def test_long_copies_begin_and_end_soon_after_their_run_does(heard, monkeypatch)
     server = OneRun()
     server.run(10 * server.ROUNDS)
     verified = np.reshape([server.step().verified for _ in range(20 * server.ROUNDS)], (20, -1))
-    assert (verified[:, server.RUN.start + 5 : server.RUN.stop].mean(axis=0).min() > 10) == heard
+    in_run = verified[:, server.RUN.start + 5 : server.RUN.stop]
+    assert (np.median(in_run, axis=0).min() > 10) == (in_run.mean(axis=0).min() > 10) == heard
     assert verified[:, server.RUN.stop + 5 :].mean() < 1

@@ -25,7 +25,8 @@ _ALARMS = {
 def status(http: Http) -> list[dict[str, Any]]:
     """One report for each engine, which is a data-parallel rank."""
     probes = [_by_engine(http, "dspark_info") for _ in range(PROBES - 2)]
-    require_one_server(http, [*map(_identity, [*probes, before := _by_engine(http)])])
+    before = _by_engine(http)
+    require_one_server(http, [_identity(each) for each in (*probes, before)])
     if not before:
         raise InputError(
             f"{http.url} has no metrics of the plugin. Launch it with DSpark under the plugin; in SGLang add "
